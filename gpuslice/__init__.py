@@ -1,0 +1,1 @@
+"""What the extender, the node agent and the command line share."""

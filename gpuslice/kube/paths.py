@@ -1,0 +1,22 @@
+"""API paths."""
+
+from urllib.parse import quote
+
+PODS = "/api/v1/pods"
+NODES = "/api/v1/nodes"
+GPU_NODES = "/apis/gpuslice.io/v1alpha1/gpunodes"
+
+# Finished pods hold no share. To a watch, a pod that finishes looks deleted.
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+def named(collection: str, name: str) -> str:
+    return f"{collection}/{quote(name, safe='')}"
+
+
+def namespaced(namespace: str, resource: str, group: str = "/api/v1") -> str:
+    return f"{named(f'{group}/namespaces', namespace)}/{resource}"
+
+
+def pod(namespace: str, name: str) -> str:
+    return named(namespaced(namespace, "pods"), name)

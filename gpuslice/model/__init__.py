@@ -1,0 +1,1 @@
+"""Requests, allocations and inventories as plain values. No I/O, no clock."""

@@ -1,0 +1,89 @@
+"""The record of which cards a pod holds, and what that comes to on each card."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+
+from gpuslice.model import names
+from gpuslice.model.pod import Pod
+from gpuslice.model.units import ALL_CORES, MAX_MEMORY_MIB
+
+
+class Grant(msgspec.Struct, frozen=True, gc=False):
+    """One container's share of one card."""
+
+    gpu: Annotated[str, msgspec.Meta(min_length=1)]
+    memory_mib: Annotated[int, msgspec.Meta(ge=1, le=MAX_MEMORY_MIB)] = msgspec.field(
+        name="memoryMiB"
+    )
+    cores: Annotated[int, msgspec.Meta(ge=0, le=ALL_CORES)]
+
+
+class Allocation(msgspec.Struct, frozen=True):
+    version: Literal[1]
+    containers: dict[str, list[Grant]]
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class Load(msgspec.Struct, frozen=True, gc=False):
+    """What is booked on one card."""
+
+    memory_mib: int = 0
+    cores: int = 0
+    containers: int = 0
+    exclusive: bool = False
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(
+            self.memory_mib + other.memory_mib,
+            self.cores + other.cores,
+            self.containers + other.containers,
+            self.exclusive or other.exclusive,
+        )
+
+    def peak(self, other: "Load") -> "Load":
+        return Load(
+            max(self.memory_mib, other.memory_mib),
+            max(self.cores, other.cores),
+            max(self.containers, other.containers),
+            self.exclusive or other.exclusive,
+        )
+
+
+IDLE = Load()
+
+
+class UnreadableAllocation(ValueError):
+    pass
+
+
+def read_allocation(pod: Pod) -> Allocation | None:
+    text = pod.metadata.annotations.get(names.ALLOCATION)
+    if text is None:
+        return None
+    try:
+        allocation = msgspec.json.decode(text, type=Allocation)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UnreadableAllocation(str(error)) from None
+    if not allocation.containers or not all(allocation.containers.values()):
+        raise UnreadableAllocation("it names no GPU")
+    if not allocation.containers.keys() <= {each.name for each in pod.all_containers}:
+        raise UnreadableAllocation("it names a container that the pod does not have")
+    return allocation
+
+
+def peak_loads(allocation: Allocation, phases: Iterable[frozenset[str]]) -> dict[str, Load]:
+    """By card id, the most that the pod's containers hold at any one time."""
+    peaks: dict[str, Load] = {}
+    for phase in phases:
+        loads: dict[str, Load] = {}
+        for container in phase:
+            for grant in allocation.containers.get(container, ()):
+                load = Load(grant.memory_mib, grant.cores, 1, grant.cores == ALL_CORES)
+                loads[grant.gpu] = loads.get(grant.gpu, IDLE) + load
+        for gpu, load in loads.items():
+            peaks[gpu] = peaks.get(gpu, IDLE).peak(load)
+    return peaks

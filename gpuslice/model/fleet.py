@@ -1,0 +1,94 @@
+"""The fleet file: which simulated nodes a local cluster has."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Annotated, cast
+
+import msgspec
+
+from gpuslice.model import names
+from gpuslice.model.inventory import MAX_CARDS, Card, Mode, Vendor
+from gpuslice.model.units import MAX_MEMORY_MIB
+
+MAX_NODES = 20_000
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NODES)]
+
+_NAME = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
+
+
+def _require(field: str, text: str, pattern: str, wanted: str) -> None:
+    if len(text) > 320 or not re.fullmatch(pattern, text):
+        raise ValueError(f"{field} is {text[:80]!r}; write {wanted}")
+
+
+class CardGroup(msgspec.Struct, forbid_unknown_fields=True):
+    vendor: str
+    model: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
+    memory_mib: Annotated[int, msgspec.Meta(ge=1, le=MAX_MEMORY_MIB)] = msgspec.field(
+        name="memoryMiB"
+    )
+    count: Count = 1
+
+    def __post_init__(self) -> None:
+        self.vendor = self.vendor.strip().lower()
+        _require("vendor", self.vendor, "|".join(names.VENDORS), " or ".join(names.VENDORS))
+
+
+def simulated_cards(groups: Sequence[CardGroup]) -> tuple[Card, ...]:
+    if sum(group.count for group in groups) > MAX_CARDS:
+        raise ValueError(f"a node has at most {MAX_CARDS} GPUs")
+    each_card = (group for group in groups for _ in range(group.count))
+    return tuple(
+        Card(
+            id=f"gpu-{index}",
+            vendor=cast(Vendor, group.vendor),
+            model=group.model,
+            memory_mib=group.memory_mib,
+        )
+        for index, group in enumerate(each_card)
+    )
+
+
+class NodeGroup(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    gpus: list[CardGroup] = []
+    count: Count | None = None
+    cpu: str = "64"
+    memory: str = "512Gi"
+    pods: Count = 256
+    labels: dict[str, str] = {}
+    mode: Mode = "shares"
+
+    def __post_init__(self) -> None:
+        _require("name", self.name, _NAME, "lower-case letters, digits and dashes, such as t4")
+        if len(self.name) + (0 if self.count is None else len(f"-{self.count}")) > 63:
+            raise ValueError("a node's name has at most 63 characters")
+        _require("cpu", self.cpu, r"[0-9]{1,9}(\.[0-9]{1,3}|m)?", "a number of cores, such as 64")
+        sizes = r"[0-9]{1,9}(\.[0-9]+)?[MGT]i?|[0-9]{7,18}"
+        _require("memory", self.memory, sizes, "a Kubernetes size, such as 256Gi")
+        for key, value in self.labels.items():
+            _require("a label's key", key, f"({_NAME}/)?{_LABEL}", "a key such as example.com/zone")
+            _require(f"label {key}", value, f"({_LABEL})?", "up to 63 letters, digits, - _ or .")
+        simulated_cards(self.gpus)
+
+    def names(self) -> list[str]:
+        if self.count is None:
+            return [self.name]
+        return [f"{self.name}-{index}" for index in range(self.count)]
+
+
+class Fleet(msgspec.Struct, forbid_unknown_fields=True):
+    nodes: list[NodeGroup]
+
+    def __post_init__(self) -> None:
+        if sum(1 if group.count is None else group.count for group in self.nodes) > MAX_NODES:
+            raise ValueError(f"a fleet has at most {MAX_NODES} nodes")
+        for name, times in Counter(name for name, _ in self.each_node()).most_common(1):
+            if times > 1:
+                raise ValueError(f"two nodes are named {name}")
+
+    def each_node(self) -> Iterator[tuple[str, NodeGroup]]:
+        return ((name, group) for group in self.nodes for name in group.names())

@@ -1,0 +1,59 @@
+"""A node's cards, as its GPUNode object records them."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from gpuslice.model.pod import Object
+from gpuslice.model.units import MAX_MEMORY_MIB
+
+MAX_CARDS = 256
+DEFAULT_MAX_CONTAINERS = 32
+
+Mode = Literal["shares", "dra"]
+Vendor = Literal["nvidia", "amd"]
+
+
+class Card(msgspec.Struct, frozen=True, kw_only=True, rename="camel", gc=False):
+    id: Annotated[str, msgspec.Meta(min_length=1)]
+    vendor: Vendor
+    model: str
+    # What can be booked: the driver's own reserve is already taken off.
+    memory_mib: Annotated[int, msgspec.Meta(ge=0, le=MAX_MEMORY_MIB)] = msgspec.field(
+        name="memoryMiB"
+    )
+    max_containers: Annotated[int, msgspec.Meta(ge=1, le=1024)] = DEFAULT_MAX_CONTAINERS
+    healthy: bool = True
+    problem: str = ""
+    numa_node: int | None = None
+
+
+class Inventory(msgspec.Struct, frozen=True, kw_only=True):
+    cards: Annotated[tuple[Card, ...], msgspec.Meta(max_length=MAX_CARDS)]
+    mode: Mode = "shares"
+    # Why the node has no cards, or cannot offer those that it has.
+    problem: str = ""
+
+    def __post_init__(self) -> None:
+        if len({card.id for card in self.cards}) < len(self.cards):
+            raise ValueError("two cards have the same id")
+
+    @property
+    def slots(self) -> int:
+        """How many GPU containers the node can run."""
+        return sum(card.max_containers for card in self.cards) if self.mode == "shares" else 0
+
+
+class UnreadableInventory(ValueError):
+    pass
+
+
+class GPUNode(Object):
+    # Decoded apart, so that one bad object cannot spoil a list or a watch.
+    spec: Any = None
+
+    def inventory(self) -> Inventory:
+        try:
+            return msgspec.convert(self.spec, Inventory)
+        except msgspec.ValidationError as error:
+            raise UnreadableInventory(str(error)) from None

@@ -1,0 +1,101 @@
+"""The few fields of a Pod that gpuslice reads. Decoding skips the rest."""
+
+from typing import Any
+
+import msgspec
+
+Quantity = str | int | float
+
+
+class Fields(msgspec.Struct, rename="camel", gc=False):
+    """Part of a Kubernetes object."""
+
+
+class Metadata(Fields):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    annotations: dict[str, str] = {}
+    deletion_timestamp: str | None = None
+
+
+class Object(Fields, kw_only=True):
+    metadata: Metadata = msgspec.field(default_factory=Metadata)
+
+
+class Resources(Fields):
+    limits: dict[str, Quantity] = {}
+    requests: dict[str, Quantity] = {}
+
+
+class SecurityContext(Fields):
+    privileged: bool | None = None
+
+
+class Container(Fields):
+    name: str
+    resources: Resources = msgspec.field(default_factory=Resources)
+    restart_policy: str = ""
+    security_context: SecurityContext | None = None
+
+
+class Affinity(Fields):
+    preferred_during_scheduling_ignored_during_execution: list[Any] = []
+
+
+class SpreadConstraint(Fields):
+    when_unsatisfiable: str = ""
+
+
+class PodSpec(Fields):
+    containers: list[Container] = []
+    init_containers: list[Container] = []
+    node_name: str = ""
+    scheduler_name: str = ""
+    priority: int = 0
+    affinity: dict[str, Affinity] = {}
+    topology_spread_constraints: list[SpreadConstraint] = []
+
+
+class PodStatus(Fields):
+    phase: str = ""
+
+
+class Pod(Object):
+    spec: PodSpec = msgspec.field(default_factory=PodSpec)
+    status: PodStatus = msgspec.field(default_factory=PodStatus)
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def all_containers(self) -> list[Container]:
+        return self.spec.init_containers + self.spec.containers
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def has_soft_preferences(self) -> bool:
+        return any(
+            affinity.preferred_during_scheduling_ignored_during_execution
+            for affinity in self.spec.affinity.values()
+        ) or any(
+            constraint.when_unsatisfiable == "ScheduleAnyway"
+            for constraint in self.spec.topology_spread_constraints
+        )
+
+    def phases(self) -> list[frozenset[str]]:
+        """The sets of containers that run at the same time; the lasting one comes last."""
+        phases = []
+        sidecars: set[str] = set()
+        for container in self.spec.init_containers:
+            if container.restart_policy == "Always":
+                sidecars.add(container.name)
+            else:
+                phases.append(frozenset({container.name, *sidecars}))
+        phases.append(frozenset(sidecars.union(each.name for each in self.spec.containers)))
+        return phases

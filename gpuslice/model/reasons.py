@@ -1,0 +1,64 @@
+"""Why a node cannot take a pod, as its FailedScheduling event tells it.
+
+The scheduler counts equal strings, and retries a pod at once whenever its message changes.
+So a reason is made of the request and fixed words: never a node's name, a free amount or a time.
+"""
+
+from gpuslice.model.request import ContainerRequest, Request, Selector
+from gpuslice.model.units import WHOLE_CARD
+
+NO_INVENTORY = "no GPUs reported by a gpuslice agent"
+DRA_MODE = "GPUs are offered through ResourceClaims only"
+NOT_TOGETHER = "the pod's containers fit on the GPUs one by one, but not together"
+BIND_UNSETTLED = "an earlier bind of this pod is being settled"
+
+
+def node_problem(problem: str) -> str:
+    return f"takes no GPU shares: {problem}"
+
+
+def unreadable_inventory(cause: str) -> str:
+    return f"GPUNode cannot be read: {cause}"
+
+
+def unreadable_allocation(pod: str, cause: str) -> str:
+    return f"GPUs blocked: the allocation of pod {pod} cannot be read: {cause}"
+
+
+def unclear_request(cause: str) -> str:
+    return f"unclear GPU request: {cause}"
+
+
+class Shortfalls:
+    """The ways in which a node's cards can fall short for one container."""
+
+    def __init__(self, request: Request, container: ContainerRequest) -> None:
+        single = container.gpus == 1
+        suffix = f" (container {container.name})" if len(request.containers) > 1 else ""
+        subject = "no GPU" if single else f"fewer than {container.gpus} GPUs"
+        has, is_ = ("has", "is") if single else ("have", "are")
+        wanted = _describe(container.selector)
+        memory = container.memory
+
+        self.unmatched = f"{subject} with {wanted}{suffix}" if wanted else subject + suffix
+        self.too_small = f"{subject} {is_} as large as {memory}{suffix}"
+        self.unhealthy = f"{subject} {is_} healthy{suffix}"
+        self.not_idle = f"{subject} {is_} entirely free{suffix}"
+        self.memory = (
+            self.not_idle
+            if memory == WHOLE_CARD
+            else f"{subject} {has} {memory} of memory free{suffix}"
+        )
+        self.cores = f"{subject} with enough memory {has} {container.cores}% of cores free{suffix}"
+        self.seats = f"{subject} with room can take another container (full or exclusive){suffix}"
+
+
+def _describe(selector: Selector) -> str:
+    parts = (
+        ("vendor", selector.vendors),
+        ("model", selector.models),
+        ("a model other than", selector.excluded_models),
+        ("id", selector.ids),
+    )
+    text = " and ".join(f"{label} {' or '.join(values)}" for label, values in parts if values)
+    return text if len(text) <= 160 else text[:157] + "..."

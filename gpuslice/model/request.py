@@ -1,0 +1,52 @@
+"""What a pod asks for, however it was spelt."""
+
+import re
+
+import msgspec
+
+from gpuslice.model.units import WHOLE_CARD, Memory
+
+MAX_GPU_CONTAINERS = 64
+
+
+def model_words(model: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[^\W_]+", model.casefold()))
+
+
+class Selector(msgspec.Struct, frozen=True):
+    """Which cards will do. Values are in lower case; an empty field allows any."""
+
+    vendors: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    excluded_models: tuple[str, ...] = ()
+    ids: tuple[str, ...] = ()
+
+    def allows_model(self, vendor: str, model: str) -> bool:
+        if self.vendors and vendor not in self.vendors:
+            return False
+        # Whole words, so that A10 does not match A100.
+        words = model_words(model)
+        if any(model_words(excluded) <= words for excluded in self.excluded_models):
+            return False
+        return not self.models or any(model_words(wanted) <= words for wanted in self.models)
+
+
+class ContainerRequest(msgspec.Struct, frozen=True):
+    name: str
+    gpus: int = 1
+    memory: Memory = WHOLE_CARD
+    memory_limit: Memory | None = None
+    # None is "not stated", which makes a whole card's memory exclusive.
+    cores: int | None = None
+    selector: Selector = Selector()
+
+
+class Request(msgspec.Struct, frozen=True):
+    containers: tuple[ContainerRequest, ...]
+    # The sets of these containers that run at the same time; the lasting one comes last.
+    phases: tuple[frozenset[str], ...]
+    policy: str | None = None
+
+
+class RequestError(ValueError):
+    """The pod's request is unclear. The text is for the person who wrote it."""

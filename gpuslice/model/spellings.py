@@ -1,0 +1,173 @@
+"""Finds the amounts that a pod states, in annotations and in resource limits."""
+
+import difflib
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from gpuslice.model import names
+from gpuslice.model.inventory import MAX_CARDS
+from gpuslice.model.pod import Container, Pod
+from gpuslice.model.request import RequestError
+from gpuslice.model.units import (
+    ALL_CORES,
+    WHOLE_CARD,
+    Memory,
+    parse_cores,
+    parse_count,
+    parse_memory,
+)
+
+Warn = Callable[[str], None]
+MovedLimits = dict[str, dict[str, str]]
+
+_EXAMPLES = {
+    names.GPUMEM: '"4000" (MiB), "4Gi" or "25%"',
+    names.GPUMEM_LIMIT: '"8000" (MiB), "8Gi" or "50%"',
+    names.GPUCORES: '"30" (percent)',
+    names.GPUS: '"2"',
+    names.VENDOR: '"nvidia" or "amd"',
+    names.MODEL: '"A100,H100"',
+    names.EXCLUDE_MODEL: '"T4"',
+    names.GPU_ID: '"GPU-8f6c1b2e-0d5a-4c3b-9e7f-2a1d4b6c8e90"',
+    names.POLICY: '"binpack", "spread" or "packed"',
+}
+_LIMIT_AMOUNTS = {
+    "gpu": names.GPUS,
+    "gpumem": names.GPUMEM,
+    "gpumem-percentage": names.GPUMEM,
+    "gpucores": names.GPUCORES,
+}
+
+
+class Statement(msgspec.Struct, frozen=True):
+    """One amount for one container, with the words that it was written in."""
+
+    container: str
+    amount: str
+    value: Memory | int
+    key: str
+    text: str
+    vendor: str = ""
+
+    def __str__(self) -> str:
+        return quote(self.key, self.text)
+
+
+def quote(key: str, text: str) -> str:
+    shown = text if len(text) <= 60 else text[:57] + "..."
+    return f"{key}: {msgspec.json.encode(shown).decode()}"
+
+
+def unclear(key: str, text: str, why: object, meaning: str) -> RequestError:
+    return RequestError(f"{quote(key, text)}: {why}. Write, for example, {_EXAMPLES[meaning]}")
+
+
+def moved_limits(pod: Pod) -> MovedLimits:
+    """The count limits that admission took out of the pod's containers."""
+    text = pod.metadata.annotations.get(names.MOVED_LIMITS, "{}")
+    try:
+        return msgspec.json.decode(text, type=MovedLimits)
+    except msgspec.DecodeError as error:
+        raise RequestError(
+            f"{quote(names.MOVED_LIMITS, text)}: {error}. Remove it; gpuslice writes it itself"
+        ) from None
+
+
+def statements(pod: Pod, warn: Warn) -> list[Statement]:
+    moved = moved_limits(pod)
+    found = list(_from_annotations(pod))
+    for container in pod.all_containers:
+        found += _from_limits(container, moved.get(container.name, {}), warn)
+    return found
+
+
+def _from_annotations(pod: Pod) -> Iterator[Statement]:
+    containers = [container.name for container in pod.all_containers]
+    for key, text in pod.metadata.annotations.items():
+        if key in names.AMOUNT_ALIASES:
+            amount, container = names.AMOUNT_ALIASES[key], ""
+        elif not key.lower().startswith(names.PREFIX) or key in _EXEMPT:
+            continue
+        else:
+            amount, container = _split_key(key, text, containers)
+        if not pod.spec.containers:
+            raise RequestError("the pod has no container")
+        try:
+            value = _parse(amount, text)
+            if amount == names.GPUS and value == 0:
+                raise ValueError("must be at least 1; a pod with no GPU needs no annotation")
+        except ValueError as why:
+            raise unclear(key, text, why, amount) from None
+        yield Statement(container or pod.spec.containers[0].name, amount, value, key, text)
+
+
+_EXEMPT = frozenset((*names.SELECTORS, names.POLICY, *names.WRITTEN))
+
+
+def _split_key(key: str, text: str, containers: list[str]) -> tuple[str, str]:
+    word, dot, container = key[len(names.PREFIX) :].partition(".")
+    amount = key[: len(names.PREFIX)] + word
+    if amount not in names.AMOUNTS:
+        if amount in _EXAMPLES:
+            raise RequestError(f"{quote(key, text)}: applies to the whole pod. Write {amount}")
+        known = [name.removeprefix(names.PREFIX) for name in _EXAMPLES]
+        nearest = names.PREFIX + difflib.get_close_matches(word.lower(), known, 1, 0)[0]
+        raise RequestError(
+            f"{quote(key, text)}: unknown annotation. Did you mean {nearest}: {_EXAMPLES[nearest]}?"
+        )
+    if dot and container not in containers:
+        choices = ", ".join(f"{amount}.{name}" for name in containers[:8])
+        raise RequestError(f"{quote(key, text)}: the pod has no such container. Write {choices}")
+    return amount, container
+
+
+def _parse(amount: str, text: str) -> Memory | int:
+    if amount == names.GPUCORES:
+        return parse_cores(text)
+    if amount != names.GPUS:
+        return parse_memory(text)
+    if (count := parse_count(text)) > MAX_CARDS:
+        raise ValueError(f"a node has at most {MAX_CARDS} GPUs")
+    return count
+
+
+def _from_limits(container: Container, moved: dict[str, str], warn: Warn) -> list[Statement]:
+    written = moved | container.resources.requests | container.resources.limits
+    found = {}
+    for key in (*names.COUNT_LIMITS, *names.SHARE_LIMITS):
+        if key in written:
+            text = str(written[key])
+            domain, _, word = key.partition("/")
+            amount = _LIMIT_AMOUNTS[word]
+            try:
+                value = _parse_limit(key, amount, text, warn)
+            except ValueError as why:
+                raise unclear(key, text, why, amount) from None
+            vendor = domain.removesuffix(".com")
+            found[key] = Statement(container.name, amount, value, key, text, vendor)
+
+    size, percent = found.get("nvidia.com/gpumem"), found.get("nvidia.com/gpumem-percentage")
+    if size and percent:
+        ignored = size if size.value == WHOLE_CARD else percent
+        warn(f"{ignored} is ignored: {size.key} and {percent.key} are both set")
+        del found[ignored.key]
+
+    # A count of 0 is how charts turn a vendor off.
+    off = {each.vendor for each in found.values() if each.amount == names.GPUS and not each.value}
+    for each in found.values():
+        if each.vendor in off and each.amount != names.GPUS:
+            warn(f"{each} is ignored: {each.vendor}.com/gpu is 0")
+    return [each for each in found.values() if each.vendor not in off]
+
+
+def _parse_limit(key: str, amount: str, text: str, warn: Warn) -> Memory | int:
+    """As _parse, with the edge cases that HAMi's manifests rely on."""
+    if amount == names.GPUMEM and text == "0":
+        return WHOLE_CARD
+    if key.endswith("-percentage"):
+        return parse_memory(f"{parse_count(text)}%")
+    if key == "nvidia.com/gpucores" and parse_count(text) > ALL_CORES:
+        warn(f"{quote(key, text)} is more than a whole GPU; booking {ALL_CORES}")
+        return ALL_CORES
+    return _parse(amount, text)

@@ -1,0 +1,59 @@
+"""Reads the YAML files that people write."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+
+from gpuslice.errors import Failure
+
+T = TypeVar("T")
+
+MAX_BYTES = 4 << 20
+_KEPT_TAGS = ("tag:yaml.org,2002:merge", "tag:yaml.org,2002:null")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves every value as text, so that the label `gpu: on` does not become True."""
+
+    yaml_implicit_resolvers = {
+        first: [resolver for resolver in resolvers if resolver[0] in _KEPT_TAGS]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"{key.value} is repeated", key.start_mark
+                    )
+                seen.add(key.value)
+        mapping = super().construct_mapping(node, deep)
+        return {key: value for key, value in mapping.items() if value is not None}
+
+
+def read_yaml(path: Path, kind: type[T]) -> T:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise Failure(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
+        documents = [each for each in yaml.load_all(content, _TextLoader) if each is not None]
+        if len(documents) > 1:
+            raise Failure(f"{path} holds {len(documents)} YAML documents; it must hold one")
+        return msgspec.convert(documents[0] if documents else {}, kind, strict=False)
+    except OSError as error:
+        raise Failure(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise Failure(f"{path}{line}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise Failure(
+            f"{path}: {error.reason} at byte {error.position}; save it as UTF-8"
+        ) from None
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise Failure(f"{path}: {error}") from None
