@@ -1,0 +1,56 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpunodes.gpuslice.io
+spec:
+  group: gpuslice.io
+  scope: Cluster
+  names: {kind: GPUNode, plural: gpunodes, singular: gpunode}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: GPUs, type: integer, jsonPath: .status.gpus}
+        - {name: Healthy, type: integer, jsonPath: .status.healthy}
+        - {name: Model, type: string, jsonPath: .status.models}
+        - {name: Total-MiB, type: integer, jsonPath: .status.memoryMiB}
+        - {name: Mode, type: string, jsonPath: .spec.mode}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Problem, type: string, jsonPath: .spec.problem}
+      schema:
+        openAPIV3Schema:
+          description: The GPUs of the Node of the same name. Its agent writes it.
+          type: object
+          properties:
+            spec:
+              type: object
+              properties:
+                mode:
+                  description: "shares: the extender books the cards. dra: it leaves them alone."
+                  type: string
+                problem:
+                  description: Why the node has no cards, or cannot offer those that it has.
+                  type: string
+                cards:
+                  type: array
+                  items:
+                    type: object
+                    required: [id, vendor, model, memoryMiB]
+                    properties:
+                      id: {type: string, description: Unique within this node.}
+                      vendor: {type: string}
+                      model: {type: string}
+                      memoryMiB: {type: integer, description: What can be booked.}
+                      maxContainers: {type: integer}
+                      healthy: {type: boolean}
+                      problem: {type: string, description: Why the card is unhealthy.}
+                      numaNode: {type: integer, nullable: true}
+            status:
+              description: Totals of spec, for kubectl's columns.
+              type: object
+              properties:
+                gpus: {type: integer}
+                healthy: {type: integer}
+                models: {type: string}
+                memoryMiB: {type: integer}

@@ -1,0 +1,56 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: gpuslice-extender, namespace: gpuslice-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: gpuslice-extender}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
+  # To wake a waiting pod.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [list, watch]}
+  # To publish the webhook's certificate.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [gpuslice]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: gpuslice-extender}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-extender}
+subjects:
+  - {kind: ServiceAccount, name: gpuslice-extender, namespace: gpuslice-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: gpuslice-extender, namespace: gpuslice-system}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [gpuslice-webhook], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: gpuslice-extender, namespace: gpuslice-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-extender}
+subjects:
+  - {kind: ServiceAccount, name: gpuslice-extender, namespace: gpuslice-system}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: gpuslice-agent, namespace: gpuslice-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: gpuslice-agent}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [list, watch, create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: gpuslice-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-agent}
+subjects:
+  - {kind: ServiceAccount, name: gpuslice-agent, namespace: gpuslice-system}

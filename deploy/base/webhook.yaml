@@ -1,0 +1,59 @@
+# The extender fills this in, and renews it.
+apiVersion: v1
+kind: Secret
+metadata: {name: gpuslice-webhook, namespace: gpuslice-system}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: gpuslice-webhook, namespace: gpuslice-system}
+spec:
+  selector: {app.kubernetes.io/name: gpuslice-extender}
+  ports:
+    - {name: webhook, port: 443, targetPort: 8443}
+---
+# The match conditions keep every other pod away, so an outage stops GPU pods alone.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata: {name: gpuslice}
+webhooks:
+  - name: pods.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    # A later webhook may add a GPU sidecar.
+    reinvocationPolicy: IfNeeded
+    timeoutSeconds: 10
+    clientConfig:
+      service: {name: gpuslice-webhook, namespace: gpuslice-system, path: /admit}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    matchConditions:
+      # With --manage-whole-gpu-pods, add 'nvidia.com/gpu' and 'amd.com/gpu' to the second list.
+      - name: asks-for-a-gpu
+        expression: >-
+          object.metadata.?annotations.orValue({}).exists(key,
+            key.lowerAscii().startsWith('gpuslice.io/') ||
+            key in ['gpumem', 'gpucores', 'nvidia.com/gpumem', 'nvidia.com/gpucores']) ||
+          (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+            container.?resources.?limits.orValue({}).exists(key, key in [
+              'gpuslice.io/share',
+              'nvidia.com/gpumem', 'nvidia.com/gpumem-percentage', 'nvidia.com/gpucores',
+              'amd.com/gpumem', 'amd.com/gpucores']))
+  # Admission moves a vendor's count limit into an annotation. Applying the pod's manifest again
+  # would put it back, which the API server refuses, so it is taken out of that update too.
+  - name: reapplied-pods.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 10
+    clientConfig:
+      service: {name: gpuslice-webhook, namespace: gpuslice-system, path: /admit}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+    matchConditions:
+      - name: brings-a-moved-limit-back
+        expression: >-
+          'gpuslice.io/moved-limits' in oldObject.metadata.?annotations.orValue({}) &&
+          (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+            container.?resources.?limits.orValue({}).exists(key,
+              key in ['nvidia.com/gpu', 'amd.com/gpu']))

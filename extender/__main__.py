@@ -1,0 +1,101 @@
+"""The gpuslice-extender command."""
+
+import enum
+import math
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from extender.core.placer import Rules
+from extender.service import Settings, run_extender
+from gpuslice.model import names
+from gpuslice.program import LogLevel, command, run, start_logging
+from gpuslice.serving import parse_address
+
+_DAY = 24 * 3600
+
+
+class DefaultPolicy(enum.StrEnum):
+    BINPACK = "binpack"
+    SPREAD = "spread"
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.:-]{0,251}[a-z0-9])?", text.strip()):
+        raise typer.BadParameter(f"{text!r} is not a name such as gpuslice-system")
+    return text.strip()
+
+
+def _seconds(text: str) -> float:
+    seconds = float(text) if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", str(text)) else math.nan
+    if not 0 < seconds <= 3650 * _DAY:
+        raise typer.BadParameter(f"{text!r} is not a number of seconds above 0, such as 30")
+    return seconds
+
+
+def extender(
+    kubeconfig: Annotated[
+        Path | None, typer.Option(help="Default: the pod's service account.", dir_okay=False)
+    ] = None,
+    policy: Annotated[
+        DefaultPolicy, typer.Option(case_sensitive=False, help="For pods that name none.")
+    ] = DefaultPolicy.BINPACK,
+    manage_whole_gpu_pods: Annotated[
+        bool, typer.Option(help="Also take pods with only nvidia.com/gpu or amd.com/gpu.")
+    ] = False,
+    scheduler_name: Annotated[
+        str, typer.Option(parser=_name, metavar="NAME", help="Where GPU pods are sent.")
+    ] = names.SCHEDULER,
+    namespace: Annotated[
+        str, typer.Option(parser=_name, metavar="NAME", help="Of the webhook's Secret and Service.")
+    ] = "gpuslice-system",
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For the scheduler. Not authenticated.")
+    ] = "127.0.0.1:8888",
+    metrics_listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For Prometheus and probes.")
+    ] = ":9400",
+    webhook_listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For the API server.")
+    ] = ":8443",
+    webhook_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            parser=_name,
+            metavar="HOST",
+            help="A name on the certificate; repeatable. Default: gpuslice-webhook.NAMESPACE.svc.",
+        ),
+    ] = None,
+    certificate_seconds: Annotated[
+        float, typer.Option(parser=_seconds, metavar="N", help="The certificate's lifetime.")
+    ] = 365 * _DAY,
+    hold_seconds: Annotated[
+        float, typer.Option(parser=_seconds, metavar="N", help="How long a card awaits its bind.")
+    ] = Rules.hold_seconds,
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
+) -> None:
+    """Books GPU shares for kube-scheduler, and admits GPU pods."""
+    start_logging(log_level)
+    settings = Settings(
+        kubeconfig=kubeconfig,
+        rules=Rules(policy.value, manage_whole_gpu_pods, hold_seconds),
+        scheduler_name=scheduler_name,
+        namespace=namespace,
+        listen=parse_address("--listen", listen),
+        metrics_listen=parse_address("--metrics-listen", metrics_listen),
+        webhook_listen=parse_address("--webhook-listen", webhook_listen),
+        webhook_hosts=webhook_host or [f"gpuslice-webhook.{namespace}.svc"],
+        certificate_lifetime=timedelta(seconds=certificate_seconds),
+    )
+    run(run_extender(settings))
+
+
+def main() -> None:
+    command(extender)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Keeps the core in step with the API server."""

@@ -1,0 +1,129 @@
+"""Writes a pod's node and allocation in one Binding, and finds out what became of it."""
+
+import asyncio
+import logging
+import time
+import weakref
+from collections.abc import Iterable
+from typing import NoReturn
+
+from extender.cluster.waker import touch
+from extender.core.placer import CannotPlace, Placer
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.model import names
+from gpuslice.model.allocation import Allocation
+from gpuslice.model.pod import Metadata, Pod
+from gpuslice.program import for_each
+
+log = logging.getLogger(__name__)
+
+# How often a Binding is planned anew because someone changed the pod meanwhile.
+_ATTEMPTS = 5
+# The watch normally settles a write within milliseconds.
+_OVERDUE_SECONDS = 2
+# The API server gives up on a request after a minute.
+_LONGEST_WRITE_SECONDS = 60
+_AT_ONCE = 32
+
+
+class Binder:
+    def __init__(self, api: Api, placer: Placer) -> None:
+        self._api = api
+        self._placer = placer
+        # The scheduler may bind a pod again while its first call still runs.
+        self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
+
+    async def bind(self, target: Metadata, node: str) -> None:
+        """Returns once the pod is on the node. Raises CannotPlace or ApiError."""
+        async with self._turn(target.uid):
+            hold = self._placer.holds.get(target.uid)
+            known = hold and hold.pod.metadata.resource_version
+            pod = hold.pod if hold and known else await self._resolve(target)
+            for _ in range(_ATTEMPTS):
+                if not pod or pod.metadata.uid != target.uid or pod.metadata.deletion_timestamp:
+                    raise CannotPlace(f"pod {target.namespace}/{target.name} was deleted")
+                if pod.spec.node_name:
+                    break
+                allocation = self._placer.commit(pod, node, time.monotonic())
+                try:
+                    await self._write(pod.metadata, node, allocation)
+                except ApiError as error:
+                    pod = await self._after_failure(target, error)
+                else:
+                    return
+            if not pod or not pod.spec.node_name:
+                raise CannotPlace("the pod kept changing while it was being bound")
+            if pod.spec.node_name != node:
+                raise CannotPlace(f"the pod is already bound to {pod.spec.node_name}")
+
+    async def take_over(self, pods: Iterable[Metadata]) -> None:
+        """Makes sure that no Binding from an earlier process can still land on these pods."""
+        started = time.monotonic()
+        for pod in pods:
+            self._placer.suspect(pod, started)
+        while self._unchecked(started) and time.monotonic() < started + _LONGEST_WRITE_SECONDS:
+            await self.settle(started)
+            if self._unchecked(started):
+                await asyncio.sleep(1)
+        for pod in self._unchecked(started):
+            self._placer.refused(pod.uid)
+
+    async def settle_overdue(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_OVERDUE_SECONDS / 2)
+            await self.settle(time.monotonic() - _OVERDUE_SECONDS)
+
+    async def settle(self, since: float) -> None:
+        """Looks into every write that was last checked by that time."""
+
+        async def check(pod: Metadata) -> None:
+            if (turn := self._turn(pod.uid)).locked():
+                return
+            async with turn:
+                try:
+                    await self._resolve(pod)
+                except ApiError as error:
+                    log.warning("cannot settle a bind of %s/%s: %s", pod.namespace, pod.name, error)
+
+        if overdue := self._unchecked(since):
+            await for_each(overdue, check, _AT_ONCE)
+
+    def _unchecked(self, since: float) -> list[Metadata]:
+        return [write.pod for write in self._placer.writes.values() if write.checked <= since]
+
+    def _turn(self, uid: str) -> asyncio.Lock:
+        return self._turns.setdefault(uid, asyncio.Lock())
+
+    async def _write(self, pod: Metadata, node: str, allocation: Allocation | None) -> None:
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {
+                "name": pod.name,
+                "uid": pod.uid,
+                "resourceVersion": pod.resource_version,
+                "annotations": {names.ALLOCATION: allocation.encode()} if allocation else {},
+            },
+            "target": {"kind": "Node", "name": node},
+        }
+        await self._api.call("POST", paths.pod(pod.namespace, pod.name) + "/binding", binding)
+
+    async def _after_failure(self, target: Metadata, error: ApiError) -> Pod | None:
+        """The pod, if the bind has landed or is worth another attempt."""
+        if error.refused and error.status != 409:
+            self._placer.refused(target.uid)
+            raise error
+        pod = await self._resolve(target)
+        if error.refused or (pod and pod.spec.node_name):
+            return pod
+        raise error
+
+    async def _resolve(self, target: Metadata) -> Pod | None:
+        """Reads the pod. A write that could still land on it is made impossible first."""
+        path = paths.pod(target.namespace, target.name)
+        pod = await self._api.find(path, Pod)
+        if not self._placer.settle(target.uid, pod, time.monotonic()):
+            pod = await touch(self._api, target)
+            self._placer.settle(target.uid, pod, time.monotonic())
+        return pod

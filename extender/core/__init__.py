@@ -1,0 +1,1 @@
+"""Placement decisions. No I/O and no clock, so every check-and-book is atomic."""

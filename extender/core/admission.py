@@ -1,0 +1,117 @@
+"""What the webhook does to a pod, as a JSON patch."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gpuslice.model import names
+from gpuslice.model.parsing import read_request
+from gpuslice.model.pod import Container, Pod
+from gpuslice.model.request import Request, RequestError
+from gpuslice.model.spellings import MovedLimits, moved_limits
+
+Patch = list[dict[str, Any]]
+
+_DEFAULT_SCHEDULERS = ("", "default-scheduler")
+
+
+class Admitted(NamedTuple):
+    patch: Patch
+    warnings: list[str]
+
+
+def admit(pod: Pod, *, manage_whole_gpus: bool, scheduler: str) -> Admitted:
+    """For a new pod. Raises RequestError to refuse it. Admitting the result changes nothing."""
+    warnings: list[str] = []
+    request = read_request(pod, manage_whole_gpus=manage_whole_gpus, warn=warnings.append)
+    annotations = dict(pod.metadata.annotations)
+    annotations.pop(names.WOKEN, None)
+    if annotations.pop(names.ALLOCATION, None) is not None:
+        warnings.append(f"{names.ALLOCATION} was dropped: gpuslice writes it when it places a pod")
+
+    patch: Patch = []
+    if request:
+        if pod.spec.node_name:
+            raise RequestError(
+                "a GPU pod cannot set spec.nodeName, since only the scheduler books a card. Remove "
+                f"it and write nodeSelector: {{kubernetes.io/hostname: {pod.spec.node_name}}}"
+            )
+        warnings += _cautions(pod, request, scheduler)
+        patch += _give_slots(pod, request) + _remove_counts(pod)
+        if moved := _counts(pod, moved_limits(pod)):
+            annotations[names.MOVED_LIMITS] = msgspec.json.encode(moved).decode()
+        if pod.spec.scheduler_name in _DEFAULT_SCHEDULERS and pod.spec.scheduler_name != scheduler:
+            patch.append(_add("/spec/schedulerName", scheduler))
+    if annotations != pod.metadata.annotations:
+        patch.append(_add("/metadata/annotations", annotations))
+    return Admitted(patch, warnings)
+
+
+def readmit(pod: Pod, before: Pod) -> Admitted:
+    """For a manifest applied again, which brings back what admission took out of the pod."""
+    same = _counts(pod, moved_limits(before)) == moved_limits(before)
+    return Admitted(_remove_counts(pod) if same else [], [])
+
+
+def _cautions(pod: Pod, request: Request, scheduler: str) -> list[str]:
+    asking = {container.name for container in request.containers}
+    cautions = [
+        f"container {each.name} is privileged, so it can see every GPU on its node"
+        for each in pod.all_containers
+        if each.name in asking and each.security_context and each.security_context.privileged
+    ]
+    if pod.spec.scheduler_name not in (*_DEFAULT_SCHEDULERS, scheduler):
+        cautions.append(
+            f"the pod keeps the scheduler {pod.spec.scheduler_name}; "
+            "it gets a GPU only if that scheduler calls the gpuslice extender"
+        )
+    if request.policy == "packed":
+        cautions.append(f"{names.POLICY}: this version places packed pods as binpack does")
+    return cautions
+
+
+def _give_slots(pod: Pod, request: Request) -> Patch:
+    asking = {container.name for container in request.containers}
+    patch = []
+    for path, container in _containers(pod):
+        if container.name not in asking:
+            continue
+        for field, amounts in msgspec.structs.asdict(container.resources).items():
+            if str(amounts.get(names.SLOT)) != "1":
+                patch.append(_add(f"{path}/resources/{field}", amounts | {names.SLOT: "1"}))
+    return patch
+
+
+def _counts(pod: Pod, moved: MovedLimits) -> MovedLimits:
+    """The vendors' count limits, whether still in the pod or moved already."""
+    counts = {}
+    for container in pod.all_containers:
+        written = container.resources.requests | container.resources.limits
+        stated = {key: str(written[key]) for key in names.COUNT_LIMITS if key in written}
+        if both := moved.get(container.name, {}) | stated:
+            counts[container.name] = both
+    return counts
+
+
+def _remove_counts(pod: Pod) -> Patch:
+    """A kubelet that once had the vendor's plugin lists the resource as 0, and fails the pod."""
+    return [
+        {"op": "remove", "path": f"{path}/resources/{field}/{key.replace('/', '~1')}"}
+        for path, container in _containers(pod)
+        for field, amounts in msgspec.structs.asdict(container.resources).items()
+        for key in names.COUNT_LIMITS
+        if key in amounts
+    ]
+
+
+def _containers(pod: Pod) -> list[tuple[str, Container]]:
+    lists = {"initContainers": pod.spec.init_containers, "containers": pod.spec.containers}
+    return [
+        (f"/spec/{field}/{index}", container)
+        for field, containers in lists.items()
+        for index, container in enumerate(containers)
+    ]
+
+
+def _add(path: str, value: object) -> dict[str, Any]:
+    return {"op": "add", "path": path, "value": value}

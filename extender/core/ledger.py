@@ -1,0 +1,158 @@
+"""Who holds what on which card."""
+
+from collections.abc import KeysView, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from extender.core.table import Cards, Table
+from gpuslice.model import reasons
+from gpuslice.model.allocation import (
+    IDLE,
+    Load,
+    UnreadableAllocation,
+    peak_loads,
+    read_allocation,
+)
+from gpuslice.model.inventory import Card, GPUNode, Inventory, UnreadableInventory
+from gpuslice.model.pod import Pod
+
+
+class Booking(msgspec.Struct, frozen=True, gc=False):
+    """One pod's claim on one node."""
+
+    node: str
+    loads: dict[str, Load]
+    # Set if the pod's record cannot be read. It might hold anything, so it blocks the node.
+    fault: str = ""
+
+
+class NodeState(NamedTuple):
+    cards: Sequence[Card]
+    loads: Sequence[Load]
+    # Why the node takes no pods, if it does not.
+    closed: str
+    unreadable: bool
+
+
+def booking_of(pod: Pod) -> Booking | None:
+    """What a bound pod's own record says that it holds."""
+    try:
+        allocation = read_allocation(pod)
+    except UnreadableAllocation as cause:
+        fault = reasons.unreadable_allocation(pod.full_name, str(cause))
+        return Booking(pod.spec.node_name, {}, fault)
+    if not allocation:
+        return None
+    return Booking(pod.spec.node_name, peak_loads(allocation, pod.phases()))
+
+
+def inventory_of(gpu_node: GPUNode) -> Inventory | str:
+    """The node's inventory, or the reason why it cannot be used."""
+    try:
+        return gpu_node.inventory()
+    except UnreadableInventory as cause:
+        return reasons.unreadable_inventory(str(cause))
+
+
+class Ledger:
+    """A node's totals are always summed anew from its bookings, so they cannot drift."""
+
+    def __init__(self) -> None:
+        self._inventories: dict[str, Inventory | str] = {}
+        self._bookings: dict[str, Booking] = {}
+        self._bookings_by_node: dict[str, dict[str, Booking]] = {}
+        self._states: dict[str, NodeState] = {}
+        self._table = Table()
+        self._stale: set[str] = set()
+        self._roomier: set[str] = set()
+
+    @property
+    def uids(self) -> KeysView[str]:
+        return self._bookings.keys()
+
+    def booking(self, uid: str) -> Booking | None:
+        return self._bookings.get(uid)
+
+    def book(self, uid: str, booking: Booking | None) -> None:
+        """Replaces whatever the pod held."""
+        if booking == self._bookings.get(uid):
+            return
+        self.release(uid)
+        if booking:
+            self._bookings[uid] = booking
+            self._bookings_by_node.setdefault(booking.node, {})[uid] = booking
+            self._stale.add(booking.node)
+
+    def release(self, uid: str) -> None:
+        if booking := self._bookings.pop(uid, None):
+            neighbours = self._bookings_by_node[booking.node]
+            del neighbours[uid]
+            if not neighbours:
+                del self._bookings_by_node[booking.node]
+            self._stale.add(booking.node)
+            self._roomier.add(booking.node)
+
+    def set_inventory(self, node: str, inventory: Inventory | str | None) -> None:
+        """Bookings outlive this: a card that comes back is as full as it was."""
+        if inventory == self._inventories.get(node):
+            return
+        if inventory is None:
+            del self._inventories[node]
+        else:
+            self._inventories[node] = inventory
+        self._stale.add(node)
+        self._roomier.add(node)
+
+    def take_roomier_nodes(self) -> list[str]:
+        """The nodes that may have gained room since the last call."""
+        nodes, self._roomier = self._roomier, set()
+        return sorted(nodes)
+
+    def states(self) -> dict[str, NodeState]:
+        self._refresh()
+        return self._states
+
+    def cards(self, nodes: Sequence[str]) -> Cards:
+        """The cards of those nodes that take pods."""
+        self._refresh()
+        return self._table.cards(nodes)
+
+    def _refresh(self) -> None:
+        if self._table.mostly_abandoned:
+            self._table = Table()
+            self._stale.update(self._inventories)
+        while self._stale:
+            node = self._stale.pop()
+            if node not in self._inventories:
+                self._states.pop(node, None)
+                self._table.remove(node)
+                continue
+            state = self._states[node] = self._sum_up(node)
+            if state.closed:
+                self._table.remove(node)
+            else:
+                self._table.put(node, state.cards, state.loads)
+
+    def _sum_up(self, node: str) -> NodeState:
+        inventory = self._inventories[node]
+        if isinstance(inventory, str):
+            return NodeState((), (), inventory, unreadable=True)
+        totals: dict[str, Load] = {}
+        faults = []
+        for booking in self._bookings_by_node.get(node, {}).values():
+            if booking.fault:
+                faults.append(booking.fault)
+            for gpu, load in booking.loads.items():
+                totals[gpu] = totals[gpu] + load if gpu in totals else load
+        loads = [totals.get(card.id, IDLE) for card in inventory.cards]
+        closed = min(faults) if faults else _why_closed(inventory)
+        return NodeState(inventory.cards, loads, closed, unreadable=bool(faults))
+
+
+def _why_closed(inventory: Inventory) -> str:
+    if inventory.mode != "shares":
+        return reasons.DRA_MODE
+    if inventory.problem:
+        return reasons.node_problem(inventory.problem)
+    return "" if inventory.cards else reasons.NO_INVENTORY

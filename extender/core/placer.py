@@ -1,0 +1,210 @@
+"""A pod's way from filter to a bound share.
+
+    waiting    nothing fitted
+    held       filter chose a card. The hold moves with the scheduler's choice, and expires.
+    in flight  a Binding was sent. The share stays put until that write has landed or never can.
+    bound      the watch has shown the pod's own record
+
+Every Binding names the version of the pod that it was planned for. So once the pod is seen
+unbound at another version, that write is dead and its share can be given away.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from extender.core.ledger import Booking, Ledger, booking_of
+from extender.core.survey import Survey
+from gpuslice.model import reasons
+from gpuslice.model.allocation import Allocation, peak_loads
+from gpuslice.model.parsing import read_request
+from gpuslice.model.pod import Metadata, Pod
+from gpuslice.model.request import Request, RequestError
+
+# Every node that filter returns costs the scheduler time to score.
+SHORTLIST = 16
+TOP_SCORE = 10
+
+
+@dataclass(frozen=True)
+class Rules:
+    default_policy: str = "binpack"
+    manage_whole_gpus: bool = False
+    hold_seconds: float = 30
+
+
+class Verdict(NamedTuple):
+    nodes: list[str]
+    refusals: dict[str, str]
+
+
+class Hold(NamedTuple):
+    pod: Pod
+    expires: float
+
+
+class Write(NamedTuple):
+    pod: Metadata
+    checked: float
+
+
+class Waiter(NamedTuple):
+    pod: Metadata
+    priority: int
+    request: Request
+
+
+class CannotPlace(Exception):
+    pass
+
+
+class Placer:
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.ledger = Ledger()
+        self.waiting: dict[str, Waiter] = {}
+        self.holds: dict[str, Hold] = {}
+        self.writes: dict[str, Write] = {}
+
+    def request_of(self, pod: Pod) -> Request | None:
+        return read_request(pod, manage_whole_gpus=self.rules.manage_whole_gpus)
+
+    def survey(self, request: Request, nodes: Sequence[str]) -> Survey:
+        return Survey(self.ledger, request, nodes, self.rules.default_policy)
+
+    # What the scheduler asks.
+
+    def filter(self, pod: Pod, nodes: Sequence[str], now: float) -> Verdict:
+        """Holds the best card for the pod and returns the best nodes."""
+        uid = pod.metadata.uid
+        if self._is_fixed(uid):
+            booking = self.ledger.booking(uid)
+            if booking and booking.node in nodes:
+                return Verdict([booking.node], {})
+            return Verdict([], dict.fromkeys(nodes, reasons.BIND_UNSETTLED))
+        self.forget(uid)
+        try:
+            request = self.request_of(pod)
+        except RequestError as cause:
+            return Verdict([], dict.fromkeys(nodes, reasons.unclear_request(str(cause))))
+        if not request:
+            return Verdict(list(nodes), {})
+
+        survey = self.survey(request, nodes)
+        # A shortlist could hide the very node that the pod prefers.
+        best = list(survey.best(None if pod.has_soft_preferences else SHORTLIST))
+        refusals = survey.refusals() if len(best) < SHORTLIST else {}
+        if best:
+            self._book(pod, request, survey, best[0])
+            self.holds[uid] = Hold(pod, now + self.rules.hold_seconds)
+        else:
+            self.waiting[uid] = Waiter(pod.metadata, pod.spec.priority, request)
+        return Verdict(best, refusals)
+
+    def prioritize(self, pod: Pod, nodes: Sequence[str], now: float) -> dict[str, int]:
+        """Scores from 0 to 10. At weight 1 they beat a tie, and lose to a soft preference."""
+        uid = pod.metadata.uid
+        booking = self.ledger.booking(uid)
+        if not booking or booking.node not in nodes:
+            self.filter(pod, nodes, now)
+            booking = self.ledger.booking(uid)
+        scores = dict.fromkeys(nodes, 0)
+        if not booking or booking.node not in scores:
+            return scores
+        if pod.has_soft_preferences and uid in self.holds:
+            # The preference may rule out the held node, so the others need an order too.
+            scores |= self._grades(self.holds[uid].pod, nodes)
+        return scores | {booking.node: TOP_SCORE}
+
+    def commit(self, pod: Pod, node: str, now: float) -> Allocation | None:
+        """Books the pod on the scheduler's choice, as the cards are now. None: it needs no GPU."""
+        uid = pod.metadata.uid
+        if self._is_fixed(uid):
+            raise CannotPlace(reasons.BIND_UNSETTLED)
+        self.forget(uid)
+        try:
+            request = self.request_of(pod)
+        except RequestError as cause:
+            raise CannotPlace(reasons.unclear_request(str(cause))) from None
+        if not request:
+            return None
+        survey = self.survey(request, [node])
+        if not survey.best():
+            raise CannotPlace(survey.refusals()[node])
+        self.writes[uid] = Write(pod.metadata, now)
+        return self._book(pod, request, survey, node)
+
+    # What became of a write.
+
+    def suspect(self, pod: Metadata, now: float) -> None:
+        """An earlier process may have sent a Binding for this version of the pod."""
+        self.writes[pod.uid] = Write(pod, now)
+
+    def refused(self, uid: str) -> None:
+        if uid in self.writes:
+            self.forget(uid)
+
+    def settle(self, uid: str, current: Pod | None, now: float) -> bool:
+        """Takes the pod as read after the write. False if the write may yet land."""
+        write = self.writes.get(uid)
+        if not write:
+            return True
+        if not current or current.metadata.uid != uid or current.finished:
+            self.forget(uid)
+        elif current.spec.node_name:
+            # It stays a write until the watch shows it: an older list must not free it.
+            self.ledger.book(uid, booking_of(current))
+            self.writes[uid] = Write(write.pod, now)
+        elif current.metadata.resource_version != write.pod.resource_version:
+            self.forget(uid)
+        else:
+            return False
+        return True
+
+    # What the watch shows.
+
+    def observe(self, pod: Pod) -> None:
+        uid = pod.metadata.uid
+        if pod.finished:
+            self.forget(uid)
+        elif pod.spec.node_name:
+            self._end_attempt(uid)
+            self.ledger.book(uid, booking_of(pod))
+
+    def forget(self, uid: str) -> None:
+        self._end_attempt(uid)
+        self.ledger.release(uid)
+
+    def keep_only(self, uids: set[str]) -> None:
+        """After a full list. Holds and writes may be newer than the list, so they stay."""
+        for uid in self.ledger.uids - uids - self.holds.keys() - self.writes.keys():
+            self.ledger.release(uid)
+
+    def expire_holds(self, now: float) -> int:
+        expired = [uid for uid, hold in self.holds.items() if hold.expires <= now]
+        for uid in expired:
+            self.forget(uid)
+        return len(expired)
+
+    def _is_fixed(self, uid: str) -> bool:
+        return uid in self.writes or (uid in self.ledger.uids and uid not in self.holds)
+
+    def _end_attempt(self, uid: str) -> None:
+        self.waiting.pop(uid, None)
+        self.holds.pop(uid, None)
+        self.writes.pop(uid, None)
+
+    def _book(self, pod: Pod, request: Request, survey: Survey, node: str) -> Allocation:
+        allocation = survey.allocation(node)
+        self.ledger.book(pod.metadata.uid, Booking(node, peak_loads(allocation, request.phases)))
+        return allocation
+
+    def _grades(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:
+        request = self.request_of(pod)
+        assert request
+        held = self.ledger.booking(pod.metadata.uid)
+        others = [node for node in nodes if not held or node != held.node]
+        costs = self.survey(request, others).best()
+        levels = {cost: rank for rank, cost in enumerate(dict.fromkeys(costs.values()))}
+        step = min(1, (TOP_SCORE - 1) / max(len(levels), 1))
+        return {node: TOP_SCORE - 1 - int(levels[cost] * step) for node, cost in costs.items()}

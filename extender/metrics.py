@@ -1,0 +1,74 @@
+"""The extender's Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+
+from extender.core.ledger import NodeState
+from extender.core.placer import Placer
+from gpuslice.model.units import ALL_CORES, MIB
+
+_BUCKETS = (0.0005, 0.001, 0.002, 0.003, 0.006, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class Metrics:
+    def __init__(self, placer: Placer) -> None:
+        self._placer = placer
+        self._states: dict[str, NodeState] = {}
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(self)
+        self.calls = Counter(
+            "gpuslice_extender_requests",
+            "Calls from the scheduler and the API server, by outcome",
+            ["verb", "result"],
+            registry=registry,
+        )
+        self.seconds = Histogram(
+            "gpuslice_extender_request_duration_seconds",
+            "Time to answer a call",
+            ["verb"],
+            buckets=_BUCKETS,
+            registry=registry,
+        )
+        self.wakeups = Counter(
+            "gpuslice_wakeups", "Waiting pods sent back to the scheduler", registry=registry
+        )
+        self.holds_expired = Counter(
+            "gpuslice_holds_expired", "Holds that no bind followed in time", registry=registry
+        )
+        for name, meaning, pods in (
+            ("pods_waiting", "Pods for which no card had room", placer.waiting),
+            ("holds", "Pods between filter and bind", placer.holds),
+            ("binds_unconfirmed", "Bindings that the watch has not shown yet", placer.writes),
+        ):
+            Gauge(f"gpuslice_{name}", meaning, registry=registry).set_function(pods.__len__)
+
+    def snapshot(self) -> None:
+        """Call on the event loop. collect() runs in a thread, and must not touch the ledger."""
+        self._states = dict(self._placer.ledger.states())
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        def by_card(name: str, meaning: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"gpuslice_gpu_{name}", meaning, labels=["node", "gpu"])
+
+        capacity = by_card("memory_capacity_bytes", "Memory that can be booked")
+        memory = by_card("memory_allocated_bytes", "Memory that is booked or held")
+        cores = by_card("cores_allocated_ratio", "Compute that is booked or held")
+        containers = by_card("containers", "Containers that have a share")
+        blocked = GaugeMetricFamily(
+            "gpuslice_node_blocked",
+            "Present while an unreadable allocation or GPUNode closes the node",
+            labels=["node"],
+        )
+        for node, state in self._states.items():
+            if state.unreadable:
+                blocked.add_metric([node], 1)
+            for card, load in zip(state.cards, state.loads, strict=True):
+                labels = [node, card.id]
+                capacity.add_metric(labels, card.memory_mib * MIB)
+                memory.add_metric(labels, load.memory_mib * MIB)
+                cores.add_metric(labels, load.cores / ALL_CORES)
+                containers.add_metric(labels, load.containers)
+        yield from (capacity, memory, cores, containers, blocked)

@@ -1,0 +1,45 @@
+"""The API server's admission protocol."""
+
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from extender.core.admission import admit, readmit
+from extender.metrics import Metrics
+from extender.web.calls import route
+from gpuslice.model.pod import Fields, Pod
+from gpuslice.model.request import RequestError
+
+
+class _Request(Fields):
+    uid: str
+    object: Pod
+    old_object: Pod | None = None
+
+
+class _Review(Fields):
+    request: _Request
+
+
+def webhook_route(*, manage_whole_gpus: bool, scheduler: str, metrics: Metrics) -> web.RouteDef:
+    async def review(call: _Review) -> tuple[str, object]:
+        pod, before = call.request.object, call.request.old_object
+        response: dict[str, Any] = {"uid": call.request.uid, "allowed": True}
+        try:
+            if before:
+                patch, warnings = readmit(pod, before)
+            else:
+                patch, warnings = admit(
+                    pod, manage_whole_gpus=manage_whole_gpus, scheduler=scheduler
+                )
+        except RequestError as error:
+            response |= {"allowed": False, "status": {"code": 400, "message": str(error)}}
+        else:
+            response["warnings"] = warnings
+            if patch:
+                response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)}
+        reply = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
+        return "ok" if response["allowed"] else "refused", reply | {"response": response}
+
+    return route("admit", _Review, review, metrics)
