@@ -1,0 +1,132 @@
+"""Keeps GPUNode objects equal to what was read from the cards, writing only on a difference."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+import msgspec
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.watch import follow
+from gpuslice.model.inventory import GPUNode, Inventory, UnreadableInventory
+from gpuslice.model.pod import Object
+from gpuslice.program import for_each, running
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 16
+_LONGEST_PAUSE_SECONDS = 5
+
+
+class Publisher:
+    """An agent publishes its one node; the local cluster publishes thousands."""
+
+    def __init__(self, api: Api, only_node: str = "") -> None:
+        self._api = api
+        self._fields = f"metadata.name={only_node}" if only_node else ""
+        self._wanted: dict[str, Inventory] = {}
+        self._stored: dict[str, GPUNode] = {}
+        self._unchecked: set[str] = set()
+        self._listed = asyncio.Event()
+        self._work = asyncio.Event()
+        self.up_to_date = asyncio.Event()
+
+    def publish(self, node: str, inventory: Inventory) -> None:
+        if self._wanted.get(node) != inventory:
+            self._wanted[node] = inventory
+            self._check_soon(node)
+
+    async def run(self) -> None:
+        async with running(follow(self._api, paths.GPU_NODES, GPUNode, self, self._fields)):
+            await self._listed.wait()
+            pause = 0.1
+            while True:
+                self._work.clear()
+                nodes, self._unchecked = self._unchecked, set()
+                await for_each(sorted(nodes), self._reconcile, _AT_ONCE)
+                if self._unchecked:
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+                else:
+                    pause = 0.1
+                    self.up_to_date.set()
+                    await self._work.wait()
+
+    def changed(self, gpu_node: GPUNode) -> None:
+        name = gpu_node.metadata.name
+        self._stored[name] = gpu_node
+        if name in self._wanted and not self._is_current(name):
+            self._check_soon(name)
+
+    def deleted(self, gpu_node: GPUNode) -> None:
+        self._stored.pop(gpu_node.metadata.name, None)
+        self._check_soon(gpu_node.metadata.name)
+
+    def listed(self, uids: set[str]) -> None:
+        for gone in [each for each in self._stored.values() if each.metadata.uid not in uids]:
+            self.deleted(gone)
+        self._listed.set()
+
+    def _check_soon(self, node: str) -> None:
+        if node in self._wanted:
+            self._unchecked.add(node)
+            self.up_to_date.clear()
+            self._work.set()
+
+    def _is_current(self, node: str) -> bool:
+        with contextlib.suppress(KeyError, UnreadableInventory):
+            return self._stored[node].inventory() == self._wanted[node]
+        return False
+
+    async def _reconcile(self, node: str) -> None:
+        if self._is_current(node):
+            return
+        try:
+            # Read each time: a Node that was made again has a new uid.
+            owner = await self._api.get(paths.named(paths.NODES, node), Object)
+            body = _gpu_node(node, owner.metadata.uid, self._wanted[node])
+            before = self._stored.get(node)
+            if before:
+                # A patch, which leaves other people's labels and annotations alone.
+                change = [
+                    {"op": "add", "path": path, "value": value}
+                    for path, value in (
+                        ("/metadata/ownerReferences", body["metadata"]["ownerReferences"]),
+                        ("/spec", body["spec"]),
+                        ("/status", body["status"]),
+                    )
+                ]
+                reply = await self._api.patch(paths.named(paths.GPU_NODES, node), change)
+            else:
+                reply = await self._api.call("POST", paths.GPU_NODES, body)
+        except ApiError as error:
+            log.warning("cannot publish the GPUs of %s: %s", node, error)
+            self._check_soon(node)
+            return
+        # Unless the watch has shown something newer meanwhile.
+        if self._stored.get(node) is before:
+            self._stored[node] = msgspec.json.decode(reply, type=GPUNode)
+
+
+def _gpu_node(node: str, node_uid: str, inventory: Inventory) -> dict[str, Any]:
+    cards = inventory.cards
+    return {
+        "apiVersion": "gpuslice.io/v1alpha1",
+        "kind": "GPUNode",
+        "metadata": {
+            "name": node,
+            "ownerReferences": [
+                {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}
+            ],
+        },
+        "spec": inventory,
+        # For kubectl's columns, which cannot count or add.
+        "status": {
+            "gpus": len(cards),
+            "healthy": sum(card.healthy for card in cards),
+            "models": ", ".join(dict.fromkeys(card.model for card in cards)),
+            "memoryMiB": sum(card.memory_mib for card in cards),
+        },
+    }

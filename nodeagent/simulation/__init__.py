@@ -1,0 +1,1 @@
+"""Nodes with no machine behind them, for the local cluster."""

@@ -1,0 +1,27 @@
+"""The one process that carries a local cluster's nodes."""
+
+from pathlib import Path
+
+from gpuslice.kube.client import connect
+from gpuslice.model.fleet import Fleet
+from gpuslice.program import command, forever, run, start_logging
+from gpuslice.yamlfile import read_yaml
+from nodeagent.simulation.nodes import simulate
+
+
+def carry(fleet: Path, kubelet_kubeconfig: Path, agent_kubeconfig: Path, ready_file: Path) -> None:
+    async def serve() -> None:
+        async with (
+            connect(kubelet_kubeconfig) as kubelet_api,
+            connect(agent_kubeconfig) as agent_api,
+            simulate(read_yaml(fleet, Fleet), kubelet_api, agent_api),
+        ):
+            ready_file.touch()
+            await forever()
+
+    start_logging()
+    run(serve())
+
+
+if __name__ == "__main__":
+    command(carry)()

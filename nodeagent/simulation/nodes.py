@@ -1,0 +1,53 @@
+"""Registers a fleet's nodes and publishes their cards as an agent would."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice.model import names
+from gpuslice.model.fleet import Fleet, NodeGroup, simulated_cards
+from gpuslice.model.inventory import Inventory
+from gpuslice.program import for_each, running
+from nodeagent.devices.simulated import SimulatedBackend
+from nodeagent.loops.publisher import Publisher
+from nodeagent.simulation.kubelets import Kubelets
+
+_AT_ONCE = 16
+
+
+@contextlib.asynccontextmanager
+async def simulate(fleet: Fleet, kubelet_api: Api, agent_api: Api) -> AsyncIterator[Publisher]:
+    """Enters once every node and GPUNode exists."""
+    groups = dict(fleet.each_node())
+    publisher = Publisher(agent_api)
+
+    async def register(name: str) -> None:
+        group = groups[name]
+        reading = SimulatedBackend(simulated_cards(group.gpus)).read()
+        inventory = Inventory(cards=reading.cards, mode=group.mode)
+        await kubelet_api.call("POST", paths.NODES, _node(name, group, inventory.slots))
+        if inventory.cards:
+            publisher.publish(name, inventory)
+
+    await for_each(groups, register, _AT_ONCE)
+    async with running(publisher.run(), Kubelets(kubelet_api, groups).run()):
+        await publisher.up_to_date.wait()
+        yield publisher
+
+
+def _node(name: str, group: NodeGroup, slots: int) -> dict[str, Any]:
+    capacity = {"cpu": group.cpu, "memory": group.memory, "pods": str(group.pods)}
+    if slots:
+        capacity[names.SLOT] = str(slots)
+    labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}
+    return {
+        "metadata": {"name": name, "labels": labels | group.labels},
+        "status": {
+            "capacity": capacity,
+            "allocatable": capacity,
+            "conditions": [{"type": "Ready", "status": "True", "reason": "Simulated"}],
+            "nodeInfo": {"kubeletVersion": "simulated"},
+        },
+    }
