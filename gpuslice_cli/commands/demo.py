@@ -1,0 +1,89 @@
+"""gpuslice demo"""
+
+import contextlib
+import shlex
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice.kube.watch import list_all
+from gpuslice.model.fleet import Fleet
+from gpuslice.model.inventory import GPUNode
+from gpuslice.model.pod import Pod
+from gpuslice.program import run
+from gpuslice.yamlfile import read_yaml
+from gpuslice_cli.cardview import draw_cards
+from gpuslice_cli.commands.local import BinDir
+from gpuslice_cli.localcluster import manifests
+from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
+from gpuslice_cli.localcluster.outcomes import PodOutcome
+from gpuslice_cli.terminal import console, steps
+
+_PODS = paths.namespaced("default", "pods")
+
+
+def demo(
+    exit_after: Annotated[
+        bool, typer.Option("--exit", help="Stop the cluster once the result is shown.")
+    ] = False,
+    bin_dir: BinDir = None,
+) -> None:
+    """Share simulated GPUs between example pods, through a real kube-scheduler."""
+
+    async def show() -> None:
+        fleet = read_yaml(manifests.DEPLOY / "demo-fleet.yaml", Fleet)
+        async with contextlib.AsyncExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuslice-")))
+            with steps() as progress:
+                starting = local_cluster(fleet, folder, bin_dir, progress)
+                cluster = await stack.enter_async_context(starting)
+                progress("Creating the pods of deploy/examples")
+                await _run_examples(cluster)
+            await _report(cluster.api)
+            if not exit_after:
+                _invite(cluster)
+                await cluster.supervise()
+
+    run(show(), stopped_status=130 if exit_after else 0)
+
+
+async def _run_examples(cluster: LocalCluster) -> None:
+    examples = manifests.load_folder("examples")
+    await manifests.create(cluster.api, examples, "default")
+    expected = sum(each["spec"].get("replicas", 1) for each in examples)
+
+    async def all_decided() -> bool:
+        pods = await list_all(cluster.api, _PODS, PodOutcome)
+        return sum(pod.status.phase == "Running" or bool(pod.refusal) for pod in pods) == expected
+
+    await cluster.processes["kube-scheduler"].until(all_decided)
+
+
+async def _report(api: Api) -> None:
+    out = console()
+    gpu_nodes = await list_all(api, paths.GPU_NODES, GPUNode)
+    for line in draw_cards(gpu_nodes, await list_all(api, _PODS, Pod)):
+        out.print(line)
+    for pod in await list_all(api, _PODS, PodOutcome):
+        if pod.refusal:
+            out.print(Text.assemble("\n", (pod.metadata.name, "bold"), " does not fit, and waits:"))
+            out.print(textwrap.indent(textwrap.fill(pod.refusal, out.width - 2), "  "))
+
+
+def _invite(cluster: LocalCluster) -> None:
+    lines = [f"export KUBECONFIG={shlex.quote(str(cluster.kubeconfig))}"]
+    if kubectl := cluster.programs.get("kubectl"):
+        lines.append(f'export PATH={shlex.quote(str(Path(kubectl).parent))}:"$PATH"')
+    lines += [
+        "kubectl get gpunodes",
+        "kubectl scale deployment notebook --replicas 8 && kubectl get pods -o wide",
+        f"curl -s {cluster.metrics_url} | grep ^gpuslice_gpu",
+    ]
+    print("\nThe cluster stays up until you press Ctrl-C. In another terminal, try:\n")
+    print(*(f"  {line}" for line in lines), sep="\n", flush=True)

@@ -1,0 +1,41 @@
+"""gpuslice local"""
+
+import contextlib
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuslice.model.fleet import Fleet
+from gpuslice.program import run
+from gpuslice.yamlfile import read_yaml
+from gpuslice_cli.localcluster.cluster import local_cluster
+from gpuslice_cli.terminal import steps
+
+BinDir = Annotated[
+    Path | None,
+    typer.Option(
+        help="A folder with etcd and the kube-* programs. Default: $GPUSLICE_BIN_DIR, PATH, "
+        "then a download from conda-forge."
+    ),
+]
+
+
+def local(
+    fleet: Annotated[Path, typer.Option(help="A YAML file of the nodes to simulate.")],
+    directory: Annotated[Path, typer.Option("--dir", help="For ready.json, credentials and logs.")],
+    bin_dir: BinDir = None,
+) -> None:
+    """Run a real control plane with simulated GPU nodes, until stopped."""
+
+    async def serve() -> None:
+        nodes = read_yaml(fleet, Fleet)
+        async with contextlib.AsyncExitStack() as stack:
+            with steps() as progress:
+                starting = local_cluster(nodes, directory, bin_dir, progress)
+                cluster = await stack.enter_async_context(starting)
+            print(f"export KUBECONFIG={shlex.quote(str(cluster.kubeconfig))}", flush=True)
+            await cluster.supervise()
+
+    run(serve())

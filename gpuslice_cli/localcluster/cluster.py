@@ -1,0 +1,201 @@
+"""Starts the local cluster and takes it down again."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import ssl
+import sys
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import aiohttp
+import msgspec
+
+from gpuslice.errors import Failure
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, ApiError, connect
+from gpuslice.model import names
+from gpuslice.model.fleet import Fleet
+from gpuslice_cli.localcluster import manifests
+from gpuslice_cli.localcluster.controlplane import LIFETIME, LOOPBACK, ControlPlane
+from gpuslice_cli.localcluster.processes import Ports, Process, flags, python_module
+from gpuslice_cli.localcluster.programs import Progress, find_programs, try_lock
+
+NAMESPACE = "gpuslice-system"
+READY_FILE = "ready.json"
+_DRY_RUN = {"dryRun": "All"}
+
+
+class LocalCluster:
+    api: Api
+
+    def __init__(self, folder: Path, programs: dict[str, str], stack: contextlib.AsyncExitStack):
+        self.folder = folder
+        self.programs = programs
+        self.processes: dict[str, Process] = {}
+        self.ports = stack.enter_context(contextlib.closing(Ports()))
+        self.plane = ControlPlane(folder, self.ports)
+        self.kubeconfig = self.plane.kubeconfig
+        self._stack = stack
+        self._verbs, self._status, self._webhook = (
+            f"{LOOPBACK}:{self.ports.take()}" for _ in range(3)
+        )
+        self.extender_url = f"http://{self._verbs}"
+        self.metrics_url = f"http://{self._status}/metrics"
+        self.webhook_url = f"https://{self._webhook}"
+
+    async def start(self, fleet: Fleet, progress: Progress) -> None:
+        progress("Starting etcd and kube-apiserver")
+        await self._start_stock("etcd", self.plane.etcd())
+        server = await self._start_stock("kube-apiserver", self.plane.api_server())
+        self.api = await self._stack.enter_async_context(connect(self.kubeconfig))
+        await server.until(lambda: self._succeeds("/readyz"))
+
+        progress("Installing the GPUNode type, the roles, the webhook and the policy")
+        await manifests.create(self.api, manifests.base_for_local_use(self.webhook_url))
+        await server.until(lambda: self._succeeds(paths.GPU_NODES))
+        await server.until(lambda: self._succeeds("/api/v1/namespaces/default"))
+
+        progress(f"Registering {sum(1 for _ in fleet.each_node())} simulated nodes")
+        await self._start_nodes(fleet)
+
+        progress("Starting the extender, kube-scheduler and kube-controller-manager")
+        extender = await self._start_extender()
+        config = self.folder / "scheduler-config.json"
+        content = manifests.scheduler_config(self.plane.scheduler_kubeconfig, self.extender_url)
+        config.write_bytes(msgspec.json.encode(content))
+        scheduler = await self._start_stock("kube-scheduler", self.plane.scheduler(config))
+        await self._start_stock("kube-controller-manager", self.plane.controller_manager())
+        await self.extender_ready()
+        await scheduler.until(lambda: self._answers(f"{self.plane.scheduler_url}/readyz"))
+        await extender.until(self._guards_pods)
+
+    async def extender_ready(self) -> None:
+        await self.processes["extender"].until(lambda: self._answers(f"{self.extender_url}/readyz"))
+
+    async def supervise(self) -> NoReturn:
+        """Raises Failure when one of the processes ends."""
+        while True:
+            for process in self.processes.values():
+                if process.status is not None:
+                    raise Failure(process.last_words())
+            await asyncio.sleep(0.5)
+
+    async def kubeconfig_of(self, service_account: str) -> Path:
+        """Credentials with no more rights than deploy/base gives that account."""
+        account = paths.named(paths.namespaced(NAMESPACE, "serviceaccounts"), service_account)
+        request = {"spec": {"expirationSeconds": int(LIFETIME.total_seconds())}}
+        reply = msgspec.json.decode(await self.api.call("POST", f"{account}/token", request))
+        return self.plane.write_kubeconfig(service_account, reply["status"]["token"])
+
+    async def spawn(self, name: str, command: Sequence[object]) -> Process:
+        process = Process(name, command, self.folder / f"{name}.log")
+        self.processes[name] = await self._stack.enter_async_context(process)
+        return process
+
+    async def _start_stock(self, name: str, arguments: list[str]) -> Process:
+        return await self.spawn(name, [self.programs[name], *arguments])
+
+    async def _start_nodes(self, fleet: Fleet) -> None:
+        file, ready = self.folder / "fleet.yaml", self.folder / "nodes-ready"
+        file.write_bytes(msgspec.yaml.encode(fleet))
+        agent = await self.kubeconfig_of("gpuslice-agent")
+        command = python_module("nodeagent.simulation", file, self.kubeconfig, agent, ready)
+        nodes = await self.spawn("nodes", command)
+        await nodes.until(lambda: asyncio.to_thread(ready.exists))
+
+    async def _start_extender(self) -> Process:
+        settings = {
+            "kubeconfig": await self.kubeconfig_of("gpuslice-extender"),
+            "listen": self._verbs,
+            "metrics-listen": self._status,
+            "webhook-listen": self._webhook,
+            "webhook-host": LOOPBACK,
+        }
+        command = python_module("extender", "--manage-whole-gpu-pods", *flags(settings))
+        return await self.spawn("extender", command)
+
+    async def _succeeds(self, path: str) -> bool:
+        try:
+            await self.api.call("GET", path)
+        except ApiError:
+            return False
+        return True
+
+    async def _answers(self, url: str) -> bool:
+        trust = ssl.create_default_context(cafile=self.plane.certificate)
+        try:
+            async with aiohttp.ClientSession() as session, session.get(url, ssl=trust) as response:
+                return response.ok
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+
+    async def _guards_pods(self) -> bool:
+        """Whether the API server has put the webhook and the policy into effect."""
+        pods = paths.namespaced(NAMESPACE, "pods")
+        pod: dict[str, Any] = {
+            "metadata": {"name": "probe", "annotations": {names.GPUMEM: "4000"}},
+            "spec": {"containers": [{"name": "probe", "image": "probe"}]},
+        }
+        try:
+            admitted = await self.api.call("POST", pods, pod, query=_DRY_RUN)
+        except ApiError:
+            return False
+        pod["metadata"]["annotations"] = {}
+        pod["spec"]["schedulingGates"] = [{"name": "gpuslice.io/probe"}]
+        await self.api.call("POST", pods, pod)
+        try:
+            forged = {"metadata": {"annotations": {names.ALLOCATION: "{}"}}}
+            await self.api.patch(paths.named(pods, "probe"), forged, _DRY_RUN)
+        except ApiError as error:
+            return error.refused and names.SLOT.encode() in admitted
+        finally:
+            await self.api.call("DELETE", paths.named(pods, "probe"))
+        return False
+
+
+@contextlib.asynccontextmanager
+async def local_cluster(
+    fleet: Fleet, directory: Path, bin_dir: Path | None = None, progress: Progress = lambda _: None
+) -> AsyncIterator[LocalCluster]:
+    """Enters when pods can be created. Logs stay in directory/gpuslice-local afterwards."""
+    if not sys.platform.startswith("linux"):
+        raise Failure("the local cluster runs on Linux only")
+    async with contextlib.AsyncExitStack() as stack:
+        folder = stack.enter_context(_own_folder(directory.absolute()))
+        cluster = LocalCluster(folder, await find_programs(bin_dir, progress), stack)
+        await cluster.start(fleet, progress)
+        ready = {
+            "kubeconfig": str(cluster.kubeconfig),
+            "extender": cluster.extender_url,
+            "metrics": cluster.metrics_url,
+        }
+        (folder / READY_FILE).write_bytes(msgspec.json.encode(ready))
+        (folder / READY_FILE).replace(directory / READY_FILE)
+        stack.callback((directory / READY_FILE).unlink, missing_ok=True)
+        yield cluster
+
+
+@contextlib.contextmanager
+def _own_folder(directory: Path) -> Iterator[Path]:
+    """An empty, private folder. The directory may be the user's, so nothing else is touched."""
+    folder = directory / "gpuslice-local"
+    marker = folder / ".made-by-gpuslice"
+    with contextlib.ExitStack() as stack:
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(directory, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            if not try_lock(descriptor):
+                raise Failure(f"another local cluster is running in {directory}")
+            (directory / READY_FILE).unlink(missing_ok=True)
+            if marker.exists():
+                shutil.rmtree(folder)
+            folder.mkdir(mode=0o700)
+            marker.touch()
+        except OSError as error:
+            raise Failure(f"cannot use {error.filename}: {error.strerror}") from None
+        stack.callback(shutil.rmtree, folder / "etcd", ignore_errors=True)
+        yield folder

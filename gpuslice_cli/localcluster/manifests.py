@@ -1,0 +1,59 @@
+"""The files under deploy/, and applying them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice.model import names
+
+DEPLOY = Path(__file__).parent.parent / "deploy"
+
+Manifest = dict[str, Any]
+
+
+def load(*files: Path) -> list[Manifest]:
+    return [each for file in files for each in yaml.safe_load_all(file.read_bytes()) if each]
+
+
+def load_folder(name: str) -> list[Manifest]:
+    return load(*sorted((DEPLOY / name).glob("*.yaml")))
+
+
+def collection_of(manifest: Manifest, namespace: str = "") -> str:
+    version, kind = manifest["apiVersion"], manifest["kind"].lower()
+    group = "/api/v1" if version == "v1" else f"/apis/{version}"
+    plural = kind.removesuffix("y") + "ies" if kind.endswith("y") else kind + "s"
+    namespace = manifest["metadata"].get("namespace", namespace)
+    return paths.namespaced(namespace, plural, group) if namespace else f"{group}/{plural}"
+
+
+async def create(api: Api, manifests: Iterable[Manifest], namespace: str = "") -> None:
+    for manifest in sorted(manifests, key=lambda each: each["kind"] != "Namespace"):
+        path = collection_of(manifest, namespace)
+        await api.call("POST", path, manifest, query={"fieldValidation": "Strict"})
+
+
+def base_for_local_use(webhook_url: str) -> list[Manifest]:
+    """deploy/base, with the webhook on loopback and whole-GPU pods managed."""
+    manifests = load_folder("base")
+    for manifest in manifests:
+        for webhook in manifest.get("webhooks", ()):
+            webhook["clientConfig"] = {
+                "url": webhook_url + webhook["clientConfig"]["service"]["path"]
+            }
+            for condition in webhook["matchConditions"]:
+                widened = ", ".join(map(repr, (names.SLOT, *names.COUNT_LIMITS)))
+                condition["expression"] = condition["expression"].replace(repr(names.SLOT), widened)
+    return manifests
+
+
+def scheduler_config(kubeconfig: Path, extender_url: str) -> Manifest:
+    (config,) = load(DEPLOY / "scheduler-config.yaml")
+    config["extenders"][0]["urlPrefix"] = extender_url
+    config["leaderElection"] = {"leaderElect": False}
+    config["clientConnection"] = {"kubeconfig": str(kubeconfig), "qps": 5000, "burst": 5000}
+    return config

@@ -1,0 +1,96 @@
+"""Finds etcd and the Kubernetes programs, fetching them from conda-forge on first use."""
+
+import asyncio
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gpuslice.errors import Failure
+from gpuslice_cli.localcluster.processes import Process, python_module
+
+KUBERNETES = "1.34"
+SERVERS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
+FOLDER_VARIABLE = "GPUSLICE_BIN_DIR"
+_PACKAGES = (f"kubernetes-server {KUBERNETES}.*", f"kubernetes-client {KUBERNETES}.*", "etcd")
+
+Progress = Callable[[str], None]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuslice"
+
+
+async def find_programs(folder: Path | None, progress: Progress) -> dict[str, str]:
+    """By name, the path of each server and, if there is one, of kubectl."""
+    folder = folder or (Path(named) if (named := os.environ.get(FOLDER_VARIABLE)) else None)
+    if not folder and not all(map(shutil.which, SERVERS)):
+        folder = await fetch(f"kubernetes-{KUBERNETES}", _PACKAGES, progress) / "bin"
+    search = folder and str(folder.absolute())
+    found = {
+        name: path for name in (*SERVERS, "kubectl") if (path := shutil.which(name, path=search))
+    }
+    if missing := [name for name in SERVERS if name not in found]:
+        raise Failure(f"{folder} lacks {', '.join(missing)}")
+    return found
+
+
+async def fetch(name: str, packages: Sequence[str], progress: Progress) -> Path:
+    prefix = cache_folder() / name
+    complete = prefix / ".complete"
+    if complete.exists():
+        return prefix
+    progress(f"Fetching {', '.join(packages)} from conda-forge into {prefix} (once)")
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        lock = prefix.with_name(f"{name}.lock").open("w")
+    except OSError as error:
+        raise Failure(f"cannot write to {prefix.parent}: {error.strerror}") from None
+    with lock:
+        while not try_lock(lock.fileno()):
+            await asyncio.sleep(0.5)
+        if not complete.exists():
+            # In a process of its own, so that Ctrl-C ends the download at once.
+            command = python_module(__name__, prefix, *packages)
+            async with Process(
+                "the download", command, prefix.with_name(f"{name}.log")
+            ) as download:
+                if await download.wait():
+                    raise Failure(
+                        f"{download.last_words()}\nWith no access to conda-forge, put "
+                        f"{', '.join(SERVERS)} on PATH or in a folder named by {FOLDER_VARIABLE}"
+                    )
+            complete.touch()
+    return prefix
+
+
+def try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+async def _install(prefix: str, packages: Sequence[str]) -> None:
+    import rattler
+
+    cache = cache_folder() / "packages"
+    records = await rattler.solve(
+        ["conda-forge"],
+        packages,
+        gateway=rattler.Gateway(cache_dir=cache / "index"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, prefix, cache_dir=cache, show_progress=False)
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(_install(sys.argv[1], sys.argv[2:]))
+    except Exception as error:
+        sys.exit(str(error))
+    # rattler's threads can crash an interpreter that is shutting down.
+    os._exit(0)

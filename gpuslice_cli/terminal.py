@@ -1,0 +1,37 @@
+"""What the commands share in how they talk to a person."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from gpuslice_cli.localcluster.programs import Progress
+
+
+def console(*, stderr: bool = False) -> Console:
+    # Names come from the cluster; none of it is markup.
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+@contextlib.contextmanager
+def steps() -> Iterator[Progress]:
+    """On a terminal, a spinner and then the time taken; in a pipe, a line as each step begins."""
+    out = console(stderr=True)
+    if not out.is_terminal:
+        yield lambda step: out.print(f"{step} ...", soft_wrap=True)
+        return
+    current, started = "", 0.0
+
+    def begin(step: str) -> None:
+        nonlocal current, started
+        if current:
+            took = f" {time.monotonic() - started:.1f} s"
+            out.print(Text.assemble(("✓ ", "green"), current, (took, "dim")))
+        current, started = step, time.monotonic()
+        spinner.update(Text(step))
+
+    with out.status("") as spinner:
+        yield begin
+        begin("")
