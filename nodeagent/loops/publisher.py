@@ -29,6 +29,7 @@ class Publisher:
         self._wanted: dict[str, Inventory] = {}
         self._stored: dict[str, GPUNode] = {}
         self._unchecked: set[str] = set()
+        self._awaiting_watch: set[str] = set()
         self._listed = asyncio.Event()
         self._work = asyncio.Event()
         self.up_to_date = asyncio.Event()
@@ -57,11 +58,13 @@ class Publisher:
     def changed(self, gpu_node: GPUNode) -> None:
         name = gpu_node.metadata.name
         self._stored[name] = gpu_node
+        self._awaiting_watch.discard(name)
         if name in self._wanted and not self._is_current(name):
             self._check_soon(name)
 
     def deleted(self, gpu_node: GPUNode) -> None:
         self._stored.pop(gpu_node.metadata.name, None)
+        self._awaiting_watch.discard(gpu_node.metadata.name)
         self._check_soon(gpu_node.metadata.name)
 
     def listed(self, uids: set[str]) -> None:
@@ -87,8 +90,8 @@ class Publisher:
             # Read each time: a Node that was made again has a new uid.
             owner = await self._api.get(paths.named(paths.NODES, node), Object)
             body = _gpu_node(node, owner.metadata.uid, self._wanted[node])
-            before = self._stored.get(node)
-            if before:
+            self._awaiting_watch.add(node)
+            if node in self._stored:
                 # A patch, which leaves other people's labels and annotations alone.
                 change = [
                     {"op": "add", "path": path, "value": value}
@@ -106,7 +109,7 @@ class Publisher:
             self._check_soon(node)
             return
         # Unless the watch has shown something newer meanwhile.
-        if self._stored.get(node) is before:
+        if node in self._awaiting_watch:
             self._stored[node] = msgspec.json.decode(reply, type=GPUNode)
 
 

@@ -1,0 +1,57 @@
+"""Manifests, as users write them."""
+
+import itertools
+
+import msgspec
+
+from gpuslice.model.inventory import Card, Inventory
+from gpuslice.model.pod import Pod
+
+_uids = itertools.count()
+
+
+def container(name="app", limits=None, **fields):
+    resources = {"resources": {"limits": {k: str(v) for k, v in limits.items()}}} if limits else {}
+    return {"name": name, "image": "test", **resources, **fields}
+
+
+def sidecar(name, limits=None, **fields):
+    return container(name, limits, restartPolicy="Always", **fields)
+
+
+def manifest(name="pod", annotations=None, *, limits=None, spec=None, **asks):
+    """Keywords are gpuslice.io/ annotations: gpumem=4000, exclude_model="T4"."""
+    asked = {f"gpuslice.io/{key.replace('_', '-')}": value for key, value in asks.items()}
+    written = {key: str(value) for key, value in (asked | (annotations or {})).items()}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "annotations": written},
+        "spec": {"containers": [container(limits=limits)], **(spec or {})},
+    }
+
+
+def pod(*args, **kwargs):
+    content = manifest(*args, **kwargs)
+    content["metadata"] |= {"namespace": "test", "uid": f"u{next(_uids)}", "resourceVersion": "1"}
+    return msgspec.convert(content, Pod)
+
+
+def card(memory=24000, **fields):
+    return {"vendor": "nvidia", "model": "NVIDIA A10", "memory_mib": memory} | fields
+
+
+def inventory(*cards, **fields):
+    """Each card is a size or the result of card()."""
+    described = (each if isinstance(each, dict) else card(each) for each in cards)
+    return Inventory(
+        cards=tuple(Card(id=f"gpu-{n}", **each) for n, each in enumerate(described)), **fields
+    )
+
+
+def prefers(node, weight=100):
+    on_node = {"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}
+    term = {"weight": weight, "preference": {"matchExpressions": [on_node]}}
+    return {
+        "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}}
+    }

@@ -1,0 +1,219 @@
+"""The real placer, binder and mirror, under any order of calls, faults and restarts."""
+
+import asyncio
+import contextlib
+import math
+import random
+
+import msgspec
+import pytest
+
+from benchmarks.recount import count
+from extender.cluster.binder import Binder
+from extender.cluster.mirror import PodMirror
+from extender.core.placer import CannotPlace, Placer, Rules
+from gpuslice.kube.client import ApiError
+from tests.builders import container, inventory, manifest, sidecar
+from tests.unit.extender.unruly_api import UnrulyApi, decode
+
+NODES = {"a": inventory(8000, 16000), "b": inventory(8000)}
+GPU_NODES = [
+    {"metadata": {"name": name}, "spec": msgspec.to_builtins(cards)}
+    for name, cards in NODES.items()
+]
+ASKS = [
+    {"gpumem": 5000},
+    {"gpumem": 3000, "gpucores": 60},
+    {"gpumem": "50%", "gpus": 2, "policy": "spread"},
+    {"gpumem": 1000, "gpucores": 100},
+    {"gpus": 1},
+    {
+        "gpumem": 3000,
+        "annotations": {"gpuslice.io/gpumem.side": 2000, "gpuslice.io/gpumem.init": 6000},
+        "spec": {"initContainers": [sidecar("side"), container("init")]},
+    },
+]
+
+
+def fresh_placer():
+    placer = Placer(Rules())
+    for name, cards in NODES.items():
+        placer.ledger.set_inventory(name, cards)
+    return placer
+
+
+class World:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.api = UnrulyApi()
+        self.tasks = []
+        # The scheduler's copies, which go out of date.
+        self.queue = []
+        self.created = 0
+        self.ever_bound = set()
+
+    def spawn(self, job):
+        async def quietly():
+            with contextlib.suppress(CannotPlace, ApiError):
+                await job()
+
+        self.tasks.append(asyncio.ensure_future(quietly()))
+        return self.tasks[-1]
+
+    def pick(self, items):
+        return self.random.sample(list(items), min(len(items), 1))
+
+    async def step(self, action):
+        if asyncio.iscoroutine(result := action()):
+            await result
+        for _ in range(4):
+            await asyncio.sleep(0)
+        assert count(GPU_NODES, self.api.pods.values()).overbooked() == []
+        self.ever_bound |= {pod.metadata.uid for pod in self.api.unfinished() if pod.spec.node_name}
+
+    def create(self):
+        for name in self.pick(sorted({f"p{n}" for n in range(8)} - self.api.pods.keys())):
+            pod = manifest(name, **self.random.choice(ASKS))
+            self.created += 1
+            pod["metadata"] |= {"namespace": "test", "uid": f"u{self.created}"}
+            self.api.store(pod)
+
+    def filter(self):
+        for pod in self.pick([pod for pod in self.api.unfinished() if not pod.spec.node_name]):
+            nodes = self.random.sample(list(NODES), self.random.randint(1, len(NODES)))
+            self.random.choice([self.placer.filter, self.placer.prioritize])(pod, nodes, now=0)
+            self.queue = [*self.queue[-3:], pod]
+
+    def filter_again(self):
+        for pod in self.pick(self.queue):
+            self.placer.filter(pod, list(NODES), now=0)
+
+    def bind(self):
+        for pod in self.pick(self.queue):
+            node = self.random.choice(list(NODES))
+            self.spawn(lambda pod=pod, node=node: self.binder.bind(pod.metadata, node))
+
+    def advance_a_call(self):
+        for call in self.pick([call for call in self.api.calls if not call.reply.done()]):
+            if call.has_run:
+                call.answer(call.outcome)
+                self.api.calls.remove(call)
+            else:
+                call.run()
+
+    def time_a_call_out(self):
+        for call in self.pick(self.api.calls):
+            call.answer(ApiError(0, "timed out"))
+
+    def land_an_abandoned_call(self):
+        for call in self.pick([call for call in self.api.calls if call.reply.done()]):
+            self.api.calls.remove(call)
+            if not call.has_run:
+                call.run()
+
+    def refuse_a_call(self):
+        for call in self.pick([call for call in self.api.calls if not call.has_run]):
+            self.api.calls.remove(call)
+            call.answer(ApiError(429, "too many requests"))
+
+    def expire(self):
+        self.placer.expire_holds(math.inf)
+
+    def settle(self):
+        self.spawn(lambda: self.binder.settle(math.inf))
+
+    def edit(self):
+        for pod in self.pick(self.api.pods.values()):
+            self.api.store(pod)
+
+    def finish(self):
+        for pod in self.pick([pod for pod in self.api.pods.values() if decode(pod).spec.node_name]):
+            self.api.store(pod | {"status": {"phase": "Succeeded"}})
+
+    def delete(self):
+        for name in self.pick(self.api.pods):
+            self.api.delete(name)
+
+    def deliver(self):
+        if self.api.events:
+            deleted, pod = self.api.events.pop(0)
+            (self.mirror.deleted if deleted else self.mirror.changed)(pod)
+
+    async def relist(self, meanwhile=8):
+        pods = self.api.unfinished()
+        self.api.events.clear()
+        for _ in range(meanwhile):
+            actions = [self.create, self.filter, self.bind, *[self.advance_a_call] * 3]
+            await self.step(self.random.choice(actions))
+        for pod in pods:
+            self.mirror.changed(pod)
+        self.mirror.listed({pod.metadata.uid for pod in pods})
+
+    async def stop(self):
+        for task in self.tasks:
+            task.cancel()
+        for outcome in await asyncio.gather(*self.tasks, return_exceptions=True):
+            assert not isinstance(outcome, Exception)
+        self.tasks.clear()
+
+    async def restart(self):
+        """The old process's calls stay in the API server, and may still land."""
+        await self.stop()
+        self.placer = fresh_placer()
+        self.binder, self.mirror = Binder(self.api, self.placer), PodMirror(self.placer)
+        await self.relist(meanwhile=0)
+        starting = self.spawn(lambda: self.binder.take_over(self.mirror.inherited.values()))
+        while not starting.done():
+            await self.step(self.advance_a_call)
+            if self.random.random() < 0.05:
+                await self.step(self.land_an_abandoned_call)
+
+    async def calm_down(self):
+        for last in (self.expire, self.settle):
+            await self.step(last)
+            while self.api.calls or self.api.events or not all(t.done() for t in self.tasks):
+                for action in (self.advance_a_call, self.land_an_abandoned_call, self.deliver):
+                    await self.step(action)
+
+
+WEIGHTS = {
+    World.create: 8,
+    World.filter: 12,
+    World.filter_again: 2,
+    World.bind: 14,
+    World.advance_a_call: 30,
+    World.time_a_call_out: 5,
+    World.land_an_abandoned_call: 2,
+    World.refuse_a_call: 1,
+    World.expire: 2,
+    World.settle: 2,
+    World.edit: 1,
+    World.finish: 1,
+    World.delete: 4,
+    World.deliver: 10,
+    World.relist: 1,
+    World.restart: 1,
+}
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_no_card_is_ever_overbooked_and_no_share_leaks(seed):
+    world = World(seed)
+    await world.restart()
+    for action in world.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=1200):
+        await world.step(action.__get__(world))
+    await world.calm_down()
+    await world.stop()
+
+    rebuilt = fresh_placer()
+    for pod in world.api.unfinished():
+        rebuilt.observe(pod)
+    ledger = world.placer.ledger
+    assert world.ever_bound
+    assert (world.placer.holds, world.placer.writes) == ({}, {})
+    assert set(ledger.uids) == set(rebuilt.ledger.uids)
+    assert ledger.states() == rebuilt.ledger.states()
+    counted = count(GPU_NODES, world.api.pods.values())
+    assert ledger.cards(list(NODES)).free_memory.tolist() == [
+        size - counted.memory[card] for card, size in counted.capacity.items()
+    ]

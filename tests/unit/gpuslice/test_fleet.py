@@ -1,0 +1,77 @@
+import pytest
+
+from gpuslice.errors import Failure
+from gpuslice.model.fleet import Fleet, simulated_cards
+from gpuslice.yamlfile import read_yaml
+
+CLEAN = """\
+nodes:
+  - name: t4
+    count: 2
+    cpu: 64
+    labels: {gpu: on, driver: 580.10, present: true}
+    gpus:
+      - {vendor: nvidia, model: 4090, memoryMiB: 15360, count: 2}
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "fleet.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_yaml(path, Fleet)
+
+    return read
+
+
+def test_values_stay_as_they_were_typed(read):
+    (first, group), (second, _) = read(CLEAN).each_node()
+    assert (first, second, group.cpu) == ("t4-0", "t4-1", "64")
+    assert group.labels == {"gpu": "on", "driver": "580.10", "present": "true"}
+    cards = simulated_cards(group.gpus)
+    assert [(each.id, each.model, each.memory_mib) for each in cards] == [
+        ("gpu-0", "4090", 15360),
+        ("gpu-1", "4090", 15360),
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        f"---\n{CLEAN}---\n",
+        CLEAN.replace("15360", '"15360"').replace("nvidia", "NVIDIA"),
+        CLEAN.replace("    cpu: 64\n", "    <<: {cpu: 64}\n    memory:\n"),
+    ],
+)
+def test_other_ways_to_save_it(read, content):
+    assert read(content) == read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "missing required field `nodes`"),
+        (CLEAN.replace("memoryMiB", "memoryMB"), r"unknown field `memoryMB`.*gpus\[0\]"),
+        (CLEAN.replace("15360", "15Gi"), "memoryMiB"),
+        (CLEAN.replace("15360", "0"), "memoryMiB"),
+        (CLEAN.replace("nvidia", "intel"), "'intel'; write nvidia or amd"),
+        (CLEAN.replace("t4", "My Node"), "'My Node'; write lower-case"),
+        (CLEAN.replace("cpu: 64", "memory: 256GB"), "256Gi"),
+        (CLEAN.replace("cpu: 64", "mode: mig"), "mode"),
+        (CLEAN.replace("cpu: 64", "count: 3"), "line 4: count is repeated"),
+        (CLEAN.replace("    cpu", "\tcpu"), r"line 4.*\\t"),
+        (CLEAN.replace("count: 2\n", "count: 1000000\n"), "20000"),
+        (CLEAN.replace("count: 2}", "count: 300}"), "at most 256"),
+        (CLEAN + "  - {name: t4-1}\n", "two nodes are named t4-1"),
+        (f"{CLEAN}---\n{CLEAN}", "2 YAML documents"),
+        (CLEAN.replace("4090", "Radéon").encode("cp1252"), "save it as UTF-8"),
+        pytest.param("#" * 5_000_000, "limit of 4 MiB", id="too large"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(read, content, cause):
+    with pytest.raises(Failure, match=rf"fleet\.yaml.*{cause}"):
+        read(content)
