@@ -1,0 +1,57 @@
+import asyncio
+import contextlib
+import json
+import subprocess
+
+import pytest
+
+from benchmarks.recount import recount
+from gpuslice.model.fleet import Fleet
+from gpuslice_cli.localcluster.cluster import local_cluster
+from tests.cluster.proxy import faulty_proxy
+from tests.cluster.scene import Scene
+
+
+@pytest.fixture(scope="package")
+async def cluster(tmp_path_factory):
+    async with local_cluster(Fleet([]), tmp_path_factory.mktemp("cluster")) as started:
+        yield started
+
+
+@pytest.fixture
+async def scene(cluster):
+    async with contextlib.AsyncExitStack() as stack:
+        opened = Scene(cluster, stack)
+        await opened.open()
+        stack.push_async_callback(opened.clear)
+        yield opened
+        assert (await recount(cluster.api)).overbooked() == []
+
+
+@pytest.fixture
+async def proxy(scene):
+    """Stands between the extender and the API server."""
+    started = await scene.stack.enter_async_context(faulty_proxy(scene.cluster))
+    await scene.restart_extender(f"--kubeconfig={started.kubeconfig}")
+    return started
+
+
+@pytest.fixture
+def kubectl(scene):
+    async def run(*arguments, stdin=None, fails=False):
+        """Its standard output and error."""
+        process = await asyncio.create_subprocess_exec(
+            scene.cluster.programs["kubectl"],
+            f"--kubeconfig={scene.cluster.kubeconfig}",
+            f"--cache-dir={scene.cluster.folder}/kubectl",
+            f"--namespace={scene.namespace}",
+            *arguments,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        out, errors = await process.communicate(json.dumps(stdin).encode())
+        assert bool(process.returncode) == fails, errors
+        return out.decode(), errors.decode()
+
+    return run

@@ -1,0 +1,190 @@
+"""One test's part of the shared cluster: its own namespace and nodes."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+
+import aiohttp
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.recount import recount
+from gpuslice.kube import paths
+from gpuslice.kube.client import ApiError, connect
+from gpuslice.model.fleet import Fleet
+from gpuslice_cli.localcluster.outcomes import PodOutcome
+from nodeagent.simulation.nodes import simulate
+from tests.builders import manifest
+from tests.waiting import eventually
+
+_numbers = itertools.count()
+NOW = {"gracePeriodSeconds": 0}
+
+
+def gpus(count=1, size=24000, model="NVIDIA A10", vendor="nvidia"):
+    return {"vendor": vendor, "model": model, "memoryMiB": size, "count": count}
+
+
+def grants(pod, container="app"):
+    return json.loads(pod["metadata"]["annotations"]["gpuslice.io/allocation"])["containers"][
+        container
+    ]
+
+
+async def scrape(url, name, **labels):
+    """The sum of a metric's samples that have these labels."""
+    async with aiohttp.ClientSession() as session, session.get(url) as response:
+        text = await response.text()
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )
+
+
+class Scene:
+    def __init__(self, cluster, stack):
+        self.cluster, self.api, self.stack = cluster, cluster.api, stack
+        self.namespace = f"test-{next(_numbers)}"
+        self.pods = paths.namespaced(self.namespace, "pods")
+        self.publisher = None
+
+    async def open(self):
+        await self.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
+
+    async def clear(self):
+        await self.api.call("DELETE", self.pods, NOW)
+        for pod in await self.all():
+            await self.release(pod["metadata"]["name"])
+
+    async def add_nodes(self, **cards_by_node):
+        groups = [{"name": name, "gpus": [cards]} for name, cards in cards_by_node.items()]
+        for name in cards_by_node:
+            self.stack.push_async_callback(self.remove_node, name)
+        agent = connect(await self.cluster.kubeconfig_of("gpuslice-agent"))
+        nodes = simulate(
+            msgspec.convert({"nodes": groups}, Fleet),
+            self.api,
+            await self.stack.enter_async_context(agent),
+        )
+        running = await self.stack.enter_async_context(contextlib.AsyncExitStack())
+        self.publisher = await running.enter_async_context(in_a_task_of_its_own(nodes))
+        self.stop_nodes = running.aclose
+        for name in cards_by_node:
+            await eventually(lambda name=name: self.metric("gpu_memory_capacity_bytes", node=name))
+
+    async def remove_node(self, name):
+        for collection in (paths.NODES, paths.GPU_NODES):
+            with contextlib.suppress(ApiError):
+                await self.api.call("DELETE", paths.named(collection, name))
+
+        async def forgotten():
+            return not await self.metric("gpu_memory_capacity_bytes", node=name)
+
+        await eventually(forgotten)
+
+    async def create(self, name, *args, finalizer=False, **kwargs):
+        content = manifest(name, *args, **kwargs)
+        if finalizer:
+            content["metadata"]["finalizers"] = ["test.gpuslice.io/keep"]
+        return json.loads(await self.api.call("POST", self.pods, content))
+
+    async def run(self, name, *args, **kwargs):
+        await self.create(name, *args, **kwargs)
+        return await self.bound(name)
+
+    async def get(self, name):
+        return await self.api.get(paths.named(self.pods, name), dict)
+
+    async def all(self):
+        return (await self.api.get(self.pods, dict))["items"]
+
+    async def delete(self, name, options=NOW):
+        await self.api.call("DELETE", paths.named(self.pods, name), options)
+
+    async def release(self, name):
+        await self.api.patch(paths.named(self.pods, name), {"metadata": {"finalizers": None}})
+
+    async def bound(self, name, seconds=60):
+        async def has_a_node():
+            pod = await self.get(name)
+            return pod["spec"].get("nodeName") and pod
+
+        return await eventually(has_a_node, seconds)
+
+    async def refusal(self, name, containing=""):
+        async def is_refused():
+            outcome = msgspec.convert(await self.get(name), PodOutcome)
+            assert not outcome.spec.node_name
+            return containing in outcome.refusal and outcome.refusal
+
+        return await eventually(is_refused)
+
+    async def settled(self, bound, waiting):
+        """Waits for exactly that many pods to be bound and to be refused."""
+
+        async def reached():
+            outcomes = msgspec.convert(await self.all(), list[PodOutcome])
+            placed = sum(bool(pod.spec.node_name) for pod in outcomes)
+            assert placed <= bound
+            return (placed, sum(bool(pod.refusal) for pod in outcomes)) == (bound, waiting)
+
+        await eventually(reached)
+
+    async def events(self, name, reason):
+        fields = {"fieldSelector": f"involvedObject.name={name},reason={reason}"}
+        return (await self.api.get(paths.namespaced(self.namespace, "events"), dict, fields))[
+            "items"
+        ]
+
+    async def booked(self):
+        return dict(+(await recount(self.api)).memory)
+
+    async def metric(self, name, **labels):
+        return await scrape(self.cluster.metrics_url, f"gpuslice_{name}", **labels)
+
+    async def metric_reaches(self, value, name, **labels):
+        async def reached():
+            return await self.metric(name, **labels) == value
+
+        await eventually(reached)
+
+    async def verb(self, verb, **body):
+        url = f"{self.cluster.extender_url}/{verb}"
+        async with aiohttp.ClientSession() as session, session.post(url, json=body) as response:
+            return await response.json()
+
+    async def bind(self, pod, node):
+        name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+        return await self.verb(
+            "bind", PodName=name, PodNamespace=self.namespace, PodUID=uid, Node=node
+        )
+
+    async def restart_extender(self, *arguments):
+        extender = self.cluster.processes["extender"]
+        extender.kill()
+        extender.start(*arguments)
+        await self.cluster.extender_ready()
+        if arguments:
+            self.stack.push_async_callback(self.restart_extender)
+
+
+@contextlib.asynccontextmanager
+async def in_a_task_of_its_own(manager):
+    """A task group must be left by the task that entered it, and pytest changes tasks."""
+    entered, leave = asyncio.Future(), asyncio.Event()
+
+    async def hold():
+        async with manager as value:
+            entered.set_result(value)
+            await leave.wait()
+
+    task = asyncio.ensure_future(hold())
+    await asyncio.wait([task, entered], return_when=asyncio.FIRST_COMPLETED)
+    try:
+        yield entered.result() if entered.done() else None
+    finally:
+        leave.set()
+        await task

@@ -1,0 +1,117 @@
+"""gpuslice local, as a script or a person runs it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import connect
+from tests.builders import manifest
+from tests.cluster.scene import scrape
+from tests.waiting import eventually
+
+BIN = Path(sys.executable).parent
+FLEET = """\
+nodes:
+  - {name: t4, count: 2, gpus: [{vendor: nvidia, model: Tesla T4, memoryMiB: 15360, count: 2}]}
+  - {name: cpu, cpu: 8}
+"""
+
+
+def processes_using(folder):
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            command = (entry / "cmdline").read_bytes().decode(errors="replace")
+        except OSError:
+            continue
+        if f"{folder}/gpuslice-local" in command:
+            found[int(entry.name)] = command
+    return found
+
+
+@pytest.fixture
+def start(tmp_path):
+    (tmp_path / "fleet.yaml").write_text(FLEET)
+    started = []
+
+    def start(*more):
+        command = [BIN / "gpuslice", "local", "--fleet=fleet.yaml", "--dir=.", *more]
+        environment = os.environ | {"KUBECONFIG": str(tmp_path / "users-own")}
+        started.append(
+            subprocess.Popen(
+                command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
+            )
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+async def test_it_serves_until_sigterm_and_leaves_nothing(start, tmp_path):
+    (tmp_path / "users-own").write_text("not to be read")
+    local = start()
+    await eventually((tmp_path / "ready.json").exists, seconds=300)
+    ready = json.loads((tmp_path / "ready.json").read_text())
+    assert ready.keys() == {"kubeconfig", "extender", "metrics"}
+    assert await scrape(ready["metrics"], "gpuslice_gpu_memory_capacity_bytes") == 4 * 15360 << 20
+    assert len(processes_using(tmp_path)) == 6
+
+    async with connect(Path(ready["kubeconfig"])) as api:
+        await api.call("POST", paths.namespaced("default", "pods"), manifest("p", gpumem=4000))
+
+        async def is_running():
+            return (await api.get(paths.pod("default", "p"), dict))["status"]["phase"] == "Running"
+
+        async def is_gone():
+            return not await api.find(paths.pod("default", "p"), dict)
+
+        await eventually(is_running)
+        await api.call("DELETE", paths.pod("default", "p"))
+        await eventually(is_gone)
+
+    assert "another local cluster is running" in start().communicate()[1]
+    assert (tmp_path / "ready.json").exists()
+    local.terminate()
+    assert local.wait() == 0
+    assert processes_using(tmp_path) == {}
+    assert not (tmp_path / "ready.json").exists()
+    assert (tmp_path / "users-own").read_text() == "not to be read"
+
+
+async def test_kill_9_leaves_nothing_and_the_folder_can_be_used_again(start, tmp_path):
+    first = start()
+    await eventually(lambda: len(processes_using(tmp_path)) >= 3, seconds=300)
+    first.kill()
+    await eventually(lambda: not processes_using(tmp_path))
+
+    second = start()
+    await eventually((tmp_path / "ready.json").exists)
+    (scheduler,) = [
+        pid for pid, text in processes_using(tmp_path).items() if "kube-scheduler" in text
+    ]
+    os.kill(scheduler, signal.SIGKILL)
+    assert "kube-scheduler ended with status -9" in second.communicate()[1]
+    assert (second.returncode, processes_using(tmp_path)) == (1, {})
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--fleet=missing.yaml", "error: cannot read missing.yaml: No such file or directory\n"),
+        ("--bin-dir=/nowhere", "error: /nowhere lacks etcd, kube-apiserver"),
+        ("--dir=fleet.yaml", "fleet.yaml: File exists\n"),
+    ],
+)
+def test_bad_arguments(start, argument, message):
+    local = start(argument)
+    errors = local.communicate()[1]
+    assert (local.returncode, message in errors, errors.count("\n")) == (1, True, 1)
