@@ -1,0 +1,102 @@
+"""Replays Alibaba's trace as real pods through the real kube-scheduler."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+
+from benchmarks.decisions import PODS, decisions_of
+from benchmarks.recount import CardKey, recount
+from benchmarks.trace import TraceNode, TracePod, fleet_of, manifest_of, read_rows
+from gpuslice.errors import Failure
+from gpuslice.kube import paths
+from gpuslice.program import command, for_each, run
+from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
+
+# Enough to keep the scheduler busy, and few enough to keep the trace's order.
+_IN_FLIGHT = 32
+
+
+class Result(NamedTuple):
+    placed: int
+    refused: int
+    seconds: float
+    requested_cards: float
+    placed_cards: float
+    booked_cards: float
+    cards: int
+    overbooked: list[CardKey]
+
+
+async def replay(cluster: LocalCluster, pods: Sequence[TracePod]) -> Result:
+    """As in the paper, a pod has one try: one that is refused is deleted."""
+    api = cluster.api
+    placed: list[TracePod] = []
+
+    async def submit(pod: TracePod) -> None:
+        if await decisions.submit(manifest_of(pod)):
+            placed.append(pod)
+        else:
+            await api.call("DELETE", paths.named(PODS, pod.name), {"gracePeriodSeconds": 0})
+
+    async with decisions_of(cluster) as decisions:
+        started = time.monotonic()
+        await for_each(pods, submit, _IN_FLIGHT)
+        seconds = time.monotonic() - started
+    count = await recount(api)
+    return Result(
+        placed=len(placed),
+        refused=len(pods) - len(placed),
+        seconds=seconds,
+        requested_cards=_cards(pods),
+        placed_cards=_cards(placed),
+        booked_cards=sum(mib / count.capacity[card] for card, mib in count.memory.items()),
+        cards=len(count.capacity),
+        overbooked=count.overbooked(),
+    )
+
+
+def _cards(pods: Sequence[TracePod]) -> float:
+    return sum(pod.num_gpu * pod.gpu_milli for pod in pods) / 1000
+
+
+async def replay_trace(traces: Path, variant: str, every: int) -> Result:
+    nodes = read_rows(traces / "openb_node_list_gpu_node.csv", TraceNode)[::every]
+    pods = read_rows(traces / f"openb_pod_list_{variant}.csv", TracePod)[::every]
+    with tempfile.TemporaryDirectory(prefix="gpuslice-") as folder:
+        async with local_cluster(fleet_of(nodes), Path(folder), progress=_note) as cluster:
+            _note(f"Creating {len(pods)} pods")
+            return await replay(cluster, pods)
+
+
+def _note(step: str) -> None:
+    print(step, file=sys.stderr)
+
+
+def main(
+    traces: Annotated[Path, typer.Argument(help="The folder with the trace's CSV files.")],
+    variant: Annotated[str, typer.Option(help="Which pod list.")] = "default",
+    every: Annotated[int, typer.Option(min=1, help="Take each Nth node and pod.")] = 1,
+) -> None:
+    async def report() -> None:
+        result = await replay_trace(traces, variant, every)
+        decided = result.placed + result.refused
+        print(f"pods             {result.placed} placed, {result.refused} refused")
+        print(
+            f"requested        {result.requested_cards / result.cards:.2%} of {result.cards} GPUs"
+        )
+        print(f"allocated        {result.booked_cards / result.cards:.2%}")
+        print(f"pods per second  {decided / result.seconds:.1f}")
+        print(f"overbooked       {len(result.overbooked)} cards")
+        if result.overbooked:
+            raise Failure(f"overbooked: {result.overbooked}")
+
+    run(report(), stopped_status=130)
+
+
+if __name__ == "__main__":
+    command(main)()

@@ -1,0 +1,31 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from benchmarks.recount import count
+from benchmarks.replay import replay_trace
+from tests.builders import manifest, sidecar
+
+TRACES = Path(os.environ.get("GPUSLICE_TRACES") or Path(__file__).parents[3] / "shared/traces")
+
+
+@pytest.mark.skipif(not TRACES.is_dir(), reason="GPUSLICE_TRACES does not name the trace's folder")
+async def test_a_slice_of_the_trace():
+    result = await replay_trace(TRACES, "default", every=20)
+    assert result.placed + result.refused == 408
+    assert result.overbooked == []
+    assert result.booked_cards == pytest.approx(result.placed_cards)
+    assert result.booked_cards > 0.75 * min(result.cards, result.requested_cards)
+
+
+@pytest.mark.parametrize(("memory", "cores"), [(5001, 0), (1, 51)])
+def test_the_recount_catches_an_overbooked_card(memory, cores):
+    grant = [{"gpu": "g", "memoryMiB": memory, "cores": cores}]
+    pod = manifest(
+        allocation=json.dumps({"version": 1, "containers": {"app": grant, "side": grant}}),
+        spec={"nodeName": "a", "initContainers": [sidecar("side")]},
+    )
+    node = {"metadata": {"name": "a"}, "spec": {"cards": [{"id": "g", "memoryMiB": 10000}]}}
+    assert count([node], [pod]).overbooked() == [("a", "g")]
