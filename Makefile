@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint format constraints clean
+.PHONY: demo test lint test-node format protos constraints clean
 
 demo: $(INSTALLED)
 	@$(BIN)/gpuslice demo $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+test-node: $(INSTALLED)
+	$(BIN)/pytest tests/node $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -19,6 +22,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+protos: $(INSTALLED)
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. nodeagent/kubelet/proto/*.proto
 
 # Pins every dependency at its newest version.
 constraints:

@@ -1,8 +1,6 @@
 """The gpuslice-extender command."""
 
 import enum
-import math
-import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
@@ -12,28 +10,14 @@ import typer
 from extender.core.placer import Rules
 from extender.service import Settings, run_extender
 from gpuslice.model import names
+from gpuslice.options import DAY, parse_name, parse_seconds
 from gpuslice.program import LogLevel, command, run, start_logging
 from gpuslice.serving import parse_address
-
-_DAY = 24 * 3600
 
 
 class DefaultPolicy(enum.StrEnum):
     BINPACK = "binpack"
     SPREAD = "spread"
-
-
-def _name(text: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9.:-]{0,251}[a-z0-9])?", text.strip()):
-        raise typer.BadParameter(f"{text!r} is not a name such as gpuslice-system")
-    return text.strip()
-
-
-def _seconds(text: str) -> float:
-    seconds = float(text) if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", str(text)) else math.nan
-    if not 0 < seconds <= 3650 * _DAY:
-        raise typer.BadParameter(f"{text!r} is not a number of seconds above 0, such as 30")
-    return seconds
 
 
 def extender(
@@ -47,10 +31,13 @@ def extender(
         bool, typer.Option(help="Also take pods with only nvidia.com/gpu or amd.com/gpu.")
     ] = False,
     scheduler_name: Annotated[
-        str, typer.Option(parser=_name, metavar="NAME", help="Where GPU pods are sent.")
+        str, typer.Option(parser=parse_name, metavar="NAME", help="Where GPU pods are sent.")
     ] = names.SCHEDULER,
     namespace: Annotated[
-        str, typer.Option(parser=_name, metavar="NAME", help="Of the webhook's Secret and Service.")
+        str,
+        typer.Option(
+            parser=parse_name, metavar="NAME", help="Of the webhook's Secret and Service."
+        ),
     ] = "gpuslice-system",
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For the scheduler. Not authenticated.")
@@ -64,16 +51,17 @@ def extender(
     webhook_host: Annotated[
         list[str] | None,
         typer.Option(
-            parser=_name,
+            parser=parse_name,
             metavar="HOST",
             help="A name on the certificate; repeatable. Default: gpuslice-webhook.NAMESPACE.svc.",
         ),
     ] = None,
     certificate_seconds: Annotated[
-        float, typer.Option(parser=_seconds, metavar="N", help="The certificate's lifetime.")
-    ] = 365 * _DAY,
+        float, typer.Option(parser=parse_seconds, metavar="N", help="The certificate's lifetime.")
+    ] = 365 * DAY,
     hold_seconds: Annotated[
-        float, typer.Option(parser=_seconds, metavar="N", help="How long a card awaits its bind.")
+        float,
+        typer.Option(parser=parse_seconds, metavar="N", help="How long a card awaits its bind."),
     ] = Rules.hold_seconds,
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
 ) -> None:

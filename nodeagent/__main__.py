@@ -1,42 +1,42 @@
 """The gpuslice-agent command."""
 
-import asyncio
-import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gpuslice.kube.client import connect
-from gpuslice.model.inventory import Inventory
-from gpuslice.program import LogLevel, command, run, running, start_logging
-from nodeagent.devices.nvidia import NvidiaBackend
-from nodeagent.loops.publisher import Publisher
-
-_READ_EVERY_SECONDS = 2
-
-
-async def _serve(node: str, kubeconfig: Path | None) -> None:
-    with contextlib.closing(NvidiaBackend()) as backend:
-        async with connect(kubeconfig) as api:
-            publisher = Publisher(api, node)
-            async with running(publisher.run()):
-                while True:
-                    reading = await asyncio.to_thread(backend.read)
-                    publisher.publish(node, Inventory(cards=reading.cards, problem=reading.problem))
-                    await asyncio.sleep(_READ_EVERY_SECONDS)
+from gpuslice.options import parse_name, parse_seconds
+from gpuslice.program import LogLevel, command, run, start_logging
+from gpuslice.serving import parse_address
+from nodeagent.service import Options, run_agent
 
 
 def agent(
-    node: Annotated[str, typer.Option(envvar="NODE_NAME", help="This node's name.")],
+    node: Annotated[
+        str,
+        typer.Option(envvar="NODE_NAME", parser=parse_name, metavar="NAME", help="This node."),
+    ],
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file of node settings.", dir_okay=False)
+    ] = None,
+    host_root: Annotated[
+        Path, typer.Option(help="Where the host's / is mounted.", exists=True, file_okay=False)
+    ] = Path("/"),
     kubeconfig: Annotated[
         Path | None, typer.Option(help="Default: the pod's service account.", dir_okay=False)
     ] = None,
+    metrics_listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For Prometheus and probes.")
+    ] = ":9401",
+    read_seconds: Annotated[
+        float, typer.Option(parser=parse_seconds, metavar="N", help="Time between readings.")
+    ] = 2,
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
 ) -> None:
-    """Reads this node's GPUs and publishes them as its GPUNode."""
+    """Publishes this node's GPUs, and hands them to the containers that booked them."""
     start_logging(log_level)
-    run(_serve(node, kubeconfig))
+    listen = parse_address("--metrics-listen", metrics_listen)
+    run(run_agent(Options(node, kubeconfig, config, host_root.resolve(), listen, read_seconds)))
 
 
 def main() -> None:

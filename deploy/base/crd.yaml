@@ -46,6 +46,10 @@ spec:
                       healthy: {type: boolean}
                       problem: {type: string, description: Why the card is unhealthy.}
                       numaNode: {type: integer, nullable: true}
+                      pciAddress: {type: string}
+                      pcieRoot: {type: string, description: The same for cards on one PCIe switch.}
+                      fabric: {type: string, description: The same for cards joined by NVLink or XGMI.}
+                      unified: {type: boolean, description: Whether its memory is the host's RAM.}
             status:
               description: Totals of spec, for kubectl's columns.
               type: object

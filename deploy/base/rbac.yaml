@@ -45,7 +45,9 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: gpuslice-agent}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [list, watch, create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -26,6 +26,12 @@ class Card(msgspec.Struct, frozen=True, kw_only=True, rename="camel", gc=False):
     healthy: bool = True
     problem: str = ""
     numa_node: int | None = None
+    pci_address: str = ""
+    # Cards with the same value share a PCIe switch, or are joined by NVLink or XGMI.
+    pcie_root: str = ""
+    fabric: str = ""
+    # Whether its memory is the host's RAM.
+    unified: bool = False
 
 
 class Inventory(msgspec.Struct, frozen=True, kw_only=True):

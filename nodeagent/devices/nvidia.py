@@ -1,44 +1,187 @@
 """NVIDIA cards, through NVML."""
 
+import ctypes
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
 import msgspec
 import pynvml
 
-from gpuslice.model.inventory import Card
-from gpuslice.model.units import MIB
-from nodeagent.devices.protocol import Reading
+from nodeagent.core.device import Device, Gauges
+from nodeagent.devices.protocol import DriverError
+from nodeagent.host.sysfs import number_in, pci_folder, pcie_root_of
+
+# A program's own mistakes, and notices that need no action.
+_HARMLESS_XIDS = {13, 31, 43, 45, 68, 109} | {63, 92, 94, 154}
+_XIDS = {
+    48: "double-bit ECC error",
+    64: "memory could not be remapped",
+    74: "NVLink error",
+    79: "fallen off the bus",
+    95: "uncontained ECC error",
+    119: "firmware timeout",
+    120: "firmware error",
+    140: "unrecoverable ECC error",
+}
+_RECOVERY_ACTION = 230
+_REBOOTS = (2, 7)
+_NO_ANSWER = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_NOT_FOUND,
+)
+_EVENTS_PER_SURVEY = 1000
 
 
 class NvidiaBackend:
-    def __init__(self) -> None:
-        self._started = False
-        self._known: dict[int, Card] = {}
+    def __init__(self, library: Path, sys: Path, ram_bytes: int, ignored: Collection[int]) -> None:
+        self._library = library
+        self._sys = sys
+        self._ram_bytes = ram_bytes
+        self._harmless = _HARMLESS_XIDS.union(ignored)
+        self._events: Any = None
+        self._version = ""
+        self._known: dict[str, tuple[Any, Device]] = {}
 
-    def read(self) -> Reading:
+    def survey(self) -> dict[str, str]:
         try:
-            if not self._started:
+            if not self._version:
+                # pynvml asks for the bare name, which then matches the copy that is loaded.
+                ctypes.CDLL(str(self._library))
                 pynvml.nvmlInit()
-                self._started = True
-            count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError as error:
-            return Reading(problem=f"NVIDIA: {error}")
-        return Reading(tuple(filter(None, map(self._card, range(count)))))
+                self._events = _optional(pynvml.nvmlEventSetCreate)
+                self._version = pynvml.nvmlSystemGetDriverVersion()
+            keys = map(str, range(pynvml.nvmlDeviceGetCount()))
+        except (OSError, pynvml.NVMLError) as error:
+            raise DriverError(str(error)) from None
+        return dict.fromkeys(keys, "") | self._incidents()
 
-    def close(self) -> None:
-        if self._started:
-            self._started = False
-            pynvml.nvmlShutdown()
-
-    def _card(self, index: int) -> Card | None:
+    def read(self, key: str) -> Device:
         try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-            self._known[index] = Card(
-                id=pynvml.nvmlDeviceGetUUID(handle),
-                vendor="nvidia",
-                model=pynvml.nvmlDeviceGetName(handle),
-                memory_mib=(memory.total - memory.reserved) // MIB,
+            if key not in self._known:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(int(key))
+                self._known[key] = handle, self._describe(handle)
+                self._listen_to(handle)
+            handle, device = self._known[key]
+            memory = _memory(handle)
+            unified = not memory or not memory.total or self._is_about_all_ram(memory.total)
+            return msgspec.structs.replace(
+                device,
+                memory_bytes=(memory and memory.total - memory.reserved) or None,
+                unified=unified,
+                problem=_problem(handle),
+                gauges=_gauges(handle, memory),
             )
         except pynvml.NVMLError as error:
-            known = self._known.get(index)
-            return known and msgspec.structs.replace(known, healthy=False, problem=str(error))
-        return self._known[index]
+            self._known.pop(key, None)
+            raise DriverError(str(error)) from None
+
+    def _is_about_all_ram(self, size: int) -> bool:
+        """A discrete card that happens to match the RAM does not match it this closely."""
+        return abs(size - self._ram_bytes) < self._ram_bytes / 500
+
+    def _describe(self, handle: Any) -> Device:
+        pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+        minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
+        address = _address(pci) if pci else ""
+        folder = pci_folder(self._sys, address)
+        return Device(
+            id=pynvml.nvmlDeviceGetUUID(handle),
+            vendor="nvidia",
+            model=pynvml.nvmlDeviceGetName(handle),
+            memory_bytes=None,
+            driver_version=self._version,
+            pci_address=address,
+            pcie_root=pcie_root_of(folder),
+            numa_node=number_in(folder / "numa_node"),
+            links=_links(handle),
+            files=() if minor is None else (f"/dev/nvidia{minor}",),
+        )
+
+    def _listen_to(self, handle: Any) -> None:
+        wanted = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
+        supported = _optional(pynvml.nvmlDeviceGetSupportedEventTypes, handle) or 0
+        if self._events and wanted & supported:
+            _optional(pynvml.nvmlDeviceRegisterEvents, handle, wanted & supported, self._events)
+
+    def _incidents(self) -> dict[str, str]:
+        keys = {_identity(handle): key for key, (handle, _) in list(self._known.items())}
+        incidents = {}
+        for _ in range(_EVENTS_PER_SURVEY if self._events else 0):
+            try:
+                event = pynvml.nvmlEventSetWait(self._events, 0)
+            except pynvml.NVMLError:
+                # None is left, or a card is lost, which reading it will show.
+                break
+            xid = event.eventData if event.eventType == pynvml.nvmlEventTypeXidCriticalError else 48
+            if xid not in self._harmless and (key := keys.get(_identity(event.device))):
+                incidents[key] = f"Xid {xid}: {_XIDS.get(xid, 'see the kernel log')}"
+        return incidents
+
+
+def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    """None for what this card or driver does not have. A broken card still raises."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _NO_ANSWER:
+            return None
+        raise
+
+
+def _identity(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _address(pci: Any) -> str:
+    """As sysfs spells it."""
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+
+
+def _memory(handle: Any) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError as error:
+        # Only this answer means unified memory. Any other must not pass for a card as big as RAM.
+        if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:
+            return None
+        raise
+
+
+def _links(handle: Any) -> tuple[str, ...]:
+    ends = set()
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if not _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            continue
+        kind = _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            ends.add("nvswitch")
+        elif far := _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            ends.add(_address(far))
+    return tuple(sorted(ends))
+
+
+def _problem(handle: Any) -> str:
+    if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+        return "MIG is on, so the card cannot be used whole"
+    uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    if _optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected):
+        return "uncorrectable ECC errors; reset the card"
+    fields = _optional(pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION])
+    if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS and fields[0].value.uiVal:
+        return f"the driver asks for a {'reboot' if fields[0].value.uiVal in _REBOOTS else 'reset'}"
+    return ""
+
+
+def _gauges(handle: Any, memory: Any) -> Gauges:
+    rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
+    return Gauges(
+        memory_used=memory.used if memory and memory.total else None,
+        load=rates and rates.gpu / 100,
+        celsius=_optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        watts=milliwatts and milliwatts / 1000,
+    )

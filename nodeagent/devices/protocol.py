@@ -1,20 +1,30 @@
-"""What every source of GPUs provides."""
+"""What every source of GPUs provides. Any call may block for ever, or crash the process."""
 
 from typing import Protocol
 
 import msgspec
 
-from gpuslice.model.inventory import Card
+from nodeagent.core.device import Device
+from nodeagent.core.settings import NodeSettings
 
 
-class Reading(msgspec.Struct, frozen=True):
-    cards: tuple[Card, ...] = ()
-    # Why there are no cards.
-    problem: str = ""
+class DriverError(Exception):
+    pass
 
 
 class Backend(Protocol):
-    def read(self) -> Reading:
-        """The cards as they are now. May block; a driver's error is part of the result."""
+    def survey(self) -> dict[str, str]:
+        """A key for each card, with the fault that it has announced since the last call, if any."""
 
-    def close(self) -> None: ...
+    def read(self, key: str) -> Device: ...
+
+
+class Order(msgspec.Struct, frozen=True):
+    """What a child process is to read, and how."""
+
+    backend: str
+    settings: NodeSettings
+    host_root: str
+    every_seconds: float
+    # Cards that crashed an earlier child.
+    skipped: tuple[str, ...] = ()

@@ -1,15 +1,21 @@
 """Cards that exist only because a file lists them."""
 
-from gpuslice.model.inventory import Card
-from nodeagent.devices.protocol import Reading
+from collections.abc import Sequence
+
+from gpuslice.model.fleet import CardGroup, simulated_cards
+from gpuslice.model.units import MIB
+from nodeagent.core.device import Device
 
 
 class SimulatedBackend:
-    def __init__(self, cards: tuple[Card, ...]) -> None:
-        self.cards = cards
+    def __init__(self, groups: Sequence[CardGroup]) -> None:
+        self._cards = {card.id: card for card in simulated_cards(groups)}
 
-    def read(self) -> Reading:
-        return Reading(self.cards)
+    def survey(self) -> dict[str, str]:
+        return dict.fromkeys(self._cards, "")
 
-    def close(self) -> None:
-        pass
+    def read(self, key: str) -> Device:
+        card = self._cards[key]
+        return Device(
+            id=card.id, vendor=card.vendor, model=card.model, memory_bytes=card.memory_mib * MIB
+        )

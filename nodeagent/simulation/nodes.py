@@ -10,7 +10,6 @@ from gpuslice.model import names
 from gpuslice.model.fleet import Fleet, NodeGroup, simulated_cards
 from gpuslice.model.inventory import Inventory
 from gpuslice.program import for_each, running
-from nodeagent.devices.simulated import SimulatedBackend
 from nodeagent.loops.publisher import Publisher
 from nodeagent.simulation.kubelets import Kubelets
 
@@ -25,8 +24,7 @@ async def simulate(fleet: Fleet, kubelet_api: Api, agent_api: Api) -> AsyncItera
 
     async def register(name: str) -> None:
         group = groups[name]
-        reading = SimulatedBackend(simulated_cards(group.gpus)).read()
-        inventory = Inventory(cards=reading.cards, mode=group.mode)
+        inventory = Inventory(cards=simulated_cards(group.gpus), mode=group.mode)
         await kubelet_api.call("POST", paths.NODES, _node(name, group, inventory.slots))
         if inventory.cards:
             publisher.publish(name, inventory)

@@ -1,0 +1,21 @@
+"""Kinds of value on the services' command lines."""
+
+import math
+import re
+
+import typer
+
+DAY = 24 * 3600
+
+
+def parse_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.:-]{0,251}[a-z0-9])?", text.strip()):
+        raise typer.BadParameter(f"{text!r} is not a name such as gpuslice-system")
+    return text.strip()
+
+
+def parse_seconds(text: str) -> float:
+    seconds = float(text) if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", str(text)) else math.nan
+    if not 0 < seconds <= 3650 * DAY:
+        raise typer.BadParameter(f"{text!r} is not a number of seconds above 0, such as 30")
+    return seconds

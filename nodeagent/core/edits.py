@@ -1,0 +1,52 @@
+"""What a container gets with its cards."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuslice.model.allocation import Grant
+from nodeagent.core.cdi import DeviceNode, Edits
+from nodeagent.core.device import Device
+from nodeagent.core.tenant import TenantContainer
+
+# CUDA images set this to "all", and NVIDIA's runtime would then add every card.
+NO_OTHER_CARDS = Edits(env=("NVIDIA_VISIBLE_DEVICES=void",))
+
+
+class Access(NamedTuple):
+    """What it takes to use one card."""
+
+    card: Edits
+    driver: Edits = Edits()
+
+
+def access_by_files(device: Device, device_root: str) -> Access:
+    nodes = Edits(device_nodes=tuple(map(DeviceNode, device.files)))
+    return Access(nodes.relocated(lambda path: device_root.rstrip("/") + path))
+
+
+def common_environment(devices: Iterable[Device]) -> dict[str, str]:
+    """What all of the AMD cards among these need. It means nothing to the others."""
+    needs = [set(each.environment.items()) for each in devices if each.vendor == "amd"]
+    return dict(sorted(set.intersection(*needs))) if needs else {}
+
+
+def missing_defaults(
+    defaults: Mapping[str, str], container: TenantContainer, given: Iterable[str]
+) -> dict[str, str]:
+    """CDI replaces a variable, so it sets only those that the pod surely does not."""
+    if container.env_from:
+        return {}
+    taken = {*given, *(variable.name for variable in container.env)}
+    return {name: value for name, value in defaults.items() if name not in taken}
+
+
+def share_variables(grants: Sequence[Grant]) -> dict[str, str]:
+    return {
+        "GPUSLICE_GPUS": ",".join(grant.gpu for grant in grants),
+        "GPUSLICE_MEMORY_MIB": ",".join(str(grant.memory_mib) for grant in grants),
+        "GPUSLICE_CORES": ",".join(str(grant.cores) for grant in grants),
+    }
+
+
+def setting(variables: Mapping[str, str]) -> Edits:
+    return Edits(env=tuple(f"{name}={value}" for name, value in variables.items()))

@@ -1,0 +1,97 @@
+"""Turns what the drivers report into the cards that the node offers."""
+
+from collections.abc import Sequence
+
+from gpuslice.model.inventory import Card
+from gpuslice.model.request import model_words
+from gpuslice.model.units import MIB, parse_memory
+from nodeagent.core.device import Device
+from nodeagent.core.settings import NodeSettings, PerCard, is_zero
+
+_HOST_RESERVE_MIB = 8192
+
+
+def is_named(device: Device, name: str) -> bool:
+    """By id, by PCI address as any tool prints it, or by whole words of its vendor and model."""
+    name = name.strip().lower()
+    if name == device.id.lower():
+        return True
+    if ":" in name:
+        short_domain = name[-12:] if name.count(":") == 2 else f"0000:{name}"
+        return short_domain == device.pci_address
+    words = model_words(name)
+    return bool(words) and words <= model_words(f"{device.vendor} {device.model}")
+
+
+def is_hidden(device: Device, settings: NodeSettings) -> bool:
+    return any(is_named(device, name) for name in settings.hide)
+
+
+def offer(devices: Sequence[Device], settings: NodeSettings, ram_mib: int) -> tuple[Card, ...]:
+    shown = [device for device in devices if not is_hidden(device, settings)]
+    fabrics = _fabrics(devices)
+    # Cards with unified memory draw on the same RAM.
+    sharing_ram = max(1, sum(device.unified for device in shown))
+    reserve = _amount(settings.host_reserve, ram_mib, min(_HOST_RESERVE_MIB, ram_mib // 4))
+    ram_each, spare_each = ram_mib // sharing_ram, (ram_mib - reserve) // sharing_ram
+    return tuple(
+        Card(
+            id=device.id,
+            vendor=device.vendor,
+            model=device.model,
+            memory_mib=_size(device, settings, ram_each, spare_each),
+            max_containers=settings.containers_per_card,
+            healthy=not device.problem,
+            problem=device.problem,
+            numa_node=device.numa_node,
+            pci_address=device.pci_address,
+            pcie_root=device.pcie_root,
+            fabric=fabrics.get(device.id, ""),
+            unified=device.unified,
+        )
+        for device in shown
+    )
+
+
+def _size(device: Device, settings: NodeSettings, ram_mib: int, spare_ram_mib: int) -> int:
+    reported = ram_mib if device.memory_bytes is None else device.memory_bytes // MIB
+    size = min(reported, spare_ram_mib) if device.unified else reported
+    # No setting makes a card larger than the memory that exists.
+    size = min(
+        _amount(_written_for(device, settings.card_memory), size, size),
+        ram_mib if device.unified else reported,
+    )
+    return max(0, size - _amount(_written_for(device, settings.reserved_memory), size, 0))
+
+
+def _written_for(device: Device, amounts: PerCard) -> str | None:
+    if isinstance(amounts, str):
+        return amounts
+
+    def precision(name: str) -> tuple[bool, bool, int, str]:
+        return name.strip().lower() == device.id.lower(), ":" in name, len(name), name
+
+    names = [name for name in amounts if is_named(device, name)]
+    return amounts[max(names, key=precision)] if names else None
+
+
+def _amount(text: str | None, whole_mib: int, default: int) -> int:
+    if not text:
+        return default
+    return 0 if is_zero(text) else parse_memory(text).on(whole_mib)
+
+
+def _fabrics(devices: Sequence[Device]) -> dict[str, str]:
+    """By card id, the name of the set of cards that it reaches without PCIe."""
+    groups: list[set[str]] = []
+    for device in devices:
+        ends = {device.pci_address or device.id, *device.links}
+        joined = [group for group in groups if group & ends]
+        groups = [group for group in groups if group not in joined] + [ends.union(*joined)]
+    fabrics: dict[str, str] = {}
+    for group in groups:
+        members = [each for each in devices if (each.pci_address or each.id) in group]
+        addresses = {each.pci_address for each in members}
+        if len(addresses) > 1:
+            fabrics |= dict.fromkeys((each.id for each in members), min(addresses))
+    return fabrics

@@ -1,0 +1,39 @@
+"""Whether another device plugin hands out the same cards."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from nodeagent.core.device import Device
+
+# Not every nvidia.com/ resource is a GPU: network cards have the same prefix.
+_GPU_RESOURCES = {
+    "nvidia": re.compile(r"nvidia\.com/gpu(\.shared)?"),
+    "amd": re.compile(r"amd\.com/(gpu|[a-z]px_nps[0-9]+)"),
+}
+
+
+def find_rival(
+    advertised: Iterable[tuple[str, str]], devices: Sequence[Device], offered: Collection[str]
+) -> str:
+    """Takes other plugins' (resource, device id) pairs, and all cards, hidden ones too."""
+    marks = [(device, _marks(device)) for device in devices]
+    for resource, device_id in sorted(advertised):
+        meant = [device for device, mark in marks if mark.search(device_id)] or [
+            # An id that tells nothing could be any card of that vendor.
+            device
+            for device in devices
+            if _GPU_RESOURCES[device.vendor].fullmatch(resource)
+        ]
+        if any(device.id in offered for device in meant):
+            return (
+                f"another device plugin advertises the same cards as {resource}; "
+                "turn it off on this node, or list its cards in the setting hide"
+            )
+    return ""
+
+
+def _marks(device: Device) -> re.Pattern[str]:
+    """Plugins name a card by its UUID, its PCI address or, on GKE, its device file."""
+    names = [device.id, device.pci_address, *(file.rpartition("/")[2] for file in device.files[:1])]
+    either = "|".join(re.escape(name) for name in names if name)
+    return re.compile(f"(?<![0-9a-z])({either})(?![0-9a-z])", re.IGNORECASE)

@@ -1,0 +1,107 @@
+"""The agent's settings, and which of them apply to a node."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from gpuslice.model.fleet import CardGroup, simulated_cards
+from gpuslice.model.inventory import DEFAULT_MAX_CONTAINERS
+from gpuslice.model.units import parse_memory
+
+T = TypeVar("T")
+
+HostPath = Annotated[str, msgspec.Meta(pattern=r"^/[^\0\n]*$", max_length=1024)]
+# One amount for every card, or amounts by card.
+PerCard = str | dict[str, str]
+
+
+class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+    hide: list[str] = []
+    containers_per_card: Annotated[int, msgspec.Meta(ge=1, le=1024)] = DEFAULT_MAX_CONTAINERS
+    reserved_memory: PerCard = {}
+    card_memory: PerCard = {}
+    host_reserve: str | None = None
+    ignored_xids: list[int] = []
+    fault_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 300
+    default_environment: bool = True
+    simulated_gpus: list[CardGroup] = []
+
+    state_dir: HostPath = "/var/lib/gpuslice"
+    cdi_dir: HostPath = "/var/run/cdi"
+    vendor_cdi_dirs: list[HostPath] = msgspec.field(
+        default_factory=lambda: ["/var/run/cdi", "/etc/cdi"]
+    )
+    device_plugin_dir: HostPath = "/var/lib/kubelet/device-plugins"
+    pod_resources_dir: HostPath = "/var/lib/kubelet/pod-resources"
+    nvidia_driver_root: HostPath | None = None
+    device_root: HostPath | None = None
+    rocm_dir: HostPath = "/opt/rocm"
+    sys_dir: HostPath = "/sys"
+    proc_dir: HostPath = "/proc"
+
+    def __post_init__(self) -> None:
+        amounts = {
+            "reservedMemory": self.reserved_memory,
+            "cardMemory": self.card_memory,
+            "hostReserve": self.host_reserve or {},
+        }
+        for field, written in amounts.items():
+            for text in [written] if isinstance(written, str) else written.values():
+                try:
+                    if field == "cardMemory" or not is_zero(text):
+                        parse_memory(text)
+                except ValueError as error:
+                    example = "write for example 512, 4Gi or 10%"
+                    raise ValueError(f"{field} is {text[:80]!r}: {error}; {example}") from None
+        simulated_cards(self.simulated_gpus)
+
+
+def is_zero(amount: str) -> bool:
+    return amount.strip().lower().rstrip("kmgtib% ") == "0"
+
+
+class _Choice(msgspec.Struct):
+    nodes: list[str] = []
+    labels: dict[str, str] = {}
+
+
+class _Overrides(msgspec.Struct):
+    overrides: dict[str, dict[str, Any]] = {}
+
+
+class SettingsFile:
+    """Checks every override at once, so that a slip shows on all nodes and not on a later one."""
+
+    def __init__(self, content: Mapping[str, Any]) -> None:
+        self._defaults = _without(content, "overrides")
+        _convert(self._defaults, NodeSettings)
+        self._overrides: list[tuple[_Choice, dict[str, Any]]] = []
+        for name, override in sorted(_convert(content, _Overrides).overrides.items()):
+            choice = _convert(override, _Choice, name)
+            if not choice.nodes and not choice.labels:
+                raise ValueError(f"override {name} has neither nodes nor labels")
+            values = _without(override, "nodes", "labels")
+            _convert(values, NodeSettings, name)
+            self._overrides.append((choice, values))
+        # One that names the node is the more particular, so it comes last.
+        self._overrides.sort(key=lambda override: bool(override[0].nodes))
+
+    def for_node(self, name: str, labels: Mapping[str, str]) -> NodeSettings:
+        merged = dict(self._defaults)
+        for choice, values in self._overrides:
+            named = not choice.nodes or name in (each.strip().lower() for each in choice.nodes)
+            if named and choice.labels.items() <= labels.items():
+                merged |= values
+        return _convert(merged, NodeSettings)
+
+
+def _without(mapping: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def _convert(content: Mapping[str, Any], kind: type[T], override: str = "") -> T:
+    try:
+        return msgspec.convert(content, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"override {override}: {error}" if override else str(error)) from None

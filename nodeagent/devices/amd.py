@@ -1,0 +1,175 @@
+"""AMD cards. KFD lists them, amdsmi names and sizes them, and sysfs answers the rest."""
+
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from nodeagent.core.device import Device, Gauges
+from nodeagent.devices.protocol import DriverError
+from nodeagent.host.sysfs import number_in, pci_folder, pcie_root_of, table_in, text_in
+
+log = logging.getLogger(__name__)
+
+TOPOLOGY = "class/kfd/kfd/topology/nodes"
+
+_STRIX_HALO = 110501
+_MI300A = 0x74A0
+# gfx902, 909, 90c, 1013, 1033, 1035 to 1037, 1103, and 1150 to 1153.
+_APUS = {90002, 90009, 90012, 100103, 100303, 100305, 100306, 100307, 110003} | {
+    *range(110500, 110504)
+}
+# The graphics in a desktop CPU have 2, and would otherwise be offered with half of the RAM.
+_FEWEST_UNITS = 3
+_MODELS = {
+    0x1586: "AMD Strix Halo Radeon 8060S",
+    0x740C: "AMD Instinct MI250",
+    0x740F: "AMD Instinct MI210",
+    _MI300A: "AMD Instinct MI300A",
+    0x74A1: "AMD Instinct MI300X",
+}
+_SMI_SECONDS = 3
+
+
+class _Smi(msgspec.Struct):
+    name: str = ""
+    vram: int = 0
+
+
+class _Node(NamedTuple):
+    folder: Path
+    facts: dict[str, int]
+
+    @property
+    def address(self) -> str:
+        """The function digit numbers partitions; the card itself is always function 0."""
+        bus, rest = divmod(self.facts.get("location_id", 0), 256)
+        return f"{self.facts.get('domain', 0):04x}:{bus:02x}:{rest >> 3:02x}.0"
+
+    @property
+    def units(self) -> int:
+        return self.facts.get("simd_count", 0) // (self.facts.get("simd_per_cu") or 1)
+
+
+class AmdBackend:
+    def __init__(self, sys: Path, rocm: Path) -> None:
+        self._sys = sys
+        self._rocm = rocm
+        self._nodes: dict[str, _Node] = {}
+        self._smi: dict[int, _Smi] = {}
+
+    def survey(self) -> dict[str, str]:
+        folders = sorted((self._sys / TOPOLOGY).glob("[0-9]*"), key=lambda each: int(each.name))
+        if not folders:
+            raise DriverError("the amdgpu module is not loaded")
+        by_address: dict[str, list[_Node]] = {}
+        for folder in folders:
+            node = _Node(folder, table_in(folder / "properties"))
+            if node.units >= _FEWEST_UNITS and node.facts.get("drm_render_minor"):
+                by_address.setdefault(node.address, []).append(node)
+        # Not the UUID: partitions share one, and so do all Strix Halos.
+        nodes = {
+            f"amd-{address}" + (f"-p{index}" if len(partitions) > 1 else ""): node
+            for address, partitions in by_address.items()
+            for index, node in enumerate(partitions)
+        }
+        if not nodes.keys() <= self._nodes.keys():
+            self._smi = self._ask_smi()
+        self._nodes = nodes
+        return dict.fromkeys(nodes, "")
+
+    def read(self, key: str) -> Device:
+        node = self._nodes[key]
+        facts, pci = node.facts, pci_folder(self._sys, node.address)
+        if not pci.exists():
+            raise DriverError("it is not on the PCI bus")
+        smi = self._smi.get(facts["drm_render_minor"], _Smi())
+        target, device_id = facts.get("gfx_target_version", 0), facts.get("device_id", 0)
+        partitions = sum(each.address == node.address for each in self._nodes.values())
+        size, pool = self._memory(node, smi, partitions)
+        model = smi.name or text_in(pci / "product_name")
+        if not model or model == "AMD Radeon Graphics":
+            model = _MODELS.get(device_id, f"AMD {_gfx(target)}")
+        return Device(
+            id=key,
+            vendor="amd",
+            model=model,
+            memory_bytes=size,
+            unified=pool != "vram",
+            driver_version=text_in(self._sys / "module/amdgpu/version"),
+            pci_address=node.address,
+            pcie_root=pcie_root_of(pci),
+            numa_node=number_in(pci / "numa_node"),
+            links=(f"hive-{facts['hive_id']}",) if facts.get("hive_id") else (),
+            files=(f"/dev/dri/renderD{facts['drm_render_minor']}", "/dev/kfd"),
+            environment=_environment(target, device_id),
+            problem=_problem(pci),
+            gauges=_gauges(pci, pool if partitions == 1 else ""),
+        )
+
+    def _memory(self, node: _Node, smi: _Smi, partitions: int) -> tuple[int | None, str]:
+        """The size, and the pool that programs allocate from. Two pools never add up."""
+        pci = pci_folder(self._sys, node.address)
+        bank = table_in(node.folder / "mem_banks/0/properties").get("size_in_bytes", 0)
+        if node.facts.get("device_id") == _MI300A:
+            return bank or None, "ram"
+        vram = number_in(pci / "mem_info_vram_total") or 0
+        gtt = number_in(pci / "mem_info_gtt_total") or 0
+        if node.facts.get("gfx_target_version") in _APUS and vram < gtt:
+            pages = number_in(self._sys / "module/ttm/parameters/pages_limit") or 0
+            bounds = gtt, pages * 4096, bank if bank > vram else 0
+            return min(filter(None, bounds)), "gtt"
+        if not (sizes := list(filter(None, (smi.vram, vram // partitions, bank)))):
+            raise DriverError("the driver gives no memory size")
+        return min(sizes), "vram"
+
+    def _ask_smi(self) -> dict[int, _Smi]:
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-m", "nodeagent.devices.amd_smi"],
+                env=os.environ | {"ROCM_HOME": str(self._rocm)},
+                capture_output=True,
+                timeout=_SMI_SECONDS,
+                check=True,
+            )
+            return msgspec.json.decode(done.stdout, type=dict[int, _Smi])
+        except (subprocess.SubprocessError, msgspec.DecodeError):
+            log.info("no answer from amdsmi in %s (setting rocmDir); sysfs serves", self._rocm)
+            return {}
+
+
+def _gfx(target: int) -> str:
+    return f"gfx{target // 10000}{target // 100 % 100}{target % 100:x}"
+
+
+def _environment(target: int, device_id: int) -> dict[str, str]:
+    if target == _STRIX_HALO:
+        return {"HSA_OVERRIDE_GFX_VERSION": "11.5.1", "HSA_XNACK": "1"}
+    return {"HSA_XNACK": "1"} if device_id == _MI300A else {}
+
+
+def _problem(pci: Path) -> str:
+    counters = [*pci.glob("ras/*_err_count"), *pci.glob("ras/aca_*")]
+    if any(table_in(counter).get("ue") for counter in counters):
+        return "uncorrectable ECC errors; reload the driver or reboot"
+    return ""
+
+
+def _gauges(pci: Path, pool: str) -> Gauges:
+    """An empty pool is a partition, which has no memory or load figure of its own."""
+
+    def sensor(names: tuple[str, ...], unit: float) -> float | None:
+        readings = (number_in(file) for name in names for file in pci.glob(f"hwmon/*/{name}"))
+        return next((reading / unit for reading in readings if reading is not None), None)
+
+    busy = number_in(pci / "gpu_busy_percent") if pool else None
+    return Gauges(
+        memory_used=number_in(pci / f"mem_info_{pool}_used"),
+        load=busy and busy / 100,
+        celsius=sensor(("temp1_input", "temp2_input"), 1e3),
+        watts=sensor(("power1_average", "power1_input"), 1e6),
+    )

@@ -1,0 +1,121 @@
+"""The process in which a vendor's library lives. It prints a line for each round of readings.
+
+Before each card it prints that card's key, so that the agent knows whom to blame for a crash.
+"""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, Generic, TypeVar
+
+import msgspec
+
+from nodeagent.core.device import Device, Round
+from nodeagent.devices.protocol import Backend, DriverError, Order
+from nodeagent.host.files import Host
+from nodeagent.host.nvidia_root import find_driver
+from nodeagent.host.sysfs import ram_bytes
+
+T = TypeVar("T")
+
+# A busy driver can stall a call for a second or two. Its first call can take far longer.
+_HUNG_SECONDS = 4
+_START_SECONDS = 60
+_HUNG = "the driver does not answer"
+
+
+class _Call(Generic[T]):
+    """A call on a thread of its own, so that one card that hangs holds up no other."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function
+        self._thread: threading.Thread | None = None
+        self._since = 0.0
+        self._answer: T | str = ""
+
+    def ask(self, wait: float, hung_after: float = _HUNG_SECONDS) -> T | str | None:
+        """The answer, the error, or None if it is too early to tell."""
+        if not self._thread:
+            self._since = time.monotonic()
+            self._thread = threading.Thread(target=self._run, daemon=True)
+            self._thread.start()
+            self._thread.join(wait)
+        if self._thread.is_alive():
+            return _HUNG if time.monotonic() - self._since >= hung_after else None
+        self._thread = None
+        return self._answer
+
+    def _run(self) -> None:
+        try:
+            self._answer = self._function()
+        except DriverError as error:
+            self._answer = str(error)
+        except Exception as error:
+            logging.exception("reading a GPU")
+            self._answer = repr(error)
+
+
+def _backend(order: Order) -> Backend:
+    """Imports only the one that is needed, which keeps the process small."""
+    host, settings = Host(Path(order.host_root)), order.settings
+    if order.backend == "amd":
+        from nodeagent.devices.amd import AmdBackend
+
+        return AmdBackend(host.path(settings.sys_dir), host.path(settings.rocm_dir))
+    if order.backend == "nvidia":
+        from nodeagent.devices.nvidia import NvidiaBackend
+
+        driver = find_driver(host, settings)
+        if isinstance(driver, str):
+            sys.exit(driver)
+        ram = ram_bytes(host.path(settings.proc_dir))
+        return NvidiaBackend(driver.nvml, host.path(settings.sys_dir), ram, settings.ignored_xids)
+    from nodeagent.devices.simulated import SimulatedBackend
+
+    return SimulatedBackend(settings.simulated_gpus)
+
+
+def _report(order: Order, out: BinaryIO) -> None:
+    """Returns when the driver is gone: only a new process can load another."""
+
+    def say(message: Round | str) -> None:
+        out.write(msgspec.json.encode(message) + b"\n")
+
+    backend = _backend(order)
+    survey = _Call(backend.survey)
+    readers: dict[str, _Call[Device]] = {}
+    keys = survey.ask(_START_SECONDS, _START_SECONDS)
+    patience = _HUNG_SECONDS
+    while not isinstance(keys, str):
+        start = time.monotonic()
+        if keys is not None:
+            cards: dict[str, Device | str | None] = {}
+            for key in keys:
+                if key in order.skipped:
+                    cards[key] = "reading it crashed the driver's library"
+                    continue
+                say(key)
+                reader = readers.setdefault(key, _Call(partial(backend.read, key)))
+                cards[key] = reader.ask(max(0.1, start + patience - time.monotonic()))
+            say(Round(cards, {key: text for key, text in keys.items() if text}))
+            patience = 1
+        time.sleep(max(0, start + order.every_seconds - time.monotonic()))
+        keys = survey.ask(1)
+    say(Round(problem=keys))
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level="INFO", format="%(asctime)s %(levelname)s %(message)s")
+    pipe = os.fdopen(os.dup(1), "wb", buffering=0)
+    # Whatever a library prints goes to the log.
+    os.dup2(2, 1)
+    with contextlib.suppress(BrokenPipeError):
+        _report(msgspec.json.decode(sys.stdin.buffer.read(), type=Order), pipe)
+    # A library's own clean-up can hang as well.
+    os._exit(0)

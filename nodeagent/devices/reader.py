@@ -1,0 +1,108 @@
+"""Keeps a child process reading one vendor's cards, whatever the driver does to it."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+from collections.abc import Callable
+from subprocess import PIPE
+from typing import NoReturn
+
+import msgspec
+
+from nodeagent.core.device import Round
+from nodeagent.devices.protocol import Order
+
+log = logging.getLogger(__name__)
+
+_FIRST_LINE_SECONDS = 90
+_SILENCE_SECONDS = 8
+# A card that was reset or put back may show only to a library that is loaded afresh.
+_RETRY_ROUNDS = 30
+_LONGEST_LINE = 16 << 20
+_messages = msgspec.json.Decoder(Round | str)
+
+
+class Reader:
+    def __init__(
+        self, order: Order, why_absent: Callable[[], str], report: Callable[[Round], None]
+    ) -> None:
+        """why_absent() tells cheaply that there is no driver, which saves starting a process."""
+        self._order = order
+        self._why_absent = why_absent
+        self._report = report
+        self._skipped: set[str] = set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            if problem := self._why_absent():
+                self._report(Round(problem=problem))
+            elif await self._run_child():
+                continue
+            await asyncio.sleep(self._order.every_seconds * 2)
+
+    async def _run_child(self) -> bool:
+        """Whether the next one should start at once."""
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "nodeagent.devices.child"),
+            stdin=PIPE,
+            stdout=PIPE,
+            limit=_LONGEST_LINE,
+            start_new_session=True,
+        )
+        assert child.stdin
+        assert child.stdout
+        try:
+            order = msgspec.structs.replace(self._order, skipped=tuple(self._skipped))
+            child.stdin.write(msgspec.json.encode(order))
+            child.stdin.close()
+            return await self._listen(child.stdout)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+            # One that is stuck in the kernel cannot be killed. Starting more would pile them up.
+            if not _stopping():
+                await self._await_end(child)
+
+    async def _listen(self, lines: asyncio.StreamReader) -> bool:
+        reading, failing_rounds, patience = "", 0, _FIRST_LINE_SECONDS
+        while failing_rounds < _RETRY_ROUNDS:
+            try:
+                line = await asyncio.wait_for(lines.readline(), patience)
+            except TimeoutError:
+                self._report(Round(problem="the driver does not answer"))
+                return False
+            if not line.endswith(b"\n"):
+                return self._blame(reading)
+            message, patience = _messages.decode(line), _SILENCE_SECONDS
+            if isinstance(message, str):
+                reading = message
+                continue
+            reading = ""
+            self._report(message)
+            if message.problem:
+                return False
+            failing = not message.cards or any(isinstance(c, str) for c in message.cards.values())
+            failing_rounds = failing_rounds + 1 if failing else 0
+        self._skipped.clear()
+        return True
+
+    def _blame(self, key: str) -> bool:
+        log.warning("the process that reads %s GPUs has crashed", self._order.backend)
+        if key:
+            self._skipped.add(key)
+        else:
+            self._report(Round(problem="the driver's library crashed"))
+        return bool(key)
+
+    async def _await_end(self, child: asyncio.subprocess.Process) -> None:
+        try:
+            await asyncio.wait_for(child.wait(), _SILENCE_SECONDS)
+        except TimeoutError:
+            self._report(Round(problem="the driver does not answer"))
+            await child.wait()
+
+
+def _stopping() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())

@@ -1,0 +1,1 @@
+"""The files of the machine that the agent runs on."""

@@ -1,0 +1,124 @@
+"""What a container needs for an NVIDIA card: from a spec that the node has, or from nvidia-ctk."""
+
+import logging
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from gpuslice.errors import Failure
+from nodeagent.core.cdi import Spec
+from nodeagent.core.device import Device
+from nodeagent.core.edits import Access
+from nodeagent.core.settings import NodeSettings
+from nodeagent.host.files import Host, write_atomically
+from nodeagent.host.nvidia_root import find_driver
+
+log = logging.getLogger(__name__)
+
+_KINDS = ("nvidia.com/gpu", "k8s.device-plugin.nvidia.com/gpu")
+_CARD_FILE = re.compile(r"/dev/nvidia[0-9]+")
+_TOOL_SECONDS = 30
+
+
+class NvidiaCdi:
+    """Every method may block."""
+
+    def __init__(self, host: Host, settings: NodeSettings) -> None:
+        self._host = host
+        self._settings = settings
+        self._specs: list[Spec] | None = None
+        self._present: dict[str, bool] = {}
+
+    def forget_files(self) -> None:
+        """Between two calls of this, each file is looked at once, however many cards need it."""
+        self._specs, self._present = None, {}
+
+    def _node_specs(self) -> list[Spec]:
+        specs = []
+        for folder in self._settings.vendor_cdi_dirs:
+            for file in sorted(self._host.path(folder).glob("*")):
+                if file.suffix not in (".json", ".yaml") or file.name.startswith("gpuslice"):
+                    continue
+                try:
+                    spec = msgspec.yaml.decode(file.read_bytes(), type=Spec)
+                except (OSError, msgspec.DecodeError, yaml.YAMLError) as error:
+                    log.warning("passing over the CDI spec %s: %s", file, error)
+                    continue
+                if spec.kind in _KINDS:
+                    specs.append(spec)
+        return specs
+
+    def access(self, device: Device) -> Access:
+        if self._specs is None:
+            self._specs = self._node_specs()
+        for spec in self._specs:
+            if (found := _access_in(spec, device)) and self.is_current(found, device):
+                return found
+        return self._generate(device)
+
+    def is_current(self, access: Access, device: Device) -> bool:
+        """A spec from before an upgrade names libraries that are gone, or of the old version."""
+        edits = access.driver + access.card
+        files = [mount.host_path for mount in edits.mounts]
+        versions = re.findall(r"/libcuda\.so\.([0-9]{3}\.[0-9.]+)$", "\n".join(files), re.MULTILINE)
+        files += [node.host_path for node in edits.device_nodes]
+        files += [hook.path for hook in edits.hooks]
+        for file in set(files) - self._present.keys():
+            self._present[file] = self._host.path(file).exists()
+        return set(versions) <= {device.driver_version} and all(map(self._present.get, files))
+
+    def _generate(self, device: Device) -> Access:
+        tool, hook = shutil.which("nvidia-ctk"), shutil.which("nvidia-cdi-hook")
+        if not tool or not hook:
+            raise Failure(
+                f"no current CDI spec for it in {' or '.join(self._settings.vendor_cdi_dirs)} "
+                "(setting vendorCdiDirs), and no nvidia-ctk and nvidia-cdi-hook on PATH to make one"
+            )
+        driver = find_driver(self._host, self._settings)
+        if isinstance(driver, str):
+            raise Failure(driver)
+        # The runtime runs the hook on the host, which cannot see our image.
+        hook_on_host = f"{self._settings.state_dir}/bin/nvidia-cdi-hook"
+        roots = {str(self._host.path(root)) for root in (driver.root, driver.device_root)}
+        command = [
+            *(tool, "cdi", "generate", "--format=json", "--device-name-strategy=uuid"),
+            # One card at a time, since a broken one fails the whole command.
+            f"--device-id={device.id}",
+            f"--driver-root={self._host.path(driver.root)}",
+            f"--dev-root={self._host.path(driver.device_root)}",
+            f"--library-search-path={driver.nvml.parent}",
+            f"--nvidia-cdi-hook-path={hook_on_host}",
+        ]
+        try:
+            write_atomically(self._host.path(hook_on_host), Path(hook).read_bytes(), 0o755)
+            done = subprocess.run(command, capture_output=True, timeout=_TOOL_SECONDS)
+            if done.returncode:
+                last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                # Less the time, which would make every try a change to the GPUNode.
+                raise Failure(f"nvidia-ctk failed: {last_line.split('msg=', 1)[-1][:300]}")
+            spec = msgspec.json.decode(done.stdout, type=Spec)
+        except (OSError, subprocess.TimeoutExpired, msgspec.DecodeError) as error:
+            raise Failure(f"cannot make its CDI spec: {error}") from None
+        if not (found := _access_in(spec, device)):
+            raise Failure(f"nvidia-ctk found no device file for it under {driver.device_root}")
+
+        def on_host(path: str) -> str:
+            inside = any(Path(path).is_relative_to(root) for root in roots)
+            return self._host.name_of(path) if inside else path
+
+        return Access(*(edits.relocated(on_host) for edits in found))
+
+
+def _access_in(spec: Spec, device: Device) -> Access | None:
+    """Goes by the device file, since a spec's indexes and UUIDs can be from an earlier boot."""
+    for entry in spec.devices:
+        files = [node.path for node in entry.container_edits.device_nodes]
+        cards = [file for file in files if _CARD_FILE.fullmatch(file)]
+        is_slice = any("nvidia-caps/" in file for file in files)
+        if cards == list(device.files[:1]) and not is_slice:
+            return Access(entry.container_edits.relocated(str), spec.container_edits.relocated(str))
+    return None

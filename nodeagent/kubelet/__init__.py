@@ -1,0 +1,1 @@
+"""What the agent says to the kubelet, and learns from it."""

@@ -1,0 +1,71 @@
+"""Keeps, for each card, what a container needs in order to use it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from gpuslice.errors import Failure
+from nodeagent.core.device import Device
+from nodeagent.core.edits import Access, access_by_files
+from nodeagent.core.settings import NodeSettings
+from nodeagent.host.files import Host
+from nodeagent.host.nvidia_cdi import NvidiaCdi
+
+# In rounds of readings. A package upgrade replaces the libraries under a driver that still runs.
+_RECHECK_ROUNDS = 15
+
+_Version = tuple[str, str, tuple[str, ...]]
+
+
+def _version(device: Device) -> _Version:
+    return device.id, device.driver_version, device.files
+
+
+class Accesses:
+    def __init__(self, host: Host, settings: NodeSettings, changed: Callable[[], None]) -> None:
+        self._host = host
+        self._settings = settings
+        self._nvidia = NvidiaCdi(host, settings)
+        self._changed = changed
+        self._wanted: dict[_Version, Device] = {}
+        self._found: dict[_Version, Access | str] = {}
+        self._work = asyncio.Event()
+
+    def want(self, devices: Sequence[Device]) -> None:
+        self._wanted = {_version(device): device for device in devices}
+        if self._wanted.keys() != self._found.keys():
+            self._work.set()
+
+    def of(self, device: Device) -> Access | str | None:
+        """A text is why it cannot be had; None is not known yet."""
+        return self._found.get(_version(device))
+
+    async def run(self, round_seconds: float) -> NoReturn:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._work.wait(), _RECHECK_ROUNDS * round_seconds)
+            self._work.clear()
+            found = await asyncio.to_thread(self._find_all, self._wanted)
+            if found != self._found:
+                self._found = found
+                self._changed()
+
+    def _find_all(self, wanted: dict[_Version, Device]) -> dict[_Version, Access | str]:
+        self._nvidia.forget_files()
+        return {version: self._find(device) for version, device in wanted.items()}
+
+    def _find(self, device: Device) -> Access | str:
+        if self._settings.simulated_gpus or device.vendor == "amd":
+            access = access_by_files(device, self._settings.device_root or "/")
+            for node in access.card.device_nodes:
+                if not self._host.path(node.host_path).exists():
+                    return f"there is no {node.host_path} (setting deviceRoot)"
+            return access
+        known = self.of(device)
+        if isinstance(known, Access) and self._nvidia.is_current(known, device):
+            return known
+        try:
+            return self._nvidia.access(device)
+        except Failure as cause:
+            return str(cause)

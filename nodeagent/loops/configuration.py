@@ -1,0 +1,83 @@
+"""The settings of this node, as its labels and the settings file change."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gpuslice.errors import Failure
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice.kube.watch import follow
+from gpuslice.model.pod import Metadata, Object
+from gpuslice.program import running
+from gpuslice.yamlfile import read_yaml
+from nodeagent.core.settings import NodeSettings, SettingsFile
+
+log = logging.getLogger(__name__)
+
+
+class _Labelled(Metadata):
+    labels: dict[str, str] = {}
+
+
+class _Node(Object):
+    metadata: _Labelled
+
+
+def read_settings(path: Path | None) -> SettingsFile:
+    try:
+        return SettingsFile(read_yaml(path, dict[str, Any]) if path else {})
+    except ValueError as error:
+        raise Failure(f"{path}: {error}") from None
+
+
+class Configuration:
+    def __init__(self, node: str, path: Path | None) -> None:
+        self._node = node
+        self._path = path
+        self._stamp = self._modified()
+        self._file = read_settings(path)
+        self._labels: dict[str, str] | None = None
+        self._news = asyncio.Event()
+
+    async def run(self, api: Api, round_seconds: float) -> NoReturn:
+        async with running(follow(api, paths.NODES, _Node, self, f"metadata.name={self._node}")):
+            while True:
+                await asyncio.sleep(round_seconds * 2)
+                if (stamp := self._modified()) != self._stamp:
+                    self._stamp = stamp
+                    self._read_again()
+
+    async def other_than(self, known: NodeSettings | None) -> NodeSettings:
+        while True:
+            self._news.clear()
+            if self._labels is not None:
+                settings = self._file.for_node(self._node, self._labels)
+                if settings != known:
+                    return settings
+            await self._news.wait()
+
+    def changed(self, node: _Node) -> None:
+        self._labels = node.metadata.labels
+        self._news.set()
+
+    def deleted(self, node: _Node) -> None:
+        pass
+
+    def listed(self, uids: set[str]) -> None:
+        if not uids:
+            log.warning("waiting for a Node named %s (option --node)", self._node)
+
+    def _modified(self) -> int | None:
+        try:
+            return self._path.stat().st_mtime_ns if self._path else None
+        except OSError:
+            return None
+
+    def _read_again(self) -> None:
+        try:
+            self._file = read_settings(self._path)
+        except Failure as error:
+            log.error("keeping the earlier settings: %s", error)
+        self._news.set()

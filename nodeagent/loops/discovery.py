@@ -1,0 +1,149 @@
+"""Gathers what is known of the cards into what the node offers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+import msgspec
+
+from gpuslice.errors import Failure
+from gpuslice.model.inventory import Inventory
+from gpuslice.model.units import MIB
+from gpuslice.program import forever, running
+from nodeagent.core.device import Device, Round
+from nodeagent.core.offer import is_hidden, offer
+from nodeagent.core.rivals import find_rival
+from nodeagent.core.roster import Incident, Roster
+from nodeagent.core.settings import NodeSettings
+from nodeagent.devices.amd import TOPOLOGY
+from nodeagent.devices.protocol import Order
+from nodeagent.devices.reader import Reader
+from nodeagent.host.files import Host, write_atomically
+from nodeagent.host.nvidia_root import find_driver
+from nodeagent.host.sysfs import ram_bytes
+from nodeagent.kubelet.podresources import advertised_by_others
+from nodeagent.loops.access import Accesses
+
+log = logging.getLogger(__name__)
+
+_LABELS = {"nvidia": "NVIDIA", "amd": "AMD", "simulated": "simulated"}
+
+
+class Discovery:
+    def __init__(self, host: Host, settings: NodeSettings, round_seconds: float) -> None:
+        self._host = host
+        self._settings = settings
+        self._round_seconds = round_seconds
+        self._sources = ["simulated"] if settings.simulated_gpus else ["nvidia", "amd"]
+        self._incident_file = host.path(settings.state_dir, "incidents.json")
+        self._roster = Roster(settings.fault_seconds, self._stored_incidents())
+        self._ram_mib = ram_bytes(host.path(settings.proc_dir)) // MIB
+        self._advertised: set[tuple[str, str]] | None = None
+        self.accesses = Accesses(host, settings, self._update)
+        self.devices: dict[str, Device] = {}
+        self.inventory = Inventory(cards=())
+        # Set once everything has been looked at, so that a restart publishes nothing half-known.
+        self.settled = asyncio.Event()
+        self.on_update: list[Callable[[], None]] = []
+
+    async def run(self) -> None:
+        readers = [
+            Reader(
+                Order(source, self._settings, str(self._host.root), self._round_seconds),
+                partial(self._why_absent, source),
+                partial(self._take, source),
+            )
+            for source in self._sources
+        ]
+        jobs = self.accesses.run(self._round_seconds), self._watch_rivals()
+        async with running(*jobs, *(reader.run() for reader in readers)):
+            await forever()
+
+    def _why_absent(self, source: str) -> str:
+        if source == "nvidia":
+            driver = find_driver(self._host, self._settings)
+            return driver if isinstance(driver, str) else ""
+        if source == "amd" and not self._host.path(self._settings.sys_dir, TOPOLOGY).exists():
+            return "the amdgpu module is not loaded"
+        return ""
+
+    def _take(self, source: str, seen: Round) -> None:
+        if not seen.cards and seen.problem == self._roster.problems.get(source):
+            return
+        self._roster.update(source, seen, time.time())
+        if seen.incidents:
+            try:
+                write_atomically(self._incident_file, msgspec.json.encode(self._roster.incidents))
+            except OSError as error:
+                log.warning("a restart will forget this fault: %s (setting stateDir)", error)
+        self._update()
+
+    def _stored_incidents(self) -> dict[str, Incident]:
+        try:
+            return msgspec.json.decode(self._incident_file.read_bytes(), type=dict[str, Incident])
+        except FileNotFoundError:
+            return {}
+        except (OSError, msgspec.DecodeError) as error:
+            log.warning("cannot read %s: %s", self._incident_file, error)
+            return {}
+
+    async def _watch_rivals(self) -> NoReturn:
+        folder = self._host.path(self._settings.pod_resources_dir)
+        complaint = ""
+        while True:
+            before = self._advertised
+            try:
+                self._advertised, complaint = await advertised_by_others(folder), ""
+            except Failure as error:
+                if not complaint:
+                    log.warning(
+                        "cannot look for other plugins: %s (setting podResourcesDir)", error
+                    )
+                self._advertised, complaint = before or set(), str(error)
+            if self._advertised != before:
+                self._update()
+            await asyncio.sleep(self._round_seconds * 2)
+
+    def _update(self) -> None:
+        everything = self._roster.devices(time.time())
+        shown = [device for device in everything if not is_hidden(device, self._settings)]
+        readable = [device for device in shown if device.id not in self._roster.unreadable]
+        self.accesses.want(readable)
+        if not self.settled.is_set() and not self._has_looked_at(readable):
+            return
+        self.devices = {device.id: self._with_access(device) for device in shown}
+        cards = offer(
+            [self.devices.get(d.id, d) for d in everything], self._settings, self._ram_mib
+        )
+        if readable:
+            problem = find_rival(self._advertised or (), everything, self.devices)
+        else:
+            problem = self._why_no_cards(hidden=len(everything) - len(shown))
+        self.inventory = Inventory(cards=cards, problem=problem)
+        self.settled.set()
+        for listener in self.on_update:
+            listener()
+
+    def _has_looked_at(self, readable: list[Device]) -> bool:
+        return (
+            len(self._roster.problems) == len(self._sources)
+            and not self._roster.awaiting
+            and self._advertised is not None
+            and all(self.accesses.of(device) is not None for device in readable)
+        )
+
+    def _with_access(self, device: Device) -> Device:
+        access = self.accesses.of(device) or "its CDI spec is being prepared"
+        if isinstance(access, str) and not device.problem:
+            return msgspec.structs.replace(device, problem=access)
+        return device
+
+    def _why_no_cards(self, hidden: int) -> str:
+        causes = [
+            f"{_LABELS[source]}: {self._roster.problems[source] or 'no usable card'}"
+            for source in self._sources
+        ]
+        return "waiting for a GPU. " + "; ".join(causes + [f"{hidden} hidden"] * bool(hidden))

@@ -1,0 +1,158 @@
+"""Gives each container its cards.
+
+The kubelet's Allocate names no pod, so it gets a ticket: a CDI name with no spec behind it yet.
+Just before the container starts, the kubelet has recorded who holds the ticket, and the spec is
+written.
+"""
+
+import contextlib
+import itertools
+import logging
+import secrets
+from collections.abc import Collection
+
+from gpuslice.errors import Failure
+from gpuslice.model import names
+from nodeagent.core.cdi import Edits
+from nodeagent.core.edits import (
+    NO_OTHER_CARDS,
+    Access,
+    common_environment,
+    missing_defaults,
+    setting,
+    share_variables,
+)
+from nodeagent.core.settings import NodeSettings
+from nodeagent.core.startcheck import Refusal, check_room, grants_of, has_started
+from nodeagent.core.tenant import Tenant
+from nodeagent.host.files import Host
+from nodeagent.host.specs import DRIVER_DEVICE, TICKET_KIND, Specs
+from nodeagent.kubelet.checkpoint import Holder, read_holders
+from nodeagent.loops.discovery import Discovery
+from nodeagent.loops.tenants import Tenants
+from nodeagent.metrics import Counters
+
+log = logging.getLogger(__name__)
+
+_POD_SECONDS = 5
+
+
+class Handover:
+    def __init__(
+        self,
+        host: Host,
+        settings: NodeSettings,
+        discovery: Discovery,
+        tenants: Tenants,
+        counters: Counters,
+    ) -> None:
+        self._settings = settings
+        self._discovery = discovery
+        self._tenants = tenants
+        self._counters = counters
+        self._plugin_folder = host.path(settings.device_plugin_dir)
+        self._specs = Specs(host.path(settings.cdi_dir))
+        self._written_for: dict[str, Access] | None = None
+        self._held_at_first: frozenset[str] | None = None
+
+    def slots(self) -> frozenset[str]:
+        """A bound pod always keeps its slots, since the kubelet would fail it for good."""
+        inventory = self._discovery.inventory
+        is_open = not inventory.problem and any(card.healthy for card in inventory.cards)
+        if is_open and self._held_at_first is not None:
+            return self._held_at_first.union(map(_slot, range(inventory.slots)))
+        holders = []
+        with contextlib.suppress(Failure):
+            holders = read_holders(self._plugin_folder)
+        holders = [each for each in holders if not self._tenants.is_gone(each.pod_uid)]
+        held = self._held_at_first = frozenset().union(*(each.slots for each in holders))
+        if is_open:
+            return self.slots()
+        arriving = self._tenants.by_uid.keys() - {each.pod_uid for each in holders}
+        needed = sum(
+            names.SLOT in container.resources.limits
+            for uid in arriving
+            for container in self._tenants.by_uid[uid].all_containers
+        )
+        free = (slot for slot in map(_slot, itertools.count()) if slot not in held)
+        return held.union(itertools.islice(free, needed))
+
+    def ticket(self) -> tuple[list[str], dict[str, str]]:
+        devices = self._discovery.devices.values()
+        given = [f"{TICKET_KIND}=t{secrets.token_hex(12)}"]
+        if all(device.vendor == "nvidia" for device in devices):
+            given.insert(0, DRIVER_DEVICE)
+        # The pod's env and envFrom override what is given here, unlike what CDI sets.
+        return given, common_environment(devices) if self._settings.default_environment else {}
+
+    async def prepare(self, slots: Collection[str]) -> None:
+        with self._counters.handover():
+            # An app container takes over the slot of an init container, so there can be several.
+            holders = [each for each in read_holders(self._plugin_folder) if each.slots & {*slots}]
+            if not holders:
+                raise Refusal("the kubelet has no record of who holds this slot")
+            for holder in holders:
+                if not (pod := await self._tenants.find(holder.pod_uid, _POD_SECONDS)):
+                    raise Refusal("the API server does not list this pod on this node")
+                self._write(holder, pod)
+
+    def tidy(self) -> None:
+        """Removes the specs of pods that are gone, and renews the rest after a driver change."""
+        if not self._tenants.complete or not self._discovery.settled.is_set():
+            return
+        try:
+            for uid in list(filter(self._tenants.is_gone, self._specs.pods)):
+                self._specs.remove(uid)
+            if (accesses := self._accesses()) != self._written_for:
+                self._written_for = accesses
+                self._renew()
+        except (OSError, Failure) as error:
+            log.warning("cannot tidy the CDI specs: %s", error)
+
+    def _renew(self) -> None:
+        for holder in read_holders(self._plugin_folder):
+            pod = self._tenants.by_uid.get(holder.pod_uid)
+            if pod and self._has_started(pod):
+                try:
+                    self._write(holder, pod)
+                except Refusal:
+                    # A kubelet that has just restarted starts containers without asking.
+                    self._specs.withdraw(holder.pod_uid, holder.ticket)
+
+    def _write(self, holder: Holder, pod: Tenant) -> None:
+        cards = self._discovery.inventory.cards
+        grants = grants_of(pod, holder.container, cards)
+        if not self._has_started(pod):
+            started = [each for each in self._tenants.by_uid.values() if self._has_started(each)]
+            check_room(pod, started, cards)
+        devices = [self._discovery.devices[grant.gpu] for grant in grants]
+        accesses = self._accesses()
+        driver, edits = Edits(), Edits()
+        for device in devices:
+            if device.id not in accesses:
+                raise Refusal(f"GPU {device.id} cannot be used: {device.problem}")
+            driver += accesses[device.id].driver
+            edits += accesses[device.id].card
+        defaults = common_environment(devices) if self._settings.default_environment else {}
+        variables = missing_defaults(defaults, pod.container(holder.container), holder.variables)
+        edits += setting(variables | share_variables(grants)) + NO_OTHER_CARDS
+        try:
+            if holder.has_driver:
+                self._specs.write_driver(driver + NO_OTHER_CARDS)
+            self._specs.write(
+                holder.pod_uid, holder.ticket, edits if holder.has_driver else driver + edits
+            )
+        except OSError as error:
+            raise Failure(f"cannot write the CDI spec: {error} (setting cdiDir)") from None
+
+    def _accesses(self) -> dict[str, Access]:
+        discovery = self._discovery
+        found = {name: discovery.accesses.of(device) for name, device in discovery.devices.items()}
+        return {name: each for name, each in found.items() if isinstance(each, Access)}
+
+    def _has_started(self, pod: Tenant) -> bool:
+        return pod.metadata.uid in self._specs.pods or has_started(pod, pod.container_ids)
+
+
+def _slot(number: int) -> str:
+    return f"slot-{number}"

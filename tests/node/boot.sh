@@ -1,0 +1,34 @@
+#!/bin/sh
+# Process 1 of a test node, in namespaces of its own. Arguments: its folder, then for each cgroup
+# hierarchy MOUNT_POINT:CONTROLLERS.
+set -eu
+folder=$1
+shift
+
+mount -t tmpfs tmpfs /run
+mount --bind "$folder/lib" /var/lib
+mount --bind "$folder/log" /var/log
+
+umount --recursive --lazy /sys/fs/cgroup
+mount -t tmpfs tmpfs /sys/fs/cgroup
+for hierarchy; do
+    mkdir -p "${hierarchy%%:*}"
+    case ${hierarchy#*:} in
+    "") mount -t cgroup2 cgroup2 "${hierarchy%%:*}" ;;
+    *) mount -t cgroup -o "${hierarchy#*:}" cgroup "${hierarchy%%:*}" ;;
+    esac
+done
+
+# The kubelet would change these on the real kernel unless it finds the values that it wants.
+mount --bind -o ro /proc/sys /proc/sys
+for wanted in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+    kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
+    file=$(mktemp -p /run)
+    echo "${wanted#*=}" >"$file"
+    [ ! -e "/proc/sys/${wanted%=*}" ] || mount --bind "$file" "/proc/sys/${wanted%=*}"
+done
+
+touch "$folder/booted"
+# A shell that waits also reaps orphans.
+sleep infinity &
+wait

@@ -1,0 +1,27 @@
+import contextlib
+import os
+
+import pytest
+
+from benchmarks.recount import recount
+from tests.node.programs import why_no_node
+from tests.node.realnode import real_node
+from tests.node.stage import Stage
+
+
+@pytest.fixture(scope="package")
+async def node(tmp_path_factory):
+    if reason := why_no_node():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    async with real_node(tmp_path_factory.mktemp("node")) as started:
+        yield started
+
+
+@pytest.fixture
+async def stage(node, tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+        opened = Stage(node, stack, tmp_path)
+        await opened.open()
+        stack.push_async_callback(opened.clear)
+        yield opened
+        assert (await recount(node.cluster.api)).overbooked() == []

@@ -1,0 +1,167 @@
+"""A real kubelet, containerd and runc in private namespaces, joined to the local cluster."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+from gpuslice.kube import paths
+from gpuslice.model.fleet import Fleet
+from gpuslice_cli.localcluster.cluster import local_cluster
+from gpuslice_cli.localcluster.processes import Process, flags, python_module
+from gpuslice_cli.localcluster.programs import find_programs
+from tests.node import image
+from tests.node.isolation import child_cgroups, private_network
+from tests.node.programs import search_path
+
+NODE = "real"
+_NAMESPACES = ("--pid", "--mount", "--cgroup", "--uts", "--ipc")
+
+_CONTAINERD = f"""
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+enable_cdi = true
+cdi_spec_dirs = ["/var/run/cdi"]
+restrict_oom_score_adj = true
+disable_apparmor = true
+disable_hugetlb_controller = true
+sandbox_image = "{image.NAME}"
+[plugins."io.containerd.grpc.v1.cri".containerd]
+snapshotter = "overlayfs"
+[plugins."io.containerd.grpc.v1.cri".cni]
+conf_dir = "/var/lib/cni-config"
+[plugins."io.containerd.internal.v1.opt"]
+path = "/run/opt"
+"""
+_KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    "address": "127.0.0.1",
+    "cgroupDriver": "cgroupfs",
+    "failSwapOn": False,
+    "oomScoreAdj": 0,
+    "makeIPTablesUtilChains": False,
+    "localStorageCapacityIsolation": False,
+    "imageGCHighThresholdPercent": 100,
+    "evictionHard": {"memory.available": "1Mi"},
+    "resolvConf": "",
+    "volumePluginDir": "/var/lib/volume-plugins",
+    "maxPods": 250,
+    "nodeStatusUpdateFrequency": "1s",
+    "crashLoopBackOff": {"maxContainerRestartPeriod": "1s"},
+    "featureGates": {"KubeletCrashLoopBackOffMax": True},
+}
+
+
+class _Inside(Process):
+    """unshare and nsenter fork; the process that matters is their child."""
+
+    @property
+    def inner_pid(self):
+        children = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split()
+        return int(children[0]) if children else None
+
+    def kill(self):
+        if self._child and self.status is None and (pid := self.inner_pid):
+            os.kill(pid, signal.SIGKILL)
+            self._child.wait()
+        super().kill()
+
+
+class RealNode:
+    def __init__(self, cluster, folder, cgroups, path):
+        self.cluster, self.folder, self._cgroups, self.path = cluster, folder, cgroups, path
+        self.processes = {}
+        self.settings_file = folder / "agent.yaml"
+        self.agent_url = f"http://127.0.0.1:{cluster.ports.take()}"
+        for name in ("lib/cni-config", "log"):
+            (folder / name).mkdir(parents=True)
+        # Pods use the node's network, but the node is Ready only with some such file.
+        network = {"cniVersion": "0.3.1", "name": "none", "plugins": [{"type": "loopback"}]}
+        (folder / "lib/cni-config/none.conflist").write_text(json.dumps(network))
+        (folder / "containerd.toml").write_text(_CONTAINERD)
+        (folder / "kubelet.json").write_text(json.dumps(_KUBELET))
+        (folder / "image.tar").write_bytes(image.build(Path(shutil.which("busybox", path=path))))
+
+    def file(self, name):
+        """One of the node's own files, from outside."""
+        return Path(f"/proc/{self.processes['init'].inner_pid}/root{name}")
+
+    async def boot(self):
+        booted = self.folder / "booted"
+        booted.unlink(missing_ok=True)
+        hierarchies = [f"{each.mount_point}:{each.controllers}" for each in self._cgroups]
+        unshare = ["unshare", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
+        script = ["sh", Path(__file__).with_name("boot.sh"), self.folder, *hierarchies]
+        await self._start("init", [*unshare, *script]).until(lambda: _true(booted.exists()))
+        containerd = self.spawn("containerd", "containerd", "-c", self.folder / "containerd.toml")
+        await containerd.until(lambda: _true(self.file("/run/containerd/containerd.sock").exists()))
+        archive = self.folder / "image.tar"
+        loading = self.spawn("import", "ctr", "-n", "k8s.io", "images", "import", archive)
+        assert await loading.wait() == 0, loading.last_words()
+        await self.start_kubelet()
+
+    async def start_kubelet(self):
+        options = {
+            "config": self.folder / "kubelet.json",
+            "kubeconfig": self.cluster.kubeconfig,
+            "hostname-override": NODE,
+        }
+        await self.spawn("kubelet", "kubelet", *flags(options)).until(self._is_ready)
+
+    async def start_agent(self, *arguments):
+        options = {
+            "node": NODE,
+            "config": self.settings_file,
+            "kubeconfig": await self.cluster.kubeconfig_of("gpuslice-agent"),
+            "metrics-listen": self.agent_url.removeprefix("http://"),
+        }
+        return self.spawn("agent", *python_module("nodeagent", *flags(options), *arguments))
+
+    def spawn(self, name, *command):
+        init = self.processes["init"].inner_pid
+        return self._start(name, ["nsenter", f"--target={init}", *_NAMESPACES, *command])
+
+    def stop(self, name):
+        if name in self.processes:
+            self.processes.pop(name).kill()
+
+    def power_off(self):
+        for name in reversed(list(self.processes)):
+            self.stop(name)
+
+    def _start(self, name, command):
+        self.stop(name)
+        joins = "".join(f"echo $$ >'{each.folder}/cgroup.procs'; " for each in self._cgroups)
+        wrapped = ["sh", "-ec", f'{joins}exec "$@"', "sh", *command]
+        process = _Inside(name, wrapped, self.folder / f"{name}.log", {"PATH": self.path})
+        self.processes[name] = process
+        process.start()
+        return process
+
+    async def _is_ready(self):
+        node = await self.cluster.api.find(paths.named(paths.NODES, NODE), dict) or {}
+        conditions = node.get("status", {}).get("conditions", [])
+        return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
+
+
+async def _true(value):
+    await asyncio.sleep(0)
+    return value
+
+
+@contextlib.asynccontextmanager
+async def real_node(folder):
+    path = await search_path()
+    await find_programs(None, print)
+    with private_network(), child_cgroups() as cgroups:
+        async with local_cluster(Fleet([]), folder) as cluster:
+            node = RealNode(cluster, folder / "node", cgroups, path)
+            try:
+                await node.boot()
+                yield node
+            finally:
+                node.power_off()

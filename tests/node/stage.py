@@ -1,0 +1,146 @@
+"""One test's cards, agent and pods on the real node."""
+
+import contextlib
+import json
+import re
+
+from gpuslice.kube import paths
+from tests.builders import container
+from tests.cluster.scene import Scene, scrape
+from tests.node import image
+from tests.node.realnode import NODE
+from tests.standins.host import StandInHost
+from tests.waiting import eventually
+
+# What a container can see, on one line.
+REPORT = "echo REPORT $(env) $(ls /dev/nvidia[0-9]* /dev/dri/* /dev/kfd /usr/lib/libcuda* 2>&-)"
+STAY = "trap exit TERM; sleep inf & wait"
+ON_THE_NODE = {"hostNetwork": True, "terminationGracePeriodSeconds": 1}
+
+
+def tenant(name="app", limits=None, then=STAY, **fields):
+    command = ["sh", "-c", f"{REPORT}; {then}"]
+    return container(name, limits, **{"image": image.NAME, "command": command, **fields})
+
+
+class Report:
+    def __init__(self, line):
+        words = line.split()
+        self.env = dict(word.split("=", 1) for word in words if "=" in word)
+        self.devices = {word for word in words if word.startswith("/dev/")}
+        self.libraries = {word for word in words if word.startswith("/usr/lib/")}
+
+
+class Stage(Scene):
+    def __init__(self, node, stack, folder):
+        super().__init__(node.cluster, stack)
+        self.node = node
+        self.host = StandInHost(folder, prefix=str(folder))
+
+    def write_settings(self, **settings):
+        root = str(self.host.root)
+        defaults = {
+            "nvidiaDriverRoot": root,
+            "deviceRoot": root,
+            "sysDir": f"{root}/sys",
+            "rocmDir": f"{root}/opt/rocm",
+            "stateDir": f"{root}/state",
+            "vendorCdiDirs": [f"{root}/etc/cdi"],
+        }
+        temporary = self.node.settings_file.with_suffix(".new")
+        temporary.write_text(json.dumps(defaults | settings))
+        temporary.replace(self.node.settings_file)
+
+    async def start_agent(self, cards, **settings):
+        self.write_settings(**settings)
+        await self.restart_agent()
+        await self.offers(cards)
+        await self.has_slots(cards * settings.get("containersPerCard", 32))
+
+    async def restart_agent(self):
+        await self.node.start_agent("--read-seconds=0.2")
+
+    async def clear(self):
+        await self.api.call("DELETE", self.pods, {"gracePeriodSeconds": 1})
+
+        async def none_is_left():
+            return not await self.all()
+
+        await eventually(none_is_left, 120)
+        self.node.stop("agent")
+        await self.api.call("DELETE", paths.GPU_NODES)
+        await self.has_slots(0)
+
+    async def inventory(self):
+        found = await self.api.find(paths.named(paths.GPU_NODES, NODE), dict)
+        return found["spec"] if found else {"cards": [], "problem": ""}
+
+    async def offers(self, count):
+        async def offered():
+            spec = await self.inventory()
+            healthy = [card for card in spec["cards"] if card["healthy"]]
+            return len(healthy) == count and (spec["cards"] or spec["problem"]) and spec
+
+        return await eventually(offered)
+
+    async def has_slots(self, count):
+        async def advertised():
+            node = await self.api.get(paths.named(paths.NODES, NODE), dict)
+            return int(node["status"]["allocatable"].get("gpuslice.io/share", 0)) == count
+
+        await eventually(advertised)
+
+    async def create(self, name, *args, limits=None, spec=None, **kwargs):
+        spec = {"containers": [tenant(limits=limits)], **ON_THE_NODE, **(spec or {})}
+        return await super().create(name, *args, spec=spec, **kwargs)
+
+    def output(self, name, container="app"):
+        """The lines of all of a container's runs whose logs the kubelet still has."""
+        runs = (self.node.folder / "log/pods").glob(f"{self.namespace}_{name}_*/{container}/*.log")
+        text = ""
+        for run in sorted(runs, key=lambda file: int(file.stem)):
+            with contextlib.suppress(FileNotFoundError):
+                text += run.read_text()
+        return re.findall(r"^\S+ std\w+ F (.*)\n", text, re.MULTILINE)
+
+    async def report(self, name, container="app", run=0):
+        """What the container saw in that run or a later one."""
+
+        def reported():
+            pod_logs = self.node.folder / "log/pods"
+            for file in pod_logs.glob(f"{self.namespace}_{name}_*/{container}/*.log"):
+                with contextlib.suppress(FileNotFoundError):
+                    if int(file.stem) >= run and (
+                        seen := re.search("REPORT.*\n", file.read_text())
+                    ):
+                        return Report(seen[0])
+            return None
+
+        return await eventually(reported, 180)
+
+    async def admitted(self):
+        async def all_have_a_status():
+            return all("containerStatuses" in pod["status"] for pod in await self.all())
+
+        await eventually(all_have_a_status)
+
+    async def waits_because(self, name, cause):
+        async def said():
+            statuses = (await self.get(name))["status"].get("containerStatuses", [{}])
+            return cause in statuses[0].get("state", {}).get("waiting", {}).get("message", "")
+
+        await eventually(said)
+
+    async def node_event(self, reason, containing):
+        async def recorded():
+            query = {"fieldSelector": f"involvedObject.name={NODE},reason={reason}"}
+            events = await self.api.get(paths.namespaced("default", "events"), dict, query)
+            return any(containing in event["message"] for event in events["items"])
+
+        await eventually(recorded)
+
+    async def agent_metric(self, name, **labels):
+        return await scrape(f"{self.node.agent_url}/metrics", f"gpuslice_{name}", **labels)
+
+    def specs(self):
+        return sorted(self.node.file("/run/cdi").glob("gpuslice_*"))

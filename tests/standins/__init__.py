@@ -1,0 +1,1 @@
+"""Stand-ins for GPUs, placed beneath the vendors' own libraries."""

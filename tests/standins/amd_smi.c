@@ -1,0 +1,32 @@
+/* libamd_smi.so for one card, whose NAME, VRAM and RENDER minor are given to the compiler. */
+#include <signal.h>
+#include <stdint.h>
+#include <string.h>
+#include <unistd.h>
+
+static int the_card;
+
+int amdsmi_init(uint64_t flags) {
+    if (!strcmp(NAME, "crash")) raise(SIGSEGV);
+    if (!strcmp(NAME, "hang")) sleep(60);
+    return strcmp(NAME, "no driver") ? 0 : 34;
+}
+
+int amdsmi_get_socket_handles(uint32_t *count, void **handles) {
+    if (handles) *handles = &the_card;
+    *count = 1;
+    return 0;
+}
+
+int amdsmi_get_processor_handles(void *socket, uint32_t *count, void **handles) {
+    return amdsmi_get_socket_handles(count, handles);
+}
+
+/* The next two fill the first field of a larger structure. */
+int amdsmi_get_gpu_enumeration_info(void *card, uint32_t *render) { *render = RENDER; return 0; }
+int amdsmi_get_gpu_asic_info(void *card, char *name) { strcpy(name, NAME); return 0; }
+
+int amdsmi_get_gpu_memory_total(void *card, int pool, uint64_t *size) {
+    *size = VRAM;
+    return VRAM ? 0 : 2;
+}

@@ -1,0 +1,162 @@
+"""A folder laid out like the root of a machine with GPUs."""
+
+import json
+import os
+import re
+import shutil
+import stat
+
+from tests.standins.compiler import HERE, PACKAGES, compile_c, library
+from tests.standins.machine import MIB, Machine
+
+GIB = 1 << 30
+CONTAINER_LIBRARIES = "/usr/lib"
+
+# What real cards report: KFD's properties, then files of the PCI device.
+STRIX_HALO = (
+    {"device_id": 5510, "gfx_target_version": 110501, "simd_count": 80, "simd_per_cu": 2},
+    {"mem_info_vram_total": 512 * MIB, "mem_info_gtt_total": 103079215104},
+)
+MI300X = (
+    {"device_id": 29857, "gfx_target_version": 90402, "simd_count": 1216, "simd_per_cu": 4},
+    {"mem_info_vram_total": 206141652992, "mem_info_vram_used": 297611264},
+)
+MI300A = (
+    {"device_id": 29856, "gfx_target_version": 90402, "simd_count": 912, "simd_per_cu": 4},
+    {},
+)
+RX_7900_XTX = (
+    {"device_id": 29772, "gfx_target_version": 110000, "simd_count": 192, "simd_per_cu": 2},
+    {"mem_info_vram_total": 25753026560, "mem_info_gtt_total": 64 * GIB},
+)
+
+
+class StandInHost:
+    """`prefix` is what the host calls the folder: nothing, if it is the agent's --host-root."""
+
+    def __init__(self, root, prefix="", ram_kib=512 << 20):
+        self.root, self.prefix = root, prefix
+        self._kfd_nodes = self._render_nodes = 0
+        self.write("proc/meminfo", f"MemTotal:       {ram_kib} kB\nMemFree:  1024 kB")
+
+    def write(self, name, content):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A reader never sees a file of the kernel's half written.
+        temporary = self.root / "writing"
+        temporary.write_text(f"{content}\n")
+        temporary.replace(path)
+        return path
+
+    def device_file(self, name):
+        """As root a device that only root may open, and that is no more than /dev/zero."""
+        path = self.write(f"dev/{name}", "")
+        if os.geteuid() == 0:
+            path.unlink()
+            os.mknod(path, stat.S_IFCHR | 0o600, os.makedev(1, 5))
+
+    def pci_device(self, bus, numa_node=-1, port=None):
+        address = f"0000:{bus:02x}:00.0"
+        folder = f"devices/pci0000:00/0000:00:{port or bus % 32:02x}.0/{address}"
+        self.write(f"sys/{folder}/numa_node", numa_node)
+        link = self.root / "sys/bus/pci/devices" / address
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(f"../../../{folder}")
+        return f"sys/{folder}"
+
+    def install_nvidia(self, folder="usr/lib64", version="580.82.07"):
+        self.libraries = self.root / folder
+        self.libraries.mkdir(parents=True, exist_ok=True)
+        self.nvidia = Machine.beside(self.libraries)
+        self.nvidia.version = version.encode()
+        for old in self.libraries.glob("lib*"):
+            old.unlink()
+        for name, source in (("libcuda", "nvml.c"), ("libnvidia-ml", "nvml.c")):
+            shutil.copy(library(source, f"{name}.so.1"), self.libraries / f"{name}.so.{version}")
+            (self.libraries / f"{name}.so.1").symlink_to(f"{name}.so.{version}")
+        self.device_file("nvidiactl")
+        return self.nvidia
+
+    def add_nvidia(self, *arguments, count=1, **fields):
+        cards = [self.nvidia.add(*arguments, **fields) for _ in range(count)]
+        for card in cards:
+            self.device_file(f"nvidia{card.minor}")
+        self.write_nvidia_spec()
+        return cards
+
+    def write_nvidia_spec(self):
+        """In the shape that nvidia-ctk gives it."""
+        cards = self.nvidia.cards[: self.nvidia.count]
+
+        def nodes(*names):
+            paths = (f"/dev/{name}" for name in names)
+            return {"deviceNodes": [{"path": p, "hostPath": self.prefix + p} for p in paths]}
+
+        def mount(file):
+            name = re.sub(r"\.so\..*", ".so.1", file.name)
+            return {
+                "hostPath": f"{self.prefix}/{file.relative_to(self.root)}",
+                "containerPath": f"{CONTAINER_LIBRARIES}/{name}",
+                "options": ["rbind", "rprivate"],
+            }
+
+        devices = {"all": nodes(*(f"nvidia{card.minor}" for card in cards))}
+        for index, card in enumerate(cards):
+            devices[str(index)] = devices[card.id] = nodes(f"nvidia{card.minor}")
+        files = [file for file in sorted(self.libraries.iterdir()) if not file.is_symlink()]
+        spec = {
+            "cdiVersion": "0.5.0",
+            "kind": "nvidia.com/gpu",
+            "devices": [{"name": name, "containerEdits": edits} for name, edits in devices.items()],
+            "containerEdits": nodes("nvidiactl")
+            | {"env": ["NVIDIA_VISIBLE_DEVICES=void"], "mounts": list(map(mount, files))},
+        }
+        return self.write("etc/cdi/nvidia.json", json.dumps(spec))
+
+    def add_amd(self, model, bus=0xC4, partitions=1, bank=None, hive_id=0, **files):
+        """Returns the folder of its PCI device."""
+        properties, files = model[0], model[1] | files
+        if not self._kfd_nodes:
+            self._kfd_node({"cpu_cores_count": 32, "simd_count": 0, "simd_per_cu": 0}, 0)
+            self.device_file("kfd")
+        pci = self.pci_device(bus)
+        for name, content in files.items():
+            self.write(f"{pci}/{name}", content)
+        for partition in range(partitions):
+            minor, self._render_nodes = 128 + self._render_nodes, self._render_nodes + 1
+            self.device_file(f"dri/renderD{minor}")
+            own = {
+                "simd_count": properties["simd_count"] // partitions,
+                "location_id": bus << 8 | partition,
+                "domain": 0,
+                "drm_render_minor": minor,
+                "hive_id": hive_id,
+                "num_xcc": 8 // partitions if properties["gfx_target_version"] == 90402 else 1,
+            }
+            size = files.get("mem_info_vram_total", 0) // partitions if bank is None else bank
+            self._kfd_node(properties | own, size)
+        return pci
+
+    def unload_amdgpu(self):
+        (self.root / "sys/class/kfd").rename(self.root / "unloaded")
+        shutil.rmtree(self.root / "unloaded")
+        self._kfd_nodes = self._render_nodes = 0
+
+    def install_amdsmi(self, name, vram=0, render=128, complete=True):
+        """The real Python package binds every symbol at import; the rest answer "unsupported"."""
+        source = (HERE / "amd_smi.c").read_text()
+        wrapper = (PACKAGES / "amdsmi/amdsmi_wrapper.py").read_text()
+        symbols = set(re.findall(r"_libraries\['libamd_smi.so'\]\.(\w+)", wrapper))
+        rest = sorted(each for each in symbols if f" {each}(" not in source) if complete else []
+        stubs = self.write("stubs.c", "".join(f"int {each}(void) {{ return 2; }}" for each in rest))
+        (folder := self.root / "opt/rocm/lib").mkdir(parents=True)
+        values = f'-DNAME="{name}"', f"-DVRAM={vram}ull", f"-DRENDER={render}"
+        compile_c(folder / "libamd_smi.so", "-shared", "-fPIC", *values, HERE / "amd_smi.c", stubs)
+
+    def _kfd_node(self, properties, bank):
+        folder = f"sys/class/kfd/kfd/topology/nodes/{self._kfd_nodes}"
+        self.write(f"{folder}/gpu_id", 4000 + self._kfd_nodes if properties["simd_count"] else 0)
+        self.write(f"{folder}/mem_banks/0/properties", f"heap_type 1\nsize_in_bytes {bank}")
+        self.write(f"{folder}/properties", "\n".join(f"{k} {v}" for k, v in properties.items()))
+        self._kfd_nodes += 1

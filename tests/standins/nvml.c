@@ -1,0 +1,156 @@
+/* libnvidia-ml.so.1. NVIDIA's header checks every signature and gives the versioned names. */
+#include "machine.h"
+
+#include <nvml.h>
+#include <signal.h>
+
+static int64_t next_xid;
+static int listening[MAX_CARDS];
+
+static nvmlReturn_t trouble(volatile struct card *card) {
+    while (card->hangs) usleep(10000);
+    if (card->crashes) raise(SIGSEGV);
+    return machine->error ? machine->error : card->error;
+}
+
+#define CARD                                   \
+    struct card *card = (struct card *)device; \
+    nvmlReturn_t error = trouble(card);        \
+    if (error) return error
+
+#define ANSWER(to, value) \
+    do { *(to) = (value); return NVML_SUCCESS; } while (0)
+
+static nvmlReturn_t text(char *to, unsigned size, const char *from) {
+    return (unsigned)snprintf(to, size, "%s", from) < size ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
+static nvmlReturn_t describe_bus(nvmlPciInfo_t *pci, unsigned bus) {
+    *pci = (nvmlPciInfo_t){.bus = bus};
+    snprintf(pci->busId, sizeof pci->busId, "00000000:%02X:00.0", bus);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlInitWithFlags(unsigned flags) { open_machine(); return machine->error; }
+nvmlReturn_t nvmlInit(void) { return nvmlInitWithFlags(0); }
+nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
+const char *nvmlErrorString(nvmlReturn_t error) { return "an error of the stand-in"; }
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char *to, unsigned size) { return text(to, size, machine->version); }
+nvmlReturn_t nvmlDeviceGetCount(unsigned *count) { *count = machine->count; return machine->error; }
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device) {
+    if (index >= machine->count) return NVML_ERROR_INVALID_ARGUMENT;
+    *device = (nvmlDevice_t)&machine->cards[index];
+    return trouble(&machine->cards[index]);
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
+    for (int index = 0; index < machine->count; index++)
+        if (!strcmp(uuid, machine->cards[index].uuid)) return nvmlDeviceGetHandleByIndex(index, device);
+    return NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *to) { CARD; ANSWER(to, card - machine->cards); }
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *to, unsigned size) { CARD; return text(to, size, card->uuid); }
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *to, unsigned size) { CARD; return text(to, size, card->name); }
+nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned *to) { CARD; ANSWER(to, card->minor); }
+nvmlReturn_t nvmlDeviceGetPciInfo(nvmlDevice_t device, nvmlPciInfo_t *to) { CARD; return describe_bus(to, card->bus); }
+nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *to) { CARD; ANSWER(to, 0); }
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, unsigned *to) { CARD; ANSWER(to, card->milliwatts); }
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, unsigned *to) {
+    CARD;
+    ANSWER(to, card->celsius);
+}
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *to) {
+    CARD;
+    ANSWER(to, (nvmlUtilization_t){.gpu = card->load});
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *to) {
+    CARD;
+    if (to->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    if (card->unified) return NVML_ERROR_NOT_SUPPORTED;
+    to->total = card->total;
+    to->reserved = card->reserved;
+    to->used = card->used;
+    ANSWER(&to->free, to->total - to->reserved - to->used);
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *to) {
+    CARD;
+    if (card->unified) return NVML_ERROR_NOT_SUPPORTED;
+    to->total = card->total;
+    to->used = card->reserved + card->used;
+    ANSWER(&to->free, to->total - to->used);
+}
+
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
+    CARD;
+    if (!card->mig) return NVML_ERROR_NOT_SUPPORTED;
+    *pending = 1;
+    ANSWER(current, 1);
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type,
+                                         nvmlEccCounterType_t counter, unsigned long long *to) {
+    CARD;
+    /* Corrected and lifetime counts are never zero here, since they must not matter. */
+    ANSWER(to, type == NVML_MEMORY_ERROR_TYPE_UNCORRECTED && counter == NVML_VOLATILE_ECC ? card->ecc_errors : 7);
+}
+
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {
+    CARD;
+    for (int each = 0; each < count; each++) {
+        int known = values[each].fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
+        values[each].nvmlReturn = known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        values[each].value.uiVal = card->recovery_action;
+    }
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned link, nvmlEnableState_t *to) {
+    CARD;
+    if (link >= MAX_LINKS) return NVML_ERROR_INVALID_ARGUMENT;
+    if (!card->links[link]) return NVML_ERROR_NOT_SUPPORTED;
+    ANSWER(to, NVML_FEATURE_ENABLED);
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t device, unsigned link, nvmlIntNvLinkDeviceType_t *to) {
+    CARD;
+    ANSWER(to, card->links[link] < 0 ? NVML_NVLINK_DEVICE_TYPE_SWITCH : NVML_NVLINK_DEVICE_TYPE_GPU);
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo(nvmlDevice_t device, unsigned link, nvmlPciInfo_t *to) {
+    CARD;
+    return card->links[link] < 0 ? NVML_ERROR_NOT_SUPPORTED : describe_bus(to, card->links[link]);
+}
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *to) {
+    next_xid = machine->xid_count;
+    ANSWER(to, (nvmlEventSet_t)listening);
+}
+
+nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t device, unsigned long long *to) {
+    CARD;
+    ANSWER(to, nvmlEventTypeXidCriticalError);
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set) {
+    CARD;
+    if (types != nvmlEventTypeXidCriticalError) return NVML_ERROR_NOT_SUPPORTED;
+    ANSWER(&listening[card - machine->cards], 1);
+}
+
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *to, unsigned milliseconds) {
+    while (next_xid < machine->xid_count) {
+        int at = next_xid++ % MAX_XIDS, card = machine->xids[at].card;
+        if (!listening[card]) continue;
+        to->device = (nvmlDevice_t)&machine->cards[card];
+        to->eventType = nvmlEventTypeXidCriticalError;
+        ANSWER(&to->eventData, machine->xids[at].xid);
+    }
+    return NVML_ERROR_TIMEOUT;
+}
