@@ -56,4 +56,4 @@ webhooks:
           'gpuslice.io/moved-limits' in oldObject.metadata.?annotations.orValue({}) &&
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
             container.?resources.?limits.orValue({}).exists(key,
-              key in ['nvidia.com/gpu', 'amd.com/gpu']))
+              key.matches('^(nvidia|amd)[.]com/gpu(mem|mem-percentage|cores)?$')))

@@ -13,6 +13,7 @@ from gpuslice.model.spellings import MovedLimits, moved_limits
 Patch = list[dict[str, Any]]
 
 _DEFAULT_SCHEDULERS = ("", "default-scheduler")
+_MOVED = names.COUNT_LIMITS + names.SHARE_LIMITS
 
 
 class Admitted(NamedTuple):
@@ -37,8 +38,8 @@ def admit(pod: Pod, *, manage_whole_gpus: bool, scheduler: str) -> Admitted:
                 f"it and write nodeSelector: {{kubernetes.io/hostname: {pod.spec.node_name}}}"
             )
         warnings += _cautions(pod, request, scheduler)
-        patch += _give_slots(pod, request) + _remove_counts(pod)
-        if moved := _counts(pod, moved_limits(pod)):
+        patch += _give_slots(pod, request) + _remove_limits(pod)
+        if moved := _hami_limits(pod, moved_limits(pod)):
             annotations[names.MOVED_LIMITS] = msgspec.json.encode(moved).decode()
         if pod.spec.scheduler_name in _DEFAULT_SCHEDULERS and pod.spec.scheduler_name != scheduler:
             patch.append(_add("/spec/schedulerName", scheduler))
@@ -49,8 +50,8 @@ def admit(pod: Pod, *, manage_whole_gpus: bool, scheduler: str) -> Admitted:
 
 def readmit(pod: Pod, before: Pod) -> Admitted:
     """For a manifest applied again, which brings back what admission took out of the pod."""
-    same = _counts(pod, moved_limits(before)) == moved_limits(before)
-    return Admitted(_remove_counts(pod) if same else [], [])
+    same = _hami_limits(pod, moved_limits(before)) == moved_limits(before)
+    return Admitted(_remove_limits(pod) if same else [], [])
 
 
 def _cautions(pod: Pod, request: Request, scheduler: str) -> list[str]:
@@ -82,24 +83,28 @@ def _give_slots(pod: Pod, request: Request) -> Patch:
     return patch
 
 
-def _counts(pod: Pod, moved: MovedLimits) -> MovedLimits:
-    """The vendors' count limits, whether still in the pod or moved already."""
-    counts = {}
+def _hami_limits(pod: Pod, moved: MovedLimits) -> MovedLimits:
+    """Whether still in the pod or moved already."""
+    limits = {}
     for container in pod.all_containers:
         written = container.resources.requests | container.resources.limits
-        stated = {key: str(written[key]) for key in names.COUNT_LIMITS if key in written}
+        stated = {key: str(written[key]) for key in _MOVED if key in written}
         if both := moved.get(container.name, {}) | stated:
-            counts[container.name] = both
-    return counts
+            limits[container.name] = both
+    return limits
 
 
-def _remove_counts(pod: Pod) -> Patch:
-    """A kubelet that once had the vendor's plugin lists the resource as 0, and fails the pod."""
+def _remove_limits(pod: Pod) -> Patch:
+    """A kubelet that once had the vendor's plugin lists the resource as 0, and fails the pod.
+
+    And when a node appears, kube-scheduler does not retry a pod with a resource that it lacks,
+    even one that it was told to ignore.
+    """
     return [
         {"op": "remove", "path": f"{path}/resources/{field}/{key.replace('/', '~1')}"}
         for path, container in _containers(pod)
         for field, amounts in msgspec.structs.asdict(container.resources).items()
-        for key in names.COUNT_LIMITS
+        for key in _MOVED
         if key in amounts
     ]
 

@@ -1,7 +1,6 @@
 """kube-scheduler's extender protocol."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from typing import Annotated
@@ -15,6 +14,7 @@ from extender.metrics import Metrics
 from extender.web.calls import BadCall, route
 from gpuslice.kube.client import ApiError
 from gpuslice.model import pod as k8s
+from gpuslice.program import wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +87,5 @@ class Verbs:
 
     async def _is_ready(self) -> bool:
         if not self._ready.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._ready.wait(), _PATIENCE_SECONDS)
+            await wait_at_most(_PATIENCE_SECONDS, self._ready)
         return self._ready.is_set()

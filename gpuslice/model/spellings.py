@@ -64,7 +64,7 @@ def unclear(key: str, text: str, why: object, meaning: str) -> RequestError:
 
 
 def moved_limits(pod: Pod) -> MovedLimits:
-    """The count limits that admission took out of the pod's containers."""
+    """HAMi's limits that admission took out of the pod's containers."""
     text = pod.metadata.annotations.get(names.MOVED_LIMITS, "{}")
     try:
         return msgspec.json.decode(text, type=MovedLimits)

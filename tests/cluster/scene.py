@@ -72,7 +72,7 @@ class Scene:
         running = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         self.publisher = await running.enter_async_context(in_a_task_of_its_own(nodes))
         self.stop_nodes = running.aclose
-        for name in cards_by_node:
+        for name in (name for name, cards in cards_by_node.items() if cards["count"]):
             await eventually(lambda name=name: self.metric("gpu_memory_capacity_bytes", node=name))
 
     async def remove_node(self, name):

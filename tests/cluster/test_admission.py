@@ -31,8 +31,18 @@ async def test_each_gpu_container_gets_a_slot_and_the_pod_our_scheduler(scene):
     assert [each["resources"].get("limits") for each in pod["spec"]["containers"]] == [
         {"cpu": "1", "gpuslice.io/share": "1"},
         None,
-        {"nvidia.com/gpumem": "4k", "gpuslice.io/share": "1"},
+        {"gpuslice.io/share": "1"},
     ]
+    moved = json.loads(pod["metadata"]["annotations"][names.MOVED_LIMITS])
+    assert moved == {"hami": {"nvidia.com/gpu": "2", "nvidia.com/gpumem": "4k"}}
+
+
+async def test_a_waiting_hami_pod_is_placed_when_a_node_arrives(scene):
+    await scene.add_nodes(cpu=gpus(0))
+    await scene.create("p", limits={"nvidia.com/gpu": 1, "nvidia.com/gpumem": 4000})
+    await scene.refusal("p", "Insufficient gpuslice.io/share")
+    await scene.add_nodes(a=gpus())
+    await scene.bound("p")
 
 
 @pytest.mark.parametrize(
