@@ -80,6 +80,13 @@ async def forever() -> None:
     await asyncio.Event().wait()
 
 
+async def wait_at_most(seconds: float, event: asyncio.Event) -> None:
+    # Not wait_for, which in Python 3.11 can swallow a cancellation.
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
 async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[object]], at_once: int) -> None:
     remaining = iter(items)
 

@@ -6,7 +6,7 @@ from gpuslice.model.inventory import Card
 from gpuslice.model.request import model_words
 from gpuslice.model.units import MIB, parse_memory
 from nodeagent.core.device import Device
-from nodeagent.core.settings import NodeSettings, PerCard, is_zero
+from nodeagent.core.settings import NodeSettings, PerCard, is_zero, listed
 
 _HOST_RESERVE_MIB = 8192
 
@@ -24,7 +24,7 @@ def is_named(device: Device, name: str) -> bool:
 
 
 def is_hidden(device: Device, settings: NodeSettings) -> bool:
-    return any(is_named(device, name) for name in settings.hide)
+    return any(is_named(device, name) for name in listed(settings.hide))
 
 
 def offer(devices: Sequence[Device], settings: NodeSettings, ram_mib: int) -> tuple[Card, ...]:

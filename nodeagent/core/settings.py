@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+from msgspec.structs import astuple
 
 from gpuslice.model.fleet import CardGroup, simulated_cards
 from gpuslice.model.inventory import DEFAULT_MAX_CONTAINERS
@@ -11,13 +12,13 @@ from gpuslice.model.units import parse_memory
 
 T = TypeVar("T")
 
-HostPath = Annotated[str, msgspec.Meta(pattern=r"^/[^\0\n]*$", max_length=1024)]
 # One amount for every card, or amounts by card.
 PerCard = str | dict[str, str]
+Texts = str | list[str]
 
 
 class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
-    hide: list[str] = []
+    hide: Texts = []
     containers_per_card: Annotated[int, msgspec.Meta(ge=1, le=1024)] = DEFAULT_MAX_CONTAINERS
     reserved_memory: PerCard = {}
     card_memory: PerCard = {}
@@ -27,18 +28,16 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     default_environment: bool = True
     simulated_gpus: list[CardGroup] = []
 
-    state_dir: HostPath = "/var/lib/gpuslice"
-    cdi_dir: HostPath = "/var/run/cdi"
-    vendor_cdi_dirs: list[HostPath] = msgspec.field(
-        default_factory=lambda: ["/var/run/cdi", "/etc/cdi"]
-    )
-    device_plugin_dir: HostPath = "/var/lib/kubelet/device-plugins"
-    pod_resources_dir: HostPath = "/var/lib/kubelet/pod-resources"
-    nvidia_driver_root: HostPath | None = None
-    device_root: HostPath | None = None
-    rocm_dir: HostPath = "/opt/rocm"
-    sys_dir: HostPath = "/sys"
-    proc_dir: HostPath = "/proc"
+    state_dir: str = "/var/lib/gpuslice"
+    cdi_dir: str = "/var/run/cdi"
+    vendor_cdi_dirs: list[str] = msgspec.field(default_factory=lambda: ["/var/run/cdi", "/etc/cdi"])
+    device_plugin_dir: str = "/var/lib/kubelet/device-plugins"
+    pod_resources_dir: str = "/var/lib/kubelet/pod-resources"
+    nvidia_driver_root: str | None = None
+    device_root: str | None = None
+    rocm_dir: str = "/opt/rocm"
+    sys_dir: str = "/sys"
+    proc_dir: str = "/proc"
 
     def __post_init__(self) -> None:
         amounts = {
@@ -54,7 +53,18 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
                 except ValueError as error:
                     example = "write for example 512, 4Gi or 10%"
                     raise ValueError(f"{field} is {text[:80]!r}: {error}; {example}") from None
+        for field, written in zip(self.__struct_encode_fields__, astuple(self), strict=True):
+            if field.endswith(("Dir", "Dirs", "Root")) and written is not None:
+                for path in listed(written):
+                    if not path.startswith("/") or not path.isprintable():
+                        raise ValueError(
+                            f"{field} is {path[:80]!r}; write a path that starts with /"
+                        )
         simulated_cards(self.simulated_gpus)
+
+
+def listed(written: Texts) -> list[str]:
+    return [written] if isinstance(written, str) else written
 
 
 def is_zero(amount: str) -> bool:
@@ -62,7 +72,7 @@ def is_zero(amount: str) -> bool:
 
 
 class _Choice(msgspec.Struct):
-    nodes: list[str] = []
+    nodes: Texts = []
     labels: dict[str, str] = {}
 
 
@@ -90,7 +100,9 @@ class SettingsFile:
     def for_node(self, name: str, labels: Mapping[str, str]) -> NodeSettings:
         merged = dict(self._defaults)
         for choice, values in self._overrides:
-            named = not choice.nodes or name in (each.strip().lower() for each in choice.nodes)
+            named = not choice.nodes or name in (
+                each.strip().lower() for each in listed(choice.nodes)
+            )
             if named and choice.labels.items() <= labels.items():
                 merged |= values
         return _convert(merged, NodeSettings)

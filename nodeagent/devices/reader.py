@@ -68,7 +68,8 @@ class Reader:
         reading, failing_rounds, patience = "", 0, _FIRST_LINE_SECONDS
         while failing_rounds < _RETRY_ROUNDS:
             try:
-                line = await asyncio.wait_for(lines.readline(), patience)
+                async with asyncio.timeout(patience):
+                    line = await lines.readline()
             except TimeoutError:
                 self._report(Round(problem="the driver does not answer"))
                 return False
@@ -97,7 +98,8 @@ class Reader:
 
     async def _await_end(self, child: asyncio.subprocess.Process) -> None:
         try:
-            await asyncio.wait_for(child.wait(), _SILENCE_SECONDS)
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                await child.wait()
         except TimeoutError:
             self._report(Round(problem="the driver does not answer"))
             await child.wait()

@@ -18,6 +18,8 @@ _SECONDS = 10
 
 
 async def call(socket: Path, method: str, request: Message) -> bytes:
+    if not socket.is_socket():
+        raise Failure(f"there is no socket {socket}")
     async with grpc.aio.insecure_channel(f"unix:{socket}", _OPTIONS) as channel:
         send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
         try:

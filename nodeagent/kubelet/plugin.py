@@ -1,7 +1,6 @@
 """The device plugin's side of the kubelet's API."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Collection
@@ -12,6 +11,7 @@ import grpc
 
 from gpuslice.errors import Failure
 from gpuslice.model import names
+from gpuslice.program import wait_at_most
 from nodeagent.core.startcheck import Refusal
 from nodeagent.kubelet.calls import call
 from nodeagent.kubelet.proto import deviceplugin_pb2 as api
@@ -84,8 +84,7 @@ class DevicePlugin:
             self._set_problem("")
             # A kubelet that starts removes every plugin's socket.
             while ours.exists() and not self._hung_up.is_set():
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._hung_up.wait(), 1)
+                await wait_at_most(1, self._hung_up)
         finally:
             await server.stop(None)
 

@@ -1,11 +1,11 @@
 """Keeps, for each card, what a container needs in order to use it."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from gpuslice.errors import Failure
+from gpuslice.program import wait_at_most
 from nodeagent.core.device import Device
 from nodeagent.core.edits import Access, access_by_files
 from nodeagent.core.settings import NodeSettings
@@ -43,8 +43,7 @@ class Accesses:
 
     async def run(self, round_seconds: float) -> NoReturn:
         while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._work.wait(), _RECHECK_ROUNDS * round_seconds)
+            await wait_at_most(_RECHECK_ROUNDS * round_seconds, self._work)
             self._work.clear()
             found = await asyncio.to_thread(self._find_all, self._wanted)
             if found != self._found:

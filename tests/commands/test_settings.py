@@ -25,10 +25,28 @@ BIN = Path(sys.executable).parent
     ],
 )
 def test_the_extender(tmp_path, argument, cause):
+    stops_with(cause, tmp_path, "gpuslice-extender", argument)
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ("--config=missing", "cannot read missing"),
+        ("--config=broken", "broken, line 1"),
+        ("--host-root=missing", "does not exist"),
+        ("--read-seconds=0", "above 0"),
+        ("--kubeconfig=prose", "cannot use the kubeconfig prose"),
+    ],
+)
+def test_the_agent(tmp_path, argument, cause):
+    stops_with(cause, tmp_path, "gpuslice-agent", "--node=a", argument)
+
+
+def stops_with(cause, tmp_path, program, *arguments):
     (tmp_path / "broken").write_text("clusters: [")
     (tmp_path / "prose").write_text("some words")
     done = subprocess.run(
-        [BIN / "gpuslice-extender", argument], cwd=tmp_path, env={}, capture_output=True, text=True
+        [BIN / program, *arguments], cwd=tmp_path, env={}, capture_output=True, text=True
     )
     assert done.returncode
     assert cause in done.stderr

@@ -8,6 +8,9 @@ shift
 mount -t tmpfs tmpfs /run
 mount --bind "$folder/lib" /var/lib
 mount --bind "$folder/log" /var/log
+# As on GKE.
+mount --rbind /usr /usr
+mount -o remount,bind,ro /usr
 
 umount --recursive --lazy /sys/fs/cgroup
 mount -t tmpfs tmpfs /sys/fs/cgroup

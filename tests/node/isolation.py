@@ -1,11 +1,13 @@
 """Keeps a test node away from the machine: its own network, and cgroups beneath ours."""
 
+import asyncio
 import contextlib
 import ctypes
 import fcntl
 import os
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +24,16 @@ def private_network():
         try:
             with socket.socket() as any_socket:
                 fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+            _renew_threads()
             yield
         finally:
             assert libc.setns(earlier.fileno(), _CLONE_NEWNET) == 0
+            _renew_threads()
+
+
+def _renew_threads():
+    """A thread stays in the network that it was born in."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())
 
 
 class Cgroup(NamedTuple):

@@ -4,7 +4,10 @@ import contextlib
 import json
 import re
 
+import aiohttp
+
 from gpuslice.kube import paths
+from gpuslice.model.names import ALLOCATION
 from tests.builders import container
 from tests.cluster.scene import Scene, scrape
 from tests.node import image
@@ -28,7 +31,7 @@ class Report:
         words = line.split()
         self.env = dict(word.split("=", 1) for word in words if "=" in word)
         self.devices = {word for word in words if word.startswith("/dev/")}
-        self.libraries = {word for word in words if word.startswith("/usr/lib/")}
+        self.libraries = {word for word in words if word.startswith("/usr/lib")}
 
 
 class Stage(Scene):
@@ -83,25 +86,16 @@ class Stage(Scene):
 
         return await eventually(offered)
 
-    async def has_slots(self, count):
+    async def has_slots(self, count, resource="gpuslice.io/share"):
         async def advertised():
             node = await self.api.get(paths.named(paths.NODES, NODE), dict)
-            return int(node["status"]["allocatable"].get("gpuslice.io/share", 0)) == count
+            return int(node["status"]["allocatable"].get(resource, 0)) == count
 
         await eventually(advertised)
 
     async def create(self, name, *args, limits=None, spec=None, **kwargs):
         spec = {"containers": [tenant(limits=limits)], **ON_THE_NODE, **(spec or {})}
         return await super().create(name, *args, spec=spec, **kwargs)
-
-    def output(self, name, container="app"):
-        """The lines of all of a container's runs whose logs the kubelet still has."""
-        runs = (self.node.folder / "log/pods").glob(f"{self.namespace}_{name}_*/{container}/*.log")
-        text = ""
-        for run in sorted(runs, key=lambda file: int(file.stem)):
-            with contextlib.suppress(FileNotFoundError):
-                text += run.read_text()
-        return re.findall(r"^\S+ std\w+ F (.*)\n", text, re.MULTILINE)
 
     async def report(self, name, container="app", run=0):
         """What the container saw in that run or a later one."""
@@ -117,6 +111,16 @@ class Stage(Scene):
             return None
 
         return await eventually(reported, 180)
+
+    async def bind_by_hand(self, name, *grants):
+        """As a scheduler that does not call the extender might."""
+        await self.create(name, gpumem=1, spec={"schedulerName": "nobody"})
+        record = json.dumps({"version": 1, "containers": {"app": grants}})
+        binding = {
+            "metadata": {"name": name, "annotations": {ALLOCATION: record} if grants else {}},
+            "target": {"name": NODE},
+        }
+        await self.api.call("POST", f"{paths.named(self.pods, name)}/binding", binding)
 
     async def admitted(self):
         async def all_have_a_status():
@@ -138,6 +142,12 @@ class Stage(Scene):
             return any(containing in event["message"] for event in events["items"])
 
         await eventually(recorded)
+
+    async def agent_is_ready(self):
+        with contextlib.suppress(aiohttp.ClientError):
+            async with aiohttp.request("GET", f"{self.node.agent_url}/readyz") as response:
+                return response.ok
+        return False
 
     async def agent_metric(self, name, **labels):
         return await scrape(f"{self.node.agent_url}/metrics", f"gpuslice_{name}", **labels)

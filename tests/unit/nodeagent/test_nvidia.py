@@ -1,0 +1,121 @@
+"""The real pynvml over a stand-in libnvidia-ml.so.1."""
+
+import pytest
+
+from tests.waiting import eventually
+
+
+def problems(discovery):
+    return [card.problem for card in discovery.inventory.cards]
+
+
+async def rounds(discovery, card):
+    """Waits until a whole round of readings has begun and ended."""
+    for _ in range(2):
+        card.celsius += 1
+        await eventually(lambda: discovery.devices[card.id].gauges.celsius == card.celsius)
+
+
+@pytest.mark.parametrize(
+    "folder",
+    ["usr/lib64", "run/nvidia/driver/usr/lib64", "home/kubernetes/bin/nvidia/lib64"],
+)
+async def test_it_finds_the_driver_and_leaves_out_its_reserve(host, discover, folder):
+    host.install_nvidia(folder)
+    (t4,) = host.add_nvidia(15360, "Tesla T4", reserved_mib=448)
+    host.pci_device(t4.bus, numa_node=1)
+    (card,) = (await discover()).inventory.cards
+    assert (card.id, card.model, card.memory_mib, card.healthy) == (t4.id, "Tesla T4", 14912, True)
+    assert (card.pci_address, card.numa_node, card.unified) == ("0000:1a:00.0", 1, False)
+
+
+async def test_links_and_switches(host, discover):
+    host.install_nvidia()
+    cards = host.add_nvidia(count=7)
+    cards[0].links[1], cards[1].links[0] = cards[1].bus, cards[0].bus
+    for card in cards[2:5]:
+        card.links[:] = [-1] * 4
+    for card, port in zip(cards, (1, 1, 2, 2, 3, 3, 4), strict=True):
+        host.pci_device(card.bus, port=port)
+    offered = (await discover()).inventory.cards
+    assert [card.fabric[5:7] for card in offered] == ["1a", "1a", "1c", "1c", "1c", "", ""]
+    assert [card.pcie_root[-3] for card in offered] == list("1122334")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"unified": 1}, {"mib": 0}, {"mib": 124610}], ids=["unsupported", "0", "all RAM"]
+)
+async def test_unified_memory(host, discover, fields):
+    host.write("proc/meminfo", "MemTotal: 127600748 kB")
+    host.install_nvidia()
+    host.add_nvidia(name="NVIDIA GB10", **fields)
+    (card,) = (await discover(hostReserve="16Gi")).inventory.cards
+    assert (card.memory_mib, card.unified) == (124610 - 16384, True)
+
+
+async def test_it_waits_for_the_driver(host, discover):
+    discovery = await discover()
+    assert discovery.inventory.problem.startswith("waiting for a GPU. NVIDIA: no libnvidia-ml.so.1")
+    driver = host.install_nvidia("staging")
+    driver.error = 9
+    host.add_nvidia()
+    (host.root / "usr").mkdir()
+    # As an installer leaves it: a link that makes sense only on the host.
+    (host.root / "usr/lib64").symlink_to("/staging")
+    await eventually(lambda: "NVIDIA: Driver Not Loaded" in discovery.inventory.problem)
+    driver.error = 0
+    await eventually(lambda: problems(discovery) == [""])
+    assert discovery.inventory.problem == ""
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "problem"),
+    [
+        ("error", 15, "GPU is lost"),
+        ("error", 999, "Unknown Error"),
+        ("ecc_errors", 1, "uncorrectable ECC errors; reset the card"),
+        ("recovery_action", 2, "the driver asks for a reboot"),
+        ("mig", 1, "MIG is on, so the card cannot be used whole"),
+        ("hangs", 1, "the driver does not answer"),
+        ("crashes", 1, "reading it crashed the driver's library"),
+    ],
+)
+async def test_a_bad_card_leaves_its_neighbours_alone(host, discover, field, value, problem):
+    host.install_nvidia()
+    cards = host.add_nvidia(count=4)
+    discovery = await discover()
+    history = []
+    discovery.on_update.append(lambda: history.append(problems(discovery)))
+    setattr(cards[1], field, value)
+    await eventually(lambda: problems(discovery) == ["", problem, "", ""])
+    await rounds(discovery, cards[3])
+    setattr(cards[1], field, 0)
+    await eventually(lambda: problems(discovery) == [""] * 4)
+    assert {(first, *rest) for first, _, *rest in history} == {("", "", "")}
+
+
+async def test_a_card_that_has_never_answered_is_listed(host, discover):
+    host.install_nvidia()
+    good, bad = host.add_nvidia(count=2)
+    bad.error = 15
+    discovery = await discover()
+    sizes = {card.id: card.memory_mib for card in discovery.inventory.cards}
+    assert sizes == {good.id: 24000, "unreadable-nvidia-1": 0}
+    bad.error = 0
+    await eventually(lambda: list(discovery.devices) == [good.id, bad.id])
+
+
+async def test_only_hardware_xids_count_and_a_restart_remembers_them(host, discover):
+    driver = host.install_nvidia()
+    cards = host.add_nvidia(count=3)
+    discovery = await discover(ignoredXids=[69])
+    for xid in (13, 31, 43, 45, 68, 109, 94, 69):
+        driver.raise_xid(0, xid)
+    driver.raise_xid(2, 74)
+    await eventually(lambda: any(problems(discovery)))
+    await rounds(discovery, cards[0])
+    assert problems(discovery) == ["", "", "Xid 74: NVLink error"]
+    assert problems(await discover()) == ["", "", "Xid 74: NVLink error"]
+
+    discovery = await discover(faultSeconds=0.5)
+    await eventually(lambda: not any(problems(discovery)))
