@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint test-node format protos constraints clean
+.PHONY: demo test lint test-node test-limiter test-hardware format protos constraints clean
 
 demo: $(INSTALLED)
 	@$(BIN)/gpuslice demo $(ARGS)
@@ -12,6 +12,13 @@ test: $(INSTALLED)
 
 test-node: $(INSTALLED)
 	$(BIN)/pytest tests/node $(ARGS)
+
+test-limiter: $(INSTALLED)
+	$(BIN)/pytest tests/limiter $(ARGS)
+
+# With the machine's own Python, which has the GPU frameworks.
+test-hardware:
+	$(PYTHON) -m pytest tests/hardware --confcutdir tests/hardware -rPs $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -33,9 +40,9 @@ constraints:
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
 clean:
-	rm -rf .venv build dist *.egg-info
+	rm -rf .venv build dist *.egg-info nodeagent/limiter/*.so
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt $(wildcard nodeagent/limiter/*.[ch])
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpuslice needs Python 3.11 or later: make PYTHON=python3.11")'
 	@echo "Installing gpuslice and its Python packages into .venv (about a minute, once)"
 	@$(PYTHON) -m venv .venv

@@ -26,3 +26,25 @@ def library(source, soname):
     # -Bsymbolic, as the real ones: their own calls and pointers are not interposed.
     shared = ("-shared", "-fPIC", f"-Wl,-soname,{soname},-Bsymbolic")
     return compile_c(Path(_folder.name) / soname, *shared, HERE / source, "-ldl", "-lpthread")
+
+
+@functools.cache
+def cuda_caller(*flags):
+    output = Path(tempfile.mkdtemp(dir=_folder.name)) / "cuda_caller"
+    driver = library("cuda.c", "libcuda.so.1")
+    return compile_c(output, HERE / "cuda_caller.c", driver, "-ldl", "-lpthread", *flags)
+
+
+@functools.cache
+def hip_library(headers):
+    shared = "-shared", "-fPIC", f"-Wl,-soname,libamdhip64.so.6,--version-script={HERE}/hip.map"
+    return compile_c(
+        Path(_folder.name) / "libamdhip64.so.6", *shared, f"-I{headers}", HERE / "hip.c"
+    )
+
+
+@functools.cache
+def hip_caller(headers, *flags):
+    output = Path(tempfile.mkdtemp(dir=_folder.name)) / "hip_caller"
+    sources = f"-I{headers}", HERE / "hip_caller.c", hip_library(headers)
+    return compile_c(output, *sources, "-ldl", "-lpthread", *flags)

@@ -72,7 +72,7 @@ class StandInHost:
         self.nvidia.version = version.encode()
         for old in self.libraries.glob("lib*"):
             old.unlink()
-        for name, source in (("libcuda", "nvml.c"), ("libnvidia-ml", "nvml.c")):
+        for name, source in (("libcuda", "cuda.c"), ("libnvidia-ml", "nvml.c")):
             shutil.copy(library(source, f"{name}.so.1"), self.libraries / f"{name}.so.{version}")
             (self.libraries / f"{name}.so.1").symlink_to(f"{name}.so.{version}")
         self.device_file("nvidiactl")
@@ -137,6 +137,19 @@ class StandInHost:
             size = files.get("mem_info_vram_total", 0) // partitions if bank is None else bank
             self._kfd_node(properties | own, size)
         return pci
+
+    def add_drm_client(self, pid, cgroups="0::/", client=None, render=128, gfx_ns=0, **pools):
+        """As amdgpu writes it. Pools are bytes."""
+        lines = ["pos:\t0", "drm-driver:\tamdgpu", f"drm-client-id:\t{client or pid}"]
+        for pool in ("vram", "gtt"):
+            lines.append(f"drm-resident-{pool}:\t{pools.get(pool, 0) >> 10} KiB")
+        self.write(f"proc/{pid}/cgroup", cgroups)
+        self.write(
+            f"proc/{pid}/fdinfo/{render}", "\n".join([*lines, f"drm-engine-gfx:\t{gfx_ns} ns"])
+        )
+        (link := self.root / f"proc/{pid}/fd/{render}").parent.mkdir(exist_ok=True)
+        if not link.is_symlink():
+            link.symlink_to(f"/dev/dri/renderD{render}")
 
     def unload_amdgpu(self):
         (self.root / "sys/class/kfd").rename(self.root / "unloaded")

@@ -1,4 +1,5 @@
 /* The stand-in drivers' common state: a file beside the library, which tests change as they go. */
+#pragma once
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -9,7 +10,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MAX_CARDS = 16, MAX_LINKS = 4, MAX_XIDS = 64 };
+enum { MAX_CARDS = 16, MAX_LINKS = 4, MAX_XIDS = 64, MAX_HOLDERS = 128 };
 
 /* machine.py has the same layout. */
 struct card {
@@ -18,6 +19,17 @@ struct card {
     int64_t error, hangs, crashes, unified, mig, ecc_errors, recovery_action;
     /* The bus of the card at the far end, -1 for a switch, 0 for none. */
     int64_t links[MAX_LINKS];
+    int64_t multiprocessors, hides_processes;
+    /* Whether the driver takes limits for cgroups, and the last one that it was given. */
+    int64_t takes_limits, soft_limit, hard_limit;
+    char limited_cgroup[512];
+    int64_t worked_until;
+};
+
+/* A process that uses GPUs. It is alive while that byte of the file is locked. Work is in ns. */
+struct holder {
+    _Atomic int64_t bytes[MAX_CARDS];
+    int64_t card, queued, done;
 };
 
 struct machine {
@@ -25,22 +37,40 @@ struct machine {
     int64_t error, count, xid_count;
     struct { int64_t card, xid; } xids[MAX_XIDS];
     struct card cards[MAX_CARDS];
+    _Atomic int64_t holders_used;
+    struct holder holders[MAX_HOLDERS];
 };
 
 static struct machine *machine;
 static int machine_file;
+static char machine_path[4096];
 
 static void open_machine(void) {
     Dl_info library;
-    char path[4096];
+    char *path = machine_path;
     if (machine) return;
     dladdr((void *)open_machine, &library);
     int folder = strrchr(library.dli_fname, '/') - library.dli_fname;
-    snprintf(path, sizeof path, "%.*s/standin-machine", folder, library.dli_fname);
+    snprintf(path, sizeof machine_path, "%.*s/standin-machine", folder, library.dli_fname);
     machine_file = open(path, O_RDWR | O_CLOEXEC);
     machine = mmap(NULL, sizeof *machine, PROT_READ | PROT_WRITE, MAP_SHARED, machine_file, 0);
     if (machine == MAP_FAILED) {
         perror(path);
         abort();
     }
+}
+
+/* As the caller's namespace numbers it; 0 if that cannot see it, and -1 if there is none. */
+static inline int pid_of(int holder) {
+    struct flock byte = {.l_type = F_WRLCK, .l_start = holder, .l_len = 1};
+    return fcntl(machine_file, F_OFD_GETLK, &byte) || byte.l_type == F_UNLCK ? -1 : byte.l_pid;
+}
+
+static inline int64_t used_on(struct card *card, int check_for_dead) {
+    int64_t used = card->used;
+    for (int holder = 0; holder < machine->holders_used; holder++) {
+        int64_t bytes = machine->holders[holder].bytes[card - machine->cards];
+        if (bytes && (!check_for_dead || pid_of(holder) >= 0)) used += bytes;
+    }
+    return used;
 }

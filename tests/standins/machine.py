@@ -1,9 +1,12 @@
 """The Python side of machine.h."""
 
 import ctypes
+import fcntl
 import mmap
+import struct
 
 MIB = 1 << 20
+_LOCK = struct.Struct("hhqqi4x")
 
 
 def _numbers(names):
@@ -17,11 +20,18 @@ class Card(ctypes.Structure):
         *_numbers("bus minor total reserved used load celsius milliwatts"),
         *_numbers("error hangs crashes unified mig ecc_errors recovery_action"),
         ("links", ctypes.c_int64 * 4),
+        *_numbers("multiprocessors hides_processes takes_limits soft_limit hard_limit"),
+        ("limited_cgroup", ctypes.c_char * 512),
+        *_numbers("worked_until"),
     ]
 
     @property
     def id(self):
         return self.uuid.decode()
+
+
+class Holder(ctypes.Structure):
+    _fields_ = [("bytes", ctypes.c_int64 * 16), *_numbers("card queued done")]
 
 
 class Machine(ctypes.Structure):
@@ -30,6 +40,8 @@ class Machine(ctypes.Structure):
         *_numbers("error count xid_count"),
         ("xids", ctypes.c_int64 * 2 * 64),
         ("cards", Card * 16),
+        *_numbers("holders_used"),
+        ("holders", Holder * 128),
     ]
 
     @classmethod
@@ -38,7 +50,23 @@ class Machine(ctypes.Structure):
         with path.open("a+b") as file:
             file.truncate(ctypes.sizeof(cls))
             path.chmod(0o666)
-            return cls.from_buffer(mmap.mmap(file.fileno(), 0))
+            machine = cls.from_buffer(mmap.mmap(file.fileno(), 0))
+        machine.path = path
+        return machine
+
+    def processes(self):
+        """The holders that are alive, by PID."""
+        found = {}
+        with self.path.open("r+b") as file:
+            for index in range(self.holders_used):
+                byte = _LOCK.pack(fcntl.F_WRLCK, 0, index, 1, 0)
+                kind, *_, pid = _LOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, byte))
+                if kind != fcntl.F_UNLCK:
+                    found[pid] = self.holders[index]
+        return found
+
+    def held_mib(self, card=0):
+        return sum(holder.bytes[card] for holder in self.processes().values()) / MIB
 
     def add(self, mib=24000, name="NVIDIA A10", reserved_mib=0, **fields):
         index = self.count

@@ -75,7 +75,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *to
     if (card->unified) return NVML_ERROR_NOT_SUPPORTED;
     to->total = card->total;
     to->reserved = card->reserved;
-    to->used = card->used;
+    to->used = used_on(card, 1);
     ANSWER(&to->free, to->total - to->reserved - to->used);
 }
 
@@ -83,8 +83,60 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *to) {
     CARD;
     if (card->unified) return NVML_ERROR_NOT_SUPPORTED;
     to->total = card->total;
-    to->used = card->reserved + card->used;
+    to->used = card->reserved + used_on(card, 1);
     ANSWER(&to->free, to->total - to->used);
+}
+
+static nvmlReturn_t list_processes(struct card *card, unsigned *count, nvmlProcessInfo_t *to) {
+    if (card->hides_processes) return NVML_ERROR_NO_PERMISSION;
+    unsigned found = 0, room = *count;
+    for (int holder = 0, pid; holder < machine->holders_used; holder++) {
+        int64_t bytes = machine->holders[holder].bytes[card - machine->cards];
+        if (bytes && (pid = pid_of(holder)) > 0 && found++ < room)
+            to[found - 1] = (nvmlProcessInfo_t){.pid = pid, .usedGpuMemory = bytes};
+    }
+    *count = found;
+    return found > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *to) {
+    CARD;
+    return list_processes(card, count, to);
+}
+
+/* A process that also draws is in both lists, with the same memory. */
+nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *to) {
+    CARD;
+    return list_processes(card, count, to);
+}
+
+/* The card's load, divided among its processes. */
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *to,
+                                             unsigned *count, unsigned long long since) {
+    CARD;
+    nvmlProcessInfo_t all[MAX_HOLDERS];
+    unsigned found = MAX_HOLDERS, room = *count;
+    if (list_processes(card, &found, all) || !found || !card->load) return NVML_ERROR_NOT_FOUND;
+    if ((*count = found) > room) return NVML_ERROR_INSUFFICIENT_SIZE;
+    for (unsigned each = 0; each < found; each++)
+        to[each] = (nvmlProcessUtilizationSample_t){all[each].pid, since + 1, card->load / found};
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryLimits_v1(nvmlDevice_t device, nvmlGetMemoryLimits_v1_t *limits) {
+    CARD;
+    if (!card->takes_limits) return NVML_ERROR_NOT_SUPPORTED;
+    return access(limits->nameSpace, F_OK) ? NVML_ERROR_OPERATING_SYSTEM : NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceSetMemoryLimits_v1(nvmlDevice_t device, nvmlSetMemoryLimits_v1_t *limits) {
+    CARD;
+    if (card->takes_limits != 1) return card->takes_limits ? NVML_ERROR_NO_PERMISSION : NVML_ERROR_NOT_SUPPORTED;
+    if (limits->softLimit > limits->hardLimit || limits->hardLimit > card->total) return NVML_ERROR_INVALID_ARGUMENT;
+    if (access(limits->nameSpace, F_OK)) return NVML_ERROR_OPERATING_SYSTEM;
+    text(card->limited_cgroup, sizeof card->limited_cgroup, limits->nameSpace);
+    card->soft_limit = limits->softLimit;
+    ANSWER(&card->hard_limit, limits->hardLimit);
 }
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {

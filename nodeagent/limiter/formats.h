@@ -1,0 +1,38 @@
+/* The files that lie beside the library. formats.py has the same layouts.
+ * Containers outlive an upgrade of the agent, so these never change. Times are CLOCK_MONOTONIC ns. */
+#pragma once
+#include <stdatomic.h>
+#include <stdint.h>
+
+enum { MAX_CARDS = 256, MAX_PROCESSES = 1024, SEATS = 128, RUNNERS = 16 };
+
+/* "limits": one for each card. Only the agent writes it. */
+struct allowance {
+    /* NVIDIA's UUID, or AMD's PCI address with the partition as its function. */
+    char name[96];
+    int64_t container, share, limit, cores;
+    /* The rest is void once the agent stops renewing it. */
+    _Atomic int64_t fresh_until;
+    /* Memory that the agent measures and the ledger lacks, such as modules. */
+    _Atomic int64_t unseen;
+    /* The part of the limit that cannot be borrowed now. */
+    _Atomic int64_t withheld;
+    /* How long an eviction may take to free memory. */
+    _Atomic int64_t patience;
+};
+
+/* "ledger": one for each card, shared by the container's processes. */
+struct account {
+    _Atomic int64_t refunds, starved_at, starved_for, slots_used;
+    /* A process owns a slot for as long as it holds the lock on that byte of the file. */
+    _Atomic int64_t bytes[MAX_PROCESSES];
+};
+
+/* "seats-N": shared by all containers on that card. */
+struct seat {
+    _Atomic int64_t container, cores, launched_at;
+    /* Its time on the card, divided by its weight. */
+    _Atomic int64_t spent;
+    /* A process counts as running for `linger` after it was last seen waiting for the card. */
+    struct runner { _Atomic int64_t seen_at, linger; } runners[RUNNERS];
+};

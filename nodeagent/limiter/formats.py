@@ -1,0 +1,61 @@
+"""The Python side of formats.h. Amounts are bytes, and times seconds on the monotonic clock."""
+
+import secrets
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+LIBRARY = "libgpuslice.so"
+
+_TERMS = struct.Struct("=96s4q")
+_ADVICE = struct.Struct("=4q")
+_ACCOUNT = struct.Struct("=4q")
+_NS = 1e9
+
+ACCOUNT_BYTES = _ACCOUNT.size + 1024 * 8
+SEATS_BYTES = 128 * (4 + 16 * 2) * 8
+
+
+class Terms(NamedTuple):
+    card: str
+    share: int
+    limit: int
+    cores: int
+
+
+class Advice(NamedTuple):
+    unseen: int = 0
+    withheld: int = 0
+    patience: float = 0
+
+
+class Account(NamedTuple):
+    """What the limiter has counted on one card."""
+
+    bytes: int
+    refunds: int
+    # When it last waited for memory that the driver refused. 0: it does not wait.
+    starved_at: float
+
+
+def encode_limits(cards: Iterable[Terms]) -> bytes:
+    container = secrets.randbits(62) + 1
+    return b"".join(
+        _TERMS.pack(card.encode()[:95], container, *amounts) + bytes(_ADVICE.size)
+        for card, *amounts in cards
+    )
+
+
+def encode_advice(position: int, advice: Advice, until: float) -> tuple[bytes, int]:
+    """With its offset in the file of limits."""
+    fields = int(until * _NS), advice.unseen, advice.withheld, int(advice.patience * _NS)
+    return _ADVICE.pack(*fields), position * (_TERMS.size + _ADVICE.size) + _TERMS.size
+
+
+def decode_account(content: bytes) -> Account | None:
+    """The container can have written anything."""
+    if len(content) != ACCOUNT_BYTES:
+        return None
+    refunds, starved_at, starved_for, slots = _ACCOUNT.unpack_from(content)
+    counted = sum(memoryview(content)[_ACCOUNT.size :].cast("q")[: max(slots, 0)])
+    return Account(max(counted, 0), refunds, starved_at / _NS if starved_for else 0)

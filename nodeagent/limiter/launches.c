@@ -1,0 +1,116 @@
+/* Paces NVIDIA's launches while the card is contended.
+ *
+ * A launch only queues work, so holding it back achieves nothing unless the queue is short. Launches
+ * therefore go in batches of a few milliseconds: wait for a turn, launch, wait for the stream. */
+#define _GNU_SOURCE
+#include "graphs.h"
+#include "seats.h"
+
+#define SHORTEST_BATCH (2 * MILLISECOND)
+#define LONGEST_BATCH (8 * MILLISECOND)
+#define LONGEST_HOLD (2 * SECOND)
+#define LONGEST_DRAIN (5 * SECOND)
+/* A kernel may be waiting for a later launch. Each drain that times out is a strike for this long. */
+#define STRIKE (600 * SECOND)
+enum { MOST_LAUNCHES = 128, MOST_STRIKES = 3 };
+
+PER_THREAD struct {
+    /* On the coarse clock, which costs a few ns to read. */
+    int64_t look_again_at;
+    int64_t began_at, linger;
+    int size, left;
+} batch;
+static _Atomic int64_t contended_until, strikes_until;
+
+static struct card *paced_card(void) {
+    struct card *card = current_card(CUDA);
+    return card && card->seats ? card : NULL;
+}
+
+static void hold(struct card *card, int64_t since) {
+    note_running(card, since, 0);
+    do nap(MILLISECOND / 4);
+    while (look_at(card, now()).is_ahead && now() - since < LONGEST_HOLD);
+    note_running(card, now(), batch.linger);
+}
+
+static void await_turn(int64_t tick) {
+    struct card *card = paced_card();
+    int64_t asked_at = now();
+    struct view view = card ? look_at(card, asked_at) : (struct view){0};
+    if (!view.is_contended) {
+        /* A thread can go from card to card. */
+        if (asked_at > contended_until) batch.look_again_at = tick + 1;
+        return;
+    }
+    contended_until = asked_at + SECOND;
+    if (view.is_ahead) hold(card, asked_at);
+    batch.began_at = now();
+    batch.left = batch.size = most(batch.size, 1);
+    batch.look_again_at = read_clock(CLOCK_MONOTONIC_COARSE) + LONGEST_BATCH;
+}
+
+static void drain(struct card *card, void *stream) {
+    int64_t since = now(), waited = 0;
+    int mode = RELAXED;
+    swap_capture_mode(CUDA, &mode);
+    while (VENDOR(CUDA, cuStreamQuery, void *)(stream) == NOT_READY) {
+        note_running(card, since + waited, 20 * MILLISECOND);
+        if (waited > MILLISECOND / 20) nap(least(waited / 32, MILLISECOND));
+        if ((waited = now() - since) < LONGEST_DRAIN) continue;
+        strikes_until = most(strikes_until, since) + STRIKE;
+        break;
+    }
+    swap_capture_mode(CUDA, &mode);
+    /* One that had to wait is about to launch more. One that did not is not short of the card. */
+    batch.linger = least(waited, SHORTEST_BATCH);
+    note_running(card, now(), batch.linger);
+}
+
+static void end_batch(void *stream) {
+    struct card *card = paced_card();
+    batch.left = batch.look_again_at = 0;
+    if (!card || is_capturing(CUDA, stream) || strikes_until - now() > MOST_STRIKES * STRIKE) return;
+    drain(card, stream);
+    int64_t took = now() - batch.began_at;
+    if (took < SHORTEST_BATCH) batch.size = least(batch.size * 2, MOST_LAUNCHES);
+    if (took > LONGEST_BATCH) batch.size = batch.size * LONGEST_BATCH / took;
+}
+
+static inline void before_launch(void) {
+    int64_t tick = read_clock(CLOCK_MONOTONIC_COARSE);
+    if (tick < batch.look_again_at) return;
+    if (batch.left) batch.left = 1;
+    else await_turn(tick);
+}
+
+#define PACED(stream, call)                                 \
+    ({                                                      \
+        before_launch();                                    \
+        int result = call;                                  \
+        if (batch.left && !--batch.left) end_batch(stream); \
+        result;                                             \
+    })
+
+struct launch { unsigned grid[3], block[3], shared; void *stream; };
+
+#define SHAPE unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by, unsigned bz, unsigned shared
+#define SHAPED x, y, z, bx, by, bz, shared
+
+#define LAUNCHES(suffix, first_version, meaning)                                                                \
+    HOOK(CUDA, cuLaunchKernel##suffix, first_version, void *kernel, SHAPE, void *stream, void *args, void *extra) { \
+        return PACED(meaning(stream), REAL(cuLaunchKernel##suffix)(kernel, SHAPED, stream, args, extra));       \
+    }                                                                                                           \
+    HOOK(CUDA, cuLaunchCooperativeKernel##suffix, 9000, void *kernel, SHAPE, void *stream, void *args) {        \
+        return PACED(meaning(stream), REAL(cuLaunchCooperativeKernel##suffix)(kernel, SHAPED, stream, args));   \
+    }                                                                                                           \
+    HOOK(CUDA, cuLaunchKernelEx##suffix, 11060, const struct launch *how, void *kernel, void *args, void *extra) { \
+        return PACED(meaning(how ? how->stream : NULL), REAL(cuLaunchKernelEx##suffix)(how, kernel, args, extra)); \
+    }                                                                                                           \
+    HOOK(CUDA, cuGraphLaunch##suffix, 10000, void *graph, void *stream) {                                       \
+        return admit_graph(CUDA, graph, meaning(stream))                                                        \
+            ?: graph_launched(PACED(meaning(stream), REAL(cuGraphLaunch##suffix)(graph, stream)));              \
+    }
+
+LAUNCHES(, 4000, )
+LAUNCHES(_ptsz, 7000, per_thread)

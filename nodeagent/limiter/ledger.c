@@ -1,0 +1,89 @@
+#define _GNU_SOURCE
+#include "ledger.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <unistd.h>
+
+static _Atomic int slot = -1;
+/* File locks belong to the whole process, so its threads take turns. */
+static pthread_mutex_t locking = PTHREAD_MUTEX_INITIALIZER;
+
+void forget_slot(void) {
+    slot = -1;
+    pthread_mutex_init(&locking, NULL);
+}
+
+/* The kernel drops such a lock at exit, kill and exec, and does not pass it on in fork. */
+static bool set_lock(int index, short type) {
+    struct flock byte = {.l_type = type, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
+    return fcntl(ledger_file, F_SETLK, &byte) == 0;
+}
+
+static void clear(struct account *account, int index) {
+    if (atomic_exchange(&account->bytes[index], 0)) account->refunds++;
+}
+
+static void take_slot(int index) {
+    for (struct card *card = cards; card < cards + card_count; card++) {
+        clear(card->account, index);
+        int64_t used = card->account->slots_used;
+        while (used <= index && !atomic_compare_exchange_weak(&card->account->slots_used, &used, index + 1)) {}
+    }
+    slot = index;
+}
+
+int own_slot(void) {
+    if (slot >= 0) return slot;
+    pthread_mutex_lock(&locking);
+    for (int index = 0; slot < 0 && index < MAX_PROCESSES; index++)
+        if (set_lock(index, F_WRLCK)) take_slot(index);
+    pthread_mutex_unlock(&locking);
+    return slot;
+}
+
+static int slots_on(struct card *card) { return least(card->account->slots_used, MAX_PROCESSES); }
+
+void sweep(struct card *card) {
+    pthread_mutex_lock(&locking);
+    for (int index = 0; index < slots_on(card); index++) {
+        if (index == slot || !card->account->bytes[index] || !set_lock(index, F_WRLCK)) continue;
+        clear(card->account, index);
+        set_lock(index, F_UNLCK);
+    }
+    pthread_mutex_unlock(&locking);
+}
+
+int64_t used_on(struct card *card) {
+    int64_t used = ADVICE(card, unseen);
+    for (int index = slots_on(card); index--;) used += card->account->bytes[index];
+    return used;
+}
+
+int64_t room_on(struct card *card) { return card->allowance->limit - ADVICE(card, withheld) - used_on(card); }
+
+/* Adds first and checks afterwards, so that of two who race for the last room at most one wins. */
+bool charge(struct card *card, int64_t bytes) {
+    if (own_slot() < 0) return false;
+    _Atomic int64_t *own = &card->account->bytes[slot];
+    for (bool swept = false;;) {
+        if (bytes <= room_on(card)) {
+            *own += bytes;
+            if (room_on(card) >= 0) return true;
+            *own -= bytes;
+            sched_yield();
+        } else if (swept) {
+            return false;
+        } else {
+            sweep(card);
+            swept = true;
+        }
+    }
+}
+
+void adjust(struct card *card, int64_t bytes) {
+    if (!bytes || own_slot() < 0) return;
+    card->account->bytes[slot] += bytes;
+    if (bytes < 0) card->account->refunds++;
+}

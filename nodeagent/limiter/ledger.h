@@ -1,0 +1,15 @@
+/* What the container's processes hold on each card. No process ever waits for another. */
+#pragma once
+#include "cards.h"
+
+/* False if that would pass the limit. */
+bool charge(struct card *, int64_t bytes);
+/* For memory that is taken already. Less than 0 is a refund. */
+void adjust(struct card *, int64_t bytes);
+/* What is left of the limit, which can be less than 0. */
+int64_t room_on(struct card *);
+/* Gives back what dead processes held. */
+void sweep(struct card *);
+int64_t used_on(struct card *);
+/* This process's place in the ledger, or -1 if all are taken. */
+int own_slot(void);

@@ -1,0 +1,97 @@
+"""The library in programs that are old, odd, or have nothing to do with GPUs."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+from gpuslice_cli.localcluster.programs import fetch
+from nodeagent.host.limiter_files import built_library
+from tests.limiter.rig import OUT_OF_MEMORY
+from tests.standins.compiler import HERE, PACKAGES, compile_c
+
+NEXT = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+int cuSomething(void) {
+    int (*next)(void) = dlsym(RTLD_NEXT, "cuSomething");
+    return NUMBER + 10 * (next ? next() : 0);
+}
+"""
+PROBE = """
+import ctypes, os, signal
+program = ctypes.CDLL(None)
+print(
+    [hasattr(program, name) for name in ("cuMemAlloc_v2", "hipMalloc", "cudnnCreate", "puts")],
+    len(os.listdir("/proc/self/fd")),
+    len(os.listdir("/proc/self/task")),
+    [line for line in open("/proc/self/status") if line.startswith("SigCgt")],
+)
+"""
+
+
+def test_a_program_with_no_gpu_notices_nothing(plain):
+    def probe(environment):
+        done = subprocess.run([sys.executable, "-c", PROBE], env=environment, capture_output=True)
+        return done.returncode, done.stdout, done.stderr
+
+    assert probe(plain.container().environment) == probe({})
+    assert probe({})[1].startswith(b"[False, False, False, True]")
+
+
+def test_other_interposers_still_find_the_next_function(plain, tmp_path):
+    (source := tmp_path / "next.c").write_text(NEXT)
+    container = plain.container()
+    libraries = [
+        str(compile_c(tmp_path / f"{number}.so", "-shared", "-fPIC", f"-DNUMBER={number}", source))
+        for number in (1, 2)
+    ]
+    call = "import ctypes; print(ctypes.CDLL(None).cuSomething())"
+    preloaded = " ".join([str(container.library), *libraries])
+    assert container.start(sys.executable, "-c", call, LD_PRELOAD=preloaded).answer() == "21"
+
+
+def test_nvidia_s_runtime_finds_the_driver_through_it(plain):
+    """It gets as far as without the limiter: to a table that only a real driver has."""
+    (runtime,) = (PACKAGES / "nvidia").glob("*/lib/libcudart.so.*")
+    call = f"import ctypes; print(ctypes.CDLL('{runtime}').cudaFree(None))"
+    alone = subprocess.check_output([sys.executable, "-c", call], env=plain.environment, text=True)
+    assert plain.container().start(sys.executable, "-c", call).answer() == alone.strip()
+
+
+def test_without_its_files_it_says_so_and_limits_nothing(plain, capfd):
+    container = plain.container()
+    (container.folder / "ledger").write_bytes(b"")
+    assert plain.start(container).ask("plain 5000") == "0"
+    assert "cannot open its files" in capfd.readouterr().err
+
+
+def test_it_exports_only_what_it_wraps():
+    listing = subprocess.check_output(["nm", "-Dj", "--defined-only", built_library()], text=True)
+    others = {name for name in listing.split() if not name.startswith(("cu", "hip", "nvml"))}
+    assert others == {"dlsym", "__start_hooks", "__stop_hooks"}
+
+
+async def test_it_works_on_glibc_2_17(plain, tmp_path):
+    kind = {"x86_64": "64", "aarch64": "aarch64"}[platform.machine()]
+    prefix = await fetch("glibc-2.17", [f"sysroot_linux-{kind} 2.17.*"], print)
+    (root,) = prefix.glob("*/sysroot")
+    old = f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", f"-L{root}/lib64"
+    needed = "-ldl", "-lpthread"
+    driver = compile_c(
+        tmp_path / "libcuda.so.1",
+        *(*old, "-shared", "-fPIC", "-DF_OFD_GETLK=36", "-Wl,-soname,libcuda.so.1,-Bsymbolic"),
+        *(HERE / "cuda.c", *needed),
+    )
+    shutil.copy(plain.machine.path, tmp_path)
+    caller = compile_c(
+        tmp_path / "caller", *old, "-no-pie", HERE / "cuda_caller.c", driver, *needed
+    )
+    loader = next((root / "lib64").glob("ld-linux*"))
+    libraries = os.pathsep.join([f"{root}/lib64", str(tmp_path)])
+    program = plain.container().start(loader, "--library-path", libraries, caller)
+    for way in ("plain", "dlsym", "proc_address"):
+        assert program.numbers(f"{way} 4001") == [OUT_OF_MEMORY]
+    assert program.numbers("churn 1")[0] == 0
+    program.finish()

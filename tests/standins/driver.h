@@ -1,0 +1,228 @@
+/* What the CUDA and HIP stand-ins have in common: memory, pools, graphs and captures.
+ * A device pointer or handle is the address of its record, so freed ones soon come back. */
+#pragma once
+#include "machine.h"
+
+#include <pthread.h>
+
+enum { OK, INVALID, NO_MEMORY, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED };
+enum { POOL_STEP = 32 << 20, MAX_MAPPINGS = 256 };
+
+struct pool { int card; int64_t reserved, used, kept; struct pool *next; };
+struct memory {
+    int card, references;
+    int64_t bytes;
+    struct pool *pool;
+    void *owner;
+    struct memory *next, **link;
+};
+struct graph { int card; int64_t bytes, work; };
+struct stream { int card; struct graph *capture; };
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static void unlock(int *unused) { pthread_mutex_unlock(&mutex); }
+#define LOCKED __attribute__((cleanup(unlock))) int locked = pthread_mutex_lock(&mutex)
+
+static struct holder *self;
+static struct memory *memories;
+static struct pool *pools, default_pools[MAX_CARDS], graph_pools[MAX_CARDS];
+static struct { char *at; size_t bytes; struct memory *memory; } mappings[MAX_MAPPINGS];
+static _Atomic int captures, is_capture_spoilt;
+static __thread int capture_mode;
+static int first_card;
+
+static void after_fork(void) { self = NULL; memories = NULL; pthread_mutex_init(&mutex, NULL); }
+
+__attribute__((constructor)) static void start(void) {
+    open_machine();
+    pthread_atfork(NULL, NULL, after_fork);
+    /* As CUDA_VISIBLE_DEVICES does, this gives the cards other numbers. */
+    first_card = atoi(getenv("STANDIN_FIRST_CARD") ?: "0");
+    /* In a container, the card that it was given comes first. */
+    for (int card = 0; card < machine->count && getpid() == 1; card++) {
+        char file[32];
+        snprintf(file, sizeof file, "/dev/nvidia%d", (int)machine->cards[card].minor);
+        if (!access(file, F_OK)) first_card = card;
+    }
+    for (int card = 0; card < MAX_CARDS; card++) default_pools[card].card = graph_pools[card].card = card;
+}
+
+static int index_of(int device) { return (device + first_card) % machine->count; }
+static struct card *card_at(int device) { return &machine->cards[index_of(device)]; }
+
+static struct holder *holder(void) {
+    for (int index = 0; !self; index++) {
+        if (fcntl(machine_file, F_SETLK, &(struct flock){.l_type = F_WRLCK, .l_start = index, .l_len = 1})) continue;
+        self = memset(&machine->holders[index], 0, sizeof *self);
+        for (int64_t used; (used = machine->holders_used) <= index;)
+            __atomic_compare_exchange_n((int64_t *)&machine->holders_used, &used, index + 1, 0, 5, 5);
+    }
+    return self;
+}
+
+static int64_t free_on(int device, int exactly) {
+    return card_at(device)->total - card_at(device)->reserved - used_on(card_at(device), exactly);
+}
+
+/* Less than 0 gives back. Device -1 is the host. */
+static int take(int device, int64_t bytes) {
+    if (device < 0) return OK;
+    if (bytes > 0 && bytes > free_on(device, 0) && bytes > free_on(device, 1)) return NO_MEMORY;
+    holder()->bytes[index_of(device)] += bytes;
+    return OK;
+}
+
+static void *record(int device, int64_t bytes, struct pool *pool, void *owner) {
+    struct memory *memory = malloc(sizeof *memory);
+    *memory = (struct memory){device, 1, bytes, pool, owner, memories, &memories};
+    if (memories) memories->link = &memory->next;
+    return memories = memory;
+}
+
+static int allocate(void *to, int device, size_t bytes, void *owner) {
+    LOCKED;
+    if (!to) return INVALID;
+    if (bytes >> 60 || take(device, bytes)) return NO_MEMORY;
+    *(void **)to = record(device, bytes, NULL, owner);
+    return OK;
+}
+
+static void drop(struct memory *memory) {
+    if (!memory || --memory->references) return;
+    if (memory->pool) memory->pool->used -= memory->bytes;
+    else take(memory->card, -memory->bytes);
+    if ((*memory->link = memory->next)) memory->next->link = memory->link;
+    free(memory);
+}
+
+static int release(void *memory) { LOCKED; return drop(memory), OK; }
+
+static void release_all_of(void *owner) {
+    LOCKED;
+    for (struct memory *memory = memories, *next; memory; memory = next) {
+        next = memory->next;
+        if (memory->owner == owner) drop(memory);
+    }
+}
+
+static int allocate_rows(void *to, size_t *pitch, size_t width, size_t rows, int device, void *owner, size_t step) {
+    *pitch = (width + step - 1) / step * step;
+    return allocate(to, device, *pitch * rows, owner);
+}
+
+static size_t levels_size(size_t width, size_t height, size_t depth, size_t element, unsigned levels) {
+    size_t bytes = (width ?: 1) * (height ?: 1) * (depth ?: 1) * element;
+    return levels > 1 ? bytes + levels_size(width / 2, height / 2, depth / 2, element, levels - 1) : bytes;
+}
+
+static int map(void *at, size_t bytes, void *handle) {
+    LOCKED;
+    int each = 0;
+    while (mappings[each].at) each++;
+    mappings[each] = (__typeof__(*mappings)){at, bytes, handle};
+    return mappings[each].memory->references++, OK;
+}
+
+static int unmap(char *at, size_t bytes) {
+    LOCKED;
+    for (int each = 0; each < MAX_MAPPINGS; each++)
+        if (mappings[each].at >= at && mappings[each].at < at + bytes) drop(mappings[each].memory), mappings[each].at = 0;
+    return OK;
+}
+
+static int retain(void *to, char *at) {
+    LOCKED;
+    for (int each = 0; each < MAX_MAPPINGS; each++)
+        if (mappings[each].at == at) return (*(struct memory **)to = mappings[each].memory)->references++, OK;
+    return INVALID;
+}
+
+/* The real drivers spoil every capture in the process for such a call. */
+static int check_for_capture(void) {
+    if (!captures || capture_mode == 2) return OK;
+    is_capture_spoilt = 1;
+    return CAPTURE_UNSUPPORTED;
+}
+
+static int swap_mode(void *mode) {
+    int before = capture_mode;
+    capture_mode = *(int *)mode;
+    return *(int *)mode = before, OK;
+}
+
+static struct graph *capture_of(void *stream) { return (uintptr_t)stream > 2 ? ((struct stream *)stream)->capture : NULL; }
+
+static int create_stream(void *to, int device) {
+    return (*(struct stream **)to = calloc(1, sizeof(struct stream)))->card = device, OK;
+}
+
+static int create_graph(void *to) { return *(void **)to = calloc(1, sizeof(struct graph)), OK; }
+static int begin_capture(void *stream) { captures++; return create_graph(&((struct stream *)stream)->capture); }
+
+static int end_capture(void *stream, void *to) {
+    *(void **)to = capture_of(stream);
+    ((struct stream *)stream)->capture = NULL;
+    captures--;
+    return is_capture_spoilt ? CAPTURE_INVALIDATED : OK;
+}
+
+static int plan(void *graph, int device, size_t bytes) {
+    ((struct graph *)graph)->card = device;
+    return ((struct graph *)graph)->bytes += bytes, OK;
+}
+
+static int resize(struct pool *pool, int64_t bytes) {
+    bytes = (bytes + POOL_STEP - 1) / POOL_STEP * POOL_STEP;
+    return take(pool->card, bytes - pool->reserved) ?: (pool->reserved = bytes, OK);
+}
+
+static int upload(void *exec) {
+    LOCKED;
+    struct graph *graph = exec;
+    return graph->bytes > graph_pools[graph->card].reserved ? resize(&graph_pools[graph->card], graph->bytes) : OK;
+}
+
+static int from_pool(void *to, size_t bytes, void *handle, void *stream) {
+    LOCKED;
+    struct pool *pool = handle;
+    if (capture_of(stream)) return *(void **)to = pool, plan(capture_of(stream), pool->card, bytes);
+    if (bytes >> 60 || (pool->used + bytes > pool->reserved && resize(pool, pool->used + bytes))) return NO_MEMORY;
+    pool->used += bytes;
+    return *(void **)to = record(pool->card, bytes, pool, NULL), OK;
+}
+
+static void shrink(struct pool *pool, int64_t kept) {
+    if (kept < pool->reserved) resize(pool, pool->used > kept ? pool->used : kept);
+}
+
+static int trim(void *pool, size_t kept) { LOCKED; return check_for_capture() ?: (shrink(pool, kept), OK); }
+
+static int shrink_pools(void) {
+    LOCKED;
+    for (int card = 0; card < machine->count; card++) shrink(&default_pools[card], default_pools[card].kept);
+    for (struct pool *pool = pools; pool; pool = pool->next) shrink(pool, pool->kept);
+    return OK;
+}
+
+static int create_pool(void *to, int device) {
+    LOCKED;
+    struct pool *pool = malloc(sizeof *pool);
+    *pool = (struct pool){.card = device, .next = pools};
+    return *(void **)to = pools = pool, OK;
+}
+
+static int destroy_pool(void *handle) {
+    LOCKED;
+    struct pool **link = &pools;
+    while (*link != handle) link = &(*link)->next;
+    resize(*link, 0);
+    *link = (*link)->next;
+    return free(handle), OK;
+}
+
+static int tell(void *to, void *handle, int wants_reserved, int wants_used) {
+    LOCKED;
+    struct pool *pool = handle;
+    if (!wants_reserved && !wants_used) return INVALID;
+    return check_for_capture() ?: (*(int64_t *)to = wants_reserved ? pool->reserved : pool->used, OK);
+}
