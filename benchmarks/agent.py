@@ -3,29 +3,33 @@
 import asyncio
 import contextlib
 import re
+import shutil
 import statistics
 import tempfile
 import time
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf import wrappers_pb2
 
 from gpuslice.errors import Failure
 from gpuslice.program import command, run
+from nodeagent.host.specs import DRIVER_DEVICE, TICKET_KIND
 from nodeagent.kubelet.checkpoint import read_holders
 from nodeagent.kubelet.plugin import SOCKET
 from nodeagent.kubelet.proto import deviceplugin_pb2 as api
+from tests.node import image
 from tests.node.programs import why_no_node
 from tests.node.realnode import real_node
-from tests.node.stage import Stage, tenant
+from tests.node.stage import Stage
+from tests.node.workload import Workload
 
 _RESIDENTS = 32
 _IDLE_SECONDS = 60
-_CALLS = 1000
-_STARTS = 200
+_STARTS = 1000
+_PLUGIN, _RUNTIME = "/v1beta1.DevicePlugin", "/runtime.v1.RuntimeService"
 # As many files as NVIDIA's spec mounts for a real driver.
 _DRIVER_FILES = 60
 
@@ -56,39 +60,58 @@ async def _idle(stage: Any, label: str) -> None:
     print(f"{label}: {load:.2%} of a core, {_resident_mb(pids):.0f} MB in {len(pids)} processes")
 
 
-async def _calls(stage: Any) -> list[float]:
-    """Allocate and PreStartContainer, as the kubelet makes them."""
+def _field(number: int, *content: bytes | str) -> bytes:
+    """Of a protobuf message. Two calls of the runtime's API do not warrant its whole definition."""
+    joined = b"".join(each.encode() if isinstance(each, str) else each for each in content)
+    tag = wrappers_pb2.UInt32Value(value=number << 3 | 2).SerializeToString()[1:]
+    return tag + wrappers_pb2.BytesValue(value=joined).SerializeToString()[1:]
+
+
+def _creation(sandbox: str, devices: Sequence[str]) -> bytes:
+    named = _field(1, _field(1, "measured"))
+    container = [named, _field(2, _field(1, image.NAME))]
+    container += [_field(17, _field(1, device)) for device in devices]
+    return _field(1, sandbox) + _field(2, *container) + _field(3, named)
+
+
+async def _starts(stage: Any) -> tuple[list[float], list[float], list[float]]:
+    """Makes the kubelet's calls: to the agent, and for a container with a GPU and one without."""
     folder = stage.node.folder / "lib/kubelet/device-plugins"
     holders = read_holders(folder)
-    times = []
-    async with grpc.aio.insecure_channel(f"unix:{folder / SOCKET}") as channel:
-        methods: list[Any] = [
-            channel.unary_unary(f"/v1beta1.DevicePlugin/{name}")
-            for name in ("Allocate", "PreStartContainer")
-        ]
-        for number in range(_CALLS):
+    log = stage.node.processes["containerd"].log.read_text()
+    sandbox = re.findall(r"CreateContainer within sandbox \W+(\w+)", log)[0]
+    containerd = stage.node.file("/run/containerd/containerd.sock")
+    calls, with_gpu, plain = [], [], []
+    async with (
+        grpc.aio.insecure_channel(f"unix:{folder / SOCKET}") as agent,
+        grpc.aio.insecure_channel(f"unix:{containerd}") as runtime,
+    ):
+
+        async def call(channel: Any, method: str, request: bytes) -> tuple[bytes, float]:
+            start = time.perf_counter()
+            return await channel.unary_unary(method)(request), time.perf_counter() - start
+
+        async def create(*devices: str) -> float:
+            request = _creation(sandbox, devices)
+            its_id, seconds = await call(runtime, f"{_RUNTIME}/CreateContainer", request)
+            await call(runtime, f"{_RUNTIME}/RemoveContainer", its_id)
+            await asyncio.sleep(0.02)
+            return seconds
+
+        for number in range(_STARTS):
             holder = holders[number % len(holders)]
             next(file for file in stage.specs() if holder.ticket in file.name).unlink()
+            shutil.rmtree(stage.host.root / "state/containers" / holder.pod_uid)
+            plain.append(await create())
             slots = api.SlotIds(ids=holder.slots)
-            start = time.perf_counter()
-            await methods[0](api.AllocateRequest(containers=[slots]).SerializeToString())
-            await methods[1](slots.SerializeToString())
-            times.append(time.perf_counter() - start)
-            await asyncio.sleep(0.05)
-    return times
-
-
-def _creations(log: str, name: str) -> list[float]:
-    """How long containerd took to create each container of that name. That includes CDI."""
-    pattern = rf'time="(\S+)".*CreateContainer within sandbox \\"(\w+).*Name:{name},(.*)'
-    begun: dict[str, datetime] = {}
-    times = []
-    for stamp, sandbox, rest in re.findall(pattern, log):
-        if "returns container id" in rest:
-            times.append((datetime.fromisoformat(stamp) - begun[sandbox]).total_seconds())
-        else:
-            begun[sandbox] = datetime.fromisoformat(stamp)
-    return times
+            asked = api.AllocateRequest(containers=[slots]).SerializeToString()
+            _, first = await call(agent, f"{_PLUGIN}/Allocate", asked)
+            _, second = await call(agent, f"{_PLUGIN}/PreStartContainer", slots.SerializeToString())
+            calls.append(first + second)
+            with_gpu.append(
+                calls[-1] + await create(DRIVER_DEVICE, f"{TICKET_KIND}={holder.ticket}")
+            )
+    return calls, with_gpu, plain
 
 
 def _summary(label: str, times: Sequence[float]) -> float:
@@ -108,22 +131,13 @@ async def _measure(stage: Any) -> None:
     await stage.has_slots(256)
     await _idle(stage, "Idle, no pods")
     for number in range(_RESIDENTS):
-        await stage.create(f"resident-{number}", gpumem=16000)
-    for number in range(_RESIDENTS):
-        await stage.report(f"resident-{number}")
-    await _idle(stage, f"Idle, {_RESIDENTS} pods")
-    calls = _summary("The kubelet's two calls", await _calls(stage))
-
-    for number in range(2):
-        for name, asks in (("gpu", {"gpumem": 1000}), ("plain", {})):
-            spec = {"containers": [tenant(name, then="exit 1")]}
-            await stage.create(f"{name}-{number}", spec=spec, **asks)
-    log = stage.node.processes["containerd"].log
-    while len(_creations(log.read_text(), "gpu")) < _STARTS:
-        await asyncio.sleep(10)
-    with_gpu = _summary("containerd creates one with a GPU", _creations(log.read_text(), "gpu"))
-    plain = _summary("containerd creates one without", _creations(log.read_text(), "plain"))
-    print(f"Added at p99: {calls + with_gpu - plain:.1f} ms")
+        pod = await Workload.in_pod(stage, f"resident-{number}", gpumem=20000)
+        await pod.ask("plain 8000")
+    await _idle(stage, f"{_RESIDENTS} pods that hold memory")
+    calls, with_gpu, plain = await _starts(stage)
+    _summary("The agent's two calls", calls)
+    slow = _summary("Those, and creating the container", with_gpu)
+    print(f"Added at p99: {slow - _summary('Creating one with no GPU', plain):.1f} ms")
 
 
 async def _main() -> None:

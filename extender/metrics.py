@@ -55,6 +55,7 @@ class Metrics:
 
         capacity = by_card("memory_capacity_bytes", "Memory that can be booked")
         memory = by_card("memory_allocated_bytes", "Memory that is booked or held")
+        outside = by_card("memory_unbookable_bytes", "Memory that is left to outside processes")
         cores = by_card("cores_allocated_ratio", "Compute that is booked or held")
         containers = by_card("containers", "Containers that have a share")
         blocked = GaugeMetricFamily(
@@ -69,6 +70,7 @@ class Metrics:
                 labels = [node, card.id]
                 capacity.add_metric(labels, card.memory_mib * MIB)
                 memory.add_metric(labels, load.memory_mib * MIB)
+                outside.add_metric(labels, card.outside_mib * MIB)
                 cores.add_metric(labels, load.cores / ALL_CORES)
                 containers.add_metric(labels, load.containers)
-        yield from (capacity, memory, cores, containers, blocked)
+        yield from (capacity, memory, outside, cores, containers, blocked)

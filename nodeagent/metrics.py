@@ -1,13 +1,17 @@
 """The agent's metrics."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gpuslice.model.inventory import Card
+from gpuslice.model.units import ALL_CORES
 from nodeagent.core.device import Device
+from nodeagent.core.usage import Usage, Use
 
 _GAUGES: dict[str, tuple[str, Callable[[Device], float | None]]] = {
     "healthy": ("Whether the card takes new pods.", lambda card: not card.problem),
@@ -15,6 +19,13 @@ _GAUGES: dict[str, tuple[str, Callable[[Device], float | None]]] = {
     "utilization_ratio": ("Part of the time that it was busy.", lambda card: card.gauges.load),
     "temperature_celsius": ("Temperature.", lambda card: card.gauges.celsius),
     "power_watts": ("Power drawn.", lambda card: card.gauges.watts),
+}
+_CONTAINER_GAUGES: dict[str, tuple[str, Callable[[Use], float | None]]] = {
+    "memory_used_bytes": ("Memory in use, measured from outside.", lambda use: use.memory),
+    "memory_share_bytes": ("Memory booked.", lambda use: use.share.memory),
+    "memory_limit_bytes": ("How far it may borrow.", lambda use: use.share.limit),
+    "utilization_ratio": ("Its part of the card's compute.", lambda use: use.load),
+    "cores_share_ratio": ("Compute booked.", lambda use: use.share.cores / ALL_CORES),
 }
 
 
@@ -29,6 +40,12 @@ class Counters:
         )
         self._refusals = Counter(
             "gpuslice_handover_refusals", "Container starts that were refused.", registry=registry
+        )
+        self.evictions = Counter(
+            "gpuslice_evictions",
+            "The watchdog's evictions, and those that were refused or only observed.",
+            ("cause", "result"),
+            registry=registry,
         )
 
     @contextlib.contextmanager
@@ -60,4 +77,41 @@ class CardMetrics(Collector):
             for card in devices:
                 if (value := value_of(card)) is not None:
                     family.add_metric((self._node, card.id), value)
+            yield family
+
+
+class UsageMetrics(Collector):
+    def __init__(self, node: str, stale_seconds: float) -> None:
+        self._node = node
+        self._stale_seconds = stale_seconds
+        self.usages: list[Usage] = []
+        self.cards: Sequence[Card] = ()
+
+    def collect(self) -> Iterable[Metric]:
+        oldest = time.monotonic() - self._stale_seconds
+        usages = [usage if usage.at >= oldest else usage.forgotten() for usage in self.usages]
+        enforcement = GaugeMetricFamily(
+            "gpuslice_gpu_enforcement_info",
+            "What keeps containers to their limits.",
+            labels=("node", "gpu", "mechanism"),
+        )
+        for card in self.cards:
+            enforcement.add_metric((self._node, card.id, card.enforcement), 1)
+        outside = GaugeMetricFamily(
+            "gpuslice_gpu_memory_outside_bytes",
+            "Held by processes that have no share.",
+            labels=("node", "gpu"),
+        )
+        for usage in usages:
+            if usage.outside is not None:
+                outside.add_metric((self._node, usage.card.id), usage.outside)
+        yield from (enforcement, outside)
+        uses = [use for usage in usages for use in usage.uses]
+        labels = ("node", "gpu", "namespace", "pod", "container")
+        for name, (meaning, value_of) in _CONTAINER_GAUGES.items():
+            family = GaugeMetricFamily(f"gpuslice_container_{name}", meaning, labels=labels)
+            for use in uses:
+                if (value := value_of(use)) is not None:
+                    pod, container, gpu = use.share[:3]
+                    family.add_metric((self._node, gpu, pod.namespace, pod.name, container), value)
             yield family

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from gpuslice.kube.client import Api, connect
@@ -16,13 +17,18 @@ from gpuslice.serving import Address, serve, status_routes
 from nodeagent.core.news import news_between
 from nodeagent.core.settings import NodeSettings
 from nodeagent.host.files import Host
+from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.kubelet.plugin import DevicePlugin
+from nodeagent.loops.adviser import Adviser
 from nodeagent.loops.configuration import Configuration
+from nodeagent.loops.confinement import Confinement
 from nodeagent.loops.discovery import Discovery
+from nodeagent.loops.enforcer import Enforcer
 from nodeagent.loops.handover import Handover
 from nodeagent.loops.publisher import Publisher
+from nodeagent.loops.sampler import Sampler
 from nodeagent.loops.tenants import Tenants
-from nodeagent.metrics import CardMetrics, Counters
+from nodeagent.metrics import CardMetrics, Counters, UsageMetrics
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +57,9 @@ class _Agent:
         self._counters = Counters(self._registry)
         self._card_metrics = CardMetrics(options.node)
         self._registry.register(self._card_metrics)
+        self._stale_seconds = 3 * options.round_seconds + 2
+        self._usage_metrics = UsageMetrics(options.node, self._stale_seconds)
+        self._registry.register(self._usage_metrics)
         self._events = Events(api, "gpuslice-agent", options.node)
         self._publisher = Publisher(api, options.node)
         self._tenants = Tenants()
@@ -77,7 +86,12 @@ class _Agent:
     async def _work_with(self, settings: NodeSettings) -> None:
         host = Host(self._options.host_root)
         discovery = Discovery(host, settings, self._options.round_seconds)
-        handover = Handover(host, settings, discovery, self._tenants, self._counters)
+        files = LimiterFiles(host, settings.state_dir)
+        confinement = Confinement(files, settings, self._events)
+        sampler = Sampler(host.path(settings.proc_dir), settings, self._tenants)
+        adviser = Adviser(files, settings, self._stale_seconds)
+        enforcer = Enforcer(self._api, self._events, self._counters, settings, self._stale_seconds)
+        handover = Handover(host, settings, discovery, self._tenants, self._counters, confinement)
         plugin = self._plugin = DevicePlugin(host.path(settings.device_plugin_dir), handover)
 
         def keep_house() -> None:
@@ -87,12 +101,28 @@ class _Agent:
 
         def spread_the_news() -> None:
             keep_house()
-            self._card_metrics.devices = list(discovery.devices.values())
-            self._announce(discovery.inventory)
+            inventory, devices = discovery.inventory, discovery.devices
+            self._card_metrics.devices = list(devices.values())
+            sampler.sample(inventory.cards, devices)
+            discovery.set_caps(sampler.caps())
+            enforcer.consider(sampler.usages, adviser.advise(sampler.usages.values()))
+            cards = tuple(
+                replace(
+                    card,
+                    outside_mib=sampler.outside_mib(card),
+                    enforcement=confinement.enforcement_on(devices[card.id]),
+                )
+                for card in inventory.cards
+            )
+            self._usage_metrics.cards = cards
+            self._usage_metrics.usages = list(sampler.usages.values())
+            self._announce(replace(inventory, cards=cards))
 
         discovery.on_update.append(spread_the_news)
         self._tenants.on_departure = [keep_house]
-        async with running(discovery.run()):
+        # Until then every tenant would pass for an outsider.
+        await self._tenants.listing()
+        async with running(discovery.run(), enforcer.run()):
             await discovery.settled.wait()
             async with running(plugin.run()):
                 await forever()

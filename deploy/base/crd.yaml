@@ -15,6 +15,7 @@ spec:
         - {name: Healthy, type: integer, jsonPath: .status.healthy}
         - {name: Model, type: string, jsonPath: .status.models}
         - {name: Total-MiB, type: integer, jsonPath: .status.memoryMiB}
+        - {name: Outside-MiB, type: integer, jsonPath: .status.outsideMiB}
         - {name: Mode, type: string, jsonPath: .spec.mode}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
         - {name: Problem, type: string, jsonPath: .spec.problem}
@@ -50,6 +51,8 @@ spec:
                       pcieRoot: {type: string, description: The same for cards on one PCIe switch.}
                       fabric: {type: string, description: The same for cards joined by NVLink or XGMI.}
                       unified: {type: boolean, description: Whether its memory is the host's RAM.}
+                      outsideMiB: {type: integer, description: Held by processes that have no share. It cannot be booked.}
+                      enforcement: {type: string, description: "What keeps containers to their limits: driver, dmem, limiter, watchdog or none."}
             status:
               description: Totals of spec, for kubectl's columns.
               type: object
@@ -58,3 +61,4 @@ spec:
                 healthy: {type: integer}
                 models: {type: string}
                 memoryMiB: {type: integer}
+                outsideMiB: {type: integer}

@@ -47,6 +47,7 @@ metadata: {name: gpuslice-agent}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [list, watch, create, patch]}
 ---

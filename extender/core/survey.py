@@ -13,7 +13,8 @@ from extender.core.policies import POLICIES
 from extender.core.table import Floats, Ints
 from gpuslice.model import reasons
 from gpuslice.model.allocation import Allocation, Grant
-from gpuslice.model.request import Request
+from gpuslice.model.inventory import Card
+from gpuslice.model.request import ContainerRequest, Request
 
 # Steps of backtracking. Once the survey's are spent, a node gets the first try only.
 _STEPS_PER_NODE = 1_000
@@ -108,7 +109,7 @@ class Survey:
         on_node = self._ledger.states()[self._nodes[cards.positions[index]]].cards
         grants = {
             fit.container.name: [
-                Grant(on_node[card].id, *wish.options[card][:2]) for card in sorted(taken)
+                _grant(fit.container, on_node[card], wish.options[card]) for card in sorted(taken)
             ]
             for fit, wish, taken in zip(self._largest_first, wishes, chosen, strict=True)
         }
@@ -123,6 +124,13 @@ class Survey:
             phases=[number for number, phase in enumerate(phases) if name in phase],
             joins=self._policy.keeps_pod_together or name not in phases[-1],
         )
+
+
+def _grant(container: ContainerRequest, card: Card, room: Room) -> Grant:
+    memory, cores, _ = room
+    limit = container.memory_limit.on(card.memory_mib) if container.memory_limit else 0
+    limit = min(limit, card.memory_mib)
+    return Grant(card.id, memory, cores, limit if limit > memory else 0)
 
 
 def _rooms(span: slice, memory: Ints, cores: Ints, seats: Ints) -> list[Room]:

@@ -87,7 +87,7 @@ class Table:
             (
                 max(card.memory_mib, 1),
                 card.max_containers,
-                max(card.memory_mib - load.memory_mib, 0),
+                max(card.memory_mib - card.outside_mib - load.memory_mib, 0),
                 max(ALL_CORES - load.cores, 0),
                 0 if load.exclusive else max(card.max_containers - load.containers, 0),
                 card.healthy,

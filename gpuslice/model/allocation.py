@@ -10,7 +10,7 @@ from gpuslice.model.pod import Pod
 from gpuslice.model.units import ALL_CORES, MAX_MEMORY_MIB
 
 
-class Grant(msgspec.Struct, frozen=True, gc=False):
+class Grant(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """One container's share of one card."""
 
     gpu: Annotated[str, msgspec.Meta(min_length=1)]
@@ -18,6 +18,10 @@ class Grant(msgspec.Struct, frozen=True, gc=False):
         name="memoryMiB"
     )
     cores: Annotated[int, msgspec.Meta(ge=0, le=ALL_CORES)]
+    # How far it may borrow. 0: not at all.
+    limit_mib: Annotated[int, msgspec.Meta(ge=0, le=MAX_MEMORY_MIB)] = msgspec.field(
+        name="limitMiB", default=0
+    )
 
 
 class Allocation(msgspec.Struct, frozen=True):

@@ -32,6 +32,12 @@ class Card(msgspec.Struct, frozen=True, kw_only=True, rename="camel", gc=False):
     fabric: str = ""
     # Whether its memory is the host's RAM.
     unified: bool = False
+    # Held by processes that have no share. It cannot be booked.
+    outside_mib: Annotated[int, msgspec.Meta(ge=0, le=MAX_MEMORY_MIB)] = msgspec.field(
+        name="outsideMiB", default=0
+    )
+    # The strongest thing that keeps a container to its limit.
+    enforcement: str = ""
 
 
 class Inventory(msgspec.Struct, frozen=True, kw_only=True):

@@ -27,6 +27,7 @@ GPU_ID = PREFIX + "gpu-id"
 SELECTORS = (VENDOR, MODEL, EXCLUDE_MODEL, GPU_ID)
 
 POLICY = PREFIX + "policy"
+LIMITER = PREFIX + "limiter"
 
 # Annotations that gpuslice writes.
 ALLOCATION = PREFIX + "allocation"

@@ -37,6 +37,7 @@ def read_request(
     for statement in statements(pod, warn):
         stated.setdefault(statement.container, []).append(statement)
     selector, policy = _selector(annotations), _policy(annotations)
+    wants_limiter(annotations)
 
     if not stated and selector != Selector() and pod.spec.containers:
         warn(f"the pod states no {names.GPUMEM}, so it books a whole GPU")
@@ -152,6 +153,15 @@ def _selector(annotations: dict[str, str]) -> Selector:
         return items
 
     return Selector(*map(listed, names.SELECTORS))
+
+
+def wants_limiter(annotations: dict[str, str]) -> bool:
+    text = annotations.get(names.LIMITER, "")
+    if (word := text.strip().lower()) in ("off", "false", "no", "disabled", "0"):
+        return False
+    if word not in ("", "on", "true", "yes", "enabled", "1"):
+        raise unclear(names.LIMITER, text, "neither on nor off", names.LIMITER)
+    return True
 
 
 def _policy(annotations: dict[str, str]) -> str | None:

@@ -5,6 +5,13 @@ import msgspec
 from gpuslice.model.inventory import Vendor
 
 
+class Process(msgspec.Struct, frozen=True):
+    """What one process has of one card. None is unknown."""
+
+    memory: int | None = None
+    load: float | None = None
+
+
 class Gauges(msgspec.Struct, frozen=True):
     """None is unknown."""
 
@@ -12,6 +19,20 @@ class Gauges(msgspec.Struct, frozen=True):
     load: float | None = None
     celsius: float | None = None
     watts: float | None = None
+    # By PID.
+    processes: dict[int, Process] | None = None
+    # When the reading began, on the monotonic clock.
+    at: float = 0
+
+
+class Units(msgspec.Struct, frozen=True):
+    """An AMD card's compute units."""
+
+    count: int
+    # A mask is valid only if it is made of aligned runs of this many.
+    step: int
+    # ROCm numbers a container's cards in this order.
+    order: int
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,6 +53,11 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
     files: tuple[str, ...] = ()
     # Variables that programs need on this card.
     environment: dict[str, str] = {}
+    units: Units | None = None
+    # What programs call it, if not by its id.
+    runtime_name: str = ""
+    # "driver" or "dmem", if that can limit a cgroup's memory.
+    cgroup_limit: str = ""
     # A fault that the driver reports for as long as it lasts.
     problem: str = ""
     gauges: Gauges = Gauges()

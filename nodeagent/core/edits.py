@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpuslice.model.allocation import Grant
 from nodeagent.core.cdi import DeviceNode, Edits
 from nodeagent.core.device import Device
+from nodeagent.core.shares import limit_mib
 from nodeagent.core.tenant import TenantContainer
 
 # CUDA images set this to "all", and NVIDIA's runtime would then add every card.
@@ -44,6 +45,7 @@ def share_variables(grants: Sequence[Grant]) -> dict[str, str]:
     return {
         "GPUSLICE_GPUS": ",".join(grant.gpu for grant in grants),
         "GPUSLICE_MEMORY_MIB": ",".join(str(grant.memory_mib) for grant in grants),
+        "GPUSLICE_MEMORY_LIMIT_MIB": ",".join(str(limit_mib(grant)) for grant in grants),
         "GPUSLICE_CORES": ",".join(str(grant.cores) for grant in grants),
     }
 

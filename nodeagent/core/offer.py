@@ -32,7 +32,7 @@ def offer(devices: Sequence[Device], settings: NodeSettings, ram_mib: int) -> tu
     fabrics = _fabrics(devices)
     # Cards with unified memory draw on the same RAM.
     sharing_ram = max(1, sum(device.unified for device in shown))
-    reserve = _amount(settings.host_reserve, ram_mib, min(_HOST_RESERVE_MIB, ram_mib // 4))
+    reserve = amount(settings.host_reserve, ram_mib, min(_HOST_RESERVE_MIB, ram_mib // 4))
     ram_each, spare_each = ram_mib // sharing_ram, (ram_mib - reserve) // sharing_ram
     return tuple(
         Card(
@@ -58,10 +58,17 @@ def _size(device: Device, settings: NodeSettings, ram_mib: int, spare_ram_mib: i
     size = min(reported, spare_ram_mib) if device.unified else reported
     # No setting makes a card larger than the memory that exists.
     size = min(
-        _amount(_written_for(device, settings.card_memory), size, size),
+        amount(_written_for(device, settings.card_memory), size, size),
         ram_mib if device.unified else reported,
     )
-    return max(0, size - _amount(_written_for(device, settings.reserved_memory), size, 0))
+    return max(0, size - amount(_written_for(device, settings.reserved_memory), size, 0))
+
+
+def reserved_mib(device: Device, card: Card, settings: NodeSettings) -> int:
+    """What the settings keep back of a card. Outsiders may use that much unnoticed."""
+    if device.unified or device.memory_bytes is None:
+        return amount(_written_for(device, settings.reserved_memory), card.memory_mib, 0)
+    return device.memory_bytes // MIB - card.memory_mib
 
 
 def _written_for(device: Device, amounts: PerCard) -> str | None:
@@ -75,7 +82,7 @@ def _written_for(device: Device, amounts: PerCard) -> str | None:
     return amounts[max(names, key=precision)] if names else None
 
 
-def _amount(text: str | None, whole_mib: int, default: int) -> int:
+def amount(text: str | None, whole_mib: int, default: int) -> int:
     if not text:
         return default
     return 0 if is_zero(text) else parse_memory(text).on(whole_mib)

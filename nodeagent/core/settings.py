@@ -1,7 +1,7 @@
 """The agent's settings, and which of them apply to a node."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import astuple
@@ -28,6 +28,11 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     default_environment: bool = True
     simulated_gpus: list[CardGroup] = []
 
+    limiter: Literal["optional", "required", "off"] = "optional"
+    watchdog: Literal["evict", "observe"] = "evict"
+    grace_seconds: Annotated[float, msgspec.Meta(ge=0, le=86400)] = 10
+    tolerance: str = "256"
+
     state_dir: str = "/var/lib/gpuslice"
     cdi_dir: str = "/var/run/cdi"
     vendor_cdi_dirs: list[str] = msgspec.field(default_factory=lambda: ["/var/run/cdi", "/etc/cdi"])
@@ -44,6 +49,7 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
             "reservedMemory": self.reserved_memory,
             "cardMemory": self.card_memory,
             "hostReserve": self.host_reserve or {},
+            "tolerance": self.tolerance,
         }
         for field, written in amounts.items():
             for text in [written] if isinstance(written, str) else written.values():

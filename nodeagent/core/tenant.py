@@ -19,9 +19,18 @@ class _Spec(PodSpec):
     init_containers: list[TenantContainer] = []  # type: ignore[assignment]
 
 
+class _State(Fields):
+    running: msgspec.Raw = msgspec.Raw()
+
+
 class _ContainerStatus(Fields):
     name: str
     container_id: str = msgspec.field(name="containerID", default="")
+    state: _State = msgspec.field(default_factory=_State)
+
+    @property
+    def id(self) -> str:
+        return self.container_id.rpartition("/")[2]
 
 
 class _Status(PodStatus):
@@ -40,9 +49,12 @@ class Tenant(Pod):
     @property
     def container_ids(self) -> dict[str, str]:
         """By name, the runtime's id of each container that has been created."""
-        statuses = self.status.init_container_statuses + self.status.container_statuses
-        return {
-            each.name: each.container_id.rpartition("/")[2]
-            for each in statuses
-            if each.container_id
-        }
+        return {each.name: each.id for each in self._statuses if each.id}
+
+    @property
+    def running_ids(self) -> dict[str, str]:
+        return {each.name: each.id for each in self._statuses if each.state.running}
+
+    @property
+    def _statuses(self) -> list[_ContainerStatus]:
+        return self.status.init_container_statuses + self.status.container_statuses

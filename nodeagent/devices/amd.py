@@ -4,13 +4,16 @@ import logging
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from nodeagent.core.device import Device, Gauges
+from nodeagent.core.device import Device, Gauges, Units
+from nodeagent.devices.amd_processes import AmdProcesses, Target
 from nodeagent.devices.protocol import DriverError
+from nodeagent.host.cgroups import Cgroups
 from nodeagent.host.sysfs import number_in, pci_folder, pcie_root_of, table_in, text_in
 
 log = logging.getLogger(__name__)
@@ -54,11 +57,24 @@ class _Node(NamedTuple):
     def units(self) -> int:
         return self.facts.get("simd_count", 0) // (self.facts.get("simd_per_cu") or 1)
 
+    @property
+    def mask_step(self) -> int:
+        """RDNA takes units in pairs, and a card with several dies deals them out in turn."""
+        is_rdna = self.facts.get("gfx_target_version", 0) >= 100000
+        return (2 if is_rdna else 1) * (self.facts.get("num_xcc") or 1)
+
+    @property
+    def dmem_region(self) -> str:
+        return f"drm/{self.address}/vram"
+
 
 class AmdBackend:
-    def __init__(self, sys: Path, rocm: Path) -> None:
+    def __init__(self, sys: Path, rocm: Path, proc: Path) -> None:
         self._sys = sys
         self._rocm = rocm
+        self._proc = proc
+        self._cgroups = Cgroups(sys)
+        self._processes: dict[str, AmdProcesses] = {}
         self._nodes: dict[str, _Node] = {}
         self._smi: dict[int, _Smi] = {}
 
@@ -94,6 +110,9 @@ class AmdBackend:
         model = smi.name or text_in(pci / "product_name")
         if not model or model == "AMD Radeon Graphics":
             model = _MODELS.get(device_id, f"AMD {_gfx(target)}")
+        # The kernel has one region for a whole card, and none for GTT.
+        is_whole_vram = pool == "vram" and partitions == 1
+        has_dmem = is_whole_vram and self._cgroups.has_dmem_region(node.dmem_region)
         return Device(
             id=key,
             vendor="amd",
@@ -107,9 +126,23 @@ class AmdBackend:
             links=(f"hive-{facts['hive_id']}",) if facts.get("hive_id") else (),
             files=(f"/dev/dri/renderD{facts['drm_render_minor']}", "/dev/kfd"),
             environment=_environment(target, device_id),
+            units=Units(node.units, node.mask_step, int(node.folder.name)),
+            runtime_name=f"{node.address[:-1]}{facts.get('location_id', 0) % 8}",
+            cgroup_limit="dmem" if has_dmem else "",
             problem=_problem(pci),
-            gauges=_gauges(pci, pool if partitions == 1 else ""),
+            gauges=self._with_processes(key, pool, _gauges(pci, pool if partitions == 1 else "")),
         )
+
+    def limit(self, key: str, cgroup: Path, size: int) -> None:
+        self._cgroups.set_dmem_max(cgroup, self._nodes[key].dmem_region, size)
+
+    def _with_processes(self, key: str, pool: str, gauges: Gauges) -> Gauges:
+        node, at = self._nodes[key], time.monotonic()
+        if key not in self._processes:
+            self._processes[key] = AmdProcesses(self._proc, self._sys)
+        kfd_id = number_in(node.folder / "gpu_id") or 0
+        card = Target(node.facts["drm_render_minor"], kfd_id, node.units, pool, gauges.memory_used)
+        return msgspec.structs.replace(gauges, processes=self._processes[key].read(card), at=at)
 
     def _memory(self, node: _Node, smi: _Smi, partitions: int) -> tuple[int | None, str]:
         """The size, and the pool that programs allocate from. Two pools never add up."""

@@ -1,6 +1,7 @@
 """The process in which a vendor's library lives. It prints a line for each round of readings.
 
 Before each card it prints that card's key, so that the agent knows whom to blame for a crash.
+Its first line of input is an Order, and each later one a list of Caps.
 """
 
 import contextlib
@@ -17,7 +18,9 @@ from typing import BinaryIO, Generic, TypeVar
 import msgspec
 
 from nodeagent.core.device import Device, Round
-from nodeagent.devices.protocol import Backend, DriverError, Order
+from nodeagent.devices.caps import Capper
+from nodeagent.devices.protocol import Backend, Cap, DriverError, Order
+from nodeagent.host.cgroups import Cgroups
 from nodeagent.host.files import Host
 from nodeagent.host.nvidia_root import find_driver
 from nodeagent.host.sysfs import ram_bytes
@@ -67,7 +70,7 @@ def _backend(order: Order) -> Backend:
     if order.backend == "amd":
         from nodeagent.devices.amd import AmdBackend
 
-        return AmdBackend(host.path(settings.sys_dir), host.path(settings.rocm_dir))
+        return AmdBackend(*map(host.path, (settings.sys_dir, settings.rocm_dir, settings.proc_dir)))
     if order.backend == "nvidia":
         from nodeagent.devices.nvidia import NvidiaBackend
 
@@ -81,6 +84,11 @@ def _backend(order: Order) -> Backend:
     return SimulatedBackend(settings.simulated_gpus)
 
 
+def _take_caps(caps: list[Cap]) -> None:
+    for line in sys.stdin.buffer:
+        caps[:] = msgspec.json.decode(line, type=list[Cap])
+
+
 def _report(order: Order, out: BinaryIO) -> None:
     """Returns when the driver is gone: only a new process can load another."""
 
@@ -88,6 +96,13 @@ def _report(order: Order, out: BinaryIO) -> None:
         out.write(msgspec.json.encode(message) + b"\n")
 
     backend = _backend(order)
+    cgroups = Cgroups(Host(Path(order.host_root)).path(order.settings.sys_dir))
+    caps: list[Cap] = []
+    threading.Thread(target=_take_caps, args=(caps,), daemon=True).start()
+
+    def read(key: str, capper: Capper) -> Device:
+        return capper.apply(backend.read(key), caps.copy())
+
     survey = _Call(backend.survey)
     readers: dict[str, _Call[Device]] = {}
     keys = survey.ask(_START_SECONDS, _START_SECONDS)
@@ -101,8 +116,9 @@ def _report(order: Order, out: BinaryIO) -> None:
                     cards[key] = "reading it crashed the driver's library"
                     continue
                 say(key)
-                reader = readers.setdefault(key, _Call(partial(backend.read, key)))
-                cards[key] = reader.ask(max(0.1, start + patience - time.monotonic()))
+                if key not in readers:
+                    readers[key] = _Call(partial(read, key, Capper(backend, key, cgroups)))
+                cards[key] = readers[key].ask(max(0.1, start + patience - time.monotonic()))
             say(Round(cards, {key: text for key, text in keys.items() if text}))
             patience = 1
         time.sleep(max(0, start + order.every_seconds - time.monotonic()))
@@ -116,6 +132,6 @@ if __name__ == "__main__":
     # Whatever a library prints goes to the log.
     os.dup2(2, 1)
     with contextlib.suppress(BrokenPipeError):
-        _report(msgspec.json.decode(sys.stdin.buffer.read(), type=Order), pipe)
+        _report(msgspec.json.decode(sys.stdin.buffer.readline(), type=Order), pipe)
     # A library's own clean-up can hang as well.
     os._exit(0)

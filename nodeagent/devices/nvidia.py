@@ -1,6 +1,8 @@
 """NVIDIA cards, through NVML."""
 
 import ctypes
+import os
+import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,9 @@ from typing import Any
 import msgspec
 import pynvml
 
-from nodeagent.core.device import Device, Gauges
+from nodeagent.core.device import Device, Gauges, Process
 from nodeagent.devices.protocol import DriverError
+from nodeagent.host.cgroups import Cgroups
 from nodeagent.host.sysfs import number_in, pci_folder, pcie_root_of
 
 # A program's own mistakes, and notices that need no action.
@@ -34,6 +37,7 @@ _NO_ANSWER = (
     pynvml.NVML_ERROR_NOT_FOUND,
 )
 _EVENTS_PER_SURVEY = 1000
+_LOAD_SECONDS = 2
 
 
 class NvidiaBackend:
@@ -79,6 +83,25 @@ class NvidiaBackend:
             self._known.pop(key, None)
             raise DriverError(str(error)) from None
 
+    def limit(self, key: str, cgroup: Path, size: int) -> None:
+        # A soft limit would be added to the cgroup's ancestors, and stay there when it is deleted.
+        limits = pynvml.c_nvmlSetMemoryLimits_v1_t(os.fsencode(cgroup), 0, size)
+        try:
+            pynvml.nvmlDeviceSetMemoryLimits_v1(self._known[key][0], limits)
+        except pynvml.NVMLError as error:
+            raise DriverError(str(error)) from None
+
+    def _takes_limits(self, handle: Any) -> bool:
+        cgroups = Cgroups(self._sys)
+        if not cgroups.is_unified:
+            return False
+        try:
+            limits = pynvml.c_nvmlGetMemoryLimits_v1_t(os.fsencode(cgroups.root))
+            pynvml.nvmlDeviceGetMemoryLimits_v1(handle, limits)
+        except pynvml.NVMLError as error:
+            return bool(error.value == pynvml.NVML_ERROR_NOT_FOUND)
+        return True
+
     def _is_about_all_ram(self, size: int) -> bool:
         """A discrete card that happens to match the RAM does not match it this closely."""
         return abs(size - self._ram_bytes) < self._ram_bytes / 500
@@ -99,6 +122,7 @@ class NvidiaBackend:
             numa_node=number_in(folder / "numa_node"),
             links=_links(handle),
             files=() if minor is None else (f"/dev/nvidia{minor}",),
+            cgroup_limit="driver" if self._takes_limits(handle) else "",
         )
 
     def _listen_to(self, handle: Any) -> None:
@@ -177,6 +201,7 @@ def _problem(handle: Any) -> str:
 
 
 def _gauges(handle: Any, memory: Any) -> Gauges:
+    at = time.monotonic()
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
     return Gauges(
@@ -184,4 +209,30 @@ def _gauges(handle: Any, memory: Any) -> Gauges:
         load=rates and rates.gpu / 100,
         celsius=_optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         watts=milliwatts and milliwatts / 1000,
+        processes=_processes(handle),
+        at=at,
     )
+
+
+def _processes(handle: Any) -> dict[int, Process] | None:
+    """A failure here is no fault of the card's."""
+    try:
+        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        listed += _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    except pynvml.NVMLError:
+        return None
+    loads = _loads(handle) if listed else None
+    return {
+        each.pid: Process(each.usedGpuMemory, None if loads is None else loads.get(each.pid, 0))
+        for each in listed
+    }
+
+
+def _loads(handle: Any) -> dict[int, float] | None:
+    """Each process's latest sample. An idle one has none."""
+    since = int((time.time() - _LOAD_SECONDS) * 1e6)
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)
+    except pynvml.NVMLError as error:
+        return {} if error.value in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND) else None
+    return {each.pid: each.smUtil / 100 for each in sorted(samples, key=lambda s: s.timeStamp)}

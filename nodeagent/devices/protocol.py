@@ -1,5 +1,6 @@
 """What every source of GPUs provides. Any call may block for ever, or crash the process."""
 
+from pathlib import Path
 from typing import Protocol
 
 import msgspec
@@ -17,6 +18,18 @@ class Backend(Protocol):
         """A key for each card, with the fault that it has announced since the last call, if any."""
 
     def read(self, key: str) -> Device: ...
+
+    def limit(self, key: str, cgroup: Path, size: int) -> None:
+        """Only for a card that has a cgroup_limit."""
+
+
+class Cap(msgspec.Struct, frozen=True):
+    """A container's limit on one card."""
+
+    gpu: str
+    pod_uid: str
+    container_id: str
+    bytes: int
 
 
 class Order(msgspec.Struct, frozen=True):

@@ -11,7 +11,7 @@ from typing import NoReturn
 import msgspec
 
 from nodeagent.core.device import Round
-from nodeagent.devices.protocol import Order
+from nodeagent.devices.protocol import Cap, Order
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,17 @@ class Reader:
         self._why_absent = why_absent
         self._report = report
         self._skipped: set[str] = set()
+        self._caps: list[Cap] = []
+        self._input: asyncio.StreamWriter | None = None
+
+    def set_caps(self, caps: list[Cap]) -> None:
+        if caps != self._caps:
+            self._caps = caps
+            self._send(caps)
+
+    def _send(self, message: Order | list[Cap]) -> None:
+        if self._input and not self._input.is_closing():
+            self._input.write(msgspec.json.encode(message) + b"\n")
 
     async def run(self) -> NoReturn:
         while True:
@@ -53,11 +64,12 @@ class Reader:
         assert child.stdin
         assert child.stdout
         try:
-            order = msgspec.structs.replace(self._order, skipped=tuple(self._skipped))
-            child.stdin.write(msgspec.json.encode(order))
-            child.stdin.close()
+            self._input = child.stdin
+            self._send(msgspec.structs.replace(self._order, skipped=tuple(self._skipped)))
+            self._send(self._caps)
             return await self._listen(child.stdout)
         finally:
+            child.stdin.close()
             with contextlib.suppress(ProcessLookupError):
                 child.kill()
             # One that is stuck in the kernel cannot be killed. Starting more would pile them up.

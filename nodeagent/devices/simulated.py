@@ -1,10 +1,12 @@
 """Cards that exist only because a file lists them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from gpuslice.model.fleet import CardGroup, simulated_cards
 from gpuslice.model.units import MIB
 from nodeagent.core.device import Device
+from nodeagent.devices.protocol import DriverError
 
 
 class SimulatedBackend:
@@ -19,3 +21,6 @@ class SimulatedBackend:
         return Device(
             id=card.id, vendor=card.vendor, model=card.model, memory_bytes=card.memory_mib * MIB
         )
+
+    def limit(self, key: str, cgroup: Path, size: int) -> None:
+        raise DriverError("a simulated card has no driver")

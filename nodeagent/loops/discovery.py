@@ -19,7 +19,7 @@ from nodeagent.core.rivals import find_rival
 from nodeagent.core.roster import Incident, Roster
 from nodeagent.core.settings import NodeSettings
 from nodeagent.devices.amd import TOPOLOGY
-from nodeagent.devices.protocol import Order
+from nodeagent.devices.protocol import Cap, Order
 from nodeagent.devices.reader import Reader
 from nodeagent.host.files import Host, write_atomically
 from nodeagent.host.nvidia_root import find_driver
@@ -48,18 +48,22 @@ class Discovery:
         # Set once everything has been looked at, so that a restart publishes nothing half-known.
         self.settled = asyncio.Event()
         self.on_update: list[Callable[[], None]] = []
-
-    async def run(self) -> None:
-        readers = [
+        self._readers = [
             Reader(
-                Order(source, self._settings, str(self._host.root), self._round_seconds),
+                Order(source, settings, str(host.root), round_seconds),
                 partial(self._why_absent, source),
                 partial(self._take, source),
             )
             for source in self._sources
         ]
+
+    def set_caps(self, caps: list[Cap]) -> None:
+        for reader in self._readers:
+            reader.set_caps(caps)
+
+    async def run(self) -> None:
         jobs = self.accesses.run(self._round_seconds), self._watch_rivals()
-        async with running(*jobs, *(reader.run() for reader in readers)):
+        async with running(*jobs, *(reader.run() for reader in self._readers)):
             await forever()
 
     def _why_absent(self, source: str) -> str:

@@ -28,6 +28,7 @@ from nodeagent.core.tenant import Tenant
 from nodeagent.host.files import Host
 from nodeagent.host.specs import DRIVER_DEVICE, TICKET_KIND, Specs
 from nodeagent.kubelet.checkpoint import Holder, read_holders
+from nodeagent.loops.confinement import Confinement
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.tenants import Tenants
 from nodeagent.metrics import Counters
@@ -45,11 +46,13 @@ class Handover:
         discovery: Discovery,
         tenants: Tenants,
         counters: Counters,
+        confinement: Confinement,
     ) -> None:
         self._settings = settings
         self._discovery = discovery
         self._tenants = tenants
         self._counters = counters
+        self._confinement = confinement
         self._plugin_folder = host.path(settings.device_plugin_dir)
         self._specs = Specs(host.path(settings.cdi_dir))
         self._written_for: dict[str, Access] | None = None
@@ -97,12 +100,14 @@ class Handover:
                 self._write(holder, pod)
 
     def tidy(self) -> None:
-        """Removes the specs of pods that are gone, and renews the rest after a driver change."""
+        """Removes the files of pods that are gone, and renews the specs after a driver change."""
         if not self._tenants.complete or not self._discovery.settled.is_set():
             return
         try:
             for uid in list(filter(self._tenants.is_gone, self._specs.pods)):
                 self._specs.remove(uid)
+            for uid in list(filter(self._tenants.is_gone, self._confinement.files.pods)):
+                self._confinement.files.remove(uid)
             if (accesses := self._accesses()) != self._written_for:
                 self._written_for = accesses
                 self._renew()
@@ -136,6 +141,7 @@ class Handover:
         defaults = common_environment(devices) if self._settings.default_environment else {}
         variables = missing_defaults(defaults, pod.container(holder.container), holder.variables)
         edits += setting(variables | share_variables(grants)) + NO_OTHER_CARDS
+        edits += self._confinement.edits(pod, holder.container, devices, cards)
         try:
             if holder.has_driver:
                 self._specs.write_driver(driver + NO_OTHER_CARDS)

@@ -131,5 +131,6 @@ def _gpu_node(node: str, node_uid: str, inventory: Inventory) -> dict[str, Any]:
             "healthy": sum(card.healthy for card in cards),
             "models": ", ".join(dict.fromkeys(card.model for card in cards)),
             "memoryMiB": sum(card.memory_mib for card in cards),
+            "outsideMiB": sum(card.outside_mib for card in cards),
         },
     }

@@ -4,8 +4,11 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 
 def test_the_agent_sees_what_nvidia_smi_sees(smi):
+    pytest.importorskip("msgspec")
     order = {"backend": "nvidia", "settings": {}, "host_root": "/", "every_seconds": 1}
     command = [sys.executable, "-m", "nodeagent.devices.child"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:

@@ -24,10 +24,10 @@ def _archive(files, links=()):
     return content.getvalue()
 
 
-def build(busybox):
+def build(busybox, files):
     applets = subprocess.run([busybox, "--list"], capture_output=True, text=True).stdout.split()
     links = [(f"bin/{name}", "busybox") for name in applets if name != "busybox"]
-    layer = _archive({"bin/busybox": busybox.read_bytes()}, links)
+    layer = _archive({"bin/busybox": busybox.read_bytes()} | files, links)
     config = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "os": "linux",

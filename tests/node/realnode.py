@@ -13,7 +13,7 @@ from gpuslice.model.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from gpuslice_cli.localcluster.processes import Process, flags, python_module
 from gpuslice_cli.localcluster.programs import find_programs
-from tests.node import image
+from tests.node import image, userland
 from tests.node.isolation import child_cgroups, private_network
 from tests.node.programs import search_path
 
@@ -72,7 +72,7 @@ class _Inside(Process):
 
 
 class RealNode:
-    def __init__(self, cluster, folder, cgroups, path):
+    def __init__(self, cluster, folder, cgroups, path, programs):
         self.cluster, self.folder, self._cgroups, self.path = cluster, folder, cgroups, path
         self.processes = {}
         self.settings_file = folder / "agent.yaml"
@@ -84,7 +84,8 @@ class RealNode:
         (folder / "lib/cni-config/none.conflist").write_text(json.dumps(network))
         (folder / "containerd.toml").write_text(_CONTAINERD)
         (folder / "kubelet.json").write_text(json.dumps(_KUBELET))
-        (folder / "image.tar").write_bytes(image.build(Path(shutil.which("busybox", path=path))))
+        busybox = Path(shutil.which("busybox", path=path))
+        (folder / "image.tar").write_bytes(image.build(busybox, programs))
 
     def file(self, name):
         """One of the node's own files, from outside."""
@@ -155,11 +156,11 @@ async def _true(value):
 
 @contextlib.asynccontextmanager
 async def real_node(folder):
-    path = await search_path()
+    path, programs = await search_path(), userland.files(folder)
     await find_programs(None, print)
     with private_network(), child_cgroups() as cgroups:
         async with local_cluster(Fleet([]), folder) as cluster:
-            node = RealNode(cluster, folder / "node", cgroups, path)
+            node = RealNode(cluster, folder / "node", cgroups, path, programs)
             try:
                 await node.boot()
                 yield node

@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import pytest
 from hypothesis import given
@@ -231,3 +232,18 @@ def test_bookings_survive_nodes_that_come_go_and_change_shape():
     cluster.placer.ledger.set_inventory("a", inventory(10000))
     assert cluster.refusal(pod(gpumem=4001))
     assert cluster.card_of(gpumem=4000) == ("a", "gpu-0")
+
+
+@pytest.mark.parametrize(
+    ("limit", "recorded"), [("8000", 8000), ("50%", 12000), ("90Gi", 24000), ("10%", 0), ("4k", 0)]
+)
+def test_the_limit_is_recorded_for_the_card_that_was_chosen(limit, recorded):
+    placer = Cluster(a=inventory(24000)).placer
+    record = placer.commit(pod(gpumem=4000, gpumem_limit=limit), "a", now=0).encode()
+    assert json.loads(record)["containers"]["app"][0].get("limitMiB", 0) == recorded
+
+
+def test_what_outsiders_hold_is_not_booked():
+    cluster = Cluster(a=inventory(card(outside_mib=12032), card()))
+    assert [cluster.card_of(gpumem=mib)[1] for mib in (16000, 11968)] == ["gpu-1", "gpu-0"]
+    assert cluster.refusal(pod(gpumem=8001)) == "no GPU has 8001 MiB of memory free"

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuslice.model.parsing import read_request
+from gpuslice.model.parsing import read_request, wants_limiter
 from gpuslice.model.request import RequestError, Selector
 from gpuslice.model.units import WHOLE_CARD, Memory
 from tests.builders import container, pod, sidecar
@@ -154,3 +154,17 @@ def test_likely_slips_are_admitted_with_a_warning(asking, words):
 def test_selectors(asks, model, allowed):
     (app,) = read(pod(gpumem=4000, **asks))[0].containers
     assert app.selector.allows_model("nvidia", model) == allowed
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"), [(" Off", False), ("false", False), ("on", True), ("", True)]
+)
+def test_opting_out_of_the_limiter(text, wanted):
+    asking = pod(gpumem=4000, limiter=text)
+    assert read_request(asking)
+    assert wants_limiter(asking.metadata.annotations) == wanted
+
+
+def test_an_unclear_opt_out_is_refused():
+    with pytest.raises(RequestError, match='limiter: "of": neither on nor off'):
+        read_request(pod(gpumem=4000, limiter="of"))

@@ -1,0 +1,34 @@
+"""Divides an AMD card's compute units. A part is one aligned run of Units.step of them."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+from gpuslice.model.units import ALL_CORES
+from nodeagent.core.device import Units
+
+
+def choose_parts(
+    units: Units, cores: int, taken: Iterable[int], preferred: Collection[int] = ()
+) -> list[int]:
+    """Rounds down, but to no less than one part. Only such small shares can fill a card."""
+    total, holders = units.count // units.step, Counter(taken)
+    order = sorted(range(total), key=lambda part: (holders[part], part not in preferred))
+    wanted = order[: max(1, total * cores // ALL_CORES)]
+    return sorted(part for part in wanted if not holders[part]) or wanted[:1]
+
+
+def mask_variable(cards: Sequence[tuple[Units, Sequence[int]]]) -> str:
+    """For all of a container's AMD cards. One with no parts is not masked."""
+    in_order = sorted(cards, key=lambda card: card[0].order)
+    return ";".join(
+        f"{number}:{_ranges(parts, units.step)}"
+        for number, (units, parts) in enumerate(in_order)
+        if parts
+    )
+
+
+def _ranges(parts: Sequence[int], step: int) -> str:
+    firsts = [part * step for part in parts if part - 1 not in parts]
+    lasts = [(part + 1) * step - 1 for part in parts if part + 1 not in parts]
+    pairs = zip(firsts, lasts, strict=True)
+    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in pairs)

@@ -1,0 +1,107 @@
+"""Whose processes use a card. Amounts are bytes, and None is unknown."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from gpuslice.model.inventory import Card
+from gpuslice.model.units import MIB
+from nodeagent.core.device import Gauges, Process
+from nodeagent.core.shares import Share
+
+Number = TypeVar("Number", int, float)
+
+# With cgroupfs .../podUID/ID, and with systemd ...-podU_I_D.slice/RUNTIME-ID.scope.
+POD_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})(?:\.slice)?")
+_CONTAINER_CGROUP = re.compile(POD_CGROUP.pattern + r"[/:](?:[a-z-]+[-:])?([0-9a-f]{64})")
+
+
+class Owner(NamedTuple):
+    pod_uid: str
+    container_id: str
+
+
+NO_POD = Owner("", "")
+
+
+def owner_in(cgroup_file: str) -> Owner | None:
+    """From the text of /proc/PID/cgroup, of either version."""
+    if found := _CONTAINER_CGROUP.search(cgroup_file):
+        return Owner(found[1].replace("_", "-"), found[2])
+    return NO_POD if cgroup_file else None
+
+
+class Use(NamedTuple):
+    share: Share
+    memory: int | None
+    load: float | None
+
+
+class Usage(NamedTuple):
+    card: Card
+    at: float
+    uses: list[Use]
+    # Less what the settings keep back for outsiders.
+    outside: int | None
+    # Of what can be booked. Unified memory can be overdrawn.
+    free: int | None
+
+    def is_whole(self, share: Share) -> bool:
+        return share.memory >= self.card.memory_mib * MIB
+
+    def forgotten(self) -> "Usage":
+        return Usage(
+            self.card, self.at, [Use(use.share, None, None) for use in self.uses], None, None
+        )
+
+
+def attribute(
+    card: Card,
+    gauges: Gauges,
+    shares: Sequence[Share],
+    owner_of: Callable[[int], Owner | None],
+    reserved: int,
+) -> Usage:
+    if gauges.processes is None:
+        return Usage(card, gauges.at, [Use(share, None, None) for share in shares], None, None)
+    by_container: dict[str, list[Process]] = {
+        share.container_id: [] for share in shares if share.container_id
+    }
+    # A process shows before the pod's status names its container.
+    starting = {share.pod.uid for share in shares if not share.container_id}
+    outsiders, is_complete = [], True
+    for pid, process in gauges.processes.items():
+        owner = owner_of(pid)
+        if not owner:
+            is_complete = False
+        elif owner.container_id in by_container:
+            by_container[owner.container_id].append(process)
+        elif owner.pod_uid not in starting:
+            outsiders.append(process)
+
+    def use_of(share: Share) -> Use:
+        processes = by_container.get(share.container_id)
+        if processes is None or not (processes or is_complete):
+            return Use(share, None, None)
+        load = _total((each.load for each in processes), 0.0)
+        return Use(share, _total((each.memory for each in processes), 0), load and min(load, 1))
+
+    outside = _total((each.memory for each in outsiders), 0)
+    taken = _total((each.memory for each in gauges.processes.values()), 0)
+    unnoticed = min(outside or 0, reserved)
+    return Usage(
+        card,
+        gauges.at,
+        list(map(use_of, shares)),
+        outside - unnoticed if outside is not None and (outside or is_complete) else None,
+        None if taken is None else card.memory_mib * MIB + unnoticed - taken,
+    )
+
+
+def _total(amounts: Iterable[Number | None], zero: Number) -> Number | None:
+    total = zero
+    for amount in amounts:
+        if amount is None:
+            return None
+        total += amount
+    return total

@@ -1,0 +1,42 @@
+"""Version 2 of the cgroup tree, which the driver's and the kernel's limits need."""
+
+import os
+from pathlib import Path
+
+from nodeagent.core.usage import POD_CGROUP
+from nodeagent.host.sysfs import text_in
+
+
+class Cgroups:
+    def __init__(self, sys: Path) -> None:
+        self.root = sys / "fs/cgroup"
+
+    @property
+    def is_unified(self) -> bool:
+        return (self.root / "cgroup.controllers").exists()
+
+    def of_container(self, pod_uid: str, container_id: str) -> Path | None:
+        """The one that holds its processes. With a limit higher up, it would see the whole card."""
+        for parent, names, _ in os.walk(self.root):
+            for name in names:
+                if container_id in name and "conmon" not in name:
+                    found = Path(parent, name)
+                    # crun keeps the processes one level down.
+                    return found / "container" if (found / "container").is_dir() else found
+            names[:] = [name for name in names if _may_hold(name, pod_uid)]
+        return None
+
+    def has_dmem_region(self, region: str) -> bool:
+        return region in text_in(self.root / "dmem.capacity").split()
+
+    def set_dmem_max(self, cgroup: Path, region: str, size: int) -> None:
+        if not (cgroup / "dmem.max").exists():
+            # systemd does not hand this controller down.
+            for ancestor in reversed(cgroup.relative_to(self.root).parents):
+                (self.root / ancestor / "cgroup.subtree_control").write_text("+dmem")
+        (cgroup / "dmem.max").write_text(f"{region} {size}")
+
+
+def _may_hold(name: str, pod_uid: str) -> bool:
+    pod = POD_CGROUP.search(name)
+    return not pod or pod[1].replace("_", "-") == pod_uid

@@ -1,0 +1,63 @@
+"""Keeps each container's limiter informed, and hears from it who is waiting for memory."""
+
+import logging
+import time
+from collections.abc import Iterable
+
+from nodeagent.core.advice import Unseen, patience, withheld
+from nodeagent.core.settings import NodeSettings
+from nodeagent.core.shares import Share
+from nodeagent.core.usage import Usage
+from nodeagent.host.limiter_files import LimiterFiles
+from nodeagent.limiter.formats import Advice
+
+log = logging.getLogger(__name__)
+
+# Advice lapses, so that a container is not held to it once the agent is gone.
+_VALID_SECONDS = 20
+
+
+class _Advisee:
+    def __init__(self) -> None:
+        self.unseen = Unseen()
+        self.told: Advice | None = None
+        self.renew_at = 0.0
+
+
+class Adviser:
+    def __init__(self, files: LimiterFiles, settings: NodeSettings, stale_seconds: float) -> None:
+        self._files = files
+        self._settings = settings
+        self._stale_seconds = stale_seconds
+        self._advisees: dict[tuple[str, str, str], _Advisee] = {}
+
+    def advise(self, usages: Iterable[Usage]) -> set[str]:
+        """Gives the cards on which a container is waiting for some of its own share."""
+        now, starved = time.monotonic(), set()
+        earlier, self._advisees = self._advisees, {}
+        for usage in usages:
+            if not usage.uses or now - usage.at > self._stale_seconds:
+                continue
+            seconds = patience(usage, self._settings, self._stale_seconds)
+            for use in usage.uses:
+                share, unseen = use.share, 0
+                advisee = self._advisees[share.key] = earlier.get(share.key) or _Advisee()
+                if (use.memory or seconds) and (account := self._files.account(share)):
+                    unseen = advisee.unseen.update(use.memory or 0, usage.at, account, now)
+                    if abs(now - account.starved_at) < self._stale_seconds:
+                        starved.add(usage.card.id)
+                self._tell(share, advisee, Advice(unseen, withheld(usage, use), seconds), now)
+        return starved
+
+    def _tell(self, share: Share, advisee: _Advisee, advice: Advice, now: float) -> None:
+        if share.pod.uid not in self._files.pods:
+            return
+        if advice == advisee.told and (not any(advice) or now < advisee.renew_at):
+            return
+        try:
+            self._files.advise(share, advice, now + self._stale_seconds + _VALID_SECONDS)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            log.warning("cannot update the limits of pod %s: %s", share.pod.name, error)
+        advisee.told, advisee.renew_at = advice, now + _VALID_SECONDS

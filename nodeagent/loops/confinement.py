@@ -1,0 +1,97 @@
+"""Gives a container what keeps it to its share: the limiter, and on AMD a mask of compute units."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+
+from gpuslice.errors import Failure
+from gpuslice.kube.events import Events
+from gpuslice.model import names
+from gpuslice.model.inventory import Card
+from gpuslice.model.parsing import wants_limiter
+from gpuslice.model.request import RequestError
+from gpuslice.model.units import ALL_CORES, MIB
+from nodeagent.core.cdi import Edits
+from nodeagent.core.device import Device
+from nodeagent.core.edits import setting
+from nodeagent.core.masks import choose_parts, mask_variable
+from nodeagent.core.settings import NodeSettings
+from nodeagent.core.shares import Share, shares_of
+from nodeagent.core.tenant import Tenant
+from nodeagent.host.limiter_files import LimiterFiles
+
+log = logging.getLogger(__name__)
+
+
+class Confinement:
+    def __init__(self, files: LimiterFiles, settings: NodeSettings, events: Events) -> None:
+        self.files = files
+        self._settings = settings
+        self._events = events
+        self._has_limiter = False
+        if settings.limiter != "off":
+            try:
+                files.install()
+                self._has_limiter = True
+            except Failure as cause:
+                log.warning("containers get no limiter: %s", cause)
+
+    def enforcement_on(self, device: Device) -> str:
+        last_resort = "watchdog" if self._settings.watchdog == "evict" else "none"
+        return device.cgroup_limit or ("limiter" if self._has_limiter else last_resort)
+
+    def edits(
+        self, pod: Tenant, container: str, devices: Sequence[Device], cards: Sequence[Card]
+    ) -> Edits:
+        shares = [share for share in shares_of(pod) if share.container == container]
+        sizes = {card.id: card.memory_mib * MIB for card in cards}
+        if all(share.memory >= sizes[share.gpu] for share in shares):
+            return Edits()
+        gets_limiter = self._has_limiter and not self._has_opted_out(pod)
+        try:
+            edits = self._mask(pod, shares, devices)
+            if gets_limiter:
+                edits += self.files.prepare(shares, devices)
+        except OSError as error:
+            raise Failure(f"cannot write its limits: {error} (setting stateDir)") from None
+        return edits
+
+    def _has_opted_out(self, pod: Tenant) -> bool:
+        # The annotation can have been changed since admission.
+        with contextlib.suppress(RequestError):
+            if not wants_limiter(pod.metadata.annotations):
+                if self._settings.limiter == "optional":
+                    return True
+                if pod.metadata.uid not in self.files.pods:
+                    message = f"{names.LIMITER} is ignored: this node requires the limiter"
+                    self._events.record("Pod", pod.metadata, "GPULimiterRequired", message)
+        return False
+
+    def _mask(self, pod: Tenant, shares: Sequence[Share], devices: Sequence[Device]) -> Edits:
+        amd = [
+            (share, each.units) for share, each in zip(shares, devices, strict=True) if each.units
+        ]
+        masked = [(share, units) for share, units in amd if 0 < share.cores < ALL_CORES]
+        if not masked:
+            return Edits()
+        masks, own = self.files.masks(), (pod.metadata.uid, shares[0].container)
+        if own not in masks:
+            # A container takes over the units of the init containers that ran before it.
+            beside = {name for phase in pod.phases() if own[1] in phase for name in phase}
+            ended = {key for key in masks if key[0] == own[0] and key[1] not in beside}
+            masks[own] = {
+                share.gpu: choose_parts(
+                    units,
+                    share.cores,
+                    [
+                        part
+                        for key in masks.keys() - ended
+                        for part in masks[key].get(share.gpu, ())
+                    ],
+                    {part for key in ended for part in masks[key].get(share.gpu, ())},
+                )
+                for share, units in masked
+            }
+            self.files.keep_mask(shares[0], masks[own])
+        cards = [(units, masks[own].get(share.gpu, [])) for share, units in amd]
+        return setting({"HSA_CU_MASK": mask_variable(cards)})

@@ -1,0 +1,114 @@
+"""Acts on the watchdog's verdicts: Events, and evictions through the Eviction API."""
+
+import asyncio
+import time
+from collections.abc import Collection, Mapping
+from typing import NoReturn
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.events import Events
+from gpuslice.model.pod import Metadata
+from gpuslice.model.units import MIB
+from nodeagent.core.settings import NodeSettings
+from nodeagent.core.usage import Usage, Use
+from nodeagent.core.watchdog import OVER_LIMIT, Excess, Watchdog
+from nodeagent.metrics import Counters
+
+# The same news about the same pod is an Event only this often.
+_QUIET_SECONDS = 600
+
+
+class Enforcer:
+    def __init__(
+        self,
+        api: Api,
+        events: Events,
+        counters: Counters,
+        settings: NodeSettings,
+        stale_seconds: float,
+    ) -> None:
+        self._api = api
+        self._events = events
+        self._counters = counters
+        self._settings = settings
+        self._stale_seconds = stale_seconds
+        self._watchdogs: dict[str, Watchdog] = {}
+        self._said_at: dict[tuple[str, str], float] = {}
+        self._usages: Mapping[str, Usage] = {}
+        self._starved: Collection[str] = ()
+        self._work = asyncio.Event()
+
+    def consider(self, usages: Mapping[str, Usage], starved: Collection[str]) -> None:
+        self._usages, self._starved = usages, starved
+        self._work.set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            for gpu, usage in self._usages.items():
+                if usage.uses:
+                    await self._watch(gpu, usage)
+
+    async def _watch(self, gpu: str, usage: Usage) -> None:
+        if gpu not in self._watchdogs:
+            self._watchdogs[gpu] = Watchdog(self._settings, self._stale_seconds)
+        is_starved = gpu in self._starved
+        verdict = self._watchdogs[gpu].judge(usage, time.monotonic(), is_starved=is_starved)
+        for use in verdict.newly_over:
+            self._say(use.share.pod, "GPUMemoryOverLimit", _describe(use))
+        if verdict.victim:
+            await self._evict(verdict.victim, verdict.cause, self._watchdogs[gpu])
+
+    async def _evict(self, victim: Excess, cause: str, watchdog: Watchdog) -> None:
+        pod = victim.pod
+        why = "it stays past its limit" if cause == OVER_LIMIT else "the GPU has run short"
+        why += f". {_describe(victim.use)}"
+        if self._settings.watchdog == "observe":
+            if self._say(pod, "GPUWouldEvict", f"The pod would be evicted, as {why}"):
+                self._counters.evictions.labels(cause, "observed").inc()
+            return
+        try:
+            await self._ask_to_evict(pod)
+        except ApiError as error:
+            # With no clear answer it may yet go, so the next in line must not follow it.
+            if error.refused:
+                watchdog.spare(pod.uid, time.monotonic())
+            self._counters.evictions.labels(cause, "refused").inc()
+            self._say(pod, "GPUEvictionRefused", f"The pod should go, as {why}. But: {error}")
+        else:
+            self._counters.evictions.labels(cause, "evicted").inc()
+            self._say(pod, "GPUEvicted", f"The pod is evicted, as {why}")
+            # It may be on other cards too.
+            for each in self._watchdogs.values():
+                each.note_eviction(pod.uid, time.monotonic())
+
+    async def _ask_to_evict(self, pod: Metadata) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name, "namespace": pod.namespace},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        }
+        # The server gives up too, so that no eviction lands long after its reading.
+        query = {"timeout": f"{self._stale_seconds:.0f}s"}
+        path = f"{paths.pod(pod.namespace, pod.name)}/eviction"
+        await self._api.call("POST", path, eviction, query=query)
+
+    def _say(self, pod: Metadata, reason: str, message: str) -> bool:
+        now = time.monotonic()
+        self._said_at = {key: at for key, at in self._said_at.items() if now - at < _QUIET_SECONDS}
+        if (pod.uid, reason) in self._said_at:
+            return False
+        self._said_at[pod.uid, reason] = now
+        self._events.record("Pod", pod, reason, message)
+        return True
+
+
+def _describe(use: Use) -> str:
+    share = use.share
+    return (
+        f"Container {share.container} uses {(use.memory or 0) // MIB} MiB of GPU {share.gpu}; "
+        f"its share is {share.memory // MIB} MiB and its limit {share.limit // MIB} MiB"
+    )

@@ -1,0 +1,135 @@
+"""Who is evicted, and who is not."""
+
+import asyncio
+import contextlib
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gpuslice.kube import paths
+from gpuslice.program import running
+from tests.cluster.scene import in_a_task_of_its_own
+from tests.debian import debian_source, hip_headers
+from tests.node.userland import HIP, MUSL
+from tests.node.workload import Workload
+from tests.standins.compiler import hip_library
+from tests.standins.host import STRIX_HALO
+from tests.standins.machine import Machine
+from tests.waiting import eventually
+
+OK, REFUSED = "0", "2"
+needs_debian = pytest.mark.skipif(not debian_source(), reason="needs Debian's packages")
+
+
+async def start(stage, **settings):
+    stage.host.install_nvidia()
+    stage.host.add_nvidia()
+    await stage.start_agent(cards=1, graceSeconds=1, **settings)
+
+
+async def test_the_borrower_is_evicted_when_the_owner_needs_the_room(stage):
+    await start(stage)
+    small = await Workload.in_pod(stage, "small", gpumem=2000, gpumem_limit=4000)
+    large = await Workload.in_pod(stage, "large", gpumem=4000, gpumem_limit=20000)
+    owner = await Workload.in_pod(stage, "owner", gpumem=16000)
+    assert [await small.ask("plain 3000"), await large.ask("plain 14000")] == [OK, OK]
+    await large.uses(14000)
+    assert await owner.ask("sizes") == "16000 16000 16000 16000"
+    assert await owner.ask("plain 4000") == OK
+    await owner.uses(4000)
+    assert await large.stays()
+
+    assert await owner.ask("plain 12000") == OK
+    assert "the GPU has run short" in await large.event("GPUEvicted")
+    await eventually(large.is_gone)
+    await owner.uses(16000)
+    assert [await small.stays(), await owner.stays()] == [True, True]
+    assert await stage.agent_metric("evictions_total", cause="borrowing", result="evicted") == 1
+
+
+@needs_debian
+async def test_pods_that_bypass_the_limiter_are_caught(stage):
+    await start(stage)
+    honest = await Workload.in_pod(stage, "honest", gpumem=4000)
+    opted_out = await Workload.in_pod(stage, "opted-out", gpumem=4000, limiter="Off")
+    on_musl = await Workload.in_pod(stage, "on-musl", MUSL, gpumem=4000)
+    sly = await Workload.in_pod(stage, "sly", gpumem=4000)
+    assert await honest.ask("plain 4000") == OK
+    for pod, order in ((opted_out, "plain 6000"), (on_musl, "plain 6000"), (sly, "unseen 6000")):
+        assert await pod.ask(order) == OK
+    for pod in (opted_out, on_musl, sly):
+        assert "uses 6000 MiB" in await pod.event("GPUMemoryOverLimit")
+        assert "stays past its limit" in await pod.event("GPUEvicted")
+        await eventually(pod.is_gone)
+    assert await honest.stays()
+
+
+async def test_a_disruption_budget_is_honoured(stage):
+    await start(stage)
+    pod = await Workload.in_pod(stage, "pod", gpumem=4000, limiter="off")
+    budgets = paths.namespaced(stage.namespace, "poddisruptionbudgets", "/apis/policy/v1")
+    budget = {"metadata": {"name": "all"}, "spec": {"minAvailable": 1, "selector": {}}}
+    await stage.api.call("POST", budgets, budget)
+    assert await pod.ask("plain 6000") == OK
+    assert "disruption budget" in await pod.event("GPUEvictionRefused")
+    assert await pod.stays()
+    await stage.api.call("DELETE", budgets)
+    await eventually(pod.is_gone)
+
+
+async def test_it_can_be_set_to_only_observe(stage):
+    await start(stage, watchdog="observe", limiter="off")
+    assert (await stage.inventory())["cards"][0]["enforcement"] == "none"
+    pod = await Workload.in_pod(stage, "pod", gpumem=4000)
+    assert await pod.ask("plain 6000") == OK
+    assert "stays past its limit" in await pod.event("GPUWouldEvict")
+    assert await pod.ask("plain 1") == OK
+    await pod.uses(6001)
+    assert await pod.stays()
+
+
+async def play_amdgpu(host, machine, pci):
+    """Shows the stand-in's processes as the kernel would."""
+    while True:
+        holders = machine.processes()
+        for gone in {path.name for path in host.root.glob("proc/[0-9]*")} - set(map(str, holders)):
+            shutil.rmtree(host.root / "proc" / gone)
+        for pid, holder in holders.items():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                cgroups = Path(f"/proc/{pid}/cgroup").read_text()
+                host.add_drm_client(pid, cgroups, gtt=holder.bytes[0])
+        host.write(f"{pci}/mem_info_gtt_used", int(machine.held_mib()) << 20)
+        await asyncio.sleep(0.05)
+
+
+@needs_debian
+async def test_on_strix_halo_one_tenant_cannot_starve_the_other(stage):
+    """Its driver would give out all of the host's RAM."""
+    host = stage.host
+    host.write("proc/meminfo", f"MemTotal: {128 << 20} kB")
+    pci = host.add_amd(STRIX_HALO, mem_info_gtt_total=128 << 30)
+    (rocm := host.root / "rocm").mkdir()
+    shutil.copy(hip_library(hip_headers()), rocm)
+    (machine := Machine.beside(rocm)).add(128 << 10, bus=0xC4, minor=0)
+    kernel = in_a_task_of_its_own(running(play_amdgpu(host, machine, pci)))
+    await stage.stack.enter_async_context(kernel)
+    await stage.start_agent(
+        cards=1, graceSeconds=1, procDir=f"{host.root}/proc", hostReserve="32Gi"
+    )
+
+    server = await Workload.in_pod(stage, "server", HIP, rocm, gpumem="60Gi")
+    painter = await Workload.in_pod(stage, "painter", HIP, rocm, gpumem="30Gi", gpumem_limit="96Gi")
+    assert await server.ask("sizes") == " ".join(["61440"] * 5)
+    assert [await server.ask(f"plain {gib << 10}") for gib in (61, 40)] == [REFUSED, OK]
+
+    async def can_borrow_what_is_left():
+        return (await painter.ask("sizes")).startswith(f"{56 << 10} ")
+
+    await eventually(can_borrow_what_is_left)
+    assert [await painter.ask(f"plain {gib << 10}") for gib in (57, 45)] == [REFUSED, OK]
+    await painter.uses(45 << 10)
+    assert await painter.stays()
+    assert await server.ask(f"plain {20 << 10}") == OK
+    await eventually(painter.is_gone)
+    assert await server.stays()

@@ -1,0 +1,79 @@
+"""A GPU program in a pod, or beside the pods, that takes orders from the test."""
+
+import os
+
+from tests.node.stage import tenant
+from tests.node.userland import CUDA
+from tests.standins.compiler import cuda_caller
+from tests.waiting import eventually
+
+
+class Workload:
+    def __init__(self, stage, name):
+        self._stage, self.name = stage, name
+        self.folder = stage.host.root / "orders" / name
+        self.folder.mkdir(parents=True)
+        os.mkfifo(self.folder / "in")
+        (self.folder / "out").touch()
+        for file in self.folder.iterdir():
+            file.chmod(0o666)
+        self._pipe = stage.stack.enter_context((self.folder / "in").open("r+b", buffering=0))
+        self._asked = 0
+
+    @classmethod
+    async def in_pod(cls, stage, name, program=CUDA, libraries=None, spec=None, **asks):
+        """As a user with no rights and an empty environment, and once it has started."""
+        self = cls(stage, name)
+        folders = {"/orders": self.folder} | ({"/usr/lib": libraries} if libraries else {})
+        app = tenant(
+            then=f"exec env -i {program} </orders/in >>/orders/out",
+            volumeMounts=[{"name": path[-3:], "mountPath": path} for path in folders],
+            securityContext={"runAsUser": 1000, "readOnlyRootFilesystem": True},
+        )
+        volumes = [{"name": to[-3:], "hostPath": {"path": str(at)}} for to, at in folders.items()]
+        await stage.create(
+            name, spec={"containers": [app], "volumes": volumes, **(spec or {})}, **asks
+        )
+        self.report = await stage.report(name)
+        return self
+
+    @classmethod
+    def outside(cls, stage, name, card=0):
+        self = cls(stage, name)
+        variables = f"LD_LIBRARY_PATH={stage.host.libraries}", f"STANDIN_FIRST_CARD={card}"
+        script = f"exec {cuda_caller()} <{self.folder}/in >>{self.folder}/out"
+        stage.node.spawn(name, "env", *variables, "sh", "-c", script)
+        stage.stack.callback(stage.node.stop, name)
+        return self
+
+    def tell(self, order):
+        self._pipe.write(f"{order}\n".encode())
+        self._asked += 1
+
+    async def answer(self):
+        def answered():
+            return (self.folder / "out").read_text().split("\n")[self._asked - 1 : -1]
+
+        return (await eventually(answered))[0]
+
+    async def ask(self, order):
+        self.tell(order)
+        return await self.answer()
+
+    async def uses(self, mib):
+        async def measured():
+            return (
+                await self._stage.agent_metric("container_memory_used_bytes", pod=self.name)
+                == mib << 20
+            )
+
+        await eventually(measured)
+
+    async def event(self, reason):
+        return (await eventually(lambda: self._stage.events(self.name, reason)))[0]["message"]
+
+    async def is_gone(self):
+        return all(pod["metadata"]["name"] != self.name for pod in await self._stage.all())
+
+    async def stays(self):
+        return "deletionTimestamp" not in (await self._stage.get(self.name))["metadata"]

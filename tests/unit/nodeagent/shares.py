@@ -1,0 +1,15 @@
+"""Shares of one card of 24000 MiB."""
+
+from gpuslice.model.inventory import Card
+from gpuslice.model.pod import Metadata
+from gpuslice.model.units import MIB
+from nodeagent.core.shares import Share
+
+CARD = Card(id="gpu", vendor="nvidia", model="A10", memory_mib=24000)
+
+
+def share(pod, mib=4000, limit=0, *, leaving=False):
+    about = Metadata(name=pod, uid=pod, deletion_timestamp="now" if leaving else None)
+    return Share(
+        about, "app", "gpu", 0, mib * MIB, max(mib, limit) * MIB, 0, mib * MIB, f"id-{pod}"
+    )
