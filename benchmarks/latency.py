@@ -1,4 +1,4 @@
-"""How long people wait: for a burst of pods, for a freed card, and for filter in a large fleet."""
+"""How long people wait: for a burst of pods, and for a freed card."""
 
 import asyncio
 import statistics
@@ -7,8 +7,6 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
-import aiohttp
-import msgspec
 import typer
 
 from benchmarks.decisions import PODS, Decisions, decisions_of
@@ -53,21 +51,6 @@ async def _handovers(api: Api, decisions: Decisions) -> list[float]:
     return seconds
 
 
-async def _filters(url: str, nodes: list[str]) -> list[float]:
-    pod = _pod("probe", "4000")
-    pod["metadata"]["uid"] = "probe"
-    body = msgspec.json.encode({"Pod": pod, "NodeNames": nodes})
-    seconds = []
-    async with aiohttp.ClientSession() as session:
-        for _ in range(500):
-            started = time.perf_counter()
-            async with session.post(f"{url}/filter", data=body) as response:
-                reply = await response.read()
-            seconds.append(time.perf_counter() - started)
-            assert msgspec.json.decode(reply)["NodeNames"]
-    return seconds
-
-
 def _summary(seconds: list[float]) -> str:
     return f"median {statistics.median(seconds) * 1e3:.1f} ms, longest {max(seconds) * 1e3:.1f} ms"
 
@@ -85,8 +68,6 @@ def main(nodes: Annotated[int, typer.Option(min=1, help="Of 8 cards each.")] = 5
                     print(f"40 pods at once      {await _burst(decisions):.2f} s")
                     handovers = await _handovers(cluster.api, decisions)
                     print(f"release to bind      {_summary(handovers)}")
-                filters = await _filters(cluster.extender_url, large.names())
-                print(f"filter over HTTP     {_summary(filters)}")
 
     run(report(), stopped_status=130)
 

@@ -10,11 +10,13 @@ from typing import Annotated, NamedTuple
 import typer
 
 from benchmarks.decisions import PODS, decisions_of
+from benchmarks.manifests import fleet_of, manifest_of
 from benchmarks.recount import CardKey, recount
-from benchmarks.trace import TraceNode, TracePod, fleet_of, manifest_of, read_rows
+from extender.simulation import experiment
 from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.program import command, for_each, run
+from gpuslice.trace import TraceNode, TracePod, read_rows
 from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
 
 # Enough to keep the scheduler busy, and few enough to keep the trace's order.
@@ -30,6 +32,8 @@ class Result(NamedTuple):
     booked_cards: float
     cards: int
     overbooked: list[CardKey]
+    # What gpuslice simulate places of the same pods in the same order.
+    offline_cards: float = 0
 
 
 async def replay(cluster: LocalCluster, pods: Sequence[TracePod]) -> Result:
@@ -67,10 +71,13 @@ def _cards(pods: Sequence[TracePod]) -> float:
 async def replay_trace(traces: Path, variant: str, every: int) -> Result:
     nodes = read_rows(traces / "openb_node_list_gpu_node.csv", TraceNode)[::every]
     pods = read_rows(traces / f"openb_pod_list_{variant}.csv", TracePod)[::every]
+    _, offline = experiment.run(nodes, pods, "packed")
+    pods = [placement.pod for placement in offline]
     with tempfile.TemporaryDirectory(prefix="gpuslice-") as folder:
         async with local_cluster(fleet_of(nodes), Path(folder), progress=_note) as cluster:
             _note(f"Creating {len(pods)} pods")
-            return await replay(cluster, pods)
+            result = await replay(cluster, pods)
+    return result._replace(offline_cards=_cards([each.pod for each in offline if each.node]))
 
 
 def _note(step: str) -> None:
@@ -90,6 +97,7 @@ def main(
             f"requested        {result.requested_cards / result.cards:.2%} of {result.cards} GPUs"
         )
         print(f"allocated        {result.booked_cards / result.cards:.2%}")
+        print(f"offline          {result.offline_cards / result.cards:.2%}")
         print(f"pods per second  {decided / result.seconds:.1f}")
         print(f"overbooked       {len(result.overbooked)} cards")
         if result.overbooked:

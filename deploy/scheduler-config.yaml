@@ -25,6 +25,7 @@ extenders:
     httpTimeout: 30s
     managedResources:
       - {name: gpuslice.io/share}
+      - {name: gpuslice.io/steered, ignoredByScheduler: true}
       - {name: nvidia.com/gpumem, ignoredByScheduler: true}
       - {name: nvidia.com/gpumem-percentage, ignoredByScheduler: true}
       - {name: nvidia.com/gpucores, ignoredByScheduler: true}

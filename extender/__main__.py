@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from extender.core.placer import Rules
+from extender.memory import keep_freed_memory
 from extender.service import Settings, run_extender
 from gpuslice.model import names
 from gpuslice.options import DAY, parse_name, parse_seconds
@@ -16,6 +17,7 @@ from gpuslice.serving import parse_address
 
 
 class DefaultPolicy(enum.StrEnum):
+    PACKED = "packed"
     BINPACK = "binpack"
     SPREAD = "spread"
 
@@ -26,7 +28,7 @@ def extender(
     ] = None,
     policy: Annotated[
         DefaultPolicy, typer.Option(case_sensitive=False, help="For pods that name none.")
-    ] = DefaultPolicy.BINPACK,
+    ] = DefaultPolicy.PACKED,
     manage_whole_gpu_pods: Annotated[
         bool, typer.Option(help="Also take pods with only nvidia.com/gpu or amd.com/gpu.")
     ] = False,
@@ -67,6 +69,7 @@ def extender(
 ) -> None:
     """Books GPU shares for kube-scheduler, and admits GPU pods."""
     start_logging(log_level)
+    keep_freed_memory()
     settings = Settings(
         kubeconfig=kubeconfig,
         rules=Rules(policy.value, manage_whole_gpu_pods, hold_seconds),

@@ -10,8 +10,10 @@ from pathlib import Path
 from extender.cluster.binder import Binder
 from extender.cluster.certificate import CertificateKeeper
 from extender.cluster.mirror import NodeMirror, PodMirror
+from extender.cluster.studies import keep_studying, study
 from extender.cluster.waker import Waker
 from extender.core.placer import Placer, Rules
+from extender.memory import collect_seldom
 from extender.metrics import Metrics
 from extender.web.calls import application
 from extender.web.verbs import NOT_READY, Verbs
@@ -81,11 +83,14 @@ async def run_extender(settings: Settings) -> None:
         await nodes.synced.wait()
         await binder.take_over(pods.inherited.values())
         pods.inherited.clear()
+        pods.teach()
+        await study(placer)
+        collect_seldom()
         placing.set()
         log.info(
-            "placing pods: %d nodes, %d shares",
+            "placing pods: %d nodes, %d pods",
             len(placer.ledger.states()),
             len(placer.ledger.uids),
         )
-        async with running(binder.settle_overdue()):
+        async with running(binder.settle_overdue(), keep_studying(placer)):
             await Waker(api, placer, metrics).run()

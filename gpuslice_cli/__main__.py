@@ -4,6 +4,7 @@ import typer
 
 from gpuslice_cli.commands.demo import demo
 from gpuslice_cli.commands.local import local
+from gpuslice_cli.commands.simulate import simulate
 
 app = typer.Typer(
     help="Share NVIDIA and AMD GPUs between Kubernetes pods.",
@@ -12,6 +13,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(local)
+app.command()(simulate)
 
 
 def main() -> None:

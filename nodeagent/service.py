@@ -79,11 +79,11 @@ class _Agent:
         async with serve(app, options.metrics_listen), running(*jobs):
             settings = await configuration.other_than(None)
             while True:
-                async with running(self._work_with(settings)):
+                async with running(self._work_with(settings, configuration)):
                     settings = await configuration.other_than(settings)
                 log.info("the settings have changed")
 
-    async def _work_with(self, settings: NodeSettings) -> None:
+    async def _work_with(self, settings: NodeSettings, configuration: Configuration) -> None:
         host = Host(self._options.host_root)
         discovery = Discovery(host, settings, self._options.round_seconds)
         files = LimiterFiles(host, settings.state_dir)
@@ -116,7 +116,7 @@ class _Agent:
             )
             self._usage_metrics.cards = cards
             self._usage_metrics.usages = list(sampler.usages.values())
-            self._announce(replace(inventory, cards=cards))
+            self._announce(replace(inventory, cards=cards, **configuration.allocatable._asdict()))
 
         discovery.on_update.append(spread_the_news)
         self._tenants.on_departure = [keep_house]

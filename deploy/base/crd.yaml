@@ -33,6 +33,8 @@ spec:
                 problem:
                   description: Why the node has no cards, or cannot offer those that it has.
                   type: string
+                cpuMilli: {type: integer, description: The Node's allocatable CPU. 0 is unknown.}
+                ramMiB: {type: integer, description: The Node's allocatable memory. 0 is unknown.}
                 cards:
                   type: array
                   items:

@@ -29,8 +29,10 @@ webhooks:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     matchConditions:
       # With --manage-whole-gpu-pods, add 'nvidia.com/gpu' and 'amd.com/gpu' to the second list.
+      # With --scheduler-name, put that name in the first line.
       - name: asks-for-a-gpu
         expression: >-
+          object.spec.?schedulerName.orValue('') == 'gpuslice' ||
           object.metadata.?annotations.orValue({}).exists(key,
             key.lowerAscii().startsWith('gpuslice.io/') ||
             key in ['gpumem', 'gpucores', 'nvidia.com/gpumem', 'nvidia.com/gpucores']) ||

@@ -1,10 +1,14 @@
 """Feeds the cluster's pods and GPUNodes into the ledger."""
 
 import asyncio
+import contextlib
+import heapq
 import logging
 
 from extender.core.ledger import Ledger, inventory_of
+from extender.core.packed.demand import REMEMBERED
 from extender.core.placer import Placer
+from gpuslice.model.footprint import footprint_of
 from gpuslice.model.inventory import GPUNode
 from gpuslice.model.pod import Metadata, Pod
 from gpuslice.model.request import RequestError
@@ -18,6 +22,7 @@ class PodMirror:
         self.synced = asyncio.Event()
         # The GPU pods that the first list found unbound.
         self.inherited: dict[str, Metadata] = {}
+        self._sample: list[tuple[str, Pod]] = []
 
     def changed(self, pod: Pod) -> None:
         uid = pod.metadata.uid
@@ -28,6 +33,10 @@ class PodMirror:
             log.error(
                 "node %s: %s. Delete that pod to reopen the node", booking.node, booking.fault
             )
+        if booking and booking != before and not self.synced.is_set():
+            # Uids are random, so the highest are a fair sample.
+            keep = heapq.heappush if len(self._sample) < REMEMBERED else heapq.heappushpop
+            keep(self._sample, (f"{uid} {pod.metadata.resource_version}", pod))
         if pod.spec.node_name:
             self.inherited.pop(uid, None)
         elif not self.synced.is_set() and self._asks_for_gpu(pod):
@@ -40,6 +49,16 @@ class PodMirror:
     def listed(self, uids: set[str]) -> None:
         self._placer.keep_only(uids)
         self.synced.set()
+
+    def teach(self) -> None:
+        """Lets the policy learn the mix of requests from the pods that the first list found."""
+        placer, states = self._placer, self._placer.ledger.states()
+        for _, pod in self._sample:
+            with contextlib.suppress(RequestError):
+                request = placer.request_of(pod)
+                if request or pod.spec.node_name in states:
+                    placer.packed.history.see(pod.metadata.uid, request, footprint_of(pod))
+        self._sample = []
 
     def _asks_for_gpu(self, pod: Pod) -> bool:
         try:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gpuslice.model import names
+from gpuslice.model.footprint import footprint_of
 from gpuslice.model.parsing import read_request
 from gpuslice.model.pod import Container, Pod
 from gpuslice.model.request import Request, RequestError
@@ -43,6 +44,8 @@ def admit(pod: Pod, *, manage_whole_gpus: bool, scheduler: str) -> Admitted:
             annotations[names.MOVED_LIMITS] = msgspec.json.encode(moved).decode()
         if pod.spec.scheduler_name in _DEFAULT_SCHEDULERS and pod.spec.scheduler_name != scheduler:
             patch.append(_add("/spec/schedulerName", scheduler))
+    elif pod.spec.scheduler_name == scheduler and not pod.spec.node_name:
+        patch += _have_steered(pod)
     if annotations != pod.metadata.annotations:
         patch.append(_add("/metadata/annotations", annotations))
     return Admitted(patch, warnings)
@@ -66,8 +69,6 @@ def _cautions(pod: Pod, request: Request, scheduler: str) -> list[str]:
             f"the pod keeps the scheduler {pod.spec.scheduler_name}; "
             "it gets a GPU only if that scheduler calls the gpuslice extender"
         )
-    if request.policy == "packed":
-        cautions.append(f"{names.POLICY}: this version places packed pods as binpack does")
     return cautions
 
 
@@ -81,6 +82,16 @@ def _give_slots(pod: Pod, request: Request) -> Patch:
             if str(amounts.get(names.SLOT)) != "1":
                 patch.append(_add(f"{path}/resources/{field}", amounts | {names.SLOT: "1"}))
     return patch
+
+
+def _have_steered(pod: Pod) -> Patch:
+    return [
+        _add(f"/spec/containers/0/resources/{field}", amounts | {names.STEERED: "0"})
+        for container in pod.spec.containers[:1]
+        if any(footprint_of(pod))
+        for field, amounts in msgspec.structs.asdict(container.resources).items()
+        if names.STEERED not in amounts
+    ]
 
 
 def _hami_limits(pod: Pod, moved: MovedLimits) -> MovedLimits:

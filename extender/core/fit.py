@@ -2,10 +2,23 @@
 
 import numpy as np
 
-from extender.core.table import Bools, Cards, Ints
+from extender.core.arrangement import Room
+from extender.core.table import Bools, Cards, Floats, Ints
+from extender.core.topology import LEVELS
 from gpuslice.model.reasons import Shortfalls
-from gpuslice.model.request import ContainerRequest
-from gpuslice.model.units import ALL_CORES, MILLION
+from gpuslice.model.request import ContainerRequest, Selector
+from gpuslice.model.units import ALL_CORES
+
+# One for all cards, which is faster, or one for each.
+Amount = int | Ints
+
+_ANY = Selector()
+
+
+def takes(container: ContainerRequest, size: int) -> tuple[int, int]:
+    """The memory and cores that it books on a card of that size."""
+    memory = container.memory.on(size)
+    return memory, ALL_CORES * (memory == size) if container.cores is None else container.cores
 
 
 class Fit:
@@ -14,52 +27,57 @@ class Fit:
     def __init__(self, cards: Cards, container: ContainerRequest) -> None:
         self.container = container
         self._cards = cards
-        self.memory = _memory(cards, container)
-        self.cores: Ints = (
-            (self.memory == cards.size) * np.int32(ALL_CORES)
-            if container.cores is None
-            else np.full_like(cards.size, container.cores)
-        )
+        by_kind = [takes(container, kind.size) for kind in cards.table.kinds] or [(1, 0)]
+        self.memory, self.cores = (_by_card(cards, each) for each in zip(*by_kind, strict=True))
         # An exclusive container takes every seat: it needs an empty card and leaves a full one.
-        self.seats: Ints = np.where(self.cores == ALL_CORES, cards.seats, np.int32(1))
+        self.seats: Amount = 1
+        if any(cores == ALL_CORES for _, cores in by_kind):
+            self.seats = np.where(self.cores == ALL_CORES, cards.seats, np.int32(1))
 
-        self._matching = cards.matching(container.selector)
-        self._healthy = cards.healthy > 0
-        self._has_memory = self.memory <= cards.free_memory
-        self._has_cores = self.cores <= cards.free_cores
         self.on_card: Bools = (
-            self._matching
-            & self._healthy
-            & self._has_memory
-            & self._has_cores
-            & (self.seats <= cards.free_seats)
+            (cards.free_memory >= self.memory)
+            & (cards.free_cores >= self.cores)
+            & (cards.free_seats >= self.seats)
+            & (cards.healthy > 0)
         )
-        self.on_node = self._enough(self.on_card)
+        if container.selector != _ANY:
+            self.on_card &= cards.matching(container.selector)
+        self.on_node: Bools = cards.count_by_node(self.on_card) >= container.gpus
+
+    def rooms(self, span: slice) -> list[Room]:
+        count, amounts = span.stop - span.start, (self.memory, self.cores, self.seats)
+        lists = ([a] * count if isinstance(a, int) else a[span].tolist() for a in amounts)
+        return list(zip(*lists, strict=True))
+
+    def distance(self) -> Floats:
+        """By node, how many levels of topology lack a set with enough cards that fit."""
+        cards = self._cards
+        fitting = np.flatnonzero(self.on_card)
+        firsts = cards.starts.take(cards.node.take(fitting))
+        distance = np.full(len(cards.starts), float(LEVELS))
+        for level in reversed(range(LEVELS)):
+            sizes = np.bincount(firsts + cards.groups[level].take(fitting))
+            distance[cards.node.take(np.flatnonzero(sizes >= self.container.gpus))] = level
+        return distance
 
     def shortfalls(self, words: Shortfalls) -> list[tuple[str, Bools]]:
         """Each reason with the nodes that fail by then, the most basic reason first."""
-        exclusive = self.container.cores in (None, ALL_CORES)
+        cards, exclusive = self._cards, self.container.cores in (None, ALL_CORES)
         checks = (
-            (words.unmatched, self._matching),
-            (words.too_small, self.memory <= self._cards.size),
-            (words.unhealthy, self._healthy),
-            (words.memory, self._has_memory),
-            (words.not_idle if exclusive else words.cores, self._has_cores),
+            (words.unmatched, cards.matching(self.container.selector)),
+            (words.too_small, cards.size >= self.memory),
+            (words.unhealthy, cards.healthy > 0),
+            (words.memory, cards.free_memory >= self.memory),
+            (words.not_idle if exclusive else words.cores, cards.free_cores >= self.cores),
             (words.not_idle if self.container.cores == ALL_CORES else words.seats, self.on_card),
         )
         passing = np.ones_like(self.on_card)
         failures = []
         for reason, passes in checks:
             passing &= passes
-            failures.append((reason, ~self._enough(passing)))
+            failures.append((reason, cards.count_by_node(passing) < self.container.gpus))
         return failures
 
-    def _enough(self, chosen: Bools) -> Bools:
-        return self._cards.count_by_node(chosen) >= self.container.gpus
 
-
-def _memory(cards: Cards, container: ContainerRequest) -> Ints:
-    if container.memory.mib:
-        return np.full_like(cards.size, container.memory.mib)
-    part = cards.size * np.int64(container.memory.millionths) // MILLION
-    return np.maximum(part, 1).astype(np.int32)
+def _by_card(cards: Cards, by_kind: tuple[int, ...]) -> Amount:
+    return by_kind[0] if len(set(by_kind)) == 1 else np.array(by_kind, np.int32).take(cards.kind)

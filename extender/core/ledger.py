@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from extender.core.table import Cards, Table
+from extender.core.table import Cards, Kind, Table
 from gpuslice.model import reasons
 from gpuslice.model.allocation import (
     IDLE,
@@ -14,6 +14,7 @@ from gpuslice.model.allocation import (
     peak_loads,
     read_allocation,
 )
+from gpuslice.model.footprint import NOTHING, Footprint, footprint_of
 from gpuslice.model.inventory import Card, GPUNode, Inventory, UnreadableInventory
 from gpuslice.model.pod import Pod
 
@@ -25,6 +26,7 @@ class Booking(msgspec.Struct, frozen=True, gc=False):
     loads: dict[str, Load]
     # Set if the pod's record cannot be read. It might hold anything, so it blocks the node.
     fault: str = ""
+    footprint: Footprint = NOTHING
 
 
 class NodeState(NamedTuple):
@@ -33,6 +35,8 @@ class NodeState(NamedTuple):
     # Why the node takes no pods, if it does not.
     closed: str
     unreadable: bool
+    allocatable: Footprint = NOTHING
+    requested: Footprint = NOTHING
 
 
 def booking_of(pod: Pod) -> Booking | None:
@@ -42,9 +46,8 @@ def booking_of(pod: Pod) -> Booking | None:
     except UnreadableAllocation as cause:
         fault = reasons.unreadable_allocation(pod.full_name, str(cause))
         return Booking(pod.spec.node_name, {}, fault)
-    if not allocation:
-        return None
-    return Booking(pod.spec.node_name, peak_loads(allocation, pod.phases()))
+    loads, footprint = peak_loads(allocation, pod.phases()) if allocation else {}, footprint_of(pod)
+    return Booking(pod.spec.node_name, loads, "", footprint) if loads or any(footprint) else None
 
 
 def inventory_of(gpu_node: GPUNode) -> Inventory | str:
@@ -63,7 +66,9 @@ class Ledger:
         self._bookings: dict[str, Booking] = {}
         self._bookings_by_node: dict[str, dict[str, Booking]] = {}
         self._states: dict[str, NodeState] = {}
-        self._table = Table()
+        # Only ever added to, so that a kind keeps its number.
+        self.kinds: dict[Kind, int] = {}
+        self._table = Table(self.kinds)
         self._stale: set[str] = set()
         self._roomier: set[str] = set()
 
@@ -91,7 +96,8 @@ class Ledger:
             if not neighbours:
                 del self._bookings_by_node[booking.node]
             self._stale.add(booking.node)
-            self._roomier.add(booking.node)
+            if booking.loads or booking.fault:
+                self._roomier.add(booking.node)
 
     def set_inventory(self, node: str, inventory: Inventory | str | None) -> None:
         """Bookings outlive this: a card that comes back is as full as it was."""
@@ -113,14 +119,14 @@ class Ledger:
         self._refresh()
         return self._states
 
-    def cards(self, nodes: Sequence[str]) -> Cards:
+    def cards(self, nodes: Sequence[str] | None = None) -> Cards:
         """The cards of those nodes that take pods."""
         self._refresh()
         return self._table.cards(nodes)
 
     def _refresh(self) -> None:
         if self._table.mostly_abandoned:
-            self._table = Table()
+            self._table = Table(self.kinds)
             self._stale.update(self._inventories)
         while self._stale:
             node = self._stale.pop()
@@ -132,7 +138,7 @@ class Ledger:
             if state.closed:
                 self._table.remove(node)
             else:
-                self._table.put(node, state.cards, state.loads)
+                self._table.put(node, state.cards, state.loads, state.allocatable, state.requested)
 
     def _sum_up(self, node: str) -> NodeState:
         inventory = self._inventories[node]
@@ -140,14 +146,20 @@ class Ledger:
             return NodeState((), (), inventory, unreadable=True)
         totals: dict[str, Load] = {}
         faults = []
+        cpu = ram = 0
         for booking in self._bookings_by_node.get(node, {}).values():
+            cpu += booking.footprint.cpu_milli
+            ram += booking.footprint.ram_mib
             if booking.fault:
                 faults.append(booking.fault)
             for gpu, load in booking.loads.items():
                 totals[gpu] = totals[gpu] + load if gpu in totals else load
         loads = [totals.get(card.id, IDLE) for card in inventory.cards]
         closed = min(faults) if faults else _why_closed(inventory)
-        return NodeState(inventory.cards, loads, closed, unreadable=bool(faults))
+        allocatable = Footprint(inventory.cpu_milli, inventory.ram_mib)
+        return NodeState(
+            inventory.cards, loads, closed, bool(faults), allocatable, Footprint(cpu, ram)
+        )
 
 
 def _why_closed(inventory: Inventory) -> str:

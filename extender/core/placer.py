@@ -9,14 +9,18 @@ Every Binding names the version of the pod that it was planned for. So once the 
 unbound at another version, that write is dead and its share can be given away.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from extender.core.ledger import Booking, Ledger, booking_of
+from extender.core.packed.policy import Packed
+from extender.core.policies import Binpack, Policy, Spread, Steering
 from extender.core.survey import Survey
 from gpuslice.model import reasons
 from gpuslice.model.allocation import Allocation, peak_loads
+from gpuslice.model.footprint import NOTHING, Footprint, footprint_of
 from gpuslice.model.parsing import read_request
 from gpuslice.model.pod import Metadata, Pod
 from gpuslice.model.request import Request, RequestError
@@ -28,7 +32,7 @@ TOP_SCORE = 10
 
 @dataclass(frozen=True)
 class Rules:
-    default_policy: str = "binpack"
+    default_policy: str = "packed"
     manage_whole_gpus: bool = False
     hold_seconds: float = 30
 
@@ -62,6 +66,13 @@ class Placer:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.ledger = Ledger()
+        self.packed = Packed()
+        self.policies: dict[str, Policy] = {
+            "binpack": Binpack(),
+            "spread": Spread(),
+            "packed": self.packed,
+        }
+        self.steering: Steering = self.packed
         self.waiting: dict[str, Waiter] = {}
         self.holds: dict[str, Hold] = {}
         self.writes: dict[str, Write] = {}
@@ -69,8 +80,48 @@ class Placer:
     def request_of(self, pod: Pod) -> Request | None:
         return read_request(pod, manage_whole_gpus=self.rules.manage_whole_gpus)
 
-    def survey(self, request: Request, nodes: Sequence[str]) -> Survey:
-        return Survey(self.ledger, request, nodes, self.rules.default_policy)
+    def survey(
+        self, request: Request, nodes: Sequence[str], footprint: Footprint = NOTHING
+    ) -> Survey:
+        policy = self.policies[request.policy or self.rules.default_policy]
+        return Survey(self.ledger, request, nodes, policy, footprint)
+
+    def study(self) -> Iterator[None]:
+        """The steps that bring the packed policy up to date, if that is due."""
+        self.ledger.states()
+        if self.packed.is_due(len(self.ledger.kinds)):
+            yield from self.packed.study(self.ledger.cards())
+
+    def place(
+        self,
+        uid: str,
+        request: Request,
+        footprint: Footprint,
+        nodes: Sequence[str],
+        most: int | None,
+    ) -> tuple[list[str], Survey]:
+        """Books the pod on the best node, if there is one, and gives the best nodes."""
+        self.packed.history.see(uid, request, footprint)
+        survey = self.survey(request, nodes, footprint)
+        if best := list(survey.best(most)):
+            self._book(uid, request, footprint, survey, best[0])
+        return best, survey
+
+    def steer(
+        self, uid: str, footprint: Footprint, nodes: Sequence[str], most: int | None
+    ) -> list[str]:
+        """The same for a pod with no GPU. Nodes that offer no cards are the best of all."""
+        cards = self.ledger.cards(nodes)
+        best = list(itertools.filterfalse(cards.table.rows.__contains__, nodes))
+        if len(best) < len(nodes) and not (best and most):
+            if not best:
+                self.packed.history.see(uid, None, footprint)
+            costs = self.steering.rank_without_gpu(cards, footprint)
+            ranked = cards.cheapest(cards.is_open > 0, costs, most, footprint)
+            best += map(cards.names.__getitem__, ranked.tolist())
+        if best:
+            self.ledger.book(uid, Booking(best[0], {}, "", footprint))
+        return best
 
     # What the scheduler asks.
 
@@ -87,17 +138,17 @@ class Placer:
             request = self.request_of(pod)
         except RequestError as cause:
             return Verdict([], dict.fromkeys(nodes, reasons.unclear_request(str(cause))))
-        if not request:
-            return Verdict(list(nodes), {})
-
-        survey = self.survey(request, nodes)
         # A shortlist could hide the very node that the pod prefers.
-        best = list(survey.best(None if pod.has_soft_preferences else SHORTLIST))
-        refusals = survey.refusals() if len(best) < SHORTLIST else {}
-        if best:
-            self._book(pod, request, survey, best[0])
-            self.holds[uid] = Hold(pod, now + self.rules.hold_seconds)
+        most, footprint = None if pod.has_soft_preferences else SHORTLIST, footprint_of(pod)
+        refusals = {}
+        if not request:
+            best = self.steer(uid, footprint, nodes, most) if any(footprint) else list(nodes)
         else:
+            best, survey = self.place(uid, request, footprint, nodes, most)
+            refusals = survey.refusals() if len(best) < SHORTLIST else {}
+        if best:
+            self.holds[uid] = Hold(pod, now + self.rules.hold_seconds)
+        elif request:
             self.waiting[uid] = Waiter(pod.metadata, pod.spec.priority, request)
         return Verdict(best, refusals)
 
@@ -126,13 +177,17 @@ class Placer:
             request = self.request_of(pod)
         except RequestError as cause:
             raise CannotPlace(reasons.unclear_request(str(cause))) from None
+        footprint = footprint_of(pod)
         if not request:
+            if any(footprint):
+                self.writes[uid] = Write(pod.metadata, now)
+                self.ledger.book(uid, Booking(node, {}, "", footprint))
             return None
-        survey = self.survey(request, [node])
+        survey = self.survey(request, [node], footprint)
         if not survey.best():
             raise CannotPlace(survey.refusals()[node])
         self.writes[uid] = Write(pod.metadata, now)
-        return self._book(pod, request, survey, node)
+        return self._book(uid, request, footprint, survey, node)
 
     # What became of a write.
 
@@ -194,17 +249,19 @@ class Placer:
         self.holds.pop(uid, None)
         self.writes.pop(uid, None)
 
-    def _book(self, pod: Pod, request: Request, survey: Survey, node: str) -> Allocation:
+    def _book(
+        self, uid: str, request: Request, footprint: Footprint, survey: Survey, node: str
+    ) -> Allocation:
         allocation = survey.allocation(node)
-        self.ledger.book(pod.metadata.uid, Booking(node, peak_loads(allocation, request.phases)))
+        self.ledger.book(uid, Booking(node, peak_loads(allocation, request.phases), "", footprint))
         return allocation
 
     def _grades(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:
-        request = self.request_of(pod)
-        assert request
+        if not (request := self.request_of(pod)):
+            return {}
         held = self.ledger.booking(pod.metadata.uid)
         others = [node for node in nodes if not held or node != held.node]
-        costs = self.survey(request, others).best()
+        costs = self.survey(request, others, footprint_of(pod)).best()
         levels = {cost: rank for rank, cost in enumerate(dict.fromkeys(costs.values()))}
         step = min(1, (TOP_SCORE - 1) / max(len(levels), 1))
         return {node: TOP_SCORE - 1 - int(levels[cost] * step) for node, cost in costs.items()}

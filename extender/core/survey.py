@@ -9,10 +9,12 @@ import numpy as np
 from extender.core.arrangement import Room, Search, Wish
 from extender.core.fit import Fit
 from extender.core.ledger import Ledger
-from extender.core.policies import POLICIES
-from extender.core.table import Floats, Ints
+from extender.core.policies import Policy, Ranking, loads
+from extender.core.table import UNTOUCHED
+from extender.core.topology import in_connected_sets, loneliness
 from gpuslice.model import reasons
 from gpuslice.model.allocation import Allocation, Grant
+from gpuslice.model.footprint import NOTHING, Footprint
 from gpuslice.model.inventory import Card
 from gpuslice.model.request import ContainerRequest, Request
 
@@ -21,18 +23,26 @@ _STEPS_PER_NODE = 1_000
 _STEPS_PER_SURVEY = 10_000
 # Only to sort sizes among percentages.
 _TYPICAL_CARD_MIB = 40_000
+# For each card, and each level of topology that they lack. It outweighs any policy.
+_LEVEL_COST = 10
 
 
 class Survey:
     """Valid until the ledger changes."""
 
     def __init__(
-        self, ledger: Ledger, request: Request, nodes: Sequence[str], default_policy: str
+        self,
+        ledger: Ledger,
+        request: Request,
+        nodes: Sequence[str],
+        policy: Policy,
+        footprint: Footprint = NOTHING,
     ) -> None:
         self._ledger = ledger
         self._request = request
         self._nodes = nodes
-        self._policy = POLICIES[request.policy or default_policy]
+        self._policy = policy
+        self._footprint = footprint
         self._cards = ledger.cards(nodes)
         self._fits = [Fit(self._cards, container) for container in request.containers]
         # Lasting containers first, so that init containers can reuse their cards; then by size.
@@ -46,30 +56,33 @@ class Survey:
         )
         self._steps_left = _STEPS_PER_SURVEY
         self._arranged: dict[int, Allocation | None] = {}
+        self._indexes: dict[str, int] = {}
 
     @functools.cached_property
-    def _costs(self) -> Floats:
-        return self._policy.costs(self._cards)
+    def _ranking(self) -> Ranking:
+        """A pod is judged by its largest container."""
+        return self._policy.rank(self._cards, self._largest_first[0], self._footprint)
 
     def best(self, most: int | None = None) -> dict[str, float]:
         """The nodes that fit, with their costs, the best first."""
-        possible = np.flatnonzero(np.logical_and.reduce([fit.on_node for fit in self._fits]))
-        if not len(possible):
+        cards, largest, is_single = self._cards, self._largest_first[0], len(self._fits) == 1
+        fits = functools.reduce(np.logical_and, (fit.on_node for fit in self._fits))
+        if not fits.any():
             return {}
-        card_costs = np.where(self._largest_first[0].on_card, self._costs, np.inf)
-        costs = np.minimum.reduceat(card_costs, self._cards.starts)
-        ranked = possible[np.argsort(costs[possible], kind="stable")]
-        if len(self._fits) > 1:
+        costs = self._ranking.nodes
+        if largest.container.gpus > 1 and cards.table.has_topology:
+            costs = costs + _LEVEL_COST * largest.container.gpus * largest.distance()
+        ranked = cards.cheapest(fits, costs, most if is_single else None, self._footprint)
+        if not is_single:
             fitting = itertools.islice(filter(self._arrange, ranked.tolist()), most)
             ranked = np.fromiter(fitting, np.intp)
-        ranked = ranked[:most]
-        names = map(self._nodes.__getitem__, self._cards.positions[ranked].tolist())
-        return dict(zip(names, costs[ranked].tolist(), strict=True))
+        names = map(cards.names.__getitem__, ranked.tolist())
+        self._indexes = dict(zip(names, ranked.tolist(), strict=True))
+        return dict(zip(self._indexes, costs[ranked].tolist(), strict=True))
 
     def allocation(self, node: str) -> Allocation:
         """The cards to book on one of the nodes that best() gave."""
-        index = int(np.searchsorted(self._cards.positions, self._nodes.index(node)))
-        allocation = self._arrange(index)
+        allocation = self._arrange(self._indexes[node])
         assert allocation
         return allocation
 
@@ -82,7 +95,8 @@ class Survey:
             for reason, failing in reversed(fit.shortfalls(words)):
                 found[failing] = reason
         by_position = np.full(len(self._nodes), None, object)
-        by_position[self._cards.positions] = found
+        is_asked = self._cards.positions >= 0
+        by_position[self._cards.positions[is_asked]] = found[is_asked]
         states = self._ledger.states()
         return {
             node: reason or (states[node].closed if node in states else reasons.NO_INVENTORY)
@@ -97,16 +111,16 @@ class Survey:
 
     def _search(self, index: int) -> Allocation | None:
         cards, span = self._cards, self._cards.of_node(index)
-        order = np.argsort(self._costs[span], kind="stable").tolist()
-        wishes = [self._wish(fit, span, order) for fit in self._largest_first]
-        free = _rooms(span, cards.free_memory, cards.free_cores, cards.free_seats)
+        wishes = [self._wish(fit, index, span) for fit in self._largest_first]
+        rooms = cards.free_memory, cards.free_cores, cards.free_seats
+        free = list(zip(*(each[span].tolist() for each in rooms), strict=True))
         steps = len(wishes) + min(_STEPS_PER_NODE, max(self._steps_left, 0))
         search = Search(wishes, free, len(self._request.phases), steps)
         chosen = search.run()
         self._steps_left -= max(steps - search.steps_left - len(wishes), 0)
         if not chosen:
             return None
-        on_node = self._ledger.states()[self._nodes[cards.positions[index]]].cards
+        on_node = self._ledger.states()[cards.names[index]].cards
         grants = {
             fit.container.name: [
                 _grant(fit.container, on_node[card], wish.options[card]) for card in sorted(taken)
@@ -115,15 +129,31 @@ class Survey:
         }
         return Allocation(1, {each.name: grants[each.name] for each in self._request.containers})
 
-    def _wish(self, fit: Fit, span: slice, order: list[int]) -> Wish:
+    def _wish(self, fit: Fit, index: int, span: slice) -> Wish:
         name, phases = fit.container.name, self._request.phases
-        suits, takes = fit.on_card[span].tolist(), _rooms(span, fit.memory, fit.cores, fit.seats)
+        takes = fit.rooms(span)
         return Wish(
             gpus=fit.container.gpus,
-            options={card: takes[card] for card in order if suits[card]},
+            options={card: takes[card] for card in self._order(fit, index, span)},
             phases=[number for number, phase in enumerate(phases) if name in phase],
             joins=self._policy.keeps_pod_together or name not in phases[-1],
         )
+
+    def _order(self, fit: Fit, index: int, span: slice) -> list[int]:
+        """The cards of one node that suit the container, the best first."""
+        cards, together = self._cards, self._policy.keeps_pod_together
+        if fit is self._largest_first[0]:
+            costs = self._ranking.cards(index)
+        else:
+            costs = (loads(cards, span) * (-1 if together else 1)).tolist()
+        order: list[int] = np.flatnonzero(fit.on_card[span]).tolist()
+        if not cards.table.has_topology:
+            return sorted(order, key=costs.__getitem__)
+        groups = cards.groups[:, span].T.tolist()
+        lonely = loneliness(groups, (cards.leftover[span] == UNTOUCHED).tolist())
+        order.sort(key=lambda card: (costs[card], lonely[card]))
+        gpus = fit.container.gpus
+        return in_connected_sets(order, gpus, groups) if gpus > 1 else order
 
 
 def _grant(container: ContainerRequest, card: Card, room: Room) -> Grant:
@@ -131,7 +161,3 @@ def _grant(container: ContainerRequest, card: Card, room: Room) -> Grant:
     limit = container.memory_limit.on(card.memory_mib) if container.memory_limit else 0
     limit = min(limit, card.memory_mib)
     return Grant(card.id, memory, cores, limit if limit > memory else 0)
-
-
-def _rooms(span: slice, memory: Ints, cores: Ints, seats: Ints) -> list[Room]:
-    return list(zip(memory[span].tolist(), cores[span].tolist(), seats[span].tolist(), strict=True))

@@ -1,14 +1,18 @@
-"""The room on every card, in arrays, so that one pass judges thousands of nodes."""
+"""The room on every card and node, in arrays, so that one pass judges thousands of nodes."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from extender.core.topology import LEVELS, groups_of, intact_cards
 from gpuslice.model.allocation import Load
-from gpuslice.model.inventory import MAX_CARDS, Card
+from gpuslice.model.footprint import Footprint
+from gpuslice.model.inventory import Card
 from gpuslice.model.request import Selector
 from gpuslice.model.units import ALL_CORES
 
@@ -17,29 +21,78 @@ Indexes = NDArray[np.intp]
 Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
-_FIELDS = 8
-# A node's first cell and its number of cards share one integer, for one look-up a node.
-_SPAN = MAX_CARDS + 1
+# A card's leftover is its free percent of memory and of cores, in one number.
+GRID = 101
+UNTOUCHED = GRID * GRID - 1
+# The CPU and RAM of a node that does not say what it has.
+PLENTY = 1 << 30
+
+_CARD_FIELDS = 11 + LEVELS
+_NODE_FIELDS = 7
+# Looking up more names than this takes longer than judging their nodes.
+_MANY = 256
 
 
-@dataclass(frozen=True, slots=True)
+class Kind(NamedTuple):
+    vendor: str
+    model: str
+    size: int
+
+
+@dataclass(frozen=True)
 class Cards:
     """The cards of some nodes, node after node. A seat is room for one more container."""
 
     table: "Table"
+    # The nodes that were asked for. If they are many, the others are here too.
+    asked: Sequence[str]
     # By node.
-    positions: Indexes  # in the list of names that was asked for
-    starts: Indexes
-    counts: Indexes
+    names: Sequence[str]
+    starts: Ints
+    counts: Ints
+    is_open: Ints
+    untouched: Ints
+    free_cpu: Ints
+    free_ram: Ints
+    cpu: Ints
     # By card.
+    node: Ints
     size: Ints
     seats: Ints
     free_memory: Ints
     free_cores: Ints
     free_seats: Ints
     healthy: Ints
-    model: Ints
+    kind: Ints
     id: Ints
+    leftover: Ints
+    # Whether it is one of several well-connected cards that are all untouched.
+    intact: Ints
+    # For each level of topology, the first card of the node that it is connected to.
+    groups: Ints
+
+    @functools.cached_property
+    def positions(self) -> Indexes:
+        """By node, its place in `asked`, or -1."""
+        is_whole = self.names is self.table.names
+        rows = self.table.rows if is_whole else {name: n for n, name in enumerate(self.names)}
+        found = np.fromiter(map(rows.get, self.asked, itertools.repeat(-1)), np.intp)
+        positions = np.full(len(self.starts) + 1, -1)
+        positions[found] = np.arange(len(found))
+        return positions[:-1]
+
+    def cheapest(self, chosen: Bools, costs: Floats, most: int | None, needs: Footprint) -> Indexes:
+        """Of the chosen nodes that were asked for, the cheapest first."""
+        if most and len(self.asked) > _MANY:
+            # Usually enough of the cheapest of all were asked for, which is quicker to check.
+            has_room = (self.free_cpu >= needs.cpu_milli) & (self.free_ram >= needs.ram_mib)
+            nodes = _lowest(np.flatnonzero(chosen & has_room & (self.is_open > 0)), costs, 4 * most)
+            nodes = nodes[np.argsort(costs[nodes], kind="stable")[: 4 * most]]
+            asked = (node for node in nodes.tolist() if self.names[node] in self.asked)
+            if len(found := list(itertools.islice(asked, most))) == most:
+                return np.array(found)
+        nodes = _lowest(np.flatnonzero(chosen & (self.positions >= 0)), costs, most)
+        return nodes[np.lexsort((self.positions[nodes], costs[nodes]))[:most]]
 
     def count_by_node(self, chosen: Bools) -> Ints:
         counts: Ints = np.add.reduceat(chosen, self.starts, dtype=np.int32)
@@ -50,61 +103,113 @@ class Cards:
         return slice(start, start + int(self.counts[index]))
 
     def matching(self, selector: Selector) -> Bools:
-        matches = np.ones(len(self.size), np.bool_)
-        if selector.vendors or selector.models or selector.excluded_models:
-            allowed = [selector.allows_model(*model) for model in self.table.models]
-            matches &= np.array(allowed).take(self.model)
+        allowed = [selector.allows_model(kind.vendor, kind.model) for kind in self.table.kinds]
+        matches: Bools = np.array(allowed, np.bool_).take(self.kind)
         if selector.ids:
             matches &= np.isin(self.id, [self.table.ids.get(each, -1) for each in selector.ids])
         return matches
 
 
+def _lowest(nodes: Indexes, costs: Floats, most: int | None) -> Indexes:
+    """With all that tie for the last place."""
+    if not most or len(nodes) <= most:
+        return nodes
+    own = costs[nodes]
+    lowest: Indexes = nodes[own <= np.partition(own, most - 1)[most - 1]]
+    return lowest
+
+
 class Table:
     """Nodes differ in size, so their cards lie end to end and not in rows."""
 
-    def __init__(self) -> None:
-        self.models: dict[tuple[str, str], int] = {}
+    def __init__(self, kinds: dict[Kind, int]) -> None:
+        self.kinds = kinds
         self.ids: dict[str, int] = {}
-        self._cells: Ints = np.zeros((_FIELDS, 64), np.int32)
-        self._spans: dict[str, int] = {}
-        self._end = 0
-        self._abandoned = 0
+        self.has_topology = False
+        self._cells: Ints = np.zeros((_CARD_FIELDS, 64), np.int32)
+        self._nodes: Ints = np.zeros((_NODE_FIELDS, 8), np.int32)
+        self.rows: dict[str, int] = {}
+        self.names: list[str] = []
+        self._end = self._abandoned = 0
 
     @property
     def mostly_abandoned(self) -> bool:
         return self._abandoned > max(self._end // 2, 64)
 
-    def put(self, node: str, cards: Sequence[Card], loads: Sequence[Load]) -> None:
-        start, count = divmod(self._spans.get(node, 0), _SPAN)
-        if count != len(cards):
-            self.remove(node)
-            start, count = self._end, len(cards)
-            self._end += count
-            self._spans[node] = start * _SPAN + count
-            if self._end > self._cells.shape[1]:
-                self._cells = np.pad(self._cells, ((0, 0), (0, self._end)))
-        self._cells.T[start : start + count] = [
+    def put(
+        self,
+        node: str,
+        cards: Sequence[Card],
+        loads: Sequence[Load],
+        allocatable: Footprint,
+        requested: Footprint,
+    ) -> None:
+        if node not in self.rows or self._nodes[1, self.rows[node]] != len(cards):
+            self._add(node, len(cards))
+        row, groups = self.rows[node], groups_of(cards)
+        start = self._nodes[0, row]
+        rooms = [_room(card, load) for card, load in zip(cards, loads, strict=True)]
+        is_untouched = [leftover == UNTOUCHED for *_, leftover in rooms]
+        intact = intact_cards(groups, is_untouched)
+        self.has_topology |= any(groups[card] != (card,) * LEVELS for card in range(len(cards)))
+        self._cells.T[start : start + len(cards)] = [
             (
-                max(card.memory_mib, 1),
-                card.max_containers,
-                max(card.memory_mib - card.outside_mib - load.memory_mib, 0),
-                max(ALL_CORES - load.cores, 0),
-                0 if load.exclusive else max(card.max_containers - load.containers, 0),
-                card.healthy,
-                self.models.setdefault((card.vendor, card.model), len(self.models)),
+                *(row, max(card.memory_mib, 1), card.max_containers, *room, card.healthy),
+                self.kinds.setdefault(
+                    Kind(card.vendor, card.model, max(card.memory_mib, 1)), len(self.kinds)
+                ),
                 self.ids.setdefault(card.id.casefold(), len(self.ids)),
+                *(leftover, is_intact, *group),
             )
-            for card, load in zip(cards, loads, strict=True)
+            for card, (*room, leftover), is_intact, group in zip(
+                cards, rooms, intact, groups, strict=True
+            )
         ]
+        cpu, ram = (
+            max(has - asked, 0) if has else PLENTY
+            for has, asked in zip(allocatable, requested, strict=True)
+        )
+        self._nodes[2:, row] = True, sum(is_untouched), cpu, ram, allocatable.cpu_milli
 
     def remove(self, node: str) -> None:
-        self._abandoned += self._spans.pop(node, 0) % _SPAN
+        if node in self.rows:
+            row = self.rows.pop(node)
+            self._abandoned += int(self._nodes[1, row])
+            self._nodes[2, row] = False
 
-    def cards(self, nodes: Sequence[str]) -> Cards:
-        """A copy of these nodes' cards, leaving out the nodes that are not in the table."""
-        spans = np.fromiter(map(self._spans.get, nodes, itertools.repeat(0)), np.intp, len(nodes))
-        positions = np.flatnonzero(spans)
-        sources, counts = np.divmod(spans[positions], _SPAN)
-        starts = np.cumsum(counts) - counts
-        cells = np.repeat(sources - starts, counts) + np.arange(counts.sum())
-        return Cards(self, positions, starts, counts, *self._cells.take(cells, axis=1))
+    def cards(self, nodes: Sequence[str] | None = None) -> Cards:
+        """Of these nodes or of all. If they are many, copying them out would take the longest."""
+        if nodes is None or len(nodes) > max(_MANY, len(self.names) // 4):
+            names = self.names
+            by_node, by_card = self._nodes[:, : len(names)], self._cells[:, : self._end]
+        else:
+            names = list(filter(self.rows.__contains__, dict.fromkeys(nodes)))
+            rows = list(map(self.rows.__getitem__, names))
+            by_node = self._nodes.take(np.array(rows, np.intp), axis=1)
+            sources, counts = by_node[:2]
+            starts = counts.cumsum() - counts
+            by_card = self._cells.take(
+                (sources - starts).repeat(counts) + np.arange(counts.sum()), axis=1
+            )
+            by_node[0], by_card[0] = starts, np.arange(len(rows)).repeat(counts)
+        return Cards(self, nodes or (), names, *by_node, *by_card[:-LEVELS], by_card[-LEVELS:])  # type: ignore[call-arg]
+
+    def _add(self, node: str, count: int) -> None:
+        self.remove(node)
+        row = self.rows[node] = len(self.names)
+        self.names.append(node)
+        self._end += count
+        if self._end > self._cells.shape[1]:
+            self._cells = np.pad(self._cells, ((0, 0), (0, self._end)))
+        if row == self._nodes.shape[1]:
+            self._nodes = np.pad(self._nodes, ((0, 0), (0, row)))
+        self._nodes[:2, row] = self._end - count, count
+
+
+def _room(card: Card, load: Load) -> tuple[int, int, int, int]:
+    """Free memory, cores and seats, and the leftover."""
+    memory = max(card.memory_mib - card.outside_mib - load.memory_mib, 0)
+    cores = max(ALL_CORES - load.cores, 0)
+    seats = 0 if load.exclusive else max(card.max_containers - load.containers, 0)
+    is_usable = memory and seats and card.healthy
+    return memory, cores, seats, memory * 100 // card.memory_mib * GRID + cores if is_usable else 0

@@ -12,6 +12,7 @@ from extender.cluster.binder import Binder
 from extender.core.placer import CannotPlace, Placer
 from extender.metrics import Metrics
 from extender.web.calls import BadCall, route
+from extender.web.nodenames import node_names
 from gpuslice.kube.client import ApiError
 from gpuslice.model import pod as k8s
 from gpuslice.program import wait_at_most
@@ -25,13 +26,17 @@ _PATIENCE_SECONDS = 3
 Name = Annotated[str, msgspec.Meta(pattern=r"^[a-zA-Z0-9][^/]*$", max_length=253)]
 
 
-class Candidates(msgspec.Struct, rename="pascal"):
+class Candidates(msgspec.Struct, rename="pascal", dict=True):
     pod: k8s.Pod
-    node_names: list[str] | None = None
+    written: msgspec.Raw = msgspec.field(name="NodeNames", default=msgspec.Raw(b"null"))
 
     def __post_init__(self) -> None:
         if not self.pod.metadata.uid:
             raise ValueError("the pod has no metadata.uid")
+        try:
+            self.node_names = node_names(self.written)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"NodeNames: {error}") from None
 
 
 class BindArguments(msgspec.Struct, rename="pascal"):

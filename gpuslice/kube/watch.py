@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T", bound=Object)
 T_contra = TypeVar("T_contra", bound=Object, contravariant=True)
 
-PAGE_SIZE = 1000
+PAGE_SIZE = 2500
 # The server ends each watch after this long, so a longer silence is a dead connection.
 WATCH_SECONDS = 20
 _GONE = 410
@@ -54,14 +54,23 @@ class _Error(msgspec.Struct):
 async def pages(
     api: Api, path: str, kind: type[T], query: Query | None = None
 ) -> AsyncIterator[Page[T]]:
+    """The server works on the next page while the caller works on this one."""
     page_of: Any = Page
-    paging = {"limit": str(PAGE_SIZE)}
-    while True:
-        page: Page[T] = await api.get(path, page_of[kind], {**(query or {}), **paging})
+
+    def fetch(**paging: str) -> asyncio.Future[Page[T]]:
+        asked = {**(query or {}), "limit": str(PAGE_SIZE), **paging}
+        return asyncio.ensure_future(api.get(path, page_of[kind], asked))
+
+    coming = fetch()
+    try:
+        while (page := await coming).metadata.next_page:
+            coming = fetch(**{"continue": page.metadata.next_page})
+            # For that request to go out.
+            await asyncio.sleep(0.002)
+            yield page
         yield page
-        if not page.metadata.next_page:
-            return
-        paging["continue"] = page.metadata.next_page
+    finally:
+        coming.cancel()
 
 
 async def list_all(api: Api, path: str, kind: type[T], query: Query | None = None) -> list[T]:

@@ -12,6 +12,7 @@ DEFAULT_MAX_CONTAINERS = 32
 
 Mode = Literal["shares", "dra"]
 Vendor = Literal["nvidia", "amd"]
+_Allocatable = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
 
 
 class Card(msgspec.Struct, frozen=True, kw_only=True, rename="camel", gc=False):
@@ -45,6 +46,9 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
     mode: Mode = "shares"
     # Why the node has no cards, or cannot offer those that it has.
     problem: str = ""
+    # The Node's allocatable CPU and RAM, which spares the extender a watch on Nodes. 0 is unknown.
+    cpu_milli: _Allocatable = msgspec.field(name="cpuMilli", default=0)
+    ram_mib: _Allocatable = msgspec.field(name="ramMiB", default=0)
 
     def __post_init__(self) -> None:
         if len({card.id for card in self.cards}) < len(self.cards):

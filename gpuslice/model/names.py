@@ -5,6 +5,8 @@ SCHEDULER = "gpuslice"
 
 # The extended resource of which every GPU container takes one.
 SLOT = PREFIX + "share"
+# A pod with no GPU asks for none of this, which makes the scheduler consult the extender.
+STEERED = PREFIX + "steered"
 
 # Amounts. Each also takes the suffix .CONTAINER.
 GPUMEM = PREFIX + "gpumem"

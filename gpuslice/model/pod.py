@@ -54,6 +54,8 @@ class PodSpec(Fields):
     node_name: str = ""
     scheduler_name: str = ""
     priority: int = 0
+    resources: Resources | None = None
+    overhead: dict[str, Quantity] | None = None
     affinity: dict[str, Affinity] = {}
     topology_spread_constraints: list[SpreadConstraint] = []
 

@@ -9,7 +9,8 @@ from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import follow
-from gpuslice.model.pod import Metadata, Object
+from gpuslice.model.footprint import NOTHING, footprint_in
+from gpuslice.model.pod import Fields, Metadata, Object, Quantity
 from gpuslice.program import running
 from gpuslice.yamlfile import read_yaml
 from nodeagent.core.settings import NodeSettings, SettingsFile
@@ -21,8 +22,13 @@ class _Labelled(Metadata):
     labels: dict[str, str] = {}
 
 
+class _Status(Fields):
+    allocatable: dict[str, Quantity] = {}
+
+
 class _Node(Object):
     metadata: _Labelled
+    status: _Status | None = None
 
 
 def read_settings(path: Path | None) -> SettingsFile:
@@ -39,6 +45,7 @@ class Configuration:
         self._stamp = self._modified()
         self._file = read_settings(path)
         self._labels: dict[str, str] | None = None
+        self.allocatable = NOTHING
         self._news = asyncio.Event()
 
     async def run(self, api: Api, round_seconds: float) -> NoReturn:
@@ -60,6 +67,7 @@ class Configuration:
 
     def changed(self, node: _Node) -> None:
         self._labels = node.metadata.labels
+        self.allocatable = footprint_in(node.status.allocatable) if node.status else NOTHING
         self._news.set()
 
     def deleted(self, node: _Node) -> None:

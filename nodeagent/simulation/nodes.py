@@ -8,6 +8,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.model import names
 from gpuslice.model.fleet import Fleet, NodeGroup, simulated_cards
+from gpuslice.model.footprint import footprint_in
 from gpuslice.model.inventory import Inventory
 from gpuslice.program import for_each, running
 from nodeagent.loops.publisher import Publisher
@@ -24,7 +25,8 @@ async def simulate(fleet: Fleet, kubelet_api: Api, agent_api: Api) -> AsyncItera
 
     async def register(name: str) -> None:
         group = groups[name]
-        inventory = Inventory(cards=simulated_cards(group.gpus), mode=group.mode)
+        allocatable = footprint_in({"cpu": group.cpu, "memory": group.memory})._asdict()
+        inventory = Inventory(cards=simulated_cards(group.gpus), mode=group.mode, **allocatable)
         await kubelet_api.call("POST", paths.NODES, _node(name, group, inventory.slots))
         if inventory.cards:
             publisher.publish(name, inventory)

@@ -1,0 +1,47 @@
+"""A fleet of H100 nodes, and a seeded mix of pods for it."""
+
+import contextlib
+import random
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from gpuslice.model import names
+from gpuslice.model.fleet import CardGroup, Fleet, NodeGroup
+from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
+from nodeagent.simulation.kubelets import NEVER_START
+
+CARD_MIB = 80_000
+CARDS = 8
+WEBHOOK = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpuslice"
+
+
+def group(nodes: int) -> NodeGroup:
+    cards = [CardGroup("nvidia", "H100", CARD_MIB, CARDS)]
+    return NodeGroup("fleet", cards, count=nodes, cpu="192", memory="2Ti")
+
+
+@contextlib.asynccontextmanager
+async def cluster_of(nodes: int) -> AsyncIterator[LocalCluster]:
+    with tempfile.TemporaryDirectory(prefix="gpuslice-") as folder:
+        async with local_cluster(Fleet([group(nodes)]), Path(folder)) as cluster:
+            yield cluster
+
+
+def share(chance: random.Random) -> tuple[int, int]:
+    """Memory and cores."""
+    return chance.choice([2000, 4000, 8000, 10000, 16000, 24000]), chance.choice([0, 10, 20, 30])
+
+
+def pod(name: str, chance: random.Random, asks: tuple[int, int] | None = None) -> dict[str, Any]:
+    """It never starts, so that no simulated kubelet adds to the load."""
+    annotations = {NEVER_START: ""}
+    if asks:
+        annotations |= {names.GPUMEM: str(asks[0]), names.GPUCORES: str(asks[1])}
+    requests = {"cpu": chance.choice("124"), "memory": chance.choice(["4Gi", "8Gi", "16Gi"])}
+    container = {"name": "app", "image": "benchmark", "resources": {"requests": requests}}
+    return {
+        "metadata": {"name": name, "annotations": annotations},
+        "spec": {"containers": [container]},
+    }

@@ -1,0 +1,107 @@
+"""The extender in a large, busy fleet: filter over HTTP, memory, and the time to restart."""
+
+import asyncio
+import random
+import re
+import statistics
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import aiohttp
+import msgspec
+import typer
+
+from benchmarks import fleet
+from benchmarks.decisions import PODS
+from gpuslice.model import names
+from gpuslice.model.allocation import Allocation, Grant
+from gpuslice.program import command, for_each, run
+from gpuslice_cli.localcluster.cluster import LocalCluster
+
+_PODS_PER_NODE = 10
+_FILTERS = 2000
+_FEW = 16
+_GUARD = (
+    "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/gpuslice-allocation"
+)
+
+
+def _residents(node: str, chance: random.Random) -> list[dict[str, Any]]:
+    """On cards chosen at random, which leaves the extender more to weigh than packing would."""
+    pods: list[dict[str, Any]] = []
+    room = [(fleet.CARD_MIB, 100)] * fleet.CARDS
+    while len(pods) < _PODS_PER_NODE:
+        card, (memory, cores) = chance.randrange(fleet.CARDS), fleet.share(chance)
+        if memory <= room[card][0] and cores <= room[card][1]:
+            room[card] = room[card][0] - memory, room[card][1] - cores
+            pod = fleet.pod(f"{node}-{len(pods)}", chance, (memory, cores))
+            record = Allocation(1, {"app": [Grant(f"gpu-{card}", memory, cores)]})
+            pod["metadata"]["annotations"][names.ALLOCATION] = record.encode()
+            pod["spec"]["nodeName"] = node
+            pods.append(pod)
+    return pods
+
+
+async def _fill(cluster: LocalCluster, nodes: list[str], chance: random.Random) -> None:
+    """Straight through the API, with its guards off: the scheduler would take half an hour."""
+    for name in ("kube-scheduler", "kube-controller-manager", "nodes", "extender"):
+        cluster.processes[name].kill()
+    await cluster.api.call("DELETE", _GUARD)
+    await cluster.api.patch(
+        fleet.WEBHOOK, [{"op": "add", "path": f"/webhooks/{n}/rules", "value": []} for n in (0, 1)]
+    )
+    await asyncio.sleep(3)
+    pods = (pod for node in nodes for pod in _residents(node, chance))
+    await for_each(pods, lambda pod: cluster.api.call("POST", PODS, pod), 16)
+
+
+async def _filters(url: str, nodes: list[str], chance: random.Random) -> list[float]:
+    """Each is another pod, which takes a hold, and has the nodes in another order."""
+    seconds = []
+    orders = [msgspec.Raw(msgspec.json.encode(chance.sample(nodes, len(nodes)))) for _ in range(50)]
+    async with aiohttp.ClientSession() as session:
+        for number in range(_FILTERS):
+            pod = fleet.pod("probe", chance, fleet.share(chance))
+            pod["metadata"]["uid"] = f"probe-{number}"
+            body = msgspec.json.encode({"Pod": pod, "NodeNames": chance.choice(orders)})
+            started = time.perf_counter()
+            async with session.post(f"{url}/filter", data=body) as response:
+                reply = await response.read()
+            seconds.append(time.perf_counter() - started)
+            assert msgspec.json.decode(reply)["NodeNames"]
+    return seconds
+
+
+async def _measure(count: int) -> None:
+    nodes, chance = fleet.group(count).names(), random.Random(1)
+    async with fleet.cluster_of(count) as cluster:
+        await _fill(cluster, nodes, chance)
+        extender, restarts = cluster.processes["extender"], []
+        for _ in range(3):
+            extender.kill()
+            started = time.monotonic()
+            extender.start()
+            await cluster.extender_ready()
+            restarts.append(f"{time.monotonic() - started:.1f}")
+        cuts = statistics.quantiles(await _filters(cluster.extender_url, nodes, chance), n=100)
+        floor = statistics.median(await _filters(cluster.extender_url, nodes[-_FEW:], chance))
+        peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{extender.pid}/status").read_text())[0]
+        print(
+            f"{count} nodes, {count * _PODS_PER_NODE} pods: filter median {cuts[49] * 1e3:.2f} ms, "
+            f"p99 {cuts[98] * 1e3:.2f} ms ({floor * 1e3:.2f} ms if offered {_FEW} nodes); "
+            f"at most {int(peak) * 1024 / 1e6:.0f} MB; "
+            f"ready after {', '.join(restarts)} s",
+            flush=True,
+        )
+
+
+def main(
+    nodes: Annotated[list[int] | None, typer.Option(help="Default: 1000 and 5000.")] = None,
+) -> None:
+    for count in nodes or (1000, 5000):
+        run(_measure(count), stopped_status=130)
+
+
+if __name__ == "__main__":
+    command(main)()

@@ -1,0 +1,1 @@
+"""The packed policy: a placement costs what it takes away from the pods that are yet to come."""

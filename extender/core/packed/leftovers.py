@@ -1,0 +1,89 @@
+"""What the rest of a partly booked card is worth, where an untouched one is worth 1.
+
+Memory and cores are each valued on their own, in percents, and the scarcer one decides.
+"""
+
+from collections.abc import Generator
+
+import numpy as np
+
+from extender.core.table import GRID, Floats
+
+Steps = Generator[None, None, Floats]
+
+# How many requests a leftover is offered before it counts as lost.
+_OFFERS = 50
+# The part of the worth that comes from prices; the rest is the expected fill.
+_PRICED = 0.75
+_PRICE_ROUNDS = 10
+_PRICE_STEP = 0.4
+# How sharply the scarcer of memory and cores decides.
+_SHARPNESS = 4
+
+_PERCENTS = np.arange(GRID)
+# These keep the weights within what a float can hold.
+_HIGHEST_PRICES = 300 / (100 // np.maximum(_PERCENTS, 1))
+
+
+def expected_fill(requests: Floats) -> Floats:
+    """How much of each leftover gets used, if it may turn down the offers that suit it badly."""
+    sizes = np.flatnonzero(requests)
+    rest = _PERCENTS[:, None] - sizes
+    chances = (rest >= 0) * requests[sizes] / requests.sum()
+    rest, fill = rest.clip(0), np.zeros(GRID)
+    for _ in range(_OFFERS):
+        fill += ((sizes + fill[rest] - fill[:, None]).clip(0) * chances).sum(axis=1)
+    return fill
+
+
+class Market:
+    """A price for each size of request, at which today's leftovers and as few fresh cards as can be
+    hold the requests to come. These are the duals of a smoothed cutting-stock problem.
+
+    A way to fill a card weighs exp(the sum of its prices), and a leftover is worth the logarithm of
+    the weight of all its ways. Each study moves the prices on from where the last one left them.
+    """
+
+    def __init__(self) -> None:
+        self._prices = _PERCENTS.astype(float)
+
+    def worth(self, requests: Floats, leftovers: Floats) -> Steps:
+        """Both are counts, by percent."""
+        if not (sizes := np.flatnonzero(requests)).size:
+            return np.where(_PERCENTS == 100, 100.0, 0)
+        for _ in range(_PRICE_ROUNDS):
+            weights = np.where(requests > 0, np.exp(self._prices), 0)
+            exactly = _ways_to_fill(weights)
+            at_most = exactly.cumsum()
+            opened = leftovers / at_most
+            opened[100] = requests.sum() * np.exp(-100)
+            # The weight of all ways that pass through each leftover, and so each size's use.
+            passing = np.correlate(opened, exactly, "full")[100:]
+            used = weights * np.correlate(passing, at_most, "full")[100:]
+            self._prices[sizes] += _PRICE_STEP * np.log(requests[sizes] / used[sizes]).clip(-3, 3)
+            self._prices = self._prices.clip(-100, _HIGHEST_PRICES)
+            yield
+        worth: Floats = _PRICED * np.log(at_most) + (1 - _PRICED) * expected_fill(requests)
+        worth[100] = 100
+        return worth.clip(max=100)
+
+
+def _ways_to_fill(weights: Floats) -> Floats:
+    ways = np.zeros(GRID)
+    ways[0] = 1
+    backwards = weights[::-1].copy()
+    for filled in range(1, GRID):
+        ways[filled] = ways[:filled] @ backwards[100 - filled : 100]
+    return ways
+
+
+def combined(memory: Floats, cores: Floats, cores_per_memory: float, best_effort: float) -> Floats:
+    """By leftover. Cores go further where requests take less of them, and the reverse.
+
+    best_effort: the part of the memory that is asked for with no cores, and so needs none.
+    """
+    by_memory = np.maximum(memory, 1e-6)[:, None]
+    by_cores = np.maximum(cores / max(cores_per_memory, 1e-6), 1e-6)
+    both = (by_memory**-_SHARPNESS + by_cores**-_SHARPNESS) ** (-1 / _SHARPNESS)
+    worth: Floats = (1 - best_effort) * both / both[100, 100] + best_effort * by_memory / 100
+    return worth.ravel()

@@ -1,0 +1,99 @@
+"""How many of a node's free cards will go unused for want of CPU or RAM."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from extender.core.packed.demand import Demand
+from extender.core.table import Floats, Indexes
+
+CPU_STEPS = 256
+# A node with more free cards than this is far from its end, and counts as having this many.
+MOST_CARDS = 16
+
+_RATIOS = 1024
+_ENDGAME_WEIGHT = 0.3
+# In cards. The higher, the less the best way to fill a node outweighs the others.
+_TEMPERATURE = 0.3
+# The waste of as much idle CPU as a card usually takes, in cards.
+_IDLE_CPU = 0.35
+# The weight of a node's simply being left as it is.
+_STOP = 0.02
+# Pods that share a card seldom fill it with more than this many.
+_MOST_SHARING = 3
+
+
+@dataclass(frozen=True)
+class Stranding:
+    cpu_step: float
+    cpu_per_ram: float
+    ratio_step: float
+    # By spare CPU for each free card: the part of the cards that the mix cannot use.
+    unusable: Floats
+    # By whole cards and spare CPU: the waste once the node has been filled pod by pod.
+    endgame: Floats
+
+    def of(self, cpu: Floats, ram: Floats, cards: Floats, steps: Indexes) -> Floats:
+        spare = np.minimum(cpu, ram * self.cpu_per_ram) if self.cpu_per_ram else cpu
+        ratio = np.minimum(spare / (np.maximum(cards, 1e-5) * self.ratio_step), _RATIOS - 1)
+        whole = np.minimum(cards, MOST_CARDS)
+        row = whole.astype(np.intp)
+        cell = row * (CPU_STEPS + 1) + steps
+        below, above = self.endgame.take(cell), self.endgame.take(cell + CPU_STEPS + 1)
+        waste: Floats = cards * self.unusable.take(ratio.astype(np.intp))
+        return waste + below + (above - below) * (whole - row)
+
+    def steps(self, cpu: Floats) -> Indexes:
+        return np.minimum(cpu / self.cpu_step, CPU_STEPS).astype(np.intp)
+
+
+def study_stranding(demand: Demand, largest_cpu: int) -> Generator[None, None, Stranding]:
+    on_gpu = demand.pods * (demand.gpus > 0)
+    cpu, ram, weights = float(on_gpu @ demand.cpu), float(on_gpu @ demand.ram), demand.weights
+    cpu_per_card = max(cpu / float(on_gpu @ demand.cards), 1)
+    needs = np.maximum(demand.cpu, 1) / np.maximum(demand.cards, 0.01)
+    ratio_step = 8 * cpu_per_card / _RATIOS
+    order = np.argsort(needs)
+    # The sum over all shapes of weight x max(0, 1 - ratio / need).
+    ratios = np.arange(_RATIOS) * ratio_step
+    hungrier = np.searchsorted(needs[order], ratios)
+    total, slope = (
+        np.append(each[order][::-1].cumsum()[::-1], 0) for each in (weights, weights / needs)
+    )
+    unusable = total[hungrier] - ratios * slope[hungrier]
+    cpu_step = max(largest_cpu, 1) / CPU_STEPS
+    endgame = np.zeros((MOST_CARDS + 2, CPU_STEPS + 1))
+    if cpu and largest_cpu:
+        endgame = yield from _endgame(demand, cpu_step, _IDLE_CPU * cpu_step / cpu_per_card)
+    else:
+        unusable[:] = 0
+    return Stranding(cpu_step, cpu / ram if ram else 0, ratio_step, unusable, endgame.ravel())
+
+
+def _endgame(demand: Demand, cpu_step: float, idle_step: float) -> Generator[None, None, Floats]:
+    """A soft minimum over the orders in which pods of the mix could fill the node."""
+    # Pods that share a card come as one move, which takes that card.
+    each = demand.cards / np.maximum(demand.gpus, 1)
+    sharing = np.where(each > 0, np.floor(1 / np.maximum(each, 0.01) + 1e-9), 1)
+    steps = np.ceil(demand.cpu * np.minimum(sharing, _MOST_SHARING) / cpu_step).clip(
+        1, CPU_STEPS + 1
+    )
+    codes = np.minimum(demand.gpus, MOST_CARDS + 1) * (CPU_STEPS + 2) + steps.astype(np.intp)
+    moves, move_of = np.unique(codes, return_inverse=True)
+    chances = np.bincount(move_of, demand.pods / sharing) / (demand.pods / sharing).sum()
+    cards, cpu = np.divmod(moves, CPU_STEPS + 2)
+
+    free = np.arange(MOST_CARDS + 1)
+    possible = (free[:, None] >= cards) * chances
+    rows = (free[:, None] - cards).clip(0)
+    promise = np.zeros((MOST_CARDS + 1, CPU_STEPS + 1))
+    for spare in range(CPU_STEPS + 1):
+        here = possible * (cpu <= spare)
+        stop = np.exp(-np.minimum((free + idle_step * spare) / _TEMPERATURE, 600))
+        onward = (promise[rows, (spare - cpu).clip(0)] * here).sum(axis=1)
+        promise[:, spare] = (onward + _STOP * stop) / (here.sum(axis=1) + _STOP)
+        if spare % 8 == 0:
+            yield
+    waste: Floats = -_TEMPERATURE * _ENDGAME_WEIGHT * np.log(np.vstack([promise, promise[-1:]]))
+    return waste

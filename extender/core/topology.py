@@ -1,0 +1,76 @@
+"""Which cards of a node are best connected: by NVLink or XGMI, then PCIe switch, then NUMA node."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+
+from gpuslice.model.inventory import Card
+
+LEVELS = 3
+
+# By card, for each level, the first card that it is connected to: itself if there is none.
+Groups = Sequence[tuple[int, ...]]
+
+
+def groups_of(cards: Sequence[Card]) -> Groups:
+    return _numbered(tuple((card.fabric, card.pcie_root, card.numa_node) for card in cards))
+
+
+@functools.lru_cache(1024)
+def _numbered(places: tuple[tuple[str, str, int | None], ...]) -> Groups:
+    firsts: dict[tuple[int, object], int] = {}
+    return [
+        tuple(
+            card if name in ("", None) else firsts.setdefault((level, name), card)
+            for level, name in enumerate(place)
+        )
+        for card, place in enumerate(places)
+    ]
+
+
+def intact_cards(groups: Groups, is_untouched: Sequence[bool]) -> list[bool]:
+    """By card, whether taking it breaks a whole set of the best level that the node has."""
+    for level in zip(*groups, strict=True):
+        if len(set(level)) < len(level):
+            broken = {group for group, free in zip(level, is_untouched, strict=True) if not free}
+            return [group not in broken and level.count(group) > 1 for group in level]
+    return [False] * len(groups)
+
+
+def loneliness(groups: Groups, is_untouched: Sequence[bool]) -> list[tuple[int, ...]]:
+    """By card, a sort key: those with the fewest untouched cards near them come first."""
+    near = Counter(
+        place
+        for group, free in zip(groups, is_untouched, strict=True)
+        if free
+        for place in enumerate(group)
+    )
+    return [tuple(near[place] for place in enumerate(group)) for group in groups]
+
+
+def in_connected_sets(cards: Sequence[int], count: int, groups: Groups) -> list[int]:
+    """The same cards, reordered so that each run of `count` is the best connected of the rest."""
+    rest, ordered = list(cards), []
+    while len(rest) > count:
+        ordered += _closest(rest, count, groups, 0)
+        rest = [card for card in rest if card not in ordered]
+    return ordered + rest
+
+
+def _closest(cards: list[int], count: int, groups: Groups, level: int) -> list[int]:
+    if level == LEVELS or len(cards) == count:
+        return cards[:count]
+    sets: dict[int, list[int]] = {}
+    for card in cards:
+        sets.setdefault(groups[card][level], []).append(card)
+    if not (enough := [each for each in sets.values() if len(each) >= count]):
+        # Whole sets first, so that as few pairs as can be are apart.
+        largest_first = sorted(sets.values(), key=len, reverse=True)
+        return _closest([card for each in largest_first for card in each], count, groups, level + 1)
+
+    def distance(chosen: list[int]) -> list[int]:
+        return [len({groups[card][below] for card in chosen}) for below in range(level, LEVELS)]
+
+    # Of equally close ones, that from the smallest set, which leaves the large sets whole.
+    options = (_closest(each, count, groups, level + 1) for each in sorted(enough, key=len))
+    return min(options, key=distance)

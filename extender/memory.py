@@ -1,0 +1,20 @@
+"""Tunes the allocator and the garbage collector for quick answers."""
+
+import ctypes
+import gc
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each array back to the kernel, and page faults would double a filter."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+
+
+def collect_seldom() -> None:
+    """Once the cluster has been read. A full collection over it would hold up a filter."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)

@@ -1,0 +1,1 @@
+"""gpuslice simulate: a workload, replayed offline through the extender's own placement."""

@@ -1,0 +1,82 @@
+"""The order in which pods come and go."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from gpuslice.errors import Failure
+from gpuslice.trace import TracePod
+
+MAX_PODS = 2_000_000
+# With departures, how many times over the cluster's pods are replaced, and how many at the least.
+_TURNOVERS = 3
+_FEWEST_TURNS = 2000
+
+
+class Step(NamedTuple):
+    pod: TracePod
+    leaves: bool = False
+
+
+class Draw:
+    """More pods like those of the list."""
+
+    def __init__(self, pods: Sequence[TracePod], seed: int) -> None:
+        self.chance = np.random.default_rng(seed)
+        self.pods = pods
+        self._names = {pod.name for pod in pods}
+        self._copies = 0
+
+    def copy(self) -> TracePod:
+        pod = self.pods[int(self.chance.integers(len(self.pods)))]
+        while True:
+            self._copies += 1
+            if (name := f"{pod.name}-copy-{self._copies}") not in self._names:
+                return msgspec.structs.replace(pod, name=name)
+
+
+def filling(draw: Draw, goal_milli: float) -> list[TracePod]:
+    """The protocol of the FGD paper: the list shuffled, and padded or thinned to the goal."""
+    pods = [draw.pods[index] for index in draw.chance.permutation(len(draw.pods))]
+    if not (asked := sum(pod.milli for pod in pods)):
+        raise Failure("no pod asks for a GPU")
+    if len(pods) * goal_milli / asked > MAX_PODS:
+        raise Failure(f"that load takes more pods than the limit of {MAX_PODS}")
+    if asked > goal_milli:
+        while asked > goal_milli:
+            asked -= pods.pop(draw.chance.integers(len(pods))).milli
+        return pods
+    while asked + (pod := draw.copy()).gpu_milli <= goal_milli:
+        pods.append(pod)
+        asked += pod.milli
+    return pods
+
+
+def churn(draw: Draw, present: list[TracePod], goal_milli: float) -> Iterator[Step]:
+    """Pods leave at random, placed or not, so that the load stays at the goal as new ones come."""
+    asked = sum(pod.milli for pod in present)
+    for _ in range(max(_TURNOVERS * len(present), _FEWEST_TURNS)):
+        pod = draw.copy()
+        while present and asked + pod.milli > goal_milli:
+            index = draw.chance.integers(len(present))
+            present[index], present[-1] = present[-1], present[index]
+            asked -= present[-1].milli
+            yield Step(present.pop(), leaves=True)
+        present.append(pod)
+        asked += pod.milli
+        yield Step(pod)
+
+
+def timeline(pods: Sequence[TracePod]) -> list[Step]:
+    """At the list's own times. A pod with no deletion_time stays."""
+    steps = []
+    for number, pod in enumerate(pods):
+        start, end = pod.creation_time, pod.deletion_time
+        if start is None or (end is not None and end < start):
+            raise Failure(f"pod {pod.name} needs a creation_time, no later than its deletion_time")
+        steps.append((start, 1, number, Step(pod)))
+        if end is not None:
+            steps.append((end, 0 if end > start else 2, number, Step(pod, leaves=True)))
+    return [step for *_, step in sorted(steps, key=lambda each: each[:3])]

@@ -1,0 +1,109 @@
+"""Two policies of Weng et al., "Beware of Fragmentation" (USENIX ATC 2023), to compare with.
+
+As there, they see a card as one amount, and round a node's score to a whole number from 0 to 100.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from extender.core.fit import Fit
+from extender.core.policies import Ranking
+from extender.core.table import GRID, UNTOUCHED, Cards, Floats, Indexes, Ints, Kind
+from gpuslice.model.footprint import Footprint
+from gpuslice.model.request import Selector
+from gpuslice.trace import CARD_MIB, TracePod
+
+_TYPICAL = 0.95
+
+
+def _percents(cards: Cards) -> Ints:
+    return cards.leftover // GRID
+
+
+class BestFit:
+    """The node with the least CPU and GPU left, and its tightest card."""
+
+    keeps_pod_together = True
+
+    def __init__(self, largest_cpu: int, most_cards: int) -> None:
+        self._largest_cpu = largest_cpu
+        self._most_cards = most_cards
+
+    def rank(self, cards: Cards, fit: Fit, footprint: Footprint) -> Ranking:
+        taken = fit.container.gpus * fit.container.memory.millionths / 10_000
+        costs = self.rank_without_gpu(cards, footprint, taken)
+        return Ranking(costs, lambda index: cards.free_memory[cards.of_node(index)].tolist())
+
+    def rank_without_gpu(self, cards: Cards, footprint: Footprint, taken: float = 0) -> Floats:
+        cpu = (cards.free_cpu - footprint.cpu_milli) / self._largest_cpu
+        gpu = (np.add.reduceat(_percents(cards), cards.starts) - taken) / (100 * self._most_cards)
+        costs: Floats = -np.floor((1 - (cpu + gpu) / 2) * 100)
+        return costs
+
+
+class Fgd:
+    """The greatest fall in the GPU that the typical pods cannot use. It knows the whole list."""
+
+    keeps_pod_together = True
+
+    def __init__(self, pods: Sequence[TracePod], kinds: Sequence[Kind], most_cards: int) -> None:
+        counts = Counter((pod.cpu_milli, pod.milli, pod.num_gpu, tuple(pod.models)) for pod in pods)
+        typical, covered = [], 0
+        for shape, count in sorted(counts.items(), key=lambda each: each[::-1], reverse=True):
+            if covered >= _TYPICAL * len(pods):
+                break
+            typical.append((shape, count))
+            covered += count
+        self._cpus = np.unique([cpu for (cpu, *_), _ in typical])
+        # The percents that a typical pod can use: by kind and spare CPU, and then by a card's
+        # free percent, or by the node's untouched cards.
+        self._of_card = np.zeros((len(kinds), len(self._cpus) + 1, GRID))
+        self._of_node = np.zeros((len(kinds), len(self._cpus) + 1, most_cards + 1))
+        free, whole = np.arange(100), np.arange(most_cards + 1)
+        for (cpu, milli, gpus, models), count in typical:
+            selector = Selector(models=models)
+            suits = [
+                bool(gpus) and selector.allows_model(each.vendor, each.model) for each in kinds
+            ]
+            enough = slice(np.searchsorted(self._cpus, cpu) + 1, None)
+            self._of_card[suits, enough, :100] += count / covered * free * (free * 10 >= milli)
+            self._of_node[suits, enough] += count / covered * 100 * whole * (whole >= gpus)
+
+    def rank(self, cards: Cards, fit: Fit, footprint: Footprint) -> Ranking:
+        gpus, percent = fit.container.gpus, fit.container.memory.on(CARD_MIB) * 100 // CARD_MIB
+        rows = self._rows(cards, cards.free_cpu - footprint.cpu_milli)
+        change = self._usable(cards, rows) - self._usable(cards, self._rows(cards, cards.free_cpu))
+        fitting = np.flatnonzero(fit.on_card & fit.on_node.take(cards.node))
+        nodes, free = cards.node.take(fitting), _percents(cards).take(fitting)
+        row, untouched = rows.take(nodes), cards.untouched.take(nodes)
+        left = np.maximum(untouched - gpus * (cards.leftover.take(fitting) == UNTOUCHED), 0)
+        cell = row * GRID + free
+        gain = change.take(nodes) + self._of_card.take(cell - percent) - self._of_card.take(cell)
+        cell = row * self._of_node.shape[2]
+        gain += self._of_node.take(cell + left) - self._of_node.take(cell + untouched)
+        costs, best = np.full(len(cards.node), np.inf), np.full(len(cards.starts), np.inf)
+        costs[fitting] = _cost(gain + gpus * percent)
+        np.minimum.at(best, nodes, costs[fitting])
+        return Ranking(best, lambda index: costs[cards.of_node(index)].tolist())
+
+    def rank_without_gpu(self, cards: Cards, footprint: Footprint) -> Floats:
+        after, before = (
+            self._rows(cards, cards.free_cpu - cpu) for cpu in (footprint.cpu_milli, 0)
+        )
+        return _cost(self._usable(cards, after) - self._usable(cards, before))
+
+    def _rows(self, cards: Cards, cpu: Ints) -> Indexes:
+        rows: Indexes = cards.kind.take(cards.starts).astype(np.intp) * (len(self._cpus) + 1)
+        return rows + np.searchsorted(self._cpus, cpu, "right")
+
+    def _usable(self, cards: Cards, rows: Indexes) -> Floats:
+        by_card = self._of_card.take((rows * GRID).repeat(cards.counts) + _percents(cards))
+        usable: Floats = np.add.reduceat(by_card, cards.starts)
+        return usable + self._of_node.take(rows * self._of_node.shape[2] + cards.untouched)
+
+
+def _cost(fall_in_percent: Floats) -> Floats:
+    cost: Floats = -np.floor(100 / (1 + np.exp(-np.round(fall_in_percent, 9) / 100)))
+    return cost

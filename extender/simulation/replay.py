@@ -1,0 +1,98 @@
+"""Plays kube-scheduler's part, which is CPU and RAM, and leaves the choice to the Placer."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from extender.core.placer import Placer, Rules
+from extender.simulation.baselines import BestFit, Fgd
+from gpuslice.errors import Failure
+from gpuslice.model.footprint import Footprint
+from gpuslice.model.inventory import Card, Inventory
+from gpuslice.model.request import ContainerRequest, Request, Selector
+from gpuslice.model.units import Memory
+from gpuslice.trace import CARD_MIB, TraceNode, TracePod
+
+_APP = "app"
+
+
+class Placement(NamedTuple):
+    pod: TracePod
+    # Empty if it failed.
+    node: str = ""
+    cards: Sequence[int] = ()
+
+
+class Cluster:
+    def __init__(
+        self, nodes: Sequence[TraceNode], policy: str, workload: Sequence[TracePod], seed: int
+    ) -> None:
+        if not any(node.gpu for node in nodes):
+            raise Failure("no node has a GPU")
+        # Ties go to the first node.
+        nodes = [nodes[each] for each in np.random.default_rng(seed + 999).permutation(len(nodes))]
+        self._names = np.array([node.sn for node in nodes], object)
+        self._rows = {node.sn: row for row, node in enumerate(nodes)}
+        self._cpu = np.array([node.cpu_milli for node in nodes])
+        self._ram = np.array([node.memory_mib for node in nodes])
+        self._placed: dict[str, str] = {}
+        self._placer = placer = Placer(Rules(policy))
+        for node in filter(lambda node: node.gpu, nodes):
+            cards = tuple(
+                Card(id=str(index), vendor="nvidia", model=node.model, memory_mib=CARD_MIB)
+                for index in range(node.gpu)
+            )
+            inventory = Inventory(cards=cards, cpu_milli=node.cpu_milli, ram_mib=node.memory_mib)
+            placer.ledger.set_inventory(node.sn, inventory)
+            placer.ledger.states()
+        most_cards = max(node.gpu for node in nodes)
+        if policy == "best-fit":
+            placer.policies[policy] = placer.steering = BestFit(
+                int(self._cpu.max()) or 1, most_cards
+            )
+        elif policy == "fgd":
+            kinds = list(placer.ledger.kinds)
+            placer.policies[policy] = placer.steering = Fgd(workload, kinds, most_cards)
+
+    def arrive(self, pod: TracePod) -> Placement:
+        placer, footprint = self._placer, Footprint(pod.cpu_milli, pod.memory_mib)
+        if placer.steering is placer.packed:
+            for _ in placer.study():
+                pass
+        nodes = self._names[(self._cpu >= pod.cpu_milli) & (self._ram >= pod.memory_mib)].tolist()
+        cards = []
+        if pod.num_gpu:
+            request = _request(pod.num_gpu, pod.gpu_milli, pod.cores, tuple(pod.models))
+            best, survey = placer.place(pod.name, request, footprint, nodes, 1)
+            cards = (
+                [int(each.gpu) for each in survey.allocation(best[0]).containers[_APP]]
+                if best
+                else []
+            )
+        else:
+            best = placer.steer(pod.name, footprint, nodes, 1)
+        if not best:
+            return Placement(pod)
+        self._placed[pod.name] = best[0]
+        self._take(pod, best[0], 1)
+        return Placement(pod, best[0], cards)
+
+    def leave(self, pod: TracePod) -> bool:
+        """Whether it had been placed."""
+        if node := self._placed.pop(pod.name, ""):
+            self._placer.forget(pod.name)
+            self._take(pod, node, -1)
+        return bool(node)
+
+    def _take(self, pod: TracePod, node: str, times: int) -> None:
+        self._cpu[self._rows[node]] -= times * pod.cpu_milli
+        self._ram[self._rows[node]] -= times * pod.memory_mib
+
+
+@functools.lru_cache(4096)
+def _request(gpus: int, milli: int, cores: int, models: tuple[str, ...]) -> Request:
+    selector = Selector(models=tuple(model.casefold() for model in models))
+    container = ContainerRequest(_APP, gpus, Memory(millionths=milli * 1000), None, cores, selector)
+    return Request((container,), (frozenset([_APP]),))

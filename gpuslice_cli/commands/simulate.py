@@ -1,0 +1,87 @@
+"""gpuslice simulate"""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from gpuslice.simulation import POLICIES, Mode, Order
+from gpuslice_cli.localcluster.processes import python_module
+
+_HIGHEST_LOAD = 10
+
+
+def _parse_load(text: str) -> float:
+    if written := re.fullmatch(r"\s*([0-9]*[.,]?[0-9]+)\s*(%?)\s*", str(text)):
+        load = float(written[1].replace(",", ".")) / (100 if written[2] else 1)
+        if 0.01 <= load <= _HIGHEST_LOAD:
+            return load
+    raise typer.BadParameter(f"{text!r} is not from 0.01 to {_HIGHEST_LOAD}; write 1.3 or 130%")
+
+
+def _policies(written: list[str]) -> list[str]:
+    by_letters = {policy.replace("-", ""): policy for policy in POLICIES}
+    chosen = []
+    for word in ",".join(written).split(","):
+        if (letters := re.sub(r"[\s_-]", "", word.lower())) not in by_letters:
+            message = f"{word!r} is none of {', '.join(POLICIES)}"
+            raise typer.BadParameter(message, param_hint="--policy")
+        chosen.append(by_letters[letters])
+    return list(dict.fromkeys(chosen))
+
+
+def simulate(
+    nodes: Annotated[
+        Path, typer.Option(metavar="CSV", help="Columns sn, cpu_milli, memory_mib, gpu, model.")
+    ],
+    pods: Annotated[
+        Path,
+        typer.Option(
+            metavar="CSV", help="Columns name, cpu_milli, memory_mib, num_gpu, gpu_milli."
+        ),
+    ],
+    load: Annotated[
+        float,
+        typer.Option(parser=_parse_load, metavar="X", help="GPUs asked for, over those there are."),
+    ] = 1.3,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the order of the pods.")] = 42,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(metavar="P", help=f"{', '.join(POLICIES)}; several compare. Default: packed."),
+    ] = None,
+    departures: Annotated[
+        bool, typer.Option("--departures", help="At that load, go on replacing pods at random.")
+    ] = False,
+    timeline: Annotated[
+        bool, typer.Option("--timeline", help="Follow creation_time and deletion_time instead.")
+    ] = False,
+    json: Annotated[bool, typer.Option("--json", help="A line of JSON for each policy.")] = False,
+    placements: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="Write where each pod went.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="SVG", help="Draw allocation against load.")
+    ] = None,
+) -> None:
+    """Replay a list of pods offline, through the extender's own placement code."""
+    policies = _policies(policy or ["packed"])
+    if departures and timeline:
+        raise typer.BadParameter("choose --departures or --timeline")
+    if placements and len(policies) > 1:
+        raise typer.BadParameter("--placements takes one policy at a time")
+    if plot and plot.suffix.lower() != ".svg":
+        raise typer.BadParameter("the plot is an SVG; name it FILE.svg", param_hint="--plot")
+    files = [each.resolve() for each in (nodes, pods, placements, plot) if each]
+    for output in filter(None, (placements, plot)):
+        if files.count(output.resolve()) > 1:
+            raise typer.BadParameter(f"{output} is named twice, and would be overwritten")
+        if not output.parent.is_dir():
+            raise typer.BadParameter(f"there is no folder {output.parent}")
+    mode: Mode = "departures" if departures else "timeline" if timeline else "fill"
+    outputs = str(placements or ""), str(plot or "")
+    order = Order(str(nodes), str(pods), load, seed, policies, mode, json, *outputs)
+    command = python_module("extender.simulation", msgspec.json.encode(order).decode())
+    os.execv(str(command[0]), list(map(str, command)))
