@@ -17,9 +17,9 @@ from gpuslice.serving import parse_address
 
 
 class DefaultPolicy(enum.StrEnum):
-    PACKED = "packed"
     BINPACK = "binpack"
     SPREAD = "spread"
+    PACKED = "packed"
 
 
 def extender(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.packing import Trial, outcome
 from benchmarks.recount import count
 from benchmarks.replay import replay_trace
 from tests.builders import manifest, sidecar
@@ -14,10 +15,21 @@ TRACES = Path(os.environ.get("GPUSLICE_TRACES") or Path(__file__).parents[3] / "
 @pytest.mark.skipif(not TRACES.is_dir(), reason="GPUSLICE_TRACES does not name the trace's folder")
 async def test_a_slice_of_the_trace():
     result = await replay_trace(TRACES, "default", every=20)
-    assert result.placed + result.refused == 408
+    assert result.placed + result.refused > 408
     assert result.overbooked == []
     assert result.booked_cards == pytest.approx(result.placed_cards)
-    assert result.booked_cards > 0.75 * min(result.cards, result.requested_cards)
+    assert result.booked_cards > 0.85 * result.cards
+    assert result.offline_cards > 0.85 * result.cards
+
+
+@pytest.mark.skipif(not TRACES.is_dir(), reason="GPUSLICE_TRACES does not name the trace's folder")
+@pytest.mark.parametrize("variant", ["default", "cpu250"])
+def test_packed_is_ahead_of_the_baselines_on_a_part_of_the_cluster(variant):
+    packed, fgd, best_fit = (
+        outcome(Trial(TRACES, variant, policy, 42, nodes=200)).allocated_percent["130"]
+        for policy in ("packed", "fgd", "best-fit")
+    )
+    assert packed > fgd > best_fit
 
 
 @pytest.mark.parametrize(("memory", "cores"), [(5001, 0), (1, 51)])

@@ -178,3 +178,15 @@ async def test_gpunodes_have_useful_columns_and_go_with_their_node(scene, kubect
     assert row.split()[:7] == ["a", "2", "2", "NVIDIA", "A10", "48000", "shares"]
     await scene.api.call("DELETE", paths.named(paths.NODES, "a"))
     await scene.metric_reaches(0, "gpu_memory_capacity_bytes", node="a")
+
+
+async def test_a_pod_with_no_gpu_that_names_our_scheduler_is_kept_off_idle_cards(scene):
+    await scene.add_nodes(a=gpus(8), b=gpus(8), plain=gpus(0))
+    app = container(resources={"requests": {"cpu": "20"}})
+    for name in ("first", "second", "third"):
+        pod = await scene.run(name, spec={"containers": [app], "schedulerName": "gpuslice"})
+        assert pod["spec"]["nodeName"] == "plain"
+        assert "annotations" not in pod["metadata"]
+    pod = await scene.run("fourth", spec={"containers": [app], "schedulerName": "gpuslice"})
+    assert pod["spec"]["nodeName"] in "ab"
+    assert await scene.booked() == {}

@@ -110,3 +110,17 @@ if shutil.which("nvidia-ctk"):
         seen = await stage.report("pod")
         assert seen.devices == {"/dev/nvidiactl", f"/dev/nvidia{cards[1].minor}"}
         assert "/usr/lib64/libcuda.so.1" in seen.libraries
+
+
+async def test_a_steered_pod_runs_and_the_node_s_cpu_is_published(stage):
+    app = tenant(resources={"requests": {"cpu": "100m"}})
+    await stage.create("pod", spec={"containers": [app], "schedulerName": "gpuslice"})
+    await stage.report("pod")
+    assert (
+        "gpuslice.io/steered"
+        in (await stage.get("pod"))["spec"]["containers"][0]["resources"]["limits"]
+    )
+    stage.host.add_amd(STRIX_HALO)
+    await stage.start_agent(cards=1)
+    node = await stage.api.get(paths.named(paths.NODES, "real"), dict)
+    assert (await stage.inventory())["cpuMilli"] == int(node["status"]["allocatable"]["cpu"]) * 1000

@@ -50,8 +50,8 @@ class History:
                 if not self._counts[shape]:
                     del self._counts[shape]
 
-    def shapes(self) -> list[tuple[Shape, int]]:
-        return self._counts.most_common(_MOST_SHAPES)
+    def shapes(self) -> list[tuple[Shape, float]]:
+        return list(self._counts.most_common(_MOST_SHAPES))
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Demand:
     cards: Floats
 
     @classmethod
-    def of(cls, shapes: list[tuple[Shape, int]], kinds: list[Kind], supply: Floats) -> "Demand":
+    def of(cls, shapes: list[tuple[Shape, float]], kinds: list[Kind], supply: Floats) -> "Demand":
         """supply: how many cards there are of each kind."""
         containers = {shape.container: None for shape, _ in shapes}
         rows = {each: row for row, each in enumerate(containers)}

@@ -21,6 +21,7 @@ _FEWEST_TO_COME = 30
 # Cards of a rarer size are valued as the nearest of these.
 _MOST_SIZES = 12
 _MOST_PRESSURE = 2
+_LARGE_CLUSTER = 2000
 MOST_IN_BLOCK = 64
 
 
@@ -53,13 +54,15 @@ class Supply:
         fresh = self.kind[self.leftover == UNTOUCHED]
         self.untouched_by_kind = np.bincount(fresh, minlength=len(self.kinds)).astype(float)
 
-    def guesses(self) -> list[tuple[Shape, int]]:
+    def guesses(self) -> list[tuple[Shape, float]]:
         """Before any is seen: one pod may want a card, and one the largest node."""
         largest = np.lexsort((self.cpu, self.counts))[-1]
         count, cpu = int(self.counts[largest]), int(self.cpu[largest])
+        # A small cluster cannot afford to keep a node empty on a guess.
+        belief = min(1, len(self.kind) / _LARGE_CLUSTER)
         return [
             (Shape(Footprint(cpu // count // 2), ContainerRequest("")), 1),
-            (Shape(Footprint(cpu * 15 // 16), ContainerRequest("", count)), 1),
+            (Shape(Footprint(cpu * 15 // 16), ContainerRequest("", count)), belief),
         ]
 
 
@@ -68,7 +71,7 @@ class Student:
         self._markets: dict[int, tuple[Market, Market]] = {}
 
     def study(
-        self, shapes: list[tuple[Shape, int]], supply: Supply
+        self, shapes: list[tuple[Shape, float]], supply: Supply
     ) -> Generator[None, None, Outlook]:
         demand = Demand.of(shapes + supply.guesses(), supply.kinds, supply.by_kind)
         yield
@@ -84,7 +87,8 @@ class Student:
         for number, size in enumerate(valued.tolist()):
             leftovers = supply.leftover[nearest[supply.kind] == number]
             worths.append((yield from self._worth(demand, size, sizes == size, leftovers)))
-        stranding = yield from study_stranding(demand, int(supply.cpu.max()))
+        cpu_for_each_card = float(supply.cpu.sum() / supply.counts.sum())
+        stranding = yield from study_stranding(demand, int(supply.cpu.max()), cpu_for_each_card)
         blocks = yield from _blocks(demand, supply, stranding)
         largeness = sizes * supply.by_kind.sum() / (sizes @ supply.by_kind)
         pressure = _pressure(demand, supply)

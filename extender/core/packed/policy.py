@@ -15,7 +15,7 @@ from gpuslice.model.request import ContainerRequest
 # The weights beside the worth that is taken from the cards themselves, which has weight 1.
 _STRANDING = 2.5
 _BLOCKS = 0.7
-_PRESSURE = 1.2
+_PRESSURE = 1.05
 _BREAKING_A_SET = 0.05
 # These break ties: for a card that is in use, on the node with the fewest untouched ones.
 _OPENING = 0.002

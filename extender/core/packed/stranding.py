@@ -48,7 +48,9 @@ class Stranding:
         return np.minimum(cpu / self.cpu_step, CPU_STEPS).astype(np.intp)
 
 
-def study_stranding(demand: Demand, largest_cpu: int) -> Generator[None, None, Stranding]:
+def study_stranding(
+    demand: Demand, largest_cpu: int, cpu_for_each_card: float
+) -> Generator[None, None, Stranding]:
     on_gpu = demand.pods * (demand.gpus > 0)
     cpu, ram, weights = float(on_gpu @ demand.cpu), float(on_gpu @ demand.ram), demand.weights
     cpu_per_card = max(cpu / float(on_gpu @ demand.cards), 1)
@@ -65,7 +67,10 @@ def study_stranding(demand: Demand, largest_cpu: int) -> Generator[None, None, S
     cpu_step = max(largest_cpu, 1) / CPU_STEPS
     endgame = np.zeros((MOST_CARDS + 2, CPU_STEPS + 1))
     if cpu and largest_cpu:
-        endgame = yield from _endgame(demand, cpu_step, _IDLE_CPU * cpu_step / cpu_per_card)
+        # Idle CPU is no waste where pods need less than half of what there is.
+        scarcity = min(1, 2 * cpu_per_card / cpu_for_each_card) ** 2
+        idle_step = _IDLE_CPU * scarcity * cpu_step / cpu_per_card
+        endgame = yield from _endgame(demand, cpu_step, idle_step)
     else:
         unusable[:] = 0
     return Stranding(cpu_step, cpu / ram if ram else 0, ratio_step, unusable, endgame.ravel())

@@ -5,38 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extender.core.placer import SHORTLIST, CannotPlace, Placer, Rules
+from extender.core.placer import SHORTLIST, CannotPlace
 from gpuslice.model import reasons
 from tests.builders import card, container, inventory, pod, prefers, sidecar
-
-
-class Cluster:
-    def __init__(self, **nodes):
-        self.placer = Placer(Rules(manage_whole_gpus=True))
-        self.nodes = list(nodes)
-        for name, cards in nodes.items():
-            self.placer.ledger.set_inventory(name, cards)
-
-    def filter(self, asking):
-        return self.placer.filter(asking, self.nodes, now=0)
-
-    def place(self, asking):
-        node = self.filter(asking).nodes[0]
-        allocation = self.placer.commit(asking, node, now=0)
-        return node, {
-            name: [(grant.gpu, grant.memory_mib, grant.cores) for grant in grants]
-            for name, grants in allocation.containers.items()
-        }
-
-    def card_of(self, **asks):
-        node, grants = self.place(pod(**asks))
-        return node, grants["app"][0][0]
-
-    def refusal(self, asking):
-        verdict = self.filter(asking)
-        assert verdict.nodes == []
-        (reason,) = set(verdict.refusals.values())
-        return reason
+from tests.unit.extender.cluster import Cluster
 
 
 def several(*sizes, **asks):
@@ -47,7 +19,7 @@ def several(*sizes, **asks):
 
 def test_binpack_fills_a_card_then_its_node():
     cluster = Cluster(a=inventory(10000, 10000), b=inventory(10000, 10000))
-    assert [cluster.card_of(gpumem=5000) for _ in range(5)] == [
+    assert [cluster.card_of(gpumem=5000, policy="binpack") for _ in range(5)] == [
         *[("a", "gpu-0")] * 2,
         *[("a", "gpu-1")] * 2,
         ("b", "gpu-0"),
@@ -56,7 +28,7 @@ def test_binpack_fills_a_card_then_its_node():
 
 def test_binpack_opens_the_smallest_node_and_card():
     cluster = Cluster(big=inventory(*[16000] * 8), small=inventory(80000, 16000))
-    assert cluster.card_of(gpumem=4000) == ("small", "gpu-1")
+    assert cluster.card_of(gpumem=4000, policy="binpack") == ("small", "gpu-1")
 
 
 def test_spread_takes_the_emptiest_card_then_the_emptiest_node():
@@ -105,7 +77,7 @@ def test_each_container_gets_its_vendor():
     assert grants == {"a": [("gpu-1", 24000, 100)], "n": [("gpu-0", 500, 0)]}
 
 
-@pytest.mark.parametrize("policy", ["binpack", "spread"])
+@pytest.mark.parametrize("policy", ["binpack", "spread", "packed"])
 def test_an_init_container_reuses_the_card_of_the_app(policy):
     asking = pod(
         annotations={"gpuslice.io/gpumem.init": 9000},
@@ -129,7 +101,7 @@ def test_a_sidecar_needs_room_of_its_own():
 @given(
     st.lists(st.integers(4, 12), min_size=1, max_size=3),
     st.lists(st.integers(1, 8), min_size=2, max_size=6),
-    st.sampled_from(["binpack", "spread"]),
+    st.sampled_from(["binpack", "spread", "packed"]),
 )
 def test_containers_are_placed_whenever_any_arrangement_fits(cards, sizes, policy):
     def fits(choice):

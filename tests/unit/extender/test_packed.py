@@ -1,0 +1,176 @@
+"""What the packed policy learns, and what it does with that."""
+
+import warnings
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from extender.cluster.mirror import PodMirror
+from extender.core.packed.demand import REMEMBERED, History
+from extender.core.placer import SHORTLIST
+from extender.web.nodenames import node_names
+from gpuslice.model.footprint import Footprint
+from tests.builders import card, container, inventory, pod
+from tests.unit.extender.cluster import Cluster
+
+
+def asking(cpu=0, ram="0", **asks):
+    resources = {"requests": {"cpu": str(cpu), "memory": ram}}
+    return pod(spec={"containers": [container(resources=resources)]}, **asks)
+
+
+def node(*cards, cpu=64, ram_gib=512):
+    return inventory(*cards, cpu_milli=cpu * 1000, ram_mib=ram_gib << 10)
+
+
+def teach(cluster, times, **asks):
+    """Pods that the scheduler could offer no node."""
+    for _ in range(times):
+        cluster.placer.filter(asking(**asks), [], now=0)
+
+
+def put(cluster, where, **asks):
+    cluster.placer.commit(asking(**asks), where, now=0)
+
+
+def test_it_leaves_a_gap_that_the_usual_request_fills():
+    def choice(policy):
+        cluster = Cluster(tight=node(10000), loose=node(10000))
+        teach(cluster, 200, gpumem=4000)
+        put(cluster, "tight", gpumem=6000)
+        put(cluster, "loose", gpumem=4000)
+        return cluster.card_of(gpumem=2000, policy=policy)[0]
+
+    assert (choice("packed"), choice("binpack")) == ("loose", "tight")
+
+
+def test_memory_and_cores_are_weighed_apart():
+    cluster = Cluster(short_of_cores=node(10000), short_of_memory=node(10000))
+    for memory, cores in ((1000, 10), (2000, 20), (1000, 30), (3000, 10)):
+        teach(cluster, 50, gpumem=memory, gpucores=cores)
+    put(cluster, "short_of_cores", gpumem=1000, gpucores=60)
+    put(cluster, "short_of_memory", gpumem=6000, gpucores=10)
+    hungry = pod(gpumem=3000, gpucores=5)
+    assert cluster.filter(hungry).nodes[0] == "short_of_cores"
+    cluster.placer.forget(hungry.metadata.uid)
+    assert cluster.filter(pod(gpumem=500, gpucores=30)).nodes[0] == "short_of_memory"
+
+
+@pytest.mark.parametrize(
+    ("small", "needs"), [({"cpu": 18}, {"cpu": 16}), ({"ram_gib": 72}, {"ram": "64Gi"})]
+)
+@pytest.mark.parametrize("gpu", [{"gpus": 1}, {}], ids=["with a GPU", "without"])
+def test_a_hungry_pod_does_not_strand_a_node_s_cards(small, needs, gpu):
+    cluster = Cluster(small=node(*[16000] * 4, **small), large=node(*[16000] * 4))
+    teach(cluster, 100, gpus=1, cpu=4, ram="16Gi")
+    assert cluster.filter(asking(**needs, **gpu)).nodes[0] == "large"
+
+
+def test_a_pod_with_no_gpu_keeps_to_nodes_with_none():
+    cluster = Cluster(gpu=node(16000))
+    cluster.nodes += ["plain", "other"]
+    assert cluster.filter(asking(cpu=1)).nodes == ["plain", "other"]
+
+
+def test_the_cpu_of_other_schedulers_pods_counts():
+    cluster = Cluster(a=node(16000, 16000), b=node(16000, 16000))
+    teach(cluster, 100, gpus=1, cpu=8)
+    (other := asking(cpu=50)).spec.node_name = "a"
+    cluster.placer.observe(other)
+    assert cluster.filter(asking(gpus=1, cpu=12)).nodes[0] == "b"
+
+
+def test_room_for_large_pods_is_kept():
+    cluster = Cluster(four=node(*[16000] * 4), five=node(*[16000] * 5))
+    teach(cluster, 50, gpus=4)
+    assert cluster.card_of(gpus=1)[0] == "five"
+
+
+@pytest.mark.parametrize("choosy", [{"model": "A100"}, {"gpumem": 30000}])
+def test_scarce_cards_are_left_to_those_who_need_them(choosy):
+    cluster = Cluster(rare=node(card(40000, model="A100")), common=node(*[24000] * 4))
+    teach(cluster, 50, **choosy)
+    teach(cluster, 50, gpumem=8000)
+    assert cluster.card_of(gpumem=8000)[0] == "common"
+
+
+def test_a_pod_counts_once_and_old_ones_are_forgotten():
+    history = History()
+    for uid in ["again"] * 5 + [*map(str, range(REMEMBERED - 1))]:
+        history.see(uid, None, Footprint(len(uid) > 4))
+    assert sorted(count for _, count in history.shapes()) == [1, REMEMBERED - 1]
+    history.see("1 more", None, Footprint())
+    assert [count for _, count in history.shapes()] == [REMEMBERED]
+
+
+def test_after_a_restart_it_learns_from_the_cluster():
+    before, after = Cluster(a=node(10000)), Cluster(a=node(10000))
+    mirror = PodMirror(after.placer)
+    for _ in range(2):
+        allocation = before.placer.commit(bound := asking(gpumem="40%", cpu=2), "a", now=0)
+        bound.metadata.annotations["gpuslice.io/allocation"] = allocation.encode()
+        bound.spec.node_name = "a"
+        mirror.changed(bound)
+    mirror.teach()
+    ((shape, count),) = after.placer.packed.history.shapes()
+    assert (str(shape.container.memory), shape.footprint.cpu_milli, count) == ("40%", 2000, 2)
+
+
+@pytest.mark.parametrize("policy", ["packed", "binpack", "spread"])
+@pytest.mark.parametrize("step", [1, 2, 40])
+def test_a_long_list_of_nodes_gives_the_best_of_just_those(policy, step):
+    cluster = Cluster(**{f"node-{n}": node(10000 + n, 20000) for n in range(1200)})
+    teach(cluster, 10, gpumem=3000)
+    cluster.filter(pod(gpumem=1000))
+    cluster.placer.ledger.set_inventory("node-0", None)
+    offered = [f"node-{n}" for n in range(0, 1300, step)]
+    names = node_names(msgspec.Raw(msgspec.json.encode(offered)))
+    request = cluster.placer.request_of(pod(gpumem=3000, policy=policy))
+    alone = {}
+    for name in offered:
+        alone |= cluster.placer.survey(request, [name]).best()
+    best = cluster.placer.survey(request, names).best(SHORTLIST)
+    assert best == pytest.approx({name: alone[name] for name in best})
+    assert list(best.values()) == pytest.approx(sorted(alone.values())[:SHORTLIST])
+
+
+@pytest.mark.parametrize("odd", ["1", '["a"]', "null"])
+def test_a_long_list_with_something_else_in_it_is_refused(odd):
+    names = ",".join(['"node"'] * 500)
+    with pytest.raises(msgspec.ValidationError):
+        node_names(msgspec.Raw(f"[{names},{odd},{names}]".encode()))
+
+
+nodes = st.builds(
+    lambda sizes, cpu, ram: node(*sizes, cpu=cpu, ram_gib=ram),
+    st.lists(st.sampled_from([0, 100, 15000, 81559]), min_size=1, max_size=3)
+    | st.just([24000] * 70),
+    st.sampled_from([0, 1, 64, 1000]),
+    st.sampled_from([0, 1, 512]),
+)
+pods = st.fixed_dictionaries(
+    {"gpumem": st.sampled_from([1, 4000, 70000, 900000, "1%", "37%", "100%"])},
+    optional={
+        "gpucores": st.sampled_from([0, 1, 60, 100]),
+        "gpus": st.sampled_from([2, 66]),
+        "cpu": st.sampled_from(["1m", 8, 5000]),
+        "ram": st.sampled_from(["1", "64Gi"]),
+    },
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(nodes, min_size=1, max_size=4), st.lists(pods, max_size=8))
+def test_any_fleet_and_mix_gets_sound_costs_and_the_same_nodes_fit(fleet, asks):
+    cluster = Cluster(**{f"n{number}": each for number, each in enumerate(fleet)})
+    with warnings.catch_warnings(action="error"):
+        for each in asks:
+            request = cluster.placer.request_of(asking(**each))
+            costs = cluster.placer.survey(request, cluster.nodes).best()
+            plain = msgspec.structs.replace(request, policy="binpack")
+            assert costs.keys() == cluster.placer.survey(plain, cluster.nodes).best().keys()
+            assert np.all(np.abs(list(costs.values())) < 1e4)
+            cluster.filter(asking(**each))
