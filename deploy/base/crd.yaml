@@ -15,8 +15,8 @@ spec:
         - {name: Healthy, type: integer, jsonPath: .status.healthy}
         - {name: Model, type: string, jsonPath: .status.models}
         - {name: Total-MiB, type: integer, jsonPath: .status.memoryMiB}
-        - {name: Outside-MiB, type: integer, jsonPath: .status.outsideMiB}
         - {name: Mode, type: string, jsonPath: .spec.mode}
+        - {name: Outside-MiB, type: integer, jsonPath: .status.outsideMiB}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
         - {name: Problem, type: string, jsonPath: .spec.problem}
       schema:

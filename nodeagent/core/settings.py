@@ -1,7 +1,7 @@
 """The agent's settings, and which of them apply to a node."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec.structs import astuple
@@ -16,6 +16,8 @@ T = TypeVar("T")
 PerCard = str | dict[str, str]
 Texts = str | list[str]
 
+_CHOICES = {"limiter": ("optional", "required", "off"), "watchdog": ("evict", "observe")}
+
 
 class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
     hide: Texts = []
@@ -28,8 +30,8 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     default_environment: bool = True
     simulated_gpus: list[CardGroup] = []
 
-    limiter: Literal["optional", "required", "off"] = "optional"
-    watchdog: Literal["evict", "observe"] = "evict"
+    limiter: str = "optional"
+    watchdog: str = "evict"
     grace_seconds: Annotated[float, msgspec.Meta(ge=0, le=86400)] = 10
     tolerance: str = "256"
 
@@ -45,6 +47,10 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     proc_dir: str = "/proc"
 
     def __post_init__(self) -> None:
+        for field, choices in _CHOICES.items():
+            if (word := getattr(self, field).strip().lower()) not in choices:
+                raise ValueError(f"{field} is {word[:80]!r}; write {' or '.join(choices)}")
+            msgspec.structs.force_setattr(self, field, word)
         amounts = {
             "reservedMemory": self.reserved_memory,
             "cardMemory": self.card_memory,

@@ -8,7 +8,7 @@ from gpuslice.errors import Failure
 from nodeagent.core.device import Device
 from nodeagent.core.offer import offer
 from nodeagent.core.rivals import find_rival
-from nodeagent.core.settings import NodeSettings
+from nodeagent.core.settings import NodeSettings, SettingsFile
 from nodeagent.loops.configuration import read_settings
 
 
@@ -123,3 +123,9 @@ async def test_simulated_cards_appear_only_when_asked_for(discover):
     asked = [{"vendor": "amd", "model": "MI210", "memoryMiB": 65536, "count": 2}]
     cards = (await discover(simulatedGpus=asked)).inventory.cards
     assert [(card.memory_mib, card.healthy) for card in cards] == [(65536, True)] * 2
+
+
+def test_a_choice_in_any_case_and_one_that_is_none():
+    assert SettingsFile({"watchdog": "Observe "}).for_node("a", {}).watchdog == "observe"
+    with pytest.raises(ValueError, match="limiter is 'on'; write optional or required or off"):
+        SettingsFile({"limiter": "on"})
