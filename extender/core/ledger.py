@@ -17,6 +17,7 @@ from gpuslice.model.allocation import (
 from gpuslice.model.footprint import NOTHING, Footprint, footprint_of
 from gpuslice.model.inventory import Card, GPUNode, Inventory, UnreadableInventory
 from gpuslice.model.pod import Pod
+from gpuslice.model.units import ALL_CORES
 
 
 class Booking(msgspec.Struct, frozen=True, gc=False):
@@ -109,6 +110,21 @@ class Ledger:
             self._inventories[node] = inventory
         self._stale.add(node)
         self._roomier.add(node)
+
+    def is_sound(self, booking: Booking) -> bool:
+        """Whether the cards of a booking that is in the ledger are healthy and not overbooked."""
+        state = self.states().get(booking.node)
+        if not state or state.closed:
+            return False
+        sound = {
+            card.id
+            for card, load in zip(state.cards, state.loads, strict=True)
+            if card.healthy
+            and load.memory_mib <= card.memory_mib - card.outside_mib
+            and load.cores <= ALL_CORES
+            and load.containers <= (1 if load.exclusive else card.max_containers)
+        }
+        return sound >= booking.loads.keys()
 
     def take_roomier_nodes(self) -> list[str]:
         """The nodes that may have gained room since the last call."""

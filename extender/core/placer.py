@@ -21,6 +21,7 @@ from extender.core.survey import Survey
 from gpuslice.model import reasons
 from gpuslice.model.allocation import Allocation, peak_loads
 from gpuslice.model.footprint import NOTHING, Footprint, footprint_of
+from gpuslice.model.inventory import Card
 from gpuslice.model.parsing import read_request
 from gpuslice.model.pod import Metadata, Pod
 from gpuslice.model.request import Request, RequestError
@@ -45,6 +46,9 @@ class Verdict(NamedTuple):
 class Hold(NamedTuple):
     pod: Pod
     expires: float
+    allocation: Allocation | None = None
+    # The node's cards when it was planned.
+    cards: Sequence[Card] = ()
 
 
 class Write(NamedTuple):
@@ -141,13 +145,17 @@ class Placer:
         # A shortlist could hide the very node that the pod prefers.
         most, footprint = None if pod.has_soft_preferences else SHORTLIST, footprint_of(pod)
         refusals = {}
+        hold = Hold(pod, now + self.rules.hold_seconds)
         if not request:
             best = self.steer(uid, footprint, nodes, most) if any(footprint) else list(nodes)
         else:
             best, survey = self.place(uid, request, footprint, nodes, most)
             refusals = survey.refusals() if len(best) < SHORTLIST else {}
+            if best:
+                cards = self.ledger.states()[best[0]].cards
+                hold = Hold(pod, hold.expires, survey.allocation(best[0]), cards)
         if best:
-            self.holds[uid] = Hold(pod, now + self.rules.hold_seconds)
+            self.holds[uid] = hold
         elif request:
             self.waiting[uid] = Waiter(pod.metadata, pod.spec.priority, request)
         return Verdict(best, refusals)
@@ -172,6 +180,9 @@ class Placer:
         uid = pod.metadata.uid
         if self._is_fixed(uid):
             raise CannotPlace(reasons.BIND_UNSETTLED)
+        if self._hold_stands(pod, node):
+            self.writes[uid] = Write(pod.metadata, now)
+            return self.holds.pop(uid).allocation
         self.forget(uid)
         try:
             request = self.request_of(pod)
@@ -240,6 +251,14 @@ class Placer:
         for uid in expired:
             self.forget(uid)
         return len(expired)
+
+    def _hold_stands(self, pod: Pod, node: str) -> bool:
+        """Whether filter's plan can be written as it is, which saves making another."""
+        hold, booking = self.holds.get(pod.metadata.uid), self.ledger.booking(pod.metadata.uid)
+        if not hold or hold.pod is not pod or not hold.allocation or not booking:
+            return False
+        is_there = booking.node == node and self.ledger.is_sound(booking)
+        return is_there and self.ledger.states()[node].cards is hold.cards
 
     def _is_fixed(self, uid: str) -> bool:
         return uid in self.writes or (uid in self.ledger.uids and uid not in self.holds)

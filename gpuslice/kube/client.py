@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -37,9 +39,11 @@ class _Status(msgspec.Struct):
 
 
 class Api:
-    def __init__(self, transport: Any, timeout: float) -> None:
+    def __init__(self, transport: Any, session: aiohttp.ClientSession, timeout: float) -> None:
         self._configuration = transport.configuration
         self._rest = transport.rest_client
+        self._session = session
+        self._proxy = self._rest.proxy or _proxy_for(self._configuration.host)
         self.timeout = timeout
 
     async def call(
@@ -100,14 +104,14 @@ class Api:
         for credential in (await self._configuration.auth_settings()).values():
             headers[credential["key"]] = credential["value"]
         try:
-            async with self._rest.pool_manager.request(
+            async with self._session.request(
                 method,
                 self._configuration.host + path,
                 params=query,
                 data=None if body is None else msgspec.json.encode(body),
                 headers=headers,
                 timeout=timeout,
-                proxy=self._rest.proxy,
+                proxy=self._proxy,
                 server_hostname=self._rest.server_hostname,
             ) as response:
                 if response.status >= 300:
@@ -116,6 +120,11 @@ class Api:
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = str(error) or "timed out"
             raise ApiError(0, f"no answer from the API server: {cause}") from None
+
+
+def _proxy_for(url: str) -> str | None:
+    parts = urlsplit(url)
+    return None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
 
 
 async def _explanation(response: aiohttp.ClientResponse) -> str:
@@ -141,5 +150,8 @@ async def connect(kubeconfig: Path | None, timeout: float = 30) -> AsyncIterator
         if kubeconfig:
             raise Failure(f"cannot use the kubeconfig {kubeconfig}: {error}") from None
         raise Failure(f"not in a pod ({error}); pass --kubeconfig") from None
-    async with transport:
-        yield Api(transport, timeout)
+    # The library's own session reads the environment and .netrc anew, in threads, for every call.
+    connector = transport.rest_client.pool_manager.connector
+    own = aiohttp.ClientSession(connector=connector, connector_owner=False, read_bufsize=1 << 21)
+    async with transport, own:
+        yield Api(transport, own, timeout)

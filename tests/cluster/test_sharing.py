@@ -104,12 +104,16 @@ async def test_every_unit_is_counted_on_a_full_card(scene, as_limit):
         assert grants(await scene.bound(f"p{mib}"))[0]["memoryMiB"] == mib
 
 
-async def test_preferred_affinity_beats_packing_until_that_node_is_full(scene):
+# Which of the other nodes is best under packed depends on the pods that it has seen.
+@pytest.mark.parametrize(("policy", "next_best"), [("binpack", "b7"), ("packed", "b")])
+async def test_preferred_affinity_beats_packing_until_that_node_is_full(scene, policy, next_best):
     # More nodes that pack better than filter would shortlist.
     await scene.add_nodes(**{f"b{n}": gpus() for n in range(20)}, a=gpus(1, 24001))
     await scene.run("first", gpumem=4000, spec={"nodeSelector": {"kubernetes.io/hostname": "b7"}})
-    placed = [await scene.run(f"p{n}", gpumem=12000, spec=prefers("a")) for n in range(3)]
-    assert [pod["spec"]["nodeName"] for pod in placed] == ["a", "a", "b7"]
+    asks = {"gpumem": 12000, "policy": policy, "spec": prefers("a")}
+    nodes = [(await scene.run(f"p{n}", **asks))["spec"]["nodeName"] for n in range(3)]
+    assert nodes[:2] == ["a", "a"]
+    assert nodes[2].startswith(next_best)
 
 
 async def test_packing_beats_the_schedulers_habit_of_spreading(scene):
