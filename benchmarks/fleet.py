@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import Any
 from gpuslice.model import names
 from gpuslice.model.fleet import CardGroup, Fleet, NodeGroup
 from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
+from gpuslice_cli.localcluster.processes import Process
 from nodeagent.simulation.kubelets import NEVER_START
 
 CARD_MIB = 80_000
 CARDS = 8
+NOW = {"gracePeriodSeconds": 0}
 WEBHOOK = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpuslice"
 
 
@@ -27,6 +30,11 @@ async def cluster_of(nodes: int) -> AsyncIterator[LocalCluster]:
     with tempfile.TemporaryDirectory(prefix="gpuslice-") as folder:
         async with local_cluster(Fleet([group(nodes)]), Path(folder)) as cluster:
             yield cluster
+
+
+def megabytes(process: Process, field: str) -> float:
+    (kib,) = re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(kib) * 1024 / 1e6
 
 
 def share(chance: random.Random) -> tuple[int, int]:

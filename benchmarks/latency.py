@@ -10,14 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.decisions import PODS, Decisions, decisions_of
+from benchmarks.fleet import NOW
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.model import names
 from gpuslice.model.fleet import CardGroup, Fleet, NodeGroup
 from gpuslice.program import command, run
 from gpuslice_cli.localcluster.cluster import local_cluster
-
-_NOW = {"gracePeriodSeconds": 0}
 
 
 def _pod(name: str, memory: str, node: str = "") -> dict[str, Any]:
@@ -45,7 +44,7 @@ async def _handovers(api: Api, decisions: Decisions) -> list[float]:
         assert not await decisions.submit(_pod(f"turn-{turn}", "100%", "single"))
         bound = decisions.bound(f"turn-{turn}")
         started = time.monotonic()
-        await api.call("DELETE", paths.named(PODS, f"turn-{turn - 1}"), _NOW)
+        await api.call("DELETE", paths.named(PODS, f"turn-{turn - 1}"), NOW)
         await bound
         seconds.append(time.monotonic() - started)
     return seconds

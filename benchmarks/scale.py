@@ -2,10 +2,8 @@
 
 import asyncio
 import random
-import re
 import statistics
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import aiohttp
@@ -56,14 +54,14 @@ async def _fill(cluster: LocalCluster, nodes: list[str], chance: random.Random) 
     await for_each(pods, lambda pod: cluster.api.call("POST", PODS, pod), 16)
 
 
-async def _filters(url: str, nodes: list[str], chance: random.Random) -> list[float]:
-    """Each is another pod, which takes a hold, and has the nodes in another order."""
+async def _filters(url: str, nodes: list[str], chance: random.Random, pods: int) -> list[float]:
+    """Each pod takes a hold, and has the nodes in another order."""
     seconds = []
     orders = [msgspec.Raw(msgspec.json.encode(chance.sample(nodes, len(nodes)))) for _ in range(50)]
     async with aiohttp.ClientSession() as session:
         for number in range(_FILTERS):
             pod = fleet.pod("probe", chance, fleet.share(chance))
-            pod["metadata"]["uid"] = f"probe-{number}"
+            pod["metadata"]["uid"] = f"probe-{number % pods}"
             body = msgspec.json.encode({"Pod": pod, "NodeNames": chance.choice(orders)})
             started = time.perf_counter()
             async with session.post(f"{url}/filter", data=body) as response:
@@ -84,13 +82,13 @@ async def _measure(count: int) -> None:
             extender.start()
             await cluster.extender_ready()
             restarts.append(f"{time.monotonic() - started:.1f}")
-        cuts = statistics.quantiles(await _filters(cluster.extender_url, nodes, chance), n=100)
-        floor = statistics.median(await _filters(cluster.extender_url, nodes[-_FEW:], chance))
-        peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{extender.pid}/status").read_text())[0]
+        url = cluster.extender_url
+        floor = statistics.median(await _filters(url, nodes[-_FEW:], chance, _FEW))
+        cuts = statistics.quantiles(await _filters(url, nodes, chance, _FILTERS), n=100)
         print(
             f"{count} nodes, {count * _PODS_PER_NODE} pods: filter median {cuts[49] * 1e3:.2f} ms, "
             f"p99 {cuts[98] * 1e3:.2f} ms ({floor * 1e3:.2f} ms if offered {_FEW} nodes); "
-            f"at most {int(peak) * 1024 / 1e6:.0f} MB; "
+            f"at most {fleet.megabytes(extender, 'VmHWM'):.0f} MB; "
             f"ready after {', '.join(restarts)} s",
             flush=True,
         )

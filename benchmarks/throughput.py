@@ -64,7 +64,7 @@ class Track:
         lap = Lap(len(times), (len(times) - 1) / (ended - times[0]), await self._writes() - before)
         scheduler.kill()
         await asyncio.sleep(1)
-        await api.call("DELETE", PODS, {"gracePeriodSeconds": 0})
+        await api.call("DELETE", PODS, fleet.NOW)
         return lap
 
     async def _writes(self) -> Counter[str]:

@@ -1,6 +1,7 @@
 # kube-scheduler's --config. docs/scheduler.md says why each line is there.
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
+leaderElection: {leaderElect: true, retryPeriod: 500ms}
 profiles:
   - schedulerName: default-scheduler
   - schedulerName: gpuslice
@@ -19,6 +20,7 @@ extenders:
     filterVerb: filter
     prioritizeVerb: prioritize
     bindVerb: bind
+    preemptVerb: preempt
     weight: 1
     nodeCacheCapable: true
     ignorable: false

@@ -1,17 +1,21 @@
 """The gpuslice-extender command."""
 
 import enum
+import socket
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from extender.cluster.leadership import Seat
 from extender.core.placer import Rules
 from extender.memory import keep_freed_memory
 from extender.service import Settings, run_extender
+from extender.web.door import Credentials, door_for
+from gpuslice.kube import paths
 from gpuslice.model import names
-from gpuslice.options import DAY, parse_name, parse_seconds
+from gpuslice.options import DAY, HamiMetrics, parse_name, parse_seconds
 from gpuslice.program import LogLevel, command, run, start_logging
 from gpuslice.serving import parse_address
 
@@ -20,6 +24,17 @@ class DefaultPolicy(enum.StrEnum):
     BINPACK = "binpack"
     SPREAD = "spread"
     PACKED = "packed"
+
+
+def _lease_path(text: str) -> str:
+    if not text:
+        return ""
+    namespace, slash, name = text.partition("/")
+    if not slash:
+        raise typer.BadParameter(
+            f"{text!r} is not NAMESPACE/NAME, such as kube-system/kube-scheduler"
+        )
+    return paths.lease(parse_name(namespace), parse_name(name))
 
 
 def extender(
@@ -37,13 +52,29 @@ def extender(
     ] = names.SCHEDULER,
     namespace: Annotated[
         str,
-        typer.Option(
-            parser=parse_name, metavar="NAME", help="Of the webhook's Secret and Service."
-        ),
+        typer.Option(parser=parse_name, metavar="NAME", help="Of our Lease, Secret and Service."),
     ] = "gpuslice-system",
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="For the scheduler. Not authenticated.")
+        str, typer.Option(metavar="HOST:PORT", help="For the scheduler. Loopback, or with TLS.")
     ] = "127.0.0.1:8888",
+    tls_cert: Annotated[Path | None, typer.Option(help="For --listen, in PEM.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its key.")] = None,
+    client_ca: Annotated[
+        Path | None, typer.Option(help="Who signs the scheduler's certificate.")
+    ] = None,
+    client_name: Annotated[
+        str, typer.Option(help="The common name on it.")
+    ] = "system:kube-scheduler",
+    scheduler_lease: Annotated[
+        str,
+        typer.Option(
+            parser=_lease_path,
+            metavar="NAMESPACE/NAME",
+            help="Place pods only while the kube-scheduler on this host holds that Lease.",
+        ),
+    ] = "",
+    preemption: Annotated[bool, typer.Option(help="Evict for pods of higher priority.")] = True,
+    hami_metrics: HamiMetrics = False,
     metrics_listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For Prometheus and probes.")
     ] = ":9400",
@@ -70,12 +101,15 @@ def extender(
     """Books GPU shares for kube-scheduler, and admits GPU pods."""
     start_logging(log_level)
     keep_freed_memory()
+    verbs = parse_address("--listen", listen)
     settings = Settings(
         kubeconfig=kubeconfig,
-        rules=Rules(policy.value, manage_whole_gpu_pods, hold_seconds),
+        rules=Rules(policy.value, manage_whole_gpu_pods, hold_seconds, preemption),
         scheduler_name=scheduler_name,
-        namespace=namespace,
-        listen=parse_address("--listen", listen),
+        seat=Seat(namespace, socket.gethostname(), scheduler_lease),
+        door=door_for(verbs, Credentials(tls_cert, tls_key, client_ca, client_name)),
+        hami_metrics=hami_metrics,
+        listen=verbs,
         metrics_listen=parse_address("--metrics-listen", metrics_listen),
         webhook_listen=parse_address("--webhook-listen", webhook_listen),
         webhook_hosts=webhook_host or [f"gpuslice-webhook.{namespace}.svc"],

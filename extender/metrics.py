@@ -1,19 +1,26 @@
 """The extender's Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from extender.core.ledger import NodeState
 from extender.core.placer import Placer
+from extender.core.quota import Limit
+from extender.hami_metrics import hami_families
 from gpuslice.model.units import ALL_CORES, MIB
 
 _BUCKETS = (0.0005, 0.001, 0.002, 0.003, 0.006, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+# In the order of a charge.
+_QUOTA_UNITS = (("memory_{}_bytes", MIB), ("cores_{}_ratio", 1 / ALL_CORES), ("{}_gpus", 1))
 
 
 class Metrics:
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, *, as_hami: bool = False) -> None:
+        self._as_hami = as_hami
+        self._quotas: list[tuple[str, Limit, int]] = []
+        self.leads: Callable[[], bool] = lambda: True
         self._placer = placer
         self._states: dict[str, NodeState] = {}
         self.registry = registry = CollectorRegistry()
@@ -38,7 +45,18 @@ class Metrics:
         self.holds_expired = Counter(
             "gpuslice_holds_expired", "Holds that no bind followed in time", registry=registry
         )
+        self.preemptions = Counter(
+            "gpuslice_preemptions", "Pods evicted for more important ones", registry=registry
+        )
+        leader = Gauge("gpuslice_leader", "Whether this replica places pods", registry=registry)
+        leader.set_function(lambda: self.leads())
         for name, meaning, pods in (
+            (
+                "pods_booked",
+                "Pods that are bound to a share or have one reserved",
+                placer.tenants.by_uid,
+            ),
+            ("reservations", "Pods that wait for their victims to end", placer.reservations),
             ("pods_waiting", "Pods for which no card had room", placer.waiting),
             ("holds", "Pods between filter and bind", placer.holds),
             ("binds_unconfirmed", "Bindings that the watch has not shown yet", placer.writes),
@@ -47,7 +65,10 @@ class Metrics:
 
     def snapshot(self) -> None:
         """Call on the event loop. collect() runs in a thread, and must not touch the ledger."""
-        self._states = dict(self._placer.ledger.states())
+        # A standby knows the same, but sums over all replicas would count it twice.
+        ledger, leads = self._placer.ledger, self.leads()
+        self._states = dict(ledger.states()) if leads else {}
+        self._quotas = list(ledger.quotas.uses()) if leads else []
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         def by_card(name: str, meaning: str) -> GaugeMetricFamily:
@@ -74,3 +95,19 @@ class Metrics:
                 cores.add_metric(labels, load.cores / ALL_CORES)
                 containers.add_metric(labels, load.containers)
         yield from (capacity, memory, outside, cores, containers, blocked)
+        yield from self._quota_families()
+        if self._as_hami:
+            yield from hami_families(self._states)
+
+    def _quota_families(self) -> Iterator[GaugeMetricFamily]:
+        labels = ("namespace", "quota", "resource")
+        for amount, (name, scale) in enumerate(_QUOTA_UNITS):
+            used, most = (
+                GaugeMetricFamily(f"gpuslice_quota_{name.format(word)}", meaning, labels=labels)
+                for word, meaning in (("used", "Charged to a quota"), ("limit", "A quota's limit"))
+            )
+            for namespace, limit, charged in self._quotas:
+                if limit.amount == amount:
+                    used.add_metric((namespace, limit.quota, limit.key), charged * scale)
+                    most.add_metric((namespace, limit.quota, limit.key), limit.most * scale)
+            yield from (used, most)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Annotated
 
 import typer
 
@@ -19,3 +20,9 @@ def parse_seconds(text: str) -> float:
     if not 0 < seconds <= 3650 * DAY:
         raise typer.BadParameter(f"{text!r} is not a number of seconds above 0, such as 30")
     return seconds
+
+
+HamiMetrics = Annotated[
+    bool,
+    typer.Option(envvar="GPUSLICE_HAMI_METRICS", help="Also export those of HAMi's dashboard."),
+]

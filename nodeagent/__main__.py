@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.options import parse_name, parse_seconds
+from gpuslice.options import HamiMetrics, parse_name, parse_seconds
 from gpuslice.program import LogLevel, command, run, start_logging
 from gpuslice.serving import parse_address
 from nodeagent.service import Options, run_agent
@@ -31,12 +31,19 @@ def agent(
     read_seconds: Annotated[
         float, typer.Option(parser=parse_seconds, metavar="N", help="Time between readings.")
     ] = 2,
+    hami_metrics: HamiMetrics = False,
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
 ) -> None:
     """Publishes this node's GPUs, and hands them to the containers that booked them."""
     start_logging(log_level)
     listen = parse_address("--metrics-listen", metrics_listen)
-    run(run_agent(Options(node, kubeconfig, config, host_root.resolve(), listen, read_seconds)))
+    run(
+        run_agent(
+            Options(
+                node, kubeconfig, config, host_root.resolve(), listen, read_seconds, hami_metrics
+            )
+        )
+    )
 
 
 def main() -> None:

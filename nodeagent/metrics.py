@@ -87,9 +87,12 @@ class UsageMetrics(Collector):
         self.usages: list[Usage] = []
         self.cards: Sequence[Card] = ()
 
-    def collect(self) -> Iterable[Metric]:
+    def current(self) -> list[Usage]:
         oldest = time.monotonic() - self._stale_seconds
-        usages = [usage if usage.at >= oldest else usage.forgotten() for usage in self.usages]
+        return [usage if usage.at >= oldest else usage.forgotten() for usage in self.usages]
+
+    def collect(self) -> Iterable[Metric]:
+        usages = self.current()
         enforcement = GaugeMetricFamily(
             "gpuslice_gpu_enforcement_info",
             "What keeps containers to their limits.",

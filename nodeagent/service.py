@@ -10,12 +10,14 @@ from prometheus_client import CollectorRegistry
 
 from gpuslice.kube.client import Api, connect
 from gpuslice.kube.events import Events
+from gpuslice.model.hami_options import with_cordons
 from gpuslice.model.inventory import Inventory
 from gpuslice.model.pod import Metadata
 from gpuslice.program import forever, running
 from gpuslice.serving import Address, serve, status_routes
 from nodeagent.core.news import news_between
 from nodeagent.core.settings import NodeSettings
+from nodeagent.hami_metrics import HamiMetrics
 from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.kubelet.plugin import DevicePlugin
@@ -41,6 +43,7 @@ class Options:
     host_root: Path
     metrics_listen: Address
     round_seconds: float
+    hami_metrics: bool = False
 
 
 async def run_agent(options: Options) -> None:
@@ -60,6 +63,10 @@ class _Agent:
         self._stale_seconds = 3 * options.round_seconds + 2
         self._usage_metrics = UsageMetrics(options.node, self._stale_seconds)
         self._registry.register(self._usage_metrics)
+        if options.hami_metrics:
+            self._registry.register(
+                HamiMetrics(options.node, self._card_metrics, self._usage_metrics)
+            )
         self._events = Events(api, "gpuslice-agent", options.node)
         self._publisher = Publisher(api, options.node)
         self._tenants = Tenants()
@@ -112,7 +119,7 @@ class _Agent:
                     outside_mib=sampler.outside_mib(card),
                     enforcement=confinement.enforcement_on(devices[card.id]),
                 )
-                for card in inventory.cards
+                for card in with_cordons(inventory.cards, configuration.annotations)
             )
             self._usage_metrics.cards = cards
             self._usage_metrics.usages = list(sampler.usages.values())

@@ -48,6 +48,7 @@ spec:
                       maxContainers: {type: integer}
                       healthy: {type: boolean}
                       problem: {type: string, description: Why the card is unhealthy.}
+                      cordoned: {type: boolean, description: Closed to new pods by the Node's annotation hami.io/device-cordon.}
                       numaNode: {type: integer, nullable: true}
                       pciAddress: {type: string}
                       pcieRoot: {type: string, description: The same for cards on one PCIe switch.}

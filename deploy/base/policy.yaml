@@ -26,3 +26,32 @@ metadata: {name: gpuslice-allocation}
 spec:
   policyName: gpuslice-allocation
   validationActions: [Deny]
+---
+# A pod's token names the node that it runs on.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: gpuslice-agent}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [gpuslice.io]
+        apiVersions: ["*"]
+        resources: [gpunodes]
+        operations: [CREATE, UPDATE]
+  matchConditions:
+    - name: by-an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:gpuslice-system:gpuslice-agent'
+  validations:
+    - expression: >-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) ==
+        [object.metadata.name]
+      reason: Forbidden
+      message: a gpuslice agent may write only the GPUNode of the node that its token names
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: gpuslice-agent}
+spec:
+  policyName: gpuslice-agent
+  validationActions: [Deny]

@@ -11,6 +11,10 @@ rules:
   # To wake a waiting pod.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  # To preempt.
+  - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   # To publish the webhook's certificate.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -29,10 +33,28 @@ kind: Role
 metadata: {name: gpuslice-extender, namespace: gpuslice-system}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [gpuslice-webhook], verbs: [get, patch]}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gpuslice-extender]
+    verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: gpuslice-extender, namespace: gpuslice-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-extender}
+subjects:
+  - {kind: ServiceAccount, name: gpuslice-extender, namespace: gpuslice-system}
+---
+# For --scheduler-lease.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: gpuslice-extender, namespace: kube-system}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [kube-scheduler], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: gpuslice-extender, namespace: kube-system}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-extender}
 subjects:
   - {kind: ServiceAccount, name: gpuslice-extender, namespace: gpuslice-system}

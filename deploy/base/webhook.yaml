@@ -27,6 +27,11 @@ webhooks:
       service: {name: gpuslice-webhook, namespace: gpuslice-system, path: /admit}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    # HAMi's opt-out.
+    namespaceSelector:
+      matchExpressions: [{key: hami.io/webhook, operator: NotIn, values: [ignore]}]
+    objectSelector:
+      matchExpressions: [{key: hami.io/webhook, operator: NotIn, values: [ignore]}]
     matchConditions:
       # With --manage-whole-gpu-pods, add 'nvidia.com/gpu' and 'amd.com/gpu' to the second list.
       # With --scheduler-name, put that name in the first line.
@@ -58,4 +63,17 @@ webhooks:
           'gpuslice.io/moved-limits' in oldObject.metadata.?annotations.orValue({}) &&
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
             container.?resources.?limits.orValue({}).exists(key,
-              key.matches('^(nvidia|amd)[.]com/gpu(mem|mem-percentage|cores)?$')))
+              key.matches('^(nvidia|amd)[.]com/(gpu(mem|mem-percentage|cores)?|priority)$')))
+  # Keeps each agent to its own node's pods. It changes nothing; it is here for the certificate.
+  - name: evictions.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 5
+    clientConfig:
+      service: {name: gpuslice-webhook, namespace: gpuslice-system, path: /evict}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE]}
+    matchConditions:
+      - name: by-an-agent
+        expression: request.userInfo.username == 'system:serviceaccount:gpuslice-system:gpuslice-agent'

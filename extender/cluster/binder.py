@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NoReturn
 
 from extender.cluster.waker import touch
@@ -24,11 +24,16 @@ _ATTEMPTS = 5
 _OVERDUE_SECONDS = 2
 # The API server gives up on a request after a minute.
 _LONGEST_WRITE_SECONDS = 60
+_RETRY_SECONDS = 0.5
 _AT_ONCE = 32
 
 
 class Binder:
-    def __init__(self, api: Api, placer: Placer) -> None:
+    def __init__(self, api: Api, placer: Placer, confirm: Callable[[], Awaitable[None]]) -> None:
+        """confirm raises CannotPlace if another replica has taken over."""
+        self._confirm = confirm
+        # Unsettled pods whose change the API server refuses.
+        self._untouchable: set[str] = set()
         self._api = api
         self._placer = placer
         # The scheduler may bind a pod again while its first call still runs.
@@ -45,6 +50,7 @@ class Binder:
                     raise CannotPlace(f"pod {target.namespace}/{target.name} was deleted")
                 if pod.spec.node_name:
                     break
+                await self._confirm()
                 allocation = self._placer.commit(pod, node, time.monotonic())
                 try:
                     await self._write(pod.metadata, node, allocation)
@@ -58,16 +64,19 @@ class Binder:
                 raise CannotPlace(f"the pod is already bound to {pod.spec.node_name}")
 
     async def take_over(self, pods: Iterable[Metadata]) -> None:
-        """Makes sure that no Binding from an earlier process can still land on these pods."""
+        """Makes sure that no Binding from an earlier leader can still land on these pods."""
         started = time.monotonic()
         for pod in pods:
             self._placer.suspect(pod, started)
-        while self._unchecked(started) and time.monotonic() < started + _LONGEST_WRITE_SECONDS:
-            await self.settle(started)
-            if self._unchecked(started):
-                await asyncio.sleep(1)
-        for pod in self._unchecked(started):
-            self._placer.refused(pod.uid)
+        await self.settle(started)
+        while unsure := {pod.uid for pod in self._unchecked(started)}:
+            # One pod that some policy guards must not stop all others for good.
+            if unsure <= self._untouchable and time.monotonic() > started + _LONGEST_WRITE_SECONDS:
+                for uid in unsure:
+                    self._placer.refused(uid)
+            else:
+                await asyncio.sleep(_RETRY_SECONDS)
+                await self.settle(started)
 
     async def settle_overdue(self) -> NoReturn:
         while True:
@@ -85,7 +94,10 @@ class Binder:
                     await self._resolve(pod)
                 except ApiError as error:
                     log.warning("cannot settle a bind of %s/%s: %s", pod.namespace, pod.name, error)
+                    if error.status in (400, 403, 422):
+                        self._untouchable.add(pod.uid)
 
+        self._untouchable &= self._placer.writes.keys()
         if overdue := self._unchecked(since):
             await for_each(overdue, check, _AT_ONCE)
 

@@ -1,4 +1,4 @@
-"""Feeds the cluster's pods and GPUNodes into the ledger."""
+"""Feeds the cluster's pods, GPUNodes and quotas into the ledger."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ import logging
 from extender.core.ledger import Ledger, inventory_of
 from extender.core.packed.demand import REMEMBERED
 from extender.core.placer import Placer
+from extender.core.quota import ResourceQuota, limits_of
 from gpuslice.model.footprint import footprint_of
 from gpuslice.model.inventory import GPUNode
 from gpuslice.model.pod import Metadata, Pod
@@ -20,8 +21,7 @@ class PodMirror:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
         self.synced = asyncio.Event()
-        # The GPU pods that the first list found unbound.
-        self.inherited: dict[str, Metadata] = {}
+        self.unbound: dict[str, Pod] = {}
         self._sample: list[tuple[str, Pod]] = []
 
     def changed(self, pod: Pod) -> None:
@@ -33,32 +33,45 @@ class PodMirror:
             log.error(
                 "node %s: %s. Delete that pod to reopen the node", booking.node, booking.fault
             )
-        if booking and booking != before and not self.synced.is_set():
-            # Uids are random, so the highest are a fair sample.
-            keep = heapq.heappush if len(self._sample) < REMEMBERED else heapq.heappushpop
-            keep(self._sample, (f"{uid} {pod.metadata.resource_version}", pod))
-        if pod.spec.node_name:
-            self.inherited.pop(uid, None)
-        elif not self.synced.is_set() and self._asks_for_gpu(pod):
-            self.inherited[uid] = pod.metadata
+        if booking and not before:
+            if not self.synced.is_set():
+                # Uids are random, so the highest are a fair sample.
+                keep = heapq.heappush if len(self._sample) < REMEMBERED else heapq.heappushpop
+                keep(self._sample, (f"{uid} {pod.metadata.resource_version}", pod))
+            elif booking.loads:
+                # Another replica has placed it.
+                self._learn_from(pod)
+        if pod.spec.node_name or pod.finished:
+            self.unbound.pop(uid, None)
+        else:
+            self.unbound[uid] = pod
 
     def deleted(self, pod: Pod) -> None:
-        self.inherited.pop(pod.metadata.uid, None)
+        self.unbound.pop(pod.metadata.uid, None)
         self._placer.forget(pod.metadata.uid)
 
     def listed(self, uids: set[str]) -> None:
+        for uid in self.unbound.keys() - uids:
+            self.deleted(self.unbound[uid])
         self._placer.keep_only(uids)
         self.synced.set()
 
+    def contested(self) -> list[Metadata]:
+        """The pods for which an earlier leader may have a Binding under way."""
+        return [pod.metadata for pod in self.unbound.values() if self._asks_for_gpu(pod)]
+
     def teach(self) -> None:
         """Lets the policy learn the mix of requests from the pods that the first list found."""
-        placer, states = self._placer, self._placer.ledger.states()
         for _, pod in self._sample:
-            with contextlib.suppress(RequestError):
-                request = placer.request_of(pod)
-                if request or pod.spec.node_name in states:
-                    placer.packed.history.see(pod.metadata.uid, request, footprint_of(pod))
+            self._learn_from(pod)
         self._sample = []
+
+    def _learn_from(self, pod: Pod) -> None:
+        placer = self._placer
+        with contextlib.suppress(RequestError):
+            request = placer.request_of(pod)
+            if request or pod.spec.node_name in placer.ledger.states():
+                placer.packed.history.see(pod.metadata.uid, request, footprint_of(pod))
 
     def _asks_for_gpu(self, pod: Pod) -> bool:
         try:
@@ -92,3 +105,26 @@ class NodeMirror:
     def _remove(self, name: str) -> None:
         self._uids.pop(name, None)
         self._ledger.set_inventory(name, None)
+
+
+class QuotaMirror:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._namespaces: dict[str, str] = {}
+        self.synced = asyncio.Event()
+
+    def changed(self, quota: ResourceQuota) -> None:
+        about = quota.metadata
+        self._namespaces[about.uid] = about.namespace
+        self._ledger.set_limits(about.namespace, about.uid, limits_of(quota))
+
+    def deleted(self, quota: ResourceQuota) -> None:
+        self._remove(quota.metadata.uid)
+
+    def listed(self, uids: set[str]) -> None:
+        for uid in self._namespaces.keys() - uids:
+            self._remove(uid)
+        self.synced.set()
+
+    def _remove(self, uid: str) -> None:
+        self._ledger.set_limits(self._namespaces.pop(uid, ""), uid, [])

@@ -1,13 +1,14 @@
 """Makes the scheduler retry a waiting pod when there is room for it.
 
 The scheduler retries when a pod goes, but often before this process has seen that, and it knows
-nothing of holds or GPUNodes. Without a nudge the pod would wait five minutes.
+nothing of holds, quotas or GPUNodes. Without a nudge the pod would wait five minutes.
 """
 
 import asyncio
 import logging
 import time
 import uuid
+from collections.abc import Container
 from typing import NoReturn
 
 import msgspec
@@ -18,69 +19,97 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.model import names
 from gpuslice.model.pod import Metadata, Pod
-from gpuslice.model.request import Request
+from gpuslice.program import for_each
 
 log = logging.getLogger(__name__)
 
 # Long enough for the scheduler's own retry to take the room, which saves the write.
 _PAUSE_SECONDS = 0.2
 _BATCH = 16
+# A waiter that the watch has not shown for this long was probably deleted before its last filter.
+_UNSEEN_SECONDS = 10
 
 
-async def touch(api: Api, pod: Metadata) -> Pod:
+async def touch(api: Api, pod: Metadata, token: str = "") -> Pod:
     """Gives the pod a new version, which requeues it. Through status, for the smaller right."""
-    change = {"metadata": {"uid": pod.uid, "annotations": {names.WOKEN: uuid.uuid4().hex[:12]}}}
+    annotations = {names.WOKEN: token or uuid.uuid4().hex[:12]}
+    change = {"metadata": {"uid": pod.uid, "annotations": annotations}}
     reply = await api.patch(paths.pod(pod.namespace, pod.name) + "/status", change)
     return msgspec.json.decode(reply, type=Pod)
 
 
 class Waker:
-    def __init__(self, api: Api, placer: Placer, metrics: Metrics) -> None:
+    def __init__(self, api: Api, placer: Placer, metrics: Metrics, unbound: Container[str]) -> None:
         self._api = api
         self._placer = placer
         self._metrics = metrics
-        self._failed_on: set[str] = set()
+        self._unbound = unbound
+        self._to_retry: set[str] = set()
 
     async def run(self) -> NoReturn:
+        ledger = self._placer.ledger
         while True:
             self._metrics.holds_expired.inc(self._placer.expire_holds(time.monotonic()))
-            nodes = list(self._failed_on.union(self._placer.ledger.take_roomier_nodes()))
-            self._failed_on.clear()
+            nodes, namespaces = ledger.take_roomier_nodes(), ledger.take_eased_namespaces()
             await asyncio.sleep(_PAUSE_SECONDS)
-            if nodes and self._placer.waiting:
-                await self._wake_for(nodes)
+            if nodes or namespaces:
+                await self._wake_for(nodes, namespaces)
+            await self._wake_the_doubtful()
 
-    async def _wake_for(self, nodes: list[str]) -> None:
-        """In batches, looking again after each: one free card must not wake a thousand pods."""
-        queue = sorted(self._placer.waiting.values(), key=lambda waiter: -waiter.priority)
-        fits: dict[Request, bool] = {}
-        batch: list[Waiter] = []
-        for waiter in queue:
-            if waiter.request not in fits:
-                # Pods may differ in their thousands, and the scheduler's calls come first.
-                await asyncio.sleep(0)
-                fits[waiter.request] = bool(self._placer.survey(waiter.request, nodes).best(1))
-            if fits[waiter.request]:
-                batch.append(waiter)
-            if len(batch) == _BATCH or (batch and waiter is queue[-1]):
-                await asyncio.gather(*(self._wake(each, nodes) for each in batch))
-                batch.clear()
-                fits = {request: False for request, did_fit in fits.items() if not did_fit}
-
-    async def _wake(self, waiter: Waiter, nodes: list[str]) -> None:
-        uid = waiter.pod.uid
-        if self._placer.waiting.get(uid) is not waiter:
+    async def wake(self, waiter: Waiter) -> None:
+        pod = waiter.pod.metadata
+        if self._placer.waiting.get(pod.uid) is not waiter:
             return
         try:
-            await touch(self._api, waiter.pod)
+            await touch(self._api, pod)
         except ApiError as error:
             if error.status not in (404, 409, 422):
-                log.warning("cannot wake %s/%s: %s", waiter.pod.namespace, waiter.pod.name, error)
+                log.warning("cannot wake %s/%s: %s", pod.namespace, pod.name, error)
                 if not error.refused or error.status == 429:
-                    self._failed_on.update(nodes)
+                    self._to_retry.add(pod.uid)
                 return
         else:
             self._metrics.wakeups.inc()
         # If the pod still does not fit, filter puts it back.
-        if self._placer.waiting.get(uid) is waiter:
-            del self._placer.waiting[uid]
+        if self._placer.waiting.get(pod.uid) is waiter:
+            del self._placer.waiting[pod.uid]
+
+    async def _wake_for(self, nodes: list[str], namespaces: set[str]) -> None:
+        """In batches, looking again after each: one free card must not wake a thousand pods."""
+        placer = self._placer
+        queue = sorted(placer.waiting.values(), key=lambda waiter: -waiter.pod.spec.priority)
+        everywhere = list(placer.ledger.states()) if namespaces and queue else []
+        fits: dict[object, bool] = {}
+        batch: list[Waiter] = []
+        for waiter in queue:
+            uid, account = waiter.pod.metadata.uid, waiter.account
+            has_quota = placer.ledger.quotas.apply_to(account.namespace)
+            is_eased = account.namespace in namespaces
+            likeness = (
+                uid if uid in placer.reservations else waiter.request,
+                account if has_quota or is_eased else None,
+            )
+            if likeness not in fits:
+                # Pods may differ in their thousands, and the scheduler's calls come first.
+                await asyncio.sleep(0)
+                if uid not in placer.waiting:
+                    continue
+                fits[likeness] = placer.has_room_for(waiter, everywhere if is_eased else nodes)
+            if fits[likeness]:
+                batch.append(waiter)
+            if len(batch) == _BATCH:
+                await asyncio.gather(*map(self.wake, batch))
+                batch.clear()
+                fits = {likeness: False for likeness, did_fit in fits.items() if not did_fit}
+        await asyncio.gather(*map(self.wake, batch))
+
+    async def _wake_the_doubtful(self) -> None:
+        long_ago = time.monotonic() - _UNSEEN_SECONDS
+        failed, self._to_retry = self._to_retry, set()
+        doubtful = [
+            waiter
+            for uid, waiter in self._placer.waiting.items()
+            if uid in failed or (waiter.since < long_ago and uid not in self._unbound)
+        ]
+        if doubtful:
+            await for_each(doubtful, self.wake, _BATCH)

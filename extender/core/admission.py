@@ -1,10 +1,11 @@
 """What the webhook does to a pod, as a JSON patch."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 
-from gpuslice.model import names
+from gpuslice.model import hami_options, names
 from gpuslice.model.footprint import footprint_of
 from gpuslice.model.parsing import read_request
 from gpuslice.model.pod import Container, Pod
@@ -13,8 +14,8 @@ from gpuslice.model.spellings import MovedLimits, moved_limits
 
 Patch = list[dict[str, Any]]
 
-_DEFAULT_SCHEDULERS = ("", "default-scheduler")
-_MOVED = names.COUNT_LIMITS + names.SHARE_LIMITS
+_DEFAULT_SCHEDULERS = ("", "default-scheduler", hami_options.SCHEDULER)
+_MOVED = (*names.COUNT_LIMITS, *names.SHARE_LIMITS, hami_options.PRIORITY)
 
 
 class Admitted(NamedTuple):
@@ -22,8 +23,13 @@ class Admitted(NamedTuple):
     warnings: list[str]
 
 
-def admit(pod: Pod, *, manage_whole_gpus: bool, scheduler: str) -> Admitted:
-    """For a new pod. Raises RequestError to refuse it. Admitting the result changes nothing."""
+def admit(
+    pod: Pod, *, manage_whole_gpus: bool, scheduler: str, variables: Iterable[str] = ()
+) -> Admitted:
+    """For a new pod. Raises RequestError to refuse it. Admitting the result changes nothing.
+
+    variables: the names in its containers' environments.
+    """
     warnings: list[str] = []
     request = read_request(pod, manage_whole_gpus=manage_whole_gpus, warn=warnings.append)
     annotations = dict(pod.metadata.annotations)
@@ -38,7 +44,9 @@ def admit(pod: Pod, *, manage_whole_gpus: bool, scheduler: str) -> Admitted:
                 "a GPU pod cannot set spec.nodeName, since only the scheduler books a card. Remove "
                 f"it and write nodeSelector: {{kubernetes.io/hostname: {pod.spec.node_name}}}"
             )
-        warnings += _cautions(pod, request, scheduler)
+        warnings += _cautions(pod, request, scheduler) + _hami_cautions(pod, scheduler, variables)
+        for key in hami_options.WRITTEN:
+            annotations.pop(key, None)
         patch += _give_slots(pod, request) + _remove_limits(pod)
         if moved := _hami_limits(pod, moved_limits(pod)):
             annotations[names.MOVED_LIMITS] = msgspec.json.encode(moved).decode()
@@ -48,7 +56,7 @@ def admit(pod: Pod, *, manage_whole_gpus: bool, scheduler: str) -> Admitted:
         patch += _have_steered(pod)
     if annotations != pod.metadata.annotations:
         patch.append(_add("/metadata/annotations", annotations))
-    return Admitted(patch, warnings)
+    return Admitted(patch, list(dict.fromkeys(warnings)))
 
 
 def readmit(pod: Pod, before: Pod) -> Admitted:
@@ -69,6 +77,22 @@ def _cautions(pod: Pod, request: Request, scheduler: str) -> list[str]:
             f"the pod keeps the scheduler {pod.spec.scheduler_name}; "
             "it gets a GPU only if that scheduler calls the gpuslice extender"
         )
+    return cautions
+
+
+def _hami_cautions(pod: Pod, scheduler: str, variables: Iterable[str]) -> list[str]:
+    cautions = [
+        f"the variable {name} is HAMi's, and has no effect: {instead}"
+        for name in variables
+        if (instead := hami_options.VARIABLES.get(name.rstrip("_0123456789")))
+    ]
+    if any(hami_options.PRIORITY in each.resources.limits for each in pod.all_containers):
+        cautions.append(
+            f"{hami_options.PRIORITY} is not supported by gpuslice, and has no effect: "
+            f"state {names.GPUCORES}, or a priorityClassName"
+        )
+    if pod.spec.scheduler_name == hami_options.SCHEDULER != scheduler:
+        cautions.append(f"the pod goes to the scheduler {scheduler}, not {hami_options.SCHEDULER}")
     return cautions
 
 

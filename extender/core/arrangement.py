@@ -4,6 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gpuslice.model.inventory import Card
+from gpuslice.model.request import ContainerRequest, Request
+
+# Only to sort sizes among percentages.
+_TYPICAL_CARD_MIB = 40_000
+
 # Memory, cores and seats.
 Room = tuple[int, int, int]
 
@@ -18,6 +24,37 @@ class Wish(NamedTuple):
     phases: Sequence[int]
     # Whether it prefers the cards that the pod already uses, or avoids them.
     joins: bool
+    # By card, if all of its cards must have the same.
+    numa_nodes: Sequence[int | None] = ()
+
+
+def largest_first(request: Request) -> list[ContainerRequest]:
+    """Lasting containers first, so that init containers can reuse their cards; then by size."""
+    return sorted(
+        request.containers,
+        key=lambda each: (
+            each.name not in request.phases[-1],
+            -each.gpus,
+            -each.memory.on(_TYPICAL_CARD_MIB),
+        ),
+    )
+
+
+def wish_of(
+    request: Request,
+    container: ContainerRequest,
+    cards: Sequence[Card],
+    options: dict[int, Room],
+    *,
+    together: bool,
+) -> Wish:
+    return Wish(
+        gpus=container.gpus,
+        options=options,
+        phases=[n for n, phase in enumerate(request.phases) if container.name in phase],
+        joins=together or container.name not in request.phases[-1],
+        numa_nodes=[card.numa_node for card in cards] if container.one_numa_node else (),
+    )
 
 
 class Search:
@@ -47,6 +84,13 @@ class Search:
         open_cards = [card for card in wish.options if self._fits(wish, card)]
         used = set().union(*self._chosen)
         open_cards.sort(key=lambda card: (card in used) != wish.joins)
+        sets: dict[int | None, list[int]] = {}
+        for card in open_cards:
+            sets.setdefault(wish.numa_nodes[card] if wish.numa_nodes else None, []).append(card)
+        for cards in sets.values():
+            yield from self._choices_among(wish, cards)
+
+    def _choices_among(self, wish: Wish, open_cards: list[int]) -> Iterator[tuple[int, ...]]:
         # Of cards that are alike in every way, only how many are taken matters.
         alike: dict[object, list[int]] = {}
         for card in open_cards:

@@ -1,5 +1,7 @@
 """Whether one container fits on a card. The same for every vendor."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from extender.core.arrangement import Room
@@ -24,7 +26,11 @@ def takes(container: ContainerRequest, size: int) -> tuple[int, int]:
 class Fit:
     """What one container would take of each card, and where that fits."""
 
-    def __init__(self, cards: Cards, container: ContainerRequest) -> None:
+    def __init__(
+        self, cards: Cards, container: ContainerRequest, objections: Sequence[str] = ()
+    ) -> None:
+        """objections: by kind of card, the quota that rules it out, if one does."""
+        self._objections = objections
         self.container = container
         self._cards = cards
         by_kind = [takes(container, kind.size) for kind in cards.table.kinds] or [(1, 0)]
@@ -42,6 +48,8 @@ class Fit:
         )
         if container.selector != _ANY:
             self.on_card &= cards.matching(container.selector)
+        if any(objections):
+            self.on_card &= np.array([not each for each in objections]).take(cards.kind)
         self.on_node: Bools = cards.count_by_node(self.on_card) >= container.gpus
 
     def rooms(self, span: slice) -> list[Room]:
@@ -66,7 +74,12 @@ class Fit:
         checks = (
             (words.unmatched, cards.matching(self.container.selector)),
             (words.too_small, cards.size >= self.memory),
-            (words.unhealthy, cards.healthy > 0),
+            *(
+                (quota, np.array([each != quota for each in self._objections]).take(cards.kind))
+                for quota in sorted(set(self._objections) - {""})
+            ),
+            (words.unhealthy, cards.healthy != 0),
+            (words.cordoned, cards.healthy > 0),
             (words.memory, cards.free_memory >= self.memory),
             (words.not_idle if exclusive else words.cores, cards.free_cores >= self.cores),
             (words.not_idle if self.container.cores == ALL_CORES else words.seats, self.on_card),

@@ -1,10 +1,20 @@
 """Who holds what on which card."""
 
-from collections.abc import KeysView, Sequence
+import contextlib
+from collections.abc import Iterator, KeysView, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
+from extender.core.accounts import (
+    Account,
+    Accounts,
+    Charges,
+    account_of,
+    charges_of,
+    plugin_charges,
+)
+from extender.core.quota import Limit, Quotas
 from extender.core.table import Cards, Kind, Table
 from gpuslice.model import reasons
 from gpuslice.model.allocation import (
@@ -15,6 +25,7 @@ from gpuslice.model.allocation import (
     read_allocation,
 )
 from gpuslice.model.footprint import NOTHING, Footprint, footprint_of
+from gpuslice.model.hami_records import AMD_RECORD, read_hami_allocation
 from gpuslice.model.inventory import Card, GPUNode, Inventory, UnreadableInventory
 from gpuslice.model.pod import Pod
 from gpuslice.model.units import ALL_CORES
@@ -28,6 +39,12 @@ class Booking(msgspec.Struct, frozen=True, gc=False):
     # Set if the pod's record cannot be read. It might hold anything, so it blocks the node.
     fault: str = ""
     footprint: Footprint = NOTHING
+    account: Account | None = None
+    # Kept for a preemptor. Its victims may still hold the same room.
+    is_reserved: bool = False
+    # HAMi names AMD cards by ids that we do not have.
+    has_foreign_ids: bool = False
+    from_plugin: Charges = ()
 
 
 class NodeState(NamedTuple):
@@ -38,17 +55,39 @@ class NodeState(NamedTuple):
     unreadable: bool
     allocatable: Footprint = NOTHING
     requested: Footprint = NOTHING
+    # The loads with the reservations.
+    promised: Sequence[Load] = ()
 
 
 def booking_of(pod: Pod) -> Booking | None:
     """What a bound pod's own record says that it holds."""
     try:
-        allocation = read_allocation(pod)
+        own = read_allocation(pod)
+        allocation = own or read_hami_allocation(pod)
     except UnreadableAllocation as cause:
         fault = reasons.unreadable_allocation(pod.full_name, str(cause))
         return Booking(pod.spec.node_name, {}, fault)
-    loads, footprint = peak_loads(allocation, pod.phases()) if allocation else {}, footprint_of(pod)
-    return Booking(pod.spec.node_name, loads, "", footprint) if loads or any(footprint) else None
+    node, footprint = pod.spec.node_name, footprint_of(pod)
+    if allocation:
+        loads = peak_loads(allocation, pod.phases())
+        foreign = not own and AMD_RECORD in pod.metadata.annotations
+        return Booking(node, loads, "", footprint, account_of(pod), has_foreign_ids=foreign)
+    if charges := plugin_charges(pod):
+        return Booking(node, {}, "", footprint, account_of(pod), from_plugin=charges)
+    return Booking(node, {}, "", footprint) if any(footprint) else None
+
+
+def loads_on(booking: Booking, cards: Sequence[Card]) -> dict[str, Load]:
+    """A share on an AMD card that we cannot name might be on any, so it counts on all."""
+    if not booking.has_foreign_ids:
+        return booking.loads
+    ids = {card.id for card in cards}
+    loads = {gpu: load for gpu, load in booking.loads.items() if gpu in ids}
+    for gpu in booking.loads.keys() - ids:
+        for card in cards:
+            if card.vendor == "amd":
+                loads[card.id] = loads.get(card.id, IDLE).peak(booking.loads[gpu])
+    return loads
 
 
 def inventory_of(gpu_node: GPUNode) -> Inventory | str:
@@ -72,6 +111,9 @@ class Ledger:
         self._table = Table(self.kinds)
         self._stale: set[str] = set()
         self._roomier: set[str] = set()
+        self._accounts = Accounts()
+        self.quotas = Quotas(self._accounts)
+        self._eased: set[str] = set()
 
     @property
     def uids(self) -> KeysView[str]:
@@ -79,6 +121,9 @@ class Ledger:
 
     def booking(self, uid: str) -> Booking | None:
         return self._bookings.get(uid)
+
+    def bookings_on(self, node: str) -> Mapping[str, Booking]:
+        return self._bookings_by_node.get(node, {})
 
     def book(self, uid: str, booking: Booking | None) -> None:
         """Replaces whatever the pod held."""
@@ -89,42 +134,70 @@ class Ledger:
             self._bookings[uid] = booking
             self._bookings_by_node.setdefault(booking.node, {})[uid] = booking
             self._stale.add(booking.node)
+            self._charge(booking, 1)
 
     def release(self, uid: str) -> None:
-        if booking := self._bookings.pop(uid, None):
-            neighbours = self._bookings_by_node[booking.node]
-            del neighbours[uid]
-            if not neighbours:
-                del self._bookings_by_node[booking.node]
-            self._stale.add(booking.node)
+        if booking := self._remove(uid):
             if booking.loads or booking.fault:
-                self._roomier.add(booking.node)
+                self.note_room(booking.node)
+            if booking.account and self.quotas.apply_to(booking.account.namespace):
+                self._eased.add(booking.account.namespace)
+
+    @contextlib.contextmanager
+    def set_aside(self, uid: str) -> Iterator[None]:
+        """To judge a pod without its own reservation. Nobody is woken for that room."""
+        booking = self._remove(uid)
+        try:
+            yield
+        finally:
+            self.book(uid, booking)
+
+    def set_limits(self, namespace: str, quota_uid: str, limits: list[Limit]) -> None:
+        if self.quotas.put(namespace, quota_uid, limits):
+            self._eased.add(namespace)
 
     def set_inventory(self, node: str, inventory: Inventory | str | None) -> None:
         """Bookings outlive this: a card that comes back is as full as it was."""
         if inventory == self._inventories.get(node):
             return
+        # A charge depends on the card's vendor.
+        for booking in self.bookings_on(node).values():
+            self._charge(booking, -1)
         if inventory is None:
             del self._inventories[node]
         else:
             self._inventories[node] = inventory
+        for booking in self.bookings_on(node).values():
+            self._charge(booking, 1)
+            if booking.account and self.quotas.apply_to(booking.account.namespace):
+                self._eased.add(booking.account.namespace)
         self._stale.add(node)
-        self._roomier.add(node)
+        self.note_room(node)
 
     def is_sound(self, booking: Booking) -> bool:
-        """Whether the cards of a booking that is in the ledger are healthy and not overbooked."""
+        """Whether a booking that is in the ledger is on open cards, and overdraws nothing."""
+        if any(left < 0 for _, left in self.quotas.allowance(booking.account).limits):
+            return False
         state = self.states().get(booking.node)
         if not state or state.closed:
             return False
         sound = {
             card.id
             for card, load in zip(state.cards, state.loads, strict=True)
-            if card.healthy
+            if card.is_open
             and load.memory_mib <= card.memory_mib - card.outside_mib
             and load.cores <= ALL_CORES
             and load.containers <= (1 if load.exclusive else card.max_containers)
         }
         return sound >= booking.loads.keys()
+
+    def note_room(self, node: str) -> None:
+        self._roomier.add(node)
+
+    def take_eased_namespaces(self) -> set[str]:
+        """Those whose quotas may leave more than at the last call."""
+        namespaces, self._eased = self._eased, set()
+        return namespaces
 
     def take_roomier_nodes(self) -> list[str]:
         """The nodes that may have gained room since the last call."""
@@ -140,6 +213,23 @@ class Ledger:
         self._refresh()
         return self._table.cards(nodes)
 
+    def _remove(self, uid: str) -> Booking | None:
+        if booking := self._bookings.pop(uid, None):
+            neighbours = self._bookings_by_node[booking.node]
+            del neighbours[uid]
+            if not neighbours:
+                del self._bookings_by_node[booking.node]
+            self._stale.add(booking.node)
+            self._charge(booking, -1)
+        return booking
+
+    def _charge(self, booking: Booking, times: int) -> None:
+        if booking.account:
+            inventory = self._inventories.get(booking.node)
+            cards = inventory.cards if isinstance(inventory, Inventory) else ()
+            charges = booking.from_plugin or charges_of(booking.loads, cards)
+            self._accounts.add(booking.account, charges, times)
+
     def _refresh(self) -> None:
         if self._table.mostly_abandoned:
             self._table = Table(self.kinds)
@@ -154,27 +244,32 @@ class Ledger:
             if state.closed:
                 self._table.remove(node)
             else:
-                self._table.put(node, state.cards, state.loads, state.allocatable, state.requested)
+                cards, loads = state.cards, state.promised
+                self._table.put(node, cards, loads, state.allocatable, state.requested)
 
     def _sum_up(self, node: str) -> NodeState:
         inventory = self._inventories[node]
         if isinstance(inventory, str):
             return NodeState((), (), inventory, unreadable=True)
         totals: dict[str, Load] = {}
+        reserved: dict[str, Load] = {}
         faults = []
         cpu = ram = 0
-        for booking in self._bookings_by_node.get(node, {}).values():
+        for booking in self.bookings_on(node).values():
             cpu += booking.footprint.cpu_milli
             ram += booking.footprint.ram_mib
             if booking.fault:
                 faults.append(booking.fault)
-            for gpu, load in booking.loads.items():
-                totals[gpu] = totals[gpu] + load if gpu in totals else load
-        loads = [totals.get(card.id, IDLE) for card in inventory.cards]
+            sums = reserved if booking.is_reserved else totals
+            for gpu, load in loads_on(booking, inventory.cards).items():
+                sums[gpu] = sums[gpu] + load if gpu in sums else load
+        promised = loads = [totals.get(card.id, IDLE) for card in inventory.cards]
+        if reserved:
+            promised = [totals.get(c.id, IDLE) + reserved.get(c.id, IDLE) for c in inventory.cards]
         closed = min(faults) if faults else _why_closed(inventory)
         allocatable = Footprint(inventory.cpu_milli, inventory.ram_mib)
         return NodeState(
-            inventory.cards, loads, closed, bool(faults), allocatable, Footprint(cpu, ram)
+            inventory.cards, loads, closed, bool(faults), allocatable, Footprint(cpu, ram), promised
         )
 
 

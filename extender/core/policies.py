@@ -64,6 +64,19 @@ class Spread:
         return by_best_card(cards, fit, _fullness(cards))
 
 
+class ByNode:
+    """HAMi's two levels: the fullest or the emptiest node, and on it another policy's cards."""
+
+    def __init__(self, node_policy: str, cards: Policy) -> None:
+        self._sign = 1 if node_policy == "spread" else -1
+        self._cards = cards
+        self.keeps_pod_together = cards.keeps_pod_together
+
+    def rank(self, cards: Cards, fit: Fit, footprint: Footprint) -> Ranking:
+        node_load = np.add.reduceat(loads(cards), cards.starts) / cards.counts
+        return self._cards.rank(cards, fit, footprint)._replace(nodes=self._sign * node_load)
+
+
 class Binpack:
     """The reverse, which keeps large cards and large nodes whole for pods that need them."""
 

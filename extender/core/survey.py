@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from extender.core.arrangement import Room, Search, Wish
+from extender.core.accounts import charges_of
+from extender.core.arrangement import Room, Search, Wish, largest_first, wish_of
 from extender.core.fit import Fit
 from extender.core.ledger import Ledger
 from extender.core.policies import Policy, Ranking, loads
+from extender.core.quota import UNLIMITED, Allowance
 from extender.core.table import UNTOUCHED
 from extender.core.topology import in_connected_sets, loneliness
 from gpuslice.model import reasons
-from gpuslice.model.allocation import Allocation, Grant
+from gpuslice.model.allocation import Allocation, Grant, peak_loads
 from gpuslice.model.footprint import NOTHING, Footprint
 from gpuslice.model.inventory import Card
 from gpuslice.model.request import ContainerRequest, Request
@@ -21,8 +23,6 @@ from gpuslice.model.request import ContainerRequest, Request
 # Steps of backtracking. Once the survey's are spent, a node gets the first try only.
 _STEPS_PER_NODE = 1_000
 _STEPS_PER_SURVEY = 10_000
-# Only to sort sizes among percentages.
-_TYPICAL_CARD_MIB = 40_000
 # For each card, and each level of topology that they lack. It outweighs any policy.
 _LEVEL_COST = 10
 
@@ -37,6 +37,7 @@ class Survey:
         nodes: Sequence[str],
         policy: Policy,
         footprint: Footprint = NOTHING,
+        allowance: Allowance = UNLIMITED,
     ) -> None:
         self._ledger = ledger
         self._request = request
@@ -44,18 +45,14 @@ class Survey:
         self._policy = policy
         self._footprint = footprint
         self._cards = ledger.cards(nodes)
-        self._fits = [Fit(self._cards, container) for container in request.containers]
-        # Lasting containers first, so that init containers can reuse their cards; then by size.
-        self._largest_first = sorted(
-            self._fits,
-            key=lambda fit: (
-                fit.container.name not in request.phases[-1],
-                -fit.container.gpus,
-                -fit.container.memory.on(_TYPICAL_CARD_MIB),
-            ),
-        )
+        self._allowance = allowance
+        kinds = self._cards.table.kinds if allowance.limits else ()
+        objections = [allowance.objection_on(request, kind) for kind in kinds]
+        fits = {each.name: Fit(self._cards, each, objections) for each in request.containers}
+        self._fits = list(fits.values())
+        self._largest_first = [fits[each.name] for each in largest_first(request)]
         self._steps_left = _STEPS_PER_SURVEY
-        self._arranged: dict[int, Allocation | None] = {}
+        self._arranged: dict[int, Allocation | str] = {}
         self._indexes: dict[str, int] = {}
 
     @functools.cached_property
@@ -65,7 +62,8 @@ class Survey:
 
     def best(self, most: int | None = None) -> dict[str, float]:
         """The nodes that fit, with their costs, the best first."""
-        cards, largest, is_single = self._cards, self._largest_first[0], len(self._fits) == 1
+        cards, largest = self._cards, self._largest_first[0]
+        is_single = len(self._fits) == 1 and not largest.container.one_numa_node
         fits = functools.reduce(np.logical_and, (fit.on_node for fit in self._fits))
         if not fits.any():
             return {}
@@ -74,8 +72,8 @@ class Survey:
             costs = costs + _LEVEL_COST * largest.container.gpus * largest.distance()
         ranked = cards.cheapest(fits, costs, most if is_single else None, self._footprint)
         if not is_single:
-            fitting = itertools.islice(filter(self._arrange, ranked.tolist()), most)
-            ranked = np.fromiter(fitting, np.intp)
+            fitting = (n for n in ranked.tolist() if isinstance(self._arrange(n), Allocation))
+            ranked = np.fromiter(itertools.islice(fitting, most), np.intp)
         names = map(cards.names.__getitem__, ranked.tolist())
         self._indexes = dict(zip(names, ranked.tolist(), strict=True))
         return dict(zip(self._indexes, costs[ranked].tolist(), strict=True))
@@ -83,13 +81,15 @@ class Survey:
     def allocation(self, node: str) -> Allocation:
         """The cards to book on one of the nodes that best() gave."""
         allocation = self._arrange(self._indexes[node])
-        assert allocation
+        assert isinstance(allocation, Allocation)
         return allocation
 
     def refusals(self) -> dict[str, str]:
         """The reason for each node that best() found not to fit."""
         found = np.full(len(self._cards.positions), "", object)
-        found[[index for index, fits in self._arranged.items() if not fits]] = reasons.NOT_TOGETHER
+        for index, outcome in self._arranged.items():
+            if isinstance(outcome, str):
+                found[index] = outcome
         for fit in reversed(self._fits):
             words = reasons.Shortfalls(self._request, fit.container)
             for reason, failing in reversed(fit.shortfalls(words)):
@@ -104,14 +104,16 @@ class Survey:
             if reason != ""
         }
 
-    def _arrange(self, index: int) -> Allocation | None:
+    def _arrange(self, index: int) -> Allocation | str:
+        """The cards on that node, or the reason why there are none."""
         if index not in self._arranged:
             self._arranged[index] = self._search(index)
         return self._arranged[index]
 
-    def _search(self, index: int) -> Allocation | None:
+    def _search(self, index: int) -> Allocation | str:
         cards, span = self._cards, self._cards.of_node(index)
-        wishes = [self._wish(fit, index, span) for fit in self._largest_first]
+        on_node = self._ledger.states()[cards.names[index]].cards
+        wishes = [self._wish(fit, index, on_node) for fit in self._largest_first]
         rooms = cards.free_memory, cards.free_cores, cards.free_seats
         free = list(zip(*(each[span].tolist() for each in rooms), strict=True))
         steps = len(wishes) + min(_STEPS_PER_NODE, max(self._steps_left, 0))
@@ -119,25 +121,25 @@ class Survey:
         chosen = search.run()
         self._steps_left -= max(steps - search.steps_left - len(wishes), 0)
         if not chosen:
-            return None
-        on_node = self._ledger.states()[cards.names[index]].cards
+            return reasons.NOT_TOGETHER if len(wishes) > 1 else reasons.NO_NUMA_NODE
         grants = {
             fit.container.name: [
                 _grant(fit.container, on_node[card], wish.options[card]) for card in sorted(taken)
             ]
             for fit, wish, taken in zip(self._largest_first, wishes, chosen, strict=True)
         }
-        return Allocation(1, {each.name: grants[each.name] for each in self._request.containers})
+        request = self._request
+        allocation = Allocation(1, {each.name: grants[each.name] for each in request.containers})
+        if not self._allowance.limits:
+            return allocation
+        charges = charges_of(peak_loads(allocation, request.phases), on_node)
+        return self._allowance.objection(charges) or allocation
 
-    def _wish(self, fit: Fit, index: int, span: slice) -> Wish:
-        name, phases = fit.container.name, self._request.phases
+    def _wish(self, fit: Fit, index: int, on_node: Sequence[Card]) -> Wish:
+        span, together = self._cards.of_node(index), self._policy.keeps_pod_together
         takes = fit.rooms(span)
-        return Wish(
-            gpus=fit.container.gpus,
-            options={card: takes[card] for card in self._order(fit, index, span)},
-            phases=[number for number, phase in enumerate(phases) if name in phase],
-            joins=self._policy.keeps_pod_together or name not in phases[-1],
-        )
+        options = {card: takes[card] for card in self._order(fit, index, span)}
+        return wish_of(self._request, fit.container, on_node, options, together=together)
 
     def _order(self, fit: Fit, index: int, span: slice) -> list[int]:
         """The cards of one node that suit the container, the best first."""

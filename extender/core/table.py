@@ -62,6 +62,7 @@ class Cards:
     free_memory: Ints
     free_cores: Ints
     free_seats: Ints
+    # -1 if it is healthy but cordoned.
     healthy: Ints
     kind: Ints
     id: Ints
@@ -105,8 +106,10 @@ class Cards:
     def matching(self, selector: Selector) -> Bools:
         allowed = [selector.allows_model(kind.vendor, kind.model) for kind in self.table.kinds]
         matches: Bools = np.array(allowed, np.bool_).take(self.kind)
-        if selector.ids:
-            matches &= np.isin(self.id, [self.table.ids.get(each, -1) for each in selector.ids])
+        for ids, is_excluded in ((selector.ids, False), (selector.excluded_ids, True)):
+            if ids:
+                numbers = [self.table.ids.get(each, -1) for each in ids]
+                matches &= np.isin(self.id, numbers, invert=is_excluded)
         return matches
 
 
@@ -154,7 +157,8 @@ class Table:
         self.has_topology |= any(groups[card] != (card,) * LEVELS for card in range(len(cards)))
         self._cells.T[start : start + len(cards)] = [
             (
-                *(row, max(card.memory_mib, 1), card.max_containers, *room, card.healthy),
+                *(row, max(card.memory_mib, 1), card.max_containers, *room),
+                -card.healthy if card.cordoned else card.healthy,
                 self.kinds.setdefault(
                     Kind(card.vendor, card.model, max(card.memory_mib, 1)), len(self.kinds)
                 ),
@@ -211,5 +215,5 @@ def _room(card: Card, load: Load) -> tuple[int, int, int, int]:
     memory = max(card.memory_mib - card.outside_mib - load.memory_mib, 0)
     cores = max(ALL_CORES - load.cores, 0)
     seats = 0 if load.exclusive else max(card.max_containers - load.containers, 0)
-    is_usable = memory and seats and card.healthy
+    is_usable = memory and seats and card.is_open
     return memory, cores, seats, memory * 100 // card.memory_mib * GRID + cores if is_usable else 0

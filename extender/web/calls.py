@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Middleware
 
 from extender.metrics import Metrics
 
@@ -21,8 +22,8 @@ class BadCall(Exception):
         self.status = status
 
 
-def application(routes: list[web.RouteDef]) -> web.Application:
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
+def application(routes: list[web.RouteDef], *checks: Middleware) -> web.Application:
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=checks)
     app.add_routes(routes)
     return app
 

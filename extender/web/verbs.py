@@ -1,6 +1,5 @@
 """kube-scheduler's extender protocol."""
 
-import asyncio
 import logging
 import time
 from typing import Annotated
@@ -8,20 +7,16 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from extender.cluster.binder import Binder
+from extender.cluster.term import Terms
 from extender.core.placer import CannotPlace, Placer
 from extender.metrics import Metrics
 from extender.web.calls import BadCall, route
 from extender.web.nodenames import node_names
 from gpuslice.kube.client import ApiError
 from gpuslice.model import pod as k8s
-from gpuslice.program import wait_at_most
+from gpuslice.model.request import RequestError
 
 log = logging.getLogger(__name__)
-
-NOT_READY = "gpuslice is still reading the cluster's pods and GPUNodes"
-# An error costs the pod seconds of back-off, so a call waits a little for the start to finish.
-_PATIENCE_SECONDS = 3
 
 Name = Annotated[str, msgspec.Meta(pattern=r"^[a-zA-Z0-9][^/]*$", max_length=253)]
 
@@ -46,25 +41,39 @@ class BindArguments(msgspec.Struct, rename="pascal"):
     node: Name
 
 
+class _Victim(msgspec.Struct):
+    uid: str = msgspec.field(name="UID")
+
+
+class _Victims(msgspec.Struct):
+    pods: list[_Victim] | None = msgspec.field(name="Pods", default=None)
+    violations: int = msgspec.field(name="NumPDBViolations", default=0)
+
+
+class Preemption(msgspec.Struct, rename="pascal"):
+    pod: k8s.Pod
+    node_name_to_meta_victims: dict[str, _Victims] | None = None
+
+
 class Verbs:
-    def __init__(self, placer: Placer, binder: Binder, ready: asyncio.Event) -> None:
+    def __init__(self, placer: Placer, terms: Terms) -> None:
         self._placer = placer
-        self._binder = binder
-        self._ready = ready
+        self._terms = terms
 
     def routes(self, metrics: Metrics) -> list[web.RouteDef]:
         return [
             route("filter", Candidates, self._filter, metrics),
             route("prioritize", Candidates, self._prioritize, metrics),
             route("bind", BindArguments, self._bind, metrics),
+            route("preempt", Preemption, self._preempt, metrics),
         ]
 
     async def _filter(self, call: Candidates) -> tuple[str, object]:
         # Errors go in the reply: the scheduler drops the body of any status but 200.
         if call.node_names is None:
             return "error", {"Error": "no NodeNames: set nodeCacheCapable: true for this extender"}
-        if not await self._is_ready():
-            return "error", {"Error": NOT_READY}
+        if why := await self._terms.why_not_placing(call.pod.metadata):
+            return "error", {"Error": why}
         verdict = self._placer.filter(call.pod, call.node_names, time.monotonic())
         # Never FailedNodes: the scheduler would try to preempt there, fail, and spin.
         reply = {"NodeNames": verdict.nodes, "FailedAndUnresolvableNodes": verdict.refusals}
@@ -73,24 +82,36 @@ class Verbs:
     async def _prioritize(self, call: Candidates) -> tuple[str, object]:
         if call.node_names is None:
             raise BadCall(400, "no NodeNames: set nodeCacheCapable: true for this extender")
-        if not await self._is_ready():
+        if await self._terms.why_not_placing(call.pod.metadata):
             return "error", []
         scores = self._placer.prioritize(call.pod, call.node_names, time.monotonic())
         return "ok", [{"Host": node, "Score": score} for node, score in scores.items()]
 
     async def _bind(self, call: BindArguments) -> tuple[str, object]:
-        if not await self._is_ready():
-            return "error", {"Error": NOT_READY}
         pod = k8s.Metadata(name=call.pod_name, namespace=call.pod_namespace, uid=call.pod_uid)
+        if why := await self._terms.why_not_placing(pod):
+            return "error", {"Error": why}
         try:
-            await self._binder.bind(pod, call.node)
+            await self._terms.binder.bind(pod, call.node)
         except (CannotPlace, ApiError) as error:
             log.warning("cannot bind %s/%s to %s: %s", pod.namespace, pod.name, call.node, error)
             return "no_fit" if isinstance(error, CannotPlace) else "error", {"Error": str(error)}
         log.debug("bound %s/%s to %s", pod.namespace, pod.name, call.node)
         return "ok", {}
 
-    async def _is_ready(self) -> bool:
-        if not self._ready.is_set():
-            await wait_at_most(_PATIENCE_SECONDS, self._ready)
-        return self._ready.is_set()
+    async def _preempt(self, call: Preemption) -> tuple[str, object]:
+        offered = call.node_name_to_meta_victims or {}
+        nodes = await self._nodes_worth_clearing(call.pod, offered)
+        reply = {"NodeNameToMetaVictims": {node: offered[node] for node in nodes}}
+        return "ok" if nodes else "no_fit", reply
+
+    async def _nodes_worth_clearing(self, pod: k8s.Pod, offered: dict[str, _Victims]) -> list[str]:
+        if await self._terms.why_not_placing(pod.metadata):
+            return []
+        victims = {node: [each.uid for each in offered[node].pods or ()] for node in offered}
+        try:
+            request = self._placer.request_of(pod)
+            return await self._terms.preemptor.vet(pod, request, victims) if request else [*offered]
+        except (RequestError, ApiError) as error:
+            log.warning("cannot judge a preemption for %s: %s", pod.full_name, error)
+            return []

@@ -8,18 +8,24 @@ from aiohttp import web
 from extender.core.admission import admit, readmit
 from extender.metrics import Metrics
 from extender.web.calls import route
-from gpuslice.model.pod import Fields, Pod
+from gpuslice.model.environment import PodWithEnv
+from gpuslice.model.pod import Fields
 from gpuslice.model.request import RequestError
 
 
 class _Request(Fields):
     uid: str
-    object: Pod
-    old_object: Pod | None = None
+    object: PodWithEnv
+    old_object: PodWithEnv | None = None
 
 
 class _Review(Fields):
     request: _Request
+
+
+def review_of(response: dict[str, Any]) -> tuple[str, object]:
+    reply = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+    return "ok" if response["allowed"] else "refused", reply
 
 
 def webhook_route(*, manage_whole_gpus: bool, scheduler: str, metrics: Metrics) -> web.RouteDef:
@@ -31,7 +37,10 @@ def webhook_route(*, manage_whole_gpus: bool, scheduler: str, metrics: Metrics) 
                 patch, warnings = readmit(pod, before)
             else:
                 patch, warnings = admit(
-                    pod, manage_whole_gpus=manage_whole_gpus, scheduler=scheduler
+                    pod,
+                    manage_whole_gpus=manage_whole_gpus,
+                    scheduler=scheduler,
+                    variables=pod.variables,
                 )
         except RequestError as error:
             response |= {"allowed": False, "status": {"code": 400, "message": str(error)}}
@@ -39,7 +48,6 @@ def webhook_route(*, manage_whole_gpus: bool, scheduler: str, metrics: Metrics) 
             response["warnings"] = warnings
             if patch:
                 response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)}
-        reply = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
-        return "ok" if response["allowed"] else "refused", reply | {"response": response}
+        return review_of(response)
 
     return route("admit", _Review, review, metrics)

@@ -4,6 +4,8 @@ from urllib.parse import quote
 
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
+QUOTAS = "/api/v1/resourcequotas"
+DISRUPTION_BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 GPU_NODES = "/apis/gpuslice.io/v1alpha1/gpunodes"
 
 # Finished pods hold no share. To a watch, a pod that finishes looks deleted.
@@ -16,6 +18,10 @@ def named(collection: str, name: str) -> str:
 
 def namespaced(namespace: str, resource: str, group: str = "/api/v1") -> str:
     return f"{named(f'{group}/namespaces', namespace)}/{resource}"
+
+
+def lease(namespace: str, name: str) -> str:
+    return named(namespaced(namespace, "leases", "/apis/coordination.k8s.io/v1"), name)
 
 
 def pod(namespace: str, name: str) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import msgspec
@@ -78,7 +78,12 @@ async def list_all(api: Api, path: str, kind: type[T], query: Query | None = Non
 
 
 async def follow(
-    api: Api, path: str, kind: type[T], follower: Follower[T], fields: str = ""
+    api: Api,
+    path: str,
+    kind: type[T],
+    follower: Follower[T],
+    fields: str = "",
+    before_list: Callable[[], None] = lambda: None,
 ) -> NoReturn:
     query = {"fieldSelector": fields}
     items = msgspec.json.Decoder(kind)
@@ -86,7 +91,9 @@ async def follow(
     failures = 0
     while True:
         try:
-            version = version or await _list(api, path, kind, follower, query)
+            if not version:
+                before_list()
+                version = await _list(api, path, kind, follower, query)
             async with contextlib.aclosing(_watch(api, path, query, version)) as events:
                 async for event in events:
                     version = _deliver(event, items, follower)

@@ -24,13 +24,16 @@ class Footprint(NamedTuple):
 NOTHING = Footprint()
 
 
-@functools.lru_cache(4096)
-def _amount(quantity: Quantity, unit: float) -> int:
-    """These only guide a choice, so what cannot be read counts as nothing."""
+def number_in(quantity: Quantity) -> float:
+    """0 for what the API server would not have accepted."""
     if not (match := _QUANTITY.fullmatch(str(quantity))):
         return 0
-    value = float(f"{match[1]}e{match[2] or 0}") * _SCALES.get(match[3] or "", 0)
-    return math.ceil(round(min(value / unit, _MOST), 6))
+    return float(f"{match[1]}e{match[2] or 0}") * _SCALES.get(match[3] or "", 0)
+
+
+@functools.lru_cache(4096)
+def _amount(quantity: Quantity, unit: float) -> int:
+    return math.ceil(round(min(number_in(quantity) / unit, _MOST), 6))
 
 
 def footprint_in(amounts: Mapping[str, Quantity]) -> Footprint:

@@ -39,6 +39,12 @@ class Card(msgspec.Struct, frozen=True, kw_only=True, rename="camel", gc=False):
     )
     # The strongest thing that keeps a container to its limit.
     enforcement: str = ""
+    # Closed to new pods by an operator.
+    cordoned: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return self.healthy and not self.cordoned
 
 
 class Inventory(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpuslice.model import names
+from gpuslice.model import hami_options, names
 from gpuslice.model.pod import Pod
 from gpuslice.model.request import (
     MAX_GPU_CONTAINERS,
@@ -10,12 +10,9 @@ from gpuslice.model.request import (
     Request,
     RequestError,
     Selector,
-    model_words,
 )
-from gpuslice.model.spellings import Statement, Warn, quote, statements, unclear
+from gpuslice.model.spellings import Statement, Warn, listed, quote, statements, unclear
 from gpuslice.model.units import WHOLE_CARD, Memory
-
-MAX_SELECTOR_LENGTH = 16_384
 
 # No GPU program starts in less, so the writer probably meant GiB.
 _SUSPICIOUSLY_FEW_MIB = 200
@@ -34,6 +31,8 @@ def read_request(
         for container in pod.all_containers
         if str(container.resources.limits.get(names.SLOT, 0)) != "0"
     }
+    if not stated and hami_options.OPT_OUT in pod.metadata.labels.items():
+        return None
     for statement in statements(pod, warn):
         stated.setdefault(statement.container, []).append(statement)
     selector, policy = _selector(annotations), _policy(annotations)
@@ -50,15 +49,18 @@ def read_request(
         raise RequestError(
             f"{len(stated)} containers ask for a GPU; the most in one pod is {MAX_GPU_CONTAINERS}"
         )
+    hami_options.check(annotations, warn)
+    policy, node_policy = hami_options.policies(annotations, policy, warn)
     *passing, lasting = (phase.intersection(stated) for phase in pod.phases())
     return Request(
         containers=tuple(
-            _container_request(container.name, stated[container.name], selector, warn)
+            _container_request(container.name, stated[container.name], selector, annotations, warn)
             for container in pod.all_containers
             if container.name in stated
         ),
         phases=(*(phase for phase in passing if not phase <= lasting), lasting),
         policy=policy,
+        node_policy=node_policy,
     )
 
 
@@ -76,7 +78,7 @@ def _addresses_gpuslice(pod: Pod) -> bool:
 
 
 def _container_request(
-    name: str, stated: list[Statement], selector: Selector, warn: Warn
+    name: str, stated: list[Statement], selector: Selector, annotations: dict[str, str], warn: Warn
 ) -> ContainerRequest:
     amounts: dict[str, Statement] = {}
     for statement in stated:
@@ -88,13 +90,15 @@ def _container_request(
             )
     sizes = {key: each.value for key, each in amounts.items() if isinstance(each.value, Memory)}
     counts = {key: each.value for key, each in amounts.items() if isinstance(each.value, int)}
+    gpus = counts.get(names.GPUS, 1)
     request = ContainerRequest(
         name=name,
-        gpus=counts.get(names.GPUS, 1),
+        gpus=gpus,
         memory=sizes.get(names.GPUMEM, WHOLE_CARD),
         memory_limit=sizes.get(names.GPUMEM_LIMIT),
         cores=counts.get(names.GPUCORES),
-        selector=_with_vendor(selector, stated),
+        selector=hami_options.narrowed(_with_vendor(selector, stated), annotations),
+        one_numa_node=hami_options.binds_numa(annotations, warn) and gpus > 1,
     )
 
     if request.memory_limit and _is_below(request.memory_limit, request.memory):
@@ -139,20 +143,7 @@ def _with_vendor(selector: Selector, stated: list[Statement]) -> Selector:
 
 
 def _selector(annotations: dict[str, str]) -> Selector:
-    def listed(key: str) -> tuple[str, ...]:
-        text = annotations.get(key, "")
-        if len(text) > MAX_SELECTOR_LENGTH:
-            raise unclear(key, text, f"longer than {MAX_SELECTOR_LENGTH} characters", key)
-        items = tuple(filter(None, (item.strip().casefold() for item in text.split(","))))
-        if ";" in text or "|" in text or any("\n" in item for item in items):
-            raise unclear(key, text, "separate the values with commas", key)
-        if not all(map(model_words, items)):
-            raise unclear(key, text, "a value has no letter or digit", key)
-        if key == names.VENDOR and not set(items) <= set(names.VENDORS):
-            raise unclear(key, text, "unknown vendor", key)
-        return items
-
-    return Selector(*map(listed, names.SELECTORS))
+    return Selector(*(listed(annotations, key, key) for key in names.SELECTORS))
 
 
 def wants_limiter(annotations: dict[str, str]) -> bool:

@@ -17,6 +17,8 @@ class Metadata(Fields):
     uid: str = ""
     resource_version: str = ""
     annotations: dict[str, str] = {}
+    labels: dict[str, str] = {}
+    creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
 
 
@@ -42,6 +44,7 @@ class Container(Fields):
 
 class Affinity(Fields):
     preferred_during_scheduling_ignored_during_execution: list[Any] = []
+    required_during_scheduling_ignored_during_execution: Any = None
 
 
 class SpreadConstraint(Fields):
@@ -54,6 +57,10 @@ class PodSpec(Fields):
     node_name: str = ""
     scheduler_name: str = ""
     priority: int = 0
+    priority_class_name: str = ""
+    preemption_policy: str = ""
+    active_deadline_seconds: int | None = None
+    termination_grace_period_seconds: int = 30
     resources: Resources | None = None
     overhead: dict[str, Quantity] | None = None
     affinity: dict[str, Affinity] = {}
@@ -62,6 +69,7 @@ class PodSpec(Fields):
 
 class PodStatus(Fields):
     phase: str = ""
+    qos_class: str = ""
 
 
 class Pod(Object):

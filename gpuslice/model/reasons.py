@@ -10,6 +10,7 @@ from gpuslice.model.units import WHOLE_CARD
 NO_INVENTORY = "no GPUs reported by a gpuslice agent"
 DRA_MODE = "GPUs are offered through ResourceClaims only"
 NOT_TOGETHER = "the pod's containers fit on the GPUs one by one, but not together"
+NO_NUMA_NODE = "no NUMA node has enough GPUs with room"
 BIND_UNSETTLED = "an earlier bind of this pod is being settled"
 
 
@@ -23,6 +24,10 @@ def unreadable_inventory(cause: str) -> str:
 
 def unreadable_allocation(pod: str, cause: str) -> str:
     return f"GPUs blocked: the allocation of pod {pod} cannot be read: {cause}"
+
+
+def over_quota(quota: str, key: str) -> str:
+    return f"would exceed {key} of the ResourceQuota {quota}"
 
 
 def unclear_request(cause: str) -> str:
@@ -43,6 +48,7 @@ class Shortfalls:
         self.unmatched = f"{subject} with {wanted}{suffix}" if wanted else subject + suffix
         self.too_small = f"{subject} {is_} as large as {memory}{suffix}"
         self.unhealthy = f"{subject} {is_} healthy{suffix}"
+        self.cordoned = f"{subject} {is_} healthy and not cordoned{suffix}"
         self.not_idle = f"{subject} {is_} entirely free{suffix}"
         self.memory = (
             self.not_idle
@@ -57,8 +63,10 @@ def _describe(selector: Selector) -> str:
     parts = (
         ("vendor", selector.vendors),
         ("model", selector.models),
-        ("a model other than", selector.excluded_models),
+        ("type", selector.model_parts),
+        ("a model other than", selector.excluded_models + selector.excluded_model_parts),
         ("id", selector.ids),
+        ("an id other than", selector.excluded_ids),
     )
     text = " and ".join(f"{label} {' or '.join(values)}" for label, values in parts if values)
     return text if len(text) <= 160 else text[:157] + "..."

@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from gpuslice.model.inventory import Card
 from gpuslice.model.units import WHOLE_CARD, Memory
 
 MAX_GPU_CONTAINERS = 64
@@ -20,9 +21,24 @@ class Selector(msgspec.Struct, frozen=True):
     models: tuple[str, ...] = ()
     excluded_models: tuple[str, ...] = ()
     ids: tuple[str, ...] = ()
+    excluded_ids: tuple[str, ...] = ()
+    # As in HAMi, these may stand anywhere in the model's name.
+    model_parts: tuple[str, ...] = ()
+    excluded_model_parts: tuple[str, ...] = ()
+
+    def allows(self, card: Card) -> bool:
+        own = card.id.casefold()
+        is_named = (not self.ids or own in self.ids) and own not in self.excluded_ids
+        return is_named and self.allows_model(card.vendor, card.model)
 
     def allows_model(self, vendor: str, model: str) -> bool:
         if self.vendors and vendor not in self.vendors:
+            return False
+        # HAMi puts the vendor before a name that lacks it.
+        name = f"{vendor}-{model}".casefold()
+        if any(part in name for part in self.excluded_model_parts):
+            return False
+        if self.model_parts and not any(part in name for part in self.model_parts):
             return False
         # Whole words, so that A10 does not match A100.
         words = model_words(model)
@@ -39,6 +55,7 @@ class ContainerRequest(msgspec.Struct, frozen=True):
     # None is "not stated", which makes a whole card's memory exclusive.
     cores: int | None = None
     selector: Selector = Selector()
+    one_numa_node: bool = False
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -46,6 +63,8 @@ class Request(msgspec.Struct, frozen=True):
     # The sets of these containers that run at the same time; the lasting one comes last.
     phases: tuple[frozenset[str], ...]
     policy: str | None = None
+    # If set, this chooses the node, and the policy only the cards on it.
+    node_policy: str = ""
 
 
 class RequestError(ValueError):

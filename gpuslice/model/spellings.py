@@ -1,14 +1,14 @@
 """Finds the amounts that a pod states, in annotations and in resource limits."""
 
 import difflib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 
 from gpuslice.model import names
 from gpuslice.model.inventory import MAX_CARDS
 from gpuslice.model.pod import Container, Pod
-from gpuslice.model.request import RequestError
+from gpuslice.model.request import RequestError, model_words
 from gpuslice.model.units import (
     ALL_CORES,
     WHOLE_CARD,
@@ -20,6 +20,8 @@ from gpuslice.model.units import (
 
 Warn = Callable[[str], None]
 MovedLimits = dict[str, dict[str, str]]
+
+MAX_SELECTOR_LENGTH = 16_384
 
 _EXAMPLES = {
     names.GPUMEM: '"4000" (MiB), "4Gi" or "25%"',
@@ -62,6 +64,20 @@ def quote(key: str, text: str) -> str:
 
 def unclear(key: str, text: str, why: object, meaning: str) -> RequestError:
     return RequestError(f"{quote(key, text)}: {why}. Write, for example, {_EXAMPLES[meaning]}")
+
+
+def listed(annotations: Mapping[str, str], key: str, meaning: str) -> tuple[str, ...]:
+    text = annotations.get(key, "")
+    if len(text) > MAX_SELECTOR_LENGTH:
+        raise unclear(key, text, f"longer than {MAX_SELECTOR_LENGTH} characters", meaning)
+    items = tuple(filter(None, (item.strip().casefold() for item in text.split(","))))
+    if ";" in text or "|" in text or any("\n" in item for item in items):
+        raise unclear(key, text, "separate the values with commas", meaning)
+    if not all(map(model_words, items)):
+        raise unclear(key, text, "a value has no letter or digit", meaning)
+    if key == names.VENDOR and not set(items) <= set(names.VENDORS):
+        raise unclear(key, text, "unknown vendor", meaning)
+    return items
 
 
 def moved_limits(pod: Pod) -> MovedLimits:

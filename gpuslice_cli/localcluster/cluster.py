@@ -69,11 +69,13 @@ class LocalCluster:
         scheduler = await self._start_stock("kube-scheduler", self.plane.scheduler(config))
         await self._start_stock("kube-controller-manager", self.plane.controller_manager())
         await self.extender_ready()
-        await scheduler.until(lambda: self._answers(f"{self.plane.scheduler_url}/readyz"))
+        await scheduler.until(lambda: self.answers(f"{self.plane.scheduler_url}/readyz"))
         await extender.until(self._guards_pods)
 
     async def extender_ready(self) -> None:
-        await self.processes["extender"].until(lambda: self._answers(f"{self.extender_url}/readyz"))
+        await self.processes["extender"].until(
+            lambda: self.answers(f"http://{self._status}/readyz")
+        )
 
     async def supervise(self) -> NoReturn:
         """Raises Failure when one of the processes ends."""
@@ -83,12 +85,15 @@ class LocalCluster:
                     raise Failure(process.last_words())
             await asyncio.sleep(0.5)
 
-    async def kubeconfig_of(self, service_account: str) -> Path:
-        """Credentials with no more rights than deploy/base gives that account."""
+    async def kubeconfig_of(self, service_account: str, node: str = "") -> Path:
+        """Credentials with no more rights than deploy/base gives that account on that node."""
         account = paths.named(paths.namespaced(NAMESPACE, "serviceaccounts"), service_account)
-        request = {"spec": {"expirationSeconds": int(LIFETIME.total_seconds())}}
+        spec: dict[str, object] = {"expirationSeconds": int(LIFETIME.total_seconds())}
+        if node:
+            spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Node", "name": node}
+        request = {"spec": spec}
         reply = msgspec.json.decode(await self.api.call("POST", f"{account}/token", request))
-        return self.plane.write_kubeconfig(service_account, reply["status"]["token"])
+        return self.plane.write_kubeconfig(service_account + node, reply["status"]["token"])
 
     async def spawn(self, name: str, command: Sequence[object]) -> Process:
         process = Process(name, command, self.folder / f"{name}.log")
@@ -101,7 +106,7 @@ class LocalCluster:
     async def _start_nodes(self, fleet: Fleet) -> None:
         file, ready = self.folder / "fleet.yaml", self.folder / "nodes-ready"
         file.write_bytes(msgspec.yaml.encode(fleet))
-        agent = await self.kubeconfig_of("gpuslice-agent")
+        agent = self.plane.simulation_kubeconfig
         command = python_module("nodeagent.simulation", file, self.kubeconfig, agent, ready)
         nodes = await self.spawn("nodes", command)
         await nodes.until(lambda: asyncio.to_thread(ready.exists))
@@ -124,7 +129,7 @@ class LocalCluster:
             return False
         return True
 
-    async def _answers(self, url: str) -> bool:
+    async def answers(self, url: str) -> bool:
         trust = ssl.create_default_context(cafile=self.plane.certificate)
         try:
             async with aiohttp.ClientSession() as session, session.get(url, ssl=trust) as response:

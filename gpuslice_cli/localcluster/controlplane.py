@@ -11,6 +11,8 @@ from gpuslice.certificates import issue
 from gpuslice_cli.localcluster.processes import Ports, flags
 
 LOOPBACK = "127.0.0.1"
+# One user stands for all simulated agents, so it is tied to no node.
+SIMULATION = "gpuslice-simulation"
 LIFETIME = timedelta(days=365)
 
 # Not nodelifecycle: simulated nodes send no heartbeats.
@@ -38,12 +40,14 @@ class ControlPlane:
         users = {
             "admin": "admin,admin,system:masters",
             "scheduler": "system:kube-scheduler,scheduler",
+            "simulation": f"{SIMULATION},simulation",
         }
         tokens = {name: secrets.token_hex(16) for name in users}
         self._tokens = folder / "tokens.csv"
         self._tokens.write_text("".join(f"{tokens[name]},{users[name]}\n" for name in users))
         self.kubeconfig = self.write_kubeconfig("admin", tokens["admin"])
         self.scheduler_kubeconfig = self.write_kubeconfig("scheduler", tokens["scheduler"])
+        self.simulation_kubeconfig = self.write_kubeconfig("simulation", tokens["simulation"])
 
     def write_kubeconfig(self, user: str, token: str) -> Path:
         name = "gpuslice-local"

@@ -1,5 +1,6 @@
 """The files under deploy/, and applying them."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import yaml
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.model import names
+from gpuslice_cli.localcluster.controlplane import SIMULATION
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
 
@@ -26,7 +28,7 @@ def load_folder(name: str) -> list[Manifest]:
 def collection_of(manifest: Manifest, namespace: str = "") -> str:
     version, kind = manifest["apiVersion"], manifest["kind"].lower()
     group = "/api/v1" if version == "v1" else f"/apis/{version}"
-    plural = kind.removesuffix("y") + "ies" if kind.endswith("y") else kind + "s"
+    plural = re.sub("ss$", "sse", re.sub("y$", "ie", kind)) + "s"
     namespace = manifest["metadata"].get("namespace", namespace)
     return paths.namespaced(namespace, plural, group) if namespace else f"{group}/{plural}"
 
@@ -38,9 +40,14 @@ async def create(api: Api, manifests: Iterable[Manifest], namespace: str = "") -
 
 
 def base_for_local_use(webhook_url: str) -> list[Manifest]:
-    """deploy/base, with the webhook on loopback and whole-GPU pods managed."""
+    """deploy/base, with the webhook on loopback, whole-GPU pods managed, and simulated agents."""
     manifests = load_folder("base")
     for manifest in manifests:
+        if (manifest["kind"], manifest["metadata"]["name"]) == (
+            "ClusterRoleBinding",
+            "gpuslice-agent",
+        ):
+            manifest["subjects"].append({"kind": "User", "name": SIMULATION})
         for webhook in manifest.get("webhooks", ()):
             webhook["clientConfig"] = {
                 "url": webhook_url + webhook["clientConfig"]["service"]["path"]

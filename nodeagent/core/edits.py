@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.model.allocation import Grant
+from gpuslice.model.environment import ContainerWithEnv
 from nodeagent.core.cdi import DeviceNode, Edits
 from nodeagent.core.device import Device
 from nodeagent.core.shares import limit_mib
-from nodeagent.core.tenant import TenantContainer
 
 # CUDA images set this to "all", and NVIDIA's runtime would then add every card.
 NO_OTHER_CARDS = Edits(env=("NVIDIA_VISIBLE_DEVICES=void",))
@@ -32,7 +32,7 @@ def common_environment(devices: Iterable[Device]) -> dict[str, str]:
 
 
 def missing_defaults(
-    defaults: Mapping[str, str], container: TenantContainer, given: Iterable[str]
+    defaults: Mapping[str, str], container: ContainerWithEnv, given: Iterable[str]
 ) -> dict[str, str]:
     """CDI replaces a variable, so it sets only those that the pod surely does not."""
     if container.env_from:

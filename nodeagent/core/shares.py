@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpuslice.model.allocation import Grant, UnreadableAllocation, peak_loads, read_allocation
+from gpuslice.model.hami_records import read_hami_allocation
 from gpuslice.model.pod import Metadata
 from gpuslice.model.units import MIB
 from nodeagent.core.tenant import Tenant
@@ -23,6 +24,8 @@ class Share(NamedTuple):
     pod_memory: int
     # Empty unless the container runs.
     container_id: str
+    # HAMi placed it, and its limiter keeps it. We count it and leave it alone.
+    is_inherited: bool = False
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -35,7 +38,8 @@ def limit_mib(grant: Grant) -> int:
 
 def shares_of(pod: Tenant) -> list[Share]:
     try:
-        allocation = read_allocation(pod)
+        own = read_allocation(pod)
+        allocation = own or read_hami_allocation(pod)
     except UnreadableAllocation:
         return []
     if not allocation:
@@ -52,6 +56,7 @@ def shares_of(pod: Tenant) -> list[Share]:
             cores=grant.cores,
             pod_memory=peaks[grant.gpu].memory_mib * MIB,
             container_id=running.get(container, ""),
+            is_inherited=not own,
         )
         for container, grants in allocation.containers.items()
         for position, grant in enumerate(grants)

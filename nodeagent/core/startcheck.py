@@ -12,6 +12,7 @@ from gpuslice.model.allocation import (
     peak_loads,
     read_allocation,
 )
+from gpuslice.model.hami_records import read_hami_allocation
 from gpuslice.model.inventory import Card
 from gpuslice.model.pod import Pod
 from gpuslice.model.units import ALL_CORES
@@ -34,7 +35,7 @@ def grants_of(pod: Pod, container: str, cards: Sequence[Card]) -> list[Grant]:
 def has_started(pod: Pod, created: Iterable[str]) -> bool:
     """Whether one of the created containers has had a card."""
     with contextlib.suppress(Refusal):
-        return not _allocation(pod).containers.keys().isdisjoint(created)
+        return not _held(pod).containers.keys().isdisjoint(created)
     return False
 
 
@@ -42,7 +43,7 @@ def check_room(pod: Pod, started: Iterable[Pod], cards: Sequence[Card]) -> None:
     """Only pods that have started count, so a forged one cannot keep an honest one out."""
     totals = peak_loads(_allocation(pod), pod.phases())
     for neighbour in started:
-        for gpu, load in peak_loads(_allocation(neighbour), neighbour.phases()).items():
+        for gpu, load in peak_loads(_held(neighbour), neighbour.phases()).items():
             if gpu in totals:
                 totals[gpu] += load
     for card in cards:
@@ -56,6 +57,15 @@ def check_room(pod: Pod, started: Iterable[Pod], cards: Sequence[Card]) -> None:
         else:
             continue
         raise Refusal(f"GPU {card.id} would be overbooked: {excess}")
+
+
+def _held(pod: Pod) -> Allocation:
+    """HAMi's record counts against others, but gets nobody a card from us."""
+    if names.ALLOCATION not in pod.metadata.annotations:
+        with contextlib.suppress(UnreadableAllocation):
+            if allocation := read_hami_allocation(pod):
+                return allocation
+    return _allocation(pod)
 
 
 def _allocation(pod: Pod) -> Allocation:

@@ -2,21 +2,8 @@
 
 import msgspec
 
-from gpuslice.model.pod import Container, Fields, Pod, PodSpec, PodStatus
-
-
-class Variable(Fields):
-    name: str
-
-
-class TenantContainer(Container):
-    env: list[Variable] = []
-    env_from: list[msgspec.Raw] = []
-
-
-class _Spec(PodSpec):
-    containers: list[TenantContainer] = []  # type: ignore[assignment]
-    init_containers: list[TenantContainer] = []  # type: ignore[assignment]
+from gpuslice.model.environment import ContainerWithEnv, PodWithEnv
+from gpuslice.model.pod import Fields, PodStatus
 
 
 class _State(Fields):
@@ -38,11 +25,10 @@ class _Status(PodStatus):
     init_container_statuses: list[_ContainerStatus] = []
 
 
-class Tenant(Pod):
-    spec: _Spec = msgspec.field(default_factory=_Spec)
+class Tenant(PodWithEnv):
     status: _Status = msgspec.field(default_factory=_Status)
 
-    def container(self, name: str) -> TenantContainer:
+    def container(self, name: str) -> ContainerWithEnv:
         containers = self.spec.init_containers + self.spec.containers
         return next(each for each in containers if each.name == name)
 

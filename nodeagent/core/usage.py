@@ -49,6 +49,9 @@ class Usage(NamedTuple):
     def is_whole(self, share: Share) -> bool:
         return share.memory >= self.card.memory_mib * MIB
 
+    def is_enforced(self, share: Share) -> bool:
+        return not (self.is_whole(share) or share.is_inherited)
+
     def forgotten(self) -> "Usage":
         return Usage(
             self.card, self.at, [Use(use.share, None, None) for use in self.uses], None, None

@@ -53,7 +53,7 @@ def excesses(usage: Usage, tolerance: int) -> list[Excess]:
         worst = max(uses, key=lambda use: (use.memory or 0) - use.share.memory)
         may_borrow = worst.share.limit > worst.share.memory
         excess = _above_booking(uses)
-        if excess > (0 if may_borrow else tolerance) and not usage.is_whole(worst.share):
+        if excess > (0 if may_borrow else tolerance) and usage.is_enforced(worst.share):
             found.append(Excess(worst.share.pod, excess, worst))
     return sorted(found, key=lambda each: (-each.bytes, each.pod.uid))
 
@@ -125,7 +125,7 @@ class Watchdog:
         over = [
             use
             for use in usage.uses
-            if (use.memory or 0) > use.share.limit + tolerance and not usage.is_whole(use.share)
+            if (use.memory or 0) > use.share.limit + tolerance and usage.is_enforced(use.share)
         ]
         self._over_since = {use.share.key: before.get(use.share.key, usage.at) for use in over}
         return [use for use in over if use.share.key not in before]

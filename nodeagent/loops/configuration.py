@@ -10,7 +10,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import follow
 from gpuslice.model.footprint import NOTHING, footprint_in
-from gpuslice.model.pod import Fields, Metadata, Object, Quantity
+from gpuslice.model.pod import Fields, Object, Quantity
 from gpuslice.program import running
 from gpuslice.yamlfile import read_yaml
 from nodeagent.core.settings import NodeSettings, SettingsFile
@@ -18,16 +18,11 @@ from nodeagent.core.settings import NodeSettings, SettingsFile
 log = logging.getLogger(__name__)
 
 
-class _Labelled(Metadata):
-    labels: dict[str, str] = {}
-
-
 class _Status(Fields):
     allocatable: dict[str, Quantity] = {}
 
 
 class _Node(Object):
-    metadata: _Labelled
     status: _Status | None = None
 
 
@@ -46,6 +41,7 @@ class Configuration:
         self._file = read_settings(path)
         self._labels: dict[str, str] | None = None
         self.allocatable = NOTHING
+        self.annotations: dict[str, str] = {}
         self._news = asyncio.Event()
 
     async def run(self, api: Api, round_seconds: float) -> NoReturn:
@@ -66,7 +62,7 @@ class Configuration:
             await self._news.wait()
 
     def changed(self, node: _Node) -> None:
-        self._labels = node.metadata.labels
+        self._labels, self.annotations = node.metadata.labels, node.metadata.annotations
         self.allocatable = footprint_in(node.status.allocatable) if node.status else NOTHING
         self._news.set()
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Collection, Mapping
 from typing import NoReturn
 
-from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
+from gpuslice.kube.eviction import evict
 from gpuslice.model.pod import Metadata
 from gpuslice.model.units import MIB
 from nodeagent.core.settings import NodeSettings
@@ -85,16 +85,8 @@ class Enforcer:
                 each.note_eviction(pod.uid, time.monotonic())
 
     async def _ask_to_evict(self, pod: Metadata) -> None:
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.name, "namespace": pod.namespace},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        }
         # The server gives up too, so that no eviction lands long after its reading.
-        query = {"timeout": f"{self._stale_seconds:.0f}s"}
-        path = f"{paths.pod(pod.namespace, pod.name)}/eviction"
-        await self._api.call("POST", path, eviction, query=query)
+        await evict(self._api, pod, {"timeout": f"{self._stale_seconds:.0f}s"})
 
     def _say(self, pod: Metadata, reason: str, message: str) -> bool:
         now = time.monotonic()

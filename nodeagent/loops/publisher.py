@@ -26,7 +26,7 @@ class Publisher:
     def __init__(self, api: Api, only_node: str = "") -> None:
         self._api = api
         self._fields = f"metadata.name={only_node}" if only_node else ""
-        self._wanted: dict[str, Inventory] = {}
+        self.wanted: dict[str, Inventory] = {}
         self._stored: dict[str, GPUNode] = {}
         self._unchecked: set[str] = set()
         self._awaiting_watch: set[str] = set()
@@ -35,8 +35,8 @@ class Publisher:
         self.up_to_date = asyncio.Event()
 
     def publish(self, node: str, inventory: Inventory) -> None:
-        if self._wanted.get(node) != inventory:
-            self._wanted[node] = inventory
+        if self.wanted.get(node) != inventory:
+            self.wanted[node] = inventory
             self._check_soon(node)
 
     async def run(self) -> None:
@@ -59,7 +59,7 @@ class Publisher:
         name = gpu_node.metadata.name
         self._stored[name] = gpu_node
         self._awaiting_watch.discard(name)
-        if name in self._wanted and not self._is_current(name):
+        if name in self.wanted and not self._is_current(name):
             self._check_soon(name)
 
     def deleted(self, gpu_node: GPUNode) -> None:
@@ -73,14 +73,14 @@ class Publisher:
         self._listed.set()
 
     def _check_soon(self, node: str) -> None:
-        if node in self._wanted:
+        if node in self.wanted:
             self._unchecked.add(node)
             self.up_to_date.clear()
             self._work.set()
 
     def _is_current(self, node: str) -> bool:
         with contextlib.suppress(KeyError, UnreadableInventory):
-            return self._stored[node].inventory() == self._wanted[node]
+            return self._stored[node].inventory() == self.wanted[node]
         return False
 
     async def _reconcile(self, node: str) -> None:
@@ -89,7 +89,7 @@ class Publisher:
         try:
             # Read each time: a Node that was made again has a new uid.
             owner = await self._api.get(paths.named(paths.NODES, node), Object)
-            body = _gpu_node(node, owner.metadata.uid, self._wanted[node])
+            body = _gpu_node(node, owner.metadata.uid, self.wanted[node])
             self._awaiting_watch.add(node)
             if node in self._stored:
                 # A patch, which leaves other people's labels and annotations alone.

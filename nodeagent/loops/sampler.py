@@ -42,7 +42,7 @@ class Sampler:
             Cap(share.gpu, share.pod.uid, share.container_id, share.limit)
             for usage in self.usages.values()
             for share, _, _ in usage.uses
-            if share.container_id and not usage.is_whole(share)
+            if share.container_id and usage.is_enforced(share)
         ]
 
     def _owner_of(self, pid: int) -> Owner | None:

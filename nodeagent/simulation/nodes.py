@@ -4,12 +4,17 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
+from gpuslice.kube.watch import follow
 from gpuslice.model import names
 from gpuslice.model.fleet import Fleet, NodeGroup, simulated_cards
 from gpuslice.model.footprint import footprint_in
+from gpuslice.model.hami_options import with_cordons
 from gpuslice.model.inventory import Inventory
+from gpuslice.model.pod import Object
 from gpuslice.program import for_each, running
 from nodeagent.loops.publisher import Publisher
 from nodeagent.simulation.kubelets import Kubelets
@@ -32,9 +37,27 @@ async def simulate(fleet: Fleet, kubelet_api: Api, agent_api: Api) -> AsyncItera
             publisher.publish(name, inventory)
 
     await for_each(groups, register, _AT_ONCE)
-    async with running(publisher.run(), Kubelets(kubelet_api, groups).run()):
+    cordons = follow(agent_api, paths.NODES, Object, _Cordons(publisher))
+    async with running(publisher.run(), Kubelets(kubelet_api, groups).run(), cordons):
         await publisher.up_to_date.wait()
         yield publisher
+
+
+class _Cordons:
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+
+    def changed(self, node: Object) -> None:
+        name = node.metadata.name
+        if inventory := self._publisher.wanted.get(name):
+            cards = with_cordons(inventory.cards, node.metadata.annotations)
+            self._publisher.publish(name, replace(inventory, cards=cards))
+
+    def deleted(self, node: Object) -> None:
+        pass
+
+    def listed(self, uids: set[str]) -> None:
+        pass
 
 
 def _node(name: str, group: NodeGroup, slots: int) -> dict[str, Any]:

@@ -12,19 +12,24 @@ from gpuslice.serving import Address, serve
 
 
 class Proxy:
-    def __init__(self, cluster, session):
-        self.kubeconfig = cluster.folder / "proxied.kubeconfig"
+    def __init__(self, cluster, session, kubeconfig):
+        self.kubeconfig = kubeconfig
         self._upstream, self._session = cluster.plane.api_url, session
         # Each takes over one Binding. It gets a function that sends it on.
         self.binding_faults = []
         self.bindings = 0
+        # The same for every call but a watch.
+        self.meddle = lambda send: send()
+        self.passes_events = asyncio.Event()
+        self.passes_events.set()
         self.pod_lists = asyncio.Event()
         self.pod_lists.set()
-        self._pod_watch_fault = None
+        self._refuses_pod_watch = False
+        self._expired = set()
         self._watches = {}
 
-    def break_pod_watch(self, fault="refused"):
-        self._pod_watch_fault = fault
+    def break_pod_watch(self):
+        self._refuses_pod_watch = True
         self.cut_watches("/api/v1/pods")
 
     def cut_watches(self, prefix):
@@ -32,41 +37,53 @@ class Proxy:
             if path.startswith(prefix):
                 task.cancel()
 
+    def expire_watches(self):
+        self._expired = set(self._watches.values())
+        self.cut_watches("/")
+
     def mend_pod_watch(self, *, history_lost):
-        self._pod_watch_fault = "expired" if history_lost else None
+        self._refuses_pod_watch = False
+        if history_lost:
+            self._expired.add("/api/v1/pods")
 
     async def handle(self, request):
         body = await request.read()
 
         async def send():
-            async with self._forward(request, body) as reply:
-                return web.Response(status=reply.status, body=await reply.read())
+            try:
+                async with self._forward(request, body) as reply:
+                    return web.Response(status=reply.status, body=await reply.read())
+            except aiohttp.ClientError:
+                return web.Response(status=502)
 
         if request.path.endswith("/binding"):
             self.bindings += 1
             if self.binding_faults:
                 return await self.binding_faults.pop(0)(send)
-        if request.path != "/api/v1/pods":
-            return await (self._stream(request) if "watch" in request.query else send())
+        of_pods = request.path == "/api/v1/pods"
         if "watch" not in request.query:
-            await self.pod_lists.wait()
-            return await send()
-        if self._pod_watch_fault == "refused":
+            if of_pods:
+                await self.pod_lists.wait()
+            return await self.meddle(send)
+        if of_pods and self._refuses_pod_watch:
             return web.Response(status=503)
-        if self._pod_watch_fault == "expired":
-            self._pod_watch_fault = None
+        if request.path in self._expired:
+            self._expired.remove(request.path)
             return web.Response(text='{"type":"ERROR","object":{"code":410,"message":"old"}}\n')
         return await self._stream(request)
 
     async def _stream(self, request):
         response = web.StreamResponse()
         self._watches[asyncio.current_task()] = request.path
+        asyncio.current_task().add_done_callback(self._watches.pop)
         with contextlib.suppress(ConnectionError, aiohttp.ClientError):
             async with self._forward(request, None) as reply:
+                response.set_status(reply.status)
                 await response.prepare(request)
                 async for chunk in reply.content.iter_any():
+                    await self.passes_events.wait()
                     await response.write(chunk)
-        return response
+        return response if response.prepared else web.Response(status=502)
 
     def _forward(self, request, body):
         headers = {key: request.headers[key] for key in ("Authorization", "Content-Type")}
@@ -80,7 +97,8 @@ class Proxy:
 async def faulty_proxy(cluster):
     trust = ssl.create_default_context(cafile=cluster.plane.certificate)
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trust))
-    proxy, address = Proxy(cluster, session), Address("127.0.0.1", cluster.ports.take())
+    address = Address("127.0.0.1", cluster.ports.take())
+    proxy = Proxy(cluster, session, cluster.folder / f"proxied-{address.port}.kubeconfig")
     config = yaml.safe_load((await cluster.kubeconfig_of("gpuslice-extender")).read_text())
     config["clusters"][0]["cluster"] = {"server": f"http://{address}"}
     proxy.kubeconfig.write_text(yaml.safe_dump(config))

@@ -13,6 +13,7 @@ from benchmarks.recount import recount
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
 from gpuslice.model.fleet import Fleet
+from gpuslice_cli.localcluster import manifests
 from gpuslice_cli.localcluster.outcomes import PodOutcome
 from nodeagent.simulation.nodes import simulate
 from tests.builders import manifest
@@ -63,7 +64,7 @@ class Scene:
         groups = [{"name": name, "gpus": [cards]} for name, cards in cards_by_node.items()]
         for name in cards_by_node:
             self.stack.push_async_callback(self.remove_node, name)
-        agent = connect(await self.cluster.kubeconfig_of("gpuslice-agent"))
+        agent = connect(self.cluster.plane.simulation_kubeconfig)
         nodes = simulate(
             msgspec.convert({"nodes": groups}, Fleet),
             self.api,
@@ -85,11 +86,43 @@ class Scene:
 
         await eventually(forgotten)
 
-    async def create(self, name, *args, finalizer=False, **kwargs):
+    async def create(self, name, *args, finalizer=False, labels=None, **kwargs):
         content = manifest(name, *args, **kwargs)
+        content["metadata"]["labels"] = labels
         if finalizer:
             content["metadata"]["finalizers"] = ["test.gpuslice.io/keep"]
         return json.loads(await self.api.call("POST", self.pods, content))
+
+    async def add(self, version, kind, name, **fields):
+        """Any other object. Gives its path."""
+        content = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **fields}
+        collection = manifests.collection_of(content, self.namespace * (kind != "PriorityClass"))
+        await self.api.call("POST", collection, content)
+        return paths.named(collection, name)
+
+    async def priority(self, value, **fields):
+        """The part of a pod's spec that gives it that priority."""
+        name = f"{self.namespace}-{value}"
+        await self.add("scheduling.k8s.io/v1", "PriorityClass", name, value=value, **fields)
+        spec = {"priorityClassName": name}
+        await eventually(lambda: self.admits(manifest(spec=spec)))
+        return spec
+
+    async def admits(self, pod):
+        with contextlib.suppress(ApiError):
+            return await self.api.call("POST", self.pods, pod, query={"dryRun": "All"})
+
+    async def quota(self, name, hard, **spec):
+        path = await self.add("v1", "ResourceQuota", name, spec={"hard": hard, **spec})
+
+        async def is_known():
+            about = {"namespace": self.namespace, "quota": name}
+            kinds = ("memory_limit_bytes", "cores_limit_ratio", "limit_gpus")
+            is_counted = (await self.api.get(path, dict))["status"].get("hard")
+            return is_counted and any([await self.metric(f"quota_{k}", **about) for k in kinds])
+
+        await eventually(is_known)
+        return path
 
     async def run(self, name, *args, **kwargs):
         await self.create(name, *args, **kwargs)

@@ -117,6 +117,8 @@ async def test_preferred_affinity_beats_packing_until_that_node_is_full(scene, p
 
 
 async def test_packing_beats_the_schedulers_habit_of_spreading(scene):
+    # Or the policy would keep room for the pods of other tests.
+    await scene.restart_extender()
     await scene.add_nodes(**{f"n{n}": gpus() for n in range(6)})
     busy = container(resources={"requests": {"cpu": "14", "memory": "100Gi"}})
     placed = [await scene.run(f"p{n}", gpumem=6000, spec={"containers": [busy]}) for n in range(4)]

@@ -14,6 +14,9 @@ BIN = Path(sys.executable).parent
     [
         ("--policy=tight", "'tight' is not one of 'binpack', 'spread'"),
         ("--listen=8888", "--listen: '8888' is not HOST:PORT"),
+        ("--listen=:8888", "give all of --tls-cert, --tls-key and --client-ca"),
+        ("--client-ca=prose", "give all of --tls-cert, --tls-key and --client-ca"),
+        ("--scheduler-lease=kube-scheduler", "is not NAMESPACE/NAME"),
         ("--metrics-listen=127.0.0.1:99999", "is not HOST:PORT"),
         ("--hold-seconds=30s", "'30s' is not a number of seconds"),
         ("--hold-seconds=0", "above 0"),

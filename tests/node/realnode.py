@@ -117,7 +117,7 @@ class RealNode:
         options = {
             "node": NODE,
             "config": self.settings_file,
-            "kubeconfig": await self.cluster.kubeconfig_of("gpuslice-agent"),
+            "kubeconfig": await self.cluster.kubeconfig_of("gpuslice-agent", NODE),
             "metrics-listen": self.agent_url.removeprefix("http://"),
         }
         return self.spawn("agent", *python_module("nodeagent", *flags(options), *arguments))

@@ -160,9 +160,12 @@ class World:
         """The old process's calls stay in the API server, and may still land."""
         await self.stop()
         self.placer = fresh_placer()
-        self.binder, self.mirror = Binder(self.api, self.placer), PodMirror(self.placer)
+        self.binder, self.mirror = (
+            Binder(self.api, self.placer, lambda: asyncio.sleep(0)),
+            PodMirror(self.placer),
+        )
         await self.relist(meanwhile=0)
-        starting = self.spawn(lambda: self.binder.take_over(self.mirror.inherited.values()))
+        starting = self.spawn(lambda: self.binder.take_over(self.mirror.contested()))
         while not starting.done():
             await self.step(self.advance_a_call)
             if self.random.random() < 0.05:

@@ -1,0 +1,139 @@
+"""Which replica places pods: the last one that wrote its term into our Lease.
+
+No clock is trusted. A leader reads the Lease after it has got a pod's version and before it
+sends a Binding for that version. A successor writes the Lease, catches up, and then gives every
+unbound pod a new version. So a Binding of the old leader is either seen or can never land.
+"""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+import msgspec
+
+from extender.cluster.podfeed import PodFeed
+from extender.core.placer import CannotPlace
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.model.pod import Fields, Metadata, Object
+from gpuslice.program import Job, running, wait_at_most
+
+log = logging.getLogger(__name__)
+
+LEASE = "gpuslice-extender"
+NOT_LEADER = "another replica of the gpuslice extender places pods"
+_POLL_SECONDS = 1
+
+
+class Seat(NamedTuple):
+    """Where a replica is."""
+
+    namespace: str
+    # kube-scheduler signs its Lease with the same name.
+    host: str
+    # The path of that Lease. Empty: whichever scheduler calls is taken to lead.
+    scheduler_lease: str = ""
+
+
+class _Spec(Fields):
+    holder_identity: str = ""
+
+
+class _Lease(Object):
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+
+
+class Leadership:
+    def __init__(self, api: Api, seat: Seat, feed: PodFeed) -> None:
+        self._api = api
+        self._seat = seat
+        self._feed = feed
+        self._lease = paths.lease(seat.namespace, LEASE)
+        # Never the same twice. Empty on standby.
+        self.term = ""
+        self._claimed_for: str | None = None
+        self._called = asyncio.Event()
+        self._lost = asyncio.Event()
+        self.decided = asyncio.Event()
+        self.has_stood_by = False
+
+    async def run(self, lead: Callable[[], Job]) -> NoReturn:
+        """Runs lead() during each term."""
+        while True:
+            await self._win()
+            async with running(lead()):
+                await self._keep()
+            log.info("standing by")
+
+    def called(self, pod: Metadata) -> None:
+        """Our scheduler takes itself for the leader."""
+        self._feed.offer(pod)
+        self._called.set()
+
+    async def confirm(self) -> None:
+        """Raises CannotPlace unless the term has lasted until after this call began."""
+        term = self.term
+        if term and await self._holder_of(self._lease) != term == self.term:
+            self._lose()
+        if not term or term != self.term:
+            raise CannotPlace(NOT_LEADER)
+
+    async def _win(self) -> None:
+        while not self.term:
+            is_called = self._called.is_set()
+            self._called.clear()
+            try:
+                scheduler = await self._own_scheduler()
+                # Unasked only once, or two replicas that both qualify would take turns for ever.
+                if scheduler is not None and (is_called or scheduler != self._claimed_for):
+                    await self._claim()
+                    self._claimed_for = scheduler
+            except ApiError as error:
+                log.warning("cannot tell who leads: %s", error)
+            else:
+                self.has_stood_by |= not self.term
+                self.decided.set()
+            if not self.term:
+                await wait_at_most(_POLL_SECONDS, self._called)
+
+    async def _claim(self) -> None:
+        term = f"{self._seat.host}_{uuid.uuid4()}"
+        await self._api.patch(self._lease, {"spec": {"holderIdentity": term}})
+        self.term = term
+        self._lost.clear()
+        self._feed.mark()
+        log.info("leading")
+
+    async def _keep(self) -> None:
+        async with running(self._poll()):
+            await self._lost.wait()
+        self._called.clear()
+
+    async def _poll(self) -> None:
+        while self.term:
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                if await self._own_scheduler() is None:
+                    self._lose()
+                await self.confirm()
+            except CannotPlace:
+                return
+            except ApiError as error:
+                log.warning("cannot tell who leads: %s", error)
+
+    def _lose(self) -> None:
+        self.term, self.has_stood_by = "", True
+        self._lost.set()
+
+    async def _own_scheduler(self) -> str | None:
+        """Its identity, unless it is known not to lead."""
+        if not self._seat.scheduler_lease:
+            return ""
+        holder = await self._holder_of(self._seat.scheduler_lease)
+        return holder if holder.rpartition("_")[0] == self._seat.host else None
+
+    async def _holder_of(self, path: str) -> str:
+        lease = await self._api.find(path, _Lease)
+        return lease.spec.holder_identity if lease else ""

@@ -1,0 +1,155 @@
+"""The GPU limits of ResourceQuota objects, and what they leave for one more pod."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from extender.core.accounts import Account, Accounts, Charge, Charges
+from extender.core.fit import takes
+from extender.core.selection import Requirement
+from extender.core.table import Kind
+from gpuslice.model import reasons
+from gpuslice.model.footprint import number_in
+from gpuslice.model.pod import Fields, Object, Quantity
+from gpuslice.model.request import Request
+from gpuslice.model.units import MIB
+
+MEMORY, CORES, GPUS = range(3)
+
+_KEY = re.compile(
+    r"(?:limits\.|requests\.)?(?:gpuslice\.io|(nvidia|amd)\.com)/(gpumem|gpucores|gpus?)"
+)
+_AMOUNTS = {"gpumem": MEMORY, "gpucores": CORES, "gpu": GPUS, "gpus": GPUS}
+# A team's MiB can run into millions, which the API server writes as 2M.
+_SURELY_BYTES = 1e9
+
+
+class _ScopeSelector(Fields):
+    match_expressions: list[Requirement] = []
+
+
+class _Spec(Fields):
+    hard: dict[str, Quantity] = {}
+    scopes: list[str] = []
+    scope_selector: _ScopeSelector = msgspec.field(default_factory=_ScopeSelector)
+
+
+class ResourceQuota(Object):
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+
+
+class Limit(NamedTuple):
+    quota: str
+    key: str
+    # Empty: any.
+    vendor: str
+    amount: int
+    most: int
+    scopes: Sequence[Requirement]
+
+    def covers(self, account: Account) -> bool:
+        return all(_is_within(account, scope) for scope in self.scopes)
+
+    def part_of(self, vendor: str, charge: Charge) -> int:
+        """A card that has gone may have been either vendor's."""
+        return charge[self.amount] if not self.vendor or vendor in ("", self.vendor) else 0
+
+
+def limits_of(quota: ResourceQuota) -> list[Limit]:
+    spec = quota.spec
+    scopes = [Requirement("Exists", scope_name=name) for name in spec.scopes]
+    scopes += spec.scope_selector.match_expressions
+    limits = []
+    for key, written in sorted(spec.hard.items()):
+        if match := _KEY.fullmatch(key):
+            amount, most = _AMOUNTS[match[2]], number_in(written)
+            if amount == MEMORY and (most >= _SURELY_BYTES or str(written).endswith("Mi")):
+                most /= MIB
+            limits.append(
+                Limit(quota.metadata.name, key, match[1] or "", amount, int(most), scopes)
+            )
+    return limits
+
+
+def _is_within(account: Account, scope: Requirement) -> bool:
+    if scope.scope_name == "PriorityClass":
+        return scope.accepts(account.priority_class or None)
+    return {
+        "Terminating": account.has_deadline,
+        "NotTerminating": not account.has_deadline,
+        "BestEffort": account.is_best_effort,
+        "NotBestEffort": not account.is_best_effort,
+        "CrossNamespacePodAffinity": account.crosses_namespaces,
+    }.get(scope.scope_name, False)
+
+
+class Allowance(NamedTuple):
+    """Each limit that covers a pod, with what is left of it."""
+
+    limits: Sequence[tuple[Limit, int]] = ()
+
+    def objection(self, charges: Charges) -> str:
+        for limit, left in self.limits:
+            if sum(limit.part_of(*each) for each in charges) > max(left, 0):
+                return reasons.over_quota(limit.quota, limit.key)
+        return ""
+
+    def objection_on(self, request: Request, kind: Kind) -> str:
+        """If the pod took only cards of that kind."""
+        charges = {}
+        for container in request.containers:
+            if container.selector.allows_model(kind.vendor, kind.model):
+                (memory, cores), gpus = takes(container, kind.size), container.gpus
+                charges[container.name] = kind.vendor, (memory * gpus, cores * gpus, gpus)
+        phases = ([charges[name] for name in phase & charges.keys()] for phase in request.phases)
+        return next(filter(None, map(self.objection, phases)), "")
+
+
+UNLIMITED = Allowance()
+
+
+class Quotas:
+    def __init__(self, accounts: Accounts) -> None:
+        self._accounts = accounts
+        # By namespace, and then by the quota's uid.
+        self._limits: dict[str, dict[str, list[Limit]]] = {}
+
+    def put(self, namespace: str, uid: str, limits: list[Limit]) -> bool:
+        """Whether that is a change."""
+        quotas = self._limits.pop(namespace, {})
+        before = quotas.pop(uid, [])
+        if quotas := quotas | ({uid: limits} if limits else {}):
+            self._limits[namespace] = quotas
+        return limits != before
+
+    def apply_to(self, namespace: str) -> bool:
+        return namespace in self._limits
+
+    def allowance(self, account: Account | None) -> Allowance:
+        if not account or account.namespace not in self._limits:
+            return UNLIMITED
+        return Allowance(
+            [
+                (limit, limit.most - self._used(account.namespace, limit))
+                for limit in self._in(account.namespace)
+                if limit.covers(account)
+            ]
+        )
+
+    def uses(self) -> Iterator[tuple[str, Limit, int]]:
+        for namespace in self._limits:
+            for limit in self._in(namespace):
+                yield namespace, limit, self._used(namespace, limit)
+
+    def _in(self, namespace: str) -> list[Limit]:
+        limits = (limit for quota in self._limits[namespace].values() for limit in quota)
+        return sorted(limits, key=lambda limit: limit[:2])
+
+    def _used(self, namespace: str, limit: Limit) -> int:
+        return sum(
+            limit.part_of(vendor, charge)
+            for (account, vendor), charge in self._accounts.of(namespace).items()
+            if limit.covers(account)
+        )

@@ -1,0 +1,29 @@
+"""Kubernetes' selectors."""
+
+from collections.abc import Mapping
+
+from gpuslice.model.pod import Fields
+
+
+class Requirement(Fields):
+    """On a label, or on a quota's scope."""
+
+    operator: str
+    key: str = ""
+    scope_name: str = ""
+    values: list[str] = []
+
+    def accepts(self, value: str | None) -> bool:
+        if self.operator in ("In", "NotIn"):
+            return (value in self.values) == (self.operator == "In")
+        return (value is not None) == (self.operator == "Exists")
+
+
+class LabelSelector(Fields):
+    match_labels: dict[str, str] = {}
+    match_expressions: list[Requirement] = []
+
+    def selects(self, labels: Mapping[str, str]) -> bool:
+        return self.match_labels.items() <= labels.items() and all(
+            each.accepts(labels.get(each.key)) for each in self.match_expressions
+        )

@@ -1,0 +1,15 @@
+"""The Eviction API, which honours disruption budgets."""
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, Query
+from gpuslice.model.pod import Metadata
+
+
+async def evict(api: Api, pod: Metadata, query: Query) -> None:
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    }
+    await api.call("POST", f"{paths.pod(pod.namespace, pod.name)}/eviction", eviction, query=query)

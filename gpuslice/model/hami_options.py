@@ -1,0 +1,121 @@
+"""HAMi's annotations and labels: those that we follow, and words for those that we do not."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from gpuslice.model import names
+from gpuslice.model.hami_records import AMD_RECORD, NVIDIA_RECORD
+from gpuslice.model.inventory import Card
+from gpuslice.model.request import RequestError, Selector
+from gpuslice.model.spellings import Warn, listed, quote
+
+SCHEDULER = "hami-scheduler"
+OPT_OUT = ("hami.io/webhook", "ignore")
+CORDON = "hami.io/device-cordon"
+PRIORITY = "nvidia.com/priority"
+
+_NUMA = "nvidia.com/numa-bind"
+_MODE = "nvidia.com/vgpu-mode"
+_NODE_POLICY = "hami.io/node-scheduler-policy"
+_CARD_POLICY = "hami.io/gpu-scheduler-policy"
+# Types to use, types to avoid, ids to use, ids to avoid.
+_SELECTORS = {
+    "nvidia": ("use-gputype", "nouse-gputype", "use-gpuuuid", "nouse-gpuuuid"),
+    "amd": ("use-gputype", "nouse-gputype", "use-gpu-uuid", "nouse-gpu-uuid"),
+}
+# HAMi's scheduler writes these. On a new pod they come from a backup.
+WRITTEN = (
+    NVIDIA_RECORD,
+    AMD_RECORD,
+    *(f"hami.io/{vendor}-devices-to-allocate" for vendor in ("vgpu", "amd")),
+    *(f"hami.io/vgpu-{word}" for word in ("node", "time", "mig-allocations")),
+    "hami.io/bind-time",
+    "hami.io/bind-phase",
+)
+_KNOWN = frozenset((_NUMA, _MODE, _NODE_POLICY, _CARD_POLICY, *WRITTEN, *names.AMOUNT_ALIASES)) | {
+    f"{vendor}.com/{word}" for vendor, words in _SELECTORS.items() for word in words
+}
+_OWN_PREFIXES = (
+    "hami.io/",
+    *(f"{vendor}.com/{word}" for vendor in _SELECTORS for word in ("use-", "nouse-")),
+)
+
+# Variables of HAMi's limiter, and what to use instead.
+VARIABLES = {
+    "CUDA_DISABLE_CONTROL": f'write the annotation {names.LIMITER}: "off"',
+    "GPU_CORE_UTILIZATION_POLICY": "cores are throttled only while a neighbour wants them",
+    "CUDA_TASK_PRIORITY": f"state {names.GPUCORES}",
+    "CUDA_OVERSUBSCRIBE": f"state {names.GPUMEM_LIMIT}",
+    "CUDA_DEVICE_MEMORY_LIMIT": f"state {names.GPUMEM}",
+    "CUDA_DEVICE_SM_LIMIT": f"state {names.GPUCORES}",
+}
+
+
+def check(annotations: Mapping[str, str], warn: Warn) -> None:
+    if "hami-core" not in (mode := annotations.get(_MODE, "hami-core")).lower():
+        raise RequestError(
+            f"{quote(_MODE, mode)}: gpuslice does not cut MIG slices or run MPS for a pod. "
+            'Remove it, or write "hami-core", for an ordinary share'
+        )
+    for key in annotations:
+        if key.startswith(_OWN_PREFIXES) and key not in _KNOWN:
+            warn(f"{key} is not supported by gpuslice, and has no effect")
+
+
+def narrowed(selector: Selector, annotations: Mapping[str, str]) -> Selector:
+    """By the annotations of the vendors that the selector allows."""
+    keys = [
+        [f"{vendor}.com/{word}" for word in _SELECTORS[vendor]]
+        for vendor in selector.vendors or names.VENDORS
+    ]
+    if not any(key in annotations for of_vendor in keys for key in of_vendor):
+        return selector
+    parts, excluded_parts, ids, excluded_ids = (
+        tuple(item for key in alike for item in listed(annotations, key, meaning))
+        for alike, meaning in zip(
+            zip(*keys, strict=True),
+            (names.MODEL, names.EXCLUDE_MODEL, names.GPU_ID, names.GPU_ID),
+            strict=True,
+        )
+    )
+    if ids and selector.ids and not (ids := tuple(each for each in ids if each in selector.ids)):
+        raise RequestError(f"{names.GPU_ID} and {keys[0][2]} have no card in common. Keep one")
+    return replace(
+        selector,
+        ids=ids or selector.ids,
+        excluded_ids=excluded_ids,
+        model_parts=parts,
+        excluded_model_parts=excluded_parts,
+    )
+
+
+def binds_numa(annotations: Mapping[str, str], warn: Warn) -> bool:
+    word = annotations.get(_NUMA, "").strip().lower()
+    if word not in ("", "true", "t", "1", "false", "f", "0"):
+        warn(f'{quote(_NUMA, annotations[_NUMA])} counts as "false". Write "true" or "false"')
+    return word in ("true", "t", "1")
+
+
+def policies(annotations: Mapping[str, str], own: str | None, warn: Warn) -> tuple[str | None, str]:
+    """For cards and for nodes. Where the pod states one, the other is HAMi's default."""
+    card, node = (_policy(annotations, key, warn) for key in (_CARD_POLICY, _NODE_POLICY))
+    if own and (card or node):
+        warn(f"{_CARD_POLICY if card else _NODE_POLICY} has no effect beside {names.POLICY}")
+    if own or not (card or node):
+        return own, ""
+    return card or "spread", node or "binpack"
+
+
+def _policy(annotations: Mapping[str, str], key: str, warn: Warn) -> str:
+    words = [word.strip().lower() for word in annotations.get(key, "").split(",")]
+    # Connections and NUMA nodes are always weighed.
+    others = set(words) - {"", "binpack", "spread", "topology-aware", "numa"}
+    if others:
+        warn(f"{quote(key, min(others))} is not supported by gpuslice, and has no effect")
+    return next((word for word in words if word in ("binpack", "spread")), "")
+
+
+def with_cordons(cards: tuple[Card, ...], node_annotations: Mapping[str, str]) -> tuple[Card, ...]:
+    closed = set(node_annotations.get(CORDON, "").casefold().replace(",", " ").split())
+    return tuple(replace(card, cordoned=card.id.casefold() in closed) for card in cards)

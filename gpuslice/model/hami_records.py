@@ -1,0 +1,46 @@
+"""What HAMi has booked for a pod that it placed."""
+
+import re
+
+from gpuslice.model.allocation import Allocation, Grant, UnreadableAllocation
+from gpuslice.model.pod import Container, Pod
+from gpuslice.model.units import ALL_CORES, MAX_MEMORY_MIB
+
+NVIDIA_RECORD = "hami.io/vgpu-devices-allocated"
+AMD_RECORD = "hami.io/amd-devices-allocated"
+
+# Id, type, MiB and cores. A MIG slice's id is its card's, with a suffix in brackets.
+_DEVICE = re.compile(r"([^,\[]+)(?:\[[^,]*\])?,[^,]*,([0-9]{1,10}),([0-9]{1,10})(?:,.*)?")
+
+
+def read_hami_allocation(pod: Pod) -> Allocation | None:
+    grants: dict[str, list[Grant]] = {}
+    for key in (NVIDIA_RECORD, AMD_RECORD):
+        if text := pod.metadata.annotations.get(key, "").strip():
+            entries = text.removesuffix(";").split(";")
+            for container, entry in zip(_owners(pod, key, entries), entries, strict=True):
+                for device in filter(None, entry.split(":")):
+                    grants.setdefault(container.name, []).append(_grant(key, device, container))
+    return Allocation(1, grants) if grants else None
+
+
+def _owners(pod: Pod, key: str, entries: list[str]) -> list[Container]:
+    """Older releases have no entries for init containers, and the oldest no empty ones."""
+    count_key = "amd.com/gpu" if key == AMD_RECORD else "nvidia.com/gpu"
+    asking = [each for each in pod.spec.containers if count_key in each.resources.limits]
+    for containers in (pod.all_containers, pod.spec.containers, asking):
+        if len(containers) == len(entries):
+            return containers
+    # Counted as one lasting container, which is never too little.
+    return pod.spec.containers[:1] * len(entries)
+
+
+def _grant(key: str, device: str, container: Container) -> Grant:
+    if not (match := _DEVICE.fullmatch(device)):
+        raise UnreadableAllocation(f"{key} is not in HAMi's format")
+    cores = int(match[3])
+    if key == AMD_RECORD and cores:
+        # That figure is compute units. The percentage stands in the limit; without one it is all.
+        percent = str(container.resources.limits.get("amd.com/gpucores", ""))
+        cores = int(percent) if percent.isdecimal() else ALL_CORES
+    return Grant(match[1], min(max(int(match[2]), 1), MAX_MEMORY_MIB), min(cores, ALL_CORES))

@@ -1,0 +1,52 @@
+"""The node's half of HAMi's dashboard, under its names and scales."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from nodeagent.metrics import CardMetrics, UsageMetrics
+
+_OF_CARD = ("zone", "node", "device_uuid", "device_index", "device_type")
+_OF_CONTAINER = ("zone", "namespace", "pod", "container", "vdevice_index", "device_uuid")
+
+
+class HamiMetrics(Collector):
+    def __init__(self, node: str, cards: CardMetrics, usage: UsageMetrics) -> None:
+        self._node = node
+        self._cards = cards
+        self._usage = usage
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        def gauge(name: str, meaning: str, labels: tuple[str, ...]) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"hami_{name}", meaning, labels=labels)
+
+        def add(
+            family: GaugeMetricFamily, labels: tuple[str, ...], value: float | None, scale: int = 1
+        ) -> None:
+            if value is not None:
+                family.add_metric(("vGPU", *labels), value * scale)
+
+        used = gauge("host_gpu_memory_used_bytes", "Memory in use, by anyone.", _OF_CARD)
+        busy = gauge("host_gpu_utilization_ratio", "Time busy, from 0 to 100.", _OF_CARD)
+        for index, card in enumerate(self._cards.devices):
+            of_card = self._node, card.id, str(index), f"{card.vendor.upper()}-{card.model}"
+            add(used, of_card, card.gauges.memory_used)
+            add(busy, of_card, card.gauges.load, 100)
+
+        held = gauge("vgpu_memory_used_bytes", "Memory in use.", _OF_CONTAINER)
+        limit = gauge("vgpu_memory_limit_bytes", "How much it may use.", _OF_CONTAINER)
+        load = gauge("container_device_utilization_ratio", "From 0 to 100.", _OF_CONTAINER)
+        for use in (use for usage in self._usage.current() for use in usage.uses):
+            share = use.share
+            of_use = (
+                share.pod.namespace,
+                share.pod.name,
+                share.container,
+                str(share.position),
+                share.gpu,
+            )
+            add(held, of_use, use.memory)
+            add(limit, of_use, share.limit)
+            add(load, of_use, use.load, 100)
+        yield from (used, busy, held, limit, load)

@@ -1,0 +1,150 @@
+"""A cluster that is moving over from HAMi."""
+
+import asyncio
+
+import pytest
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import ApiError
+from tests.builders import card, container, inventory, manifest
+from tests.cluster.scene import gpus, grants, scrape
+from tests.waiting import eventually
+
+MIB = 1 << 20
+SHARE = {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 4000}
+OPT_OUT = {"hami.io/webhook": "ignore"}
+
+
+async def placed_by_hami(scene, name, record, node="a"):
+    """As it stands after HAMi's bind. It is older than our webhook, so that is kept away."""
+    annotations = {"hami.io/vgpu-devices-allocated": record, "hami.io/bind-phase": "success"}
+    spec = {"nodeName": node, "schedulerName": "hami-scheduler"}
+    await scene.create(name, annotations, limits=SHARE, spec=spec, labels=OPT_OUT)
+    await scene.api.patch(paths.named(scene.pods, name), {"metadata": {"labels": None}})
+
+
+async def test_its_running_pods_are_counted_on_their_cards_and_in_quotas(scene):
+    await scene.add_nodes(a=gpus(2))
+    await scene.quota("team", {"limits.nvidia.com/gpumem": "100k"})
+    await placed_by_hami(scene, "old", "gpu-0,NVIDIA,20000,30:;")
+    await scene.metric_reaches(20000 * MIB, "gpu_memory_allocated_bytes", gpu="gpu-0")
+    assert await scene.metric("quota_memory_used_bytes", namespace=scene.namespace) == 20000 * MIB
+    assert grants(await scene.run("new", gpumem=20000))[0]["gpu"] == "gpu-1"
+    await scene.create("next", gpumem=20000)
+    await scene.refusal("next")
+    await scene.delete("old")
+    assert grants(await scene.bound("next"))[0]["gpu"] == "gpu-0"
+
+
+async def test_a_record_that_cannot_be_read_closes_the_node(scene):
+    await scene.add_nodes(a=gpus())
+    await placed_by_hami(scene, "old", "gpu-0,NVIDIA,lots")
+    await scene.metric_reaches(1, "node_blocked", node="a")
+    await scene.create("new", gpumem=1000)
+    await scene.refusal("new", "is not in HAMi's format")
+
+
+async def test_its_annotations_for_type_uuid_and_numa(scene):
+    await scene.add_nodes(a=gpus(4))
+    models = ["NVIDIA A100-SXM4", "Tesla T4", "Tesla T4", "NVIDIA L4"]
+    cards = (
+        card(model=model, numa_node=numa) for model, numa in zip(models, (0, 0, 1, 1), strict=True)
+    )
+    scene.publisher.publish("a", inventory(*cards))
+
+    async def cards_for(name, count=1, **asks):
+        annotations = {f"nvidia.com/{key.replace('_', '-')}": value for key, value in asks.items()}
+        pod = await scene.run(name, annotations, limits=SHARE | {"nvidia.com/gpu": count})
+        return [grant["gpu"] for grant in grants(pod)]
+
+    assert await cards_for("part", use_gputype="v100, a10") == ["gpu-0"]
+    assert await cards_for("other-type", nouse_gputype="t4,A10") == ["gpu-3"]
+    assert await cards_for("id", use_gpuuuid=" gpu-2 ") == ["gpu-2"]
+    assert await cards_for("other-id", use_gputype="T4", nouse_gpuuuid="gpu-2") == ["gpu-1"]
+    assert await cards_for("apart", 2, use_gputype="T4") == ["gpu-1", "gpu-2"]
+    together = {"nvidia.com/use-gputype": "T4", "nvidia.com/numa-bind": "true"}
+    await scene.create("together", together, limits=SHARE | {"nvidia.com/gpu": 2})
+    await scene.refusal("together", "no NUMA node has enough GPUs")
+
+
+@pytest.mark.parametrize(
+    ("of_nodes", "of_cards", "place"),
+    [("binpack", "binpack", ("a", True)), ("binpack", "spread", ("a", False)),
+     ("spread", "binpack", ("b", False))],
+)  # fmt: skip
+async def test_its_policies(scene, of_nodes, of_cards, place):
+    await scene.add_nodes(a=gpus(2), b=gpus(2))
+    await placed_by_hami(scene, "old", "gpu-1,NVIDIA,4000,0:;")
+    await scene.metric_reaches(4000 * MIB, "gpu_memory_allocated_bytes")
+    policies = {"hami.io/node-scheduler-policy": of_nodes, "hami.io/gpu-scheduler-policy": of_cards}
+    pod = await scene.run("new", policies, limits=SHARE)
+    assert (pod["spec"]["nodeName"], grants(pod)[0]["gpu"] == "gpu-1") == place
+
+
+async def test_its_cordon_closes_a_card_until_it_is_lifted(scene):
+    async def cordon(ids):
+        change = {"metadata": {"annotations": {"hami.io/device-cordon": ids}}}
+        await scene.api.patch(paths.named(paths.NODES, "a"), change)
+
+    await scene.add_nodes(a=gpus(2))
+    probe = await scene.create("probe", gpumem=1, gpus=2, spec={"schedulerName": "nobody"})
+    await cordon("gpu-0, GPU-1")
+
+    async def extender_knows():
+        return "cordoned" in str(await scene.verb("filter", Pod=probe, NodeNames=["a"]))
+
+    await eventually(extender_knows)
+    await scene.create("p", limits=SHARE)
+    await scene.refusal("p", "no GPU is healthy and not cordoned")
+    await cordon("gpu-0")
+    assert grants(await scene.bound("p"))[0]["gpu"] == "gpu-1"
+
+
+async def test_its_opt_out_label_on_a_pod_or_a_namespace(scene):
+    async def is_left_alone(name, **fields):
+        pod = await scene.create(name, limits={"nvidia.com/gpu": 1}, **fields)
+        await scene.delete(name)
+        return pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"}
+
+    assert not await is_left_alone("plain")
+    assert await is_left_alone("labelled", labels=OPT_OUT)
+    namespace = paths.named("/api/v1/namespaces", scene.namespace)
+    await scene.api.patch(namespace, {"metadata": {"labels": OPT_OUT}})
+    await eventually(lambda: is_left_alone("plain"))
+
+
+async def test_what_is_not_supported_is_named(scene, kubectl):
+    await scene.add_nodes(a=gpus())
+    with pytest.raises(ApiError, match=r'nvidia\.com/vgpu-mode: "mig"'):
+        await scene.create("mig", {"nvidia.com/vgpu-mode": "mig"}, limits=SHARE)
+
+    annotations = {
+        "hami.io/device-scoring-weights": "slot=1,core=1,memory=3",
+        "hami.io/gpu-scheduler-policy": "mutex",
+        "hami.io/vgpu-devices-allocated": "gpu-9,NVIDIA,1,0:;",
+    }
+    variables = [{"name": "CUDA_DISABLE_CONTROL", "value": "true"}]
+    app = container(limits=SHARE | {"nvidia.com/priority": 1}, env=variables)
+    pod = manifest("p", annotations, spec={"containers": [app], "schedulerName": "hami-scheduler"})
+    _, warnings = await kubectl("create", "-f-", stdin=pod)
+    for name in ("scoring-weights", "mutex", "CUDA_DISABLE_CONTROL", "/priority", "hami-scheduler"):
+        assert name in warnings
+    bound = await scene.bound("p")
+    assert "hami.io/vgpu-devices-allocated" not in bound["metadata"]["annotations"]
+
+
+async def test_the_schedulers_half_of_its_dashboard(scene):
+    url = scene.cluster.metrics_url
+    await scene.add_nodes(a=gpus())
+    assert await scrape(url, "hami_gpu_memory_limit_bytes") == 0
+    await scene.restart_extender("--hami-metrics")
+    await asyncio.gather(*(scene.run(name, gpumem=3000, gpucores=15) for name in "ab"))
+    labels = {"zone": "vGPU", "node": "a", "device_uuid": "gpu-0", "device_index": "0"}
+    expected = {
+        "hami_gpu_memory_limit_bytes": 24000 * MIB,
+        "hami_gpu_memory_allocated_bytes": 6000 * MIB,
+        "hami_gpu_core_allocated_ratio": 30,
+        "hami_gpu_shared_count": 2,
+        "hami_node_gpu_memory_allocated_ratio": 0.25,
+    }
+    assert {name: await scrape(url, name, **labels) for name in expected} == expected
