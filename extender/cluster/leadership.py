@@ -6,6 +6,7 @@ unbound pod a new version. So a Binding of the old leader is either seen or can 
 """
 
 import asyncio
+import itertools
 import logging
 import uuid
 from collections.abc import Callable
@@ -53,6 +54,8 @@ class Leadership:
         self._lease = paths.lease(seat.namespace, LEASE)
         # Never the same twice. Empty on standby.
         self.term = ""
+        self._signature = f"{seat.host}_{uuid.uuid4()}"
+        self._claims = itertools.count()
         self._claimed_for: str | None = None
         self._called = asyncio.Event()
         self._lost = asyncio.Event()
@@ -87,7 +90,9 @@ class Leadership:
             try:
                 scheduler = await self._own_scheduler()
                 # Unasked only once, or two replicas that both qualify would take turns for ever.
-                if scheduler is not None and (is_called or scheduler != self._claimed_for):
+                if scheduler is not None and (
+                    is_called or scheduler != self._claimed_for or await self._is_abandoned()
+                ):
                     await self._claim()
                     self._claimed_for = scheduler
             except ApiError as error:
@@ -98,8 +103,14 @@ class Leadership:
             if not self.term:
                 await wait_at_most(_POLL_SECONDS, self._called)
 
+    async def _is_abandoned(self) -> bool:
+        """A claim that timed out may land later, and end the term of one that did not."""
+        holder = await self._holder_of(self._lease)
+        is_elsewhere = self._seat.scheduler_lease and _host_of(holder) != self._seat.host
+        return bool(is_elsewhere) or holder.startswith(self._signature)
+
     async def _claim(self) -> None:
-        term = f"{self._seat.host}_{uuid.uuid4()}"
+        term = f"{self._signature}-{next(self._claims)}"
         await self._api.patch(self._lease, {"spec": {"holderIdentity": term}})
         self.term = term
         self._lost.clear()
@@ -132,8 +143,12 @@ class Leadership:
         if not self._seat.scheduler_lease:
             return ""
         holder = await self._holder_of(self._seat.scheduler_lease)
-        return holder if holder.rpartition("_")[0] == self._seat.host else None
+        return holder if _host_of(holder) == self._seat.host else None
 
     async def _holder_of(self, path: str) -> str:
         lease = await self._api.find(path, _Lease)
         return lease.spec.holder_identity if lease else ""
+
+
+def _host_of(holder: str) -> str:
+    return holder.rpartition("_")[0]

@@ -1,15 +1,22 @@
 import asyncio
 import contextlib
 import json
+import os
 import subprocess
 
 import pytest
 
 from benchmarks.recount import recount
+from benchmarks.replicas import ON_A_HOST
 from gpuslice.model.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from tests.cluster.proxy import faulty_proxy
 from tests.cluster.scene import Scene
+
+needs_host_names = pytest.mark.skipif(
+    not os.environ.get("CI") and subprocess.call(["env", *ON_A_HOST, "test", "true"]) != 0,
+    reason="unshare cannot give each replica a host name of its own",
+)
 
 
 @pytest.fixture(scope="package")

@@ -20,13 +20,18 @@ class Proxy:
         self.bindings = 0
         # The same for every call but a watch.
         self.meddle = lambda send: send()
-        self.passes_events = asyncio.Event()
-        self.passes_events.set()
+        self._event_holds, self._call_holds = set(), set()
         self.pod_lists = asyncio.Event()
         self.pod_lists.set()
         self._refuses_pod_watch = False
         self._expired = set()
         self._watches = {}
+
+    def holding_events(self):
+        return _holding(self._event_holds)
+
+    def holding_everything(self):
+        return _holding(self._event_holds, self._call_holds)
 
     def break_pod_watch(self):
         self._refuses_pod_watch = True
@@ -50,6 +55,7 @@ class Proxy:
         body = await request.read()
 
         async def send():
+            await _released(self._call_holds)
             try:
                 async with self._forward(request, body) as reply:
                     return web.Response(status=reply.status, body=await reply.read())
@@ -81,7 +87,7 @@ class Proxy:
                 response.set_status(reply.status)
                 await response.prepare(request)
                 async for chunk in reply.content.iter_any():
-                    await self.passes_events.wait()
+                    await _released(self._event_holds)
                     await response.write(chunk)
         return response if response.prepared else web.Response(status=502)
 
@@ -91,6 +97,24 @@ class Proxy:
         return self._session.request(
             request.method, url, params=request.query, data=body, headers=headers
         )
+
+
+@contextlib.contextmanager
+def _holding(*kinds):
+    over = asyncio.Event()
+    for holds in kinds:
+        holds.add(over)
+    try:
+        yield
+    finally:
+        over.set()
+        for holds in kinds:
+            holds.remove(over)
+
+
+async def _released(holds):
+    while holds:
+        await next(iter(holds)).wait()
 
 
 @contextlib.asynccontextmanager

@@ -184,15 +184,15 @@ class Scene:
 
         await eventually(reached)
 
-    async def verb(self, verb, **body):
-        url = f"{self.cluster.extender_url}/{verb}"
+    async def verb(self, verb, extender_url=None, **body):
+        url = f"{extender_url or self.cluster.extender_url}/{verb}"
         async with aiohttp.ClientSession() as session, session.post(url, json=body) as response:
             return await response.json()
 
-    async def bind(self, pod, node):
+    async def bind(self, pod, node, extender_url=None):
         name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
         return await self.verb(
-            "bind", PodName=name, PodNamespace=self.namespace, PodUID=uid, Node=node
+            "bind", extender_url, PodName=name, PodNamespace=self.namespace, PodUID=uid, Node=node
         )
 
     async def restart_extender(self, *arguments):

@@ -1,0 +1,36 @@
+"""The long fault run."""
+
+import math
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks.faults.rounds import fault_run
+from gpuslice.errors import Failure
+from gpuslice.program import command, run
+
+_PODS_A_ROUND = 125
+
+
+async def _report(pods: int, seed: int) -> None:
+    folder = Path(tempfile.mkdtemp(prefix="gpuslice-"))
+    print(f"Logs are in {folder}, and stay there if something is found")
+    checker = await fault_run(folder, seed, math.ceil(pods / _PODS_A_ROUND), _PODS_A_ROUND)
+    print(
+        f"{len(checker.placed)} pods placed, {len(checker.preempted)} preempted; "
+        f"{checker.moments} moments checked; {len(checker.findings)} findings"
+    )
+    if checker.findings:
+        raise Failure("\n".join(sorted(checker.findings)))
+    shutil.rmtree(folder)
+
+
+def main(pods: Annotated[int, typer.Option(min=1)] = 10_000, seed: int = 1) -> None:
+    run(_report(pods, seed), stopped_status=130)
+
+
+if __name__ == "__main__":
+    command(main)()

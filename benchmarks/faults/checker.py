@@ -1,0 +1,130 @@
+"""Judges the cluster from the API alone. It shares no arithmetic or watch with the product."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import NoReturn
+
+from benchmarks.recount import CardKey, Count, Json, count
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice.program import running
+
+MEMORY, CORES = "limits.gpuslice.io/gpumem", "limits.gpuslice.io/gpucores"
+
+
+class Checker:
+    """For pods with one container, and quotas in plain numbers that do not change."""
+
+    def __init__(self, api: Api, gpu_nodes: list[Json], quotas: list[Json]) -> None:
+        self._api = api
+        # A card that is taken away keeps its pods, so it goes on being checked.
+        self._gpu_nodes = gpu_nodes
+        self._limits = {
+            (quota["metadata"]["namespace"], key): int(most.replace("k", "000"))
+            for quota in quotas
+            for key, most in quota["spec"]["hard"].items()
+        }
+        self.findings: set[str] = set()
+        self.moments = 0
+        self.placed: set[str] = set()
+        self.preempted: set[str] = set()
+
+    async def watch(self, version: str, first: list[Json]) -> NoReturn:
+        """Checks the state after every single change of a pod."""
+        pods = {pod["metadata"]["uid"]: pod for pod in first}
+        while True:
+            query = {"watch": "true", "resourceVersion": version, "timeoutSeconds": "600"}
+            async for line in self._api.lines(paths.PODS, query, silence=700):
+                event = json.loads(line)
+                assert event["type"] != "ERROR", f"the checker has missed changes: {event}"
+                pod = event["object"]
+                uid, version = pod["metadata"]["uid"], pod["metadata"]["resourceVersion"]
+                pods[uid] = pod
+                if event["type"] == "DELETED":
+                    del pods[uid]
+                elif pod["spec"].get("nodeName"):
+                    self.placed.add(uid)
+                    if "EvictionByEvictionAPI" in str(pod["status"].get("conditions")):
+                        self.preempted.add(uid)
+                self._check(list(pods.values()))
+
+    async def await_placement(self, seconds: float) -> int:
+        """Gives that long for every pod that fits to be bound. Returns how many are left."""
+        deadline = time.monotonic() + seconds
+        while True:
+            pods, booked = await self.snapshot()
+            waiting, used = [pod for pod in pods if _is_waiting(pod)], self._quota_use(pods)
+            fitting = [pod["metadata"]["name"] for pod in waiting if self._fits(pod, booked, used)]
+            if not fitting or time.monotonic() > deadline:
+                self.findings |= {f"pod {name} fits, but was left waiting" for name in fitting}
+                return len(waiting)
+            await asyncio.sleep(0.2)
+
+    async def snapshot(self) -> tuple[list[Json], Count]:
+        pods = (await self._api.get(paths.PODS, Json))["items"]
+        return pods, count((await self._api.get(paths.GPU_NODES, Json))["items"], pods)
+
+    def _check(self, pods: list[Json]) -> None:
+        self.moments += 1
+        booked, used = count(self._gpu_nodes, pods), self._quota_use(pods)
+        for node, card in {*booked.overbooked(), *(booked.memory.keys() - booked.capacity)}:
+            self.findings.add(f"{card} of {node} was overbooked")
+        for (namespace, key), most in self._limits.items():
+            if used[namespace, key] > most:
+                self.findings.add(f"{key} of {namespace} was exceeded")
+        for pod in pods:
+            about = pod["metadata"]
+            has_card = "gpuslice.io/allocation" in about.get("annotations", {})
+            if pod["spec"].get("nodeName") and _asks(pod, "gpumem") and not has_card:
+                self.findings.add(f"pod {about['name']} was bound with no card")
+
+    def _quota_use(self, pods: list[Json]) -> Counter[tuple[str, str]]:
+        used = Counter[tuple[str, str]]()
+        for namespace in {namespace for namespace, _ in self._limits}:
+            own = count([], [pod for pod in pods if pod["metadata"]["namespace"] == namespace])
+            used[namespace, MEMORY], used[namespace, CORES] = own.memory.total(), own.cores.total()
+        return used
+
+    def _fits(self, pod: Json, booked: Count, used: Counter[tuple[str, str]]) -> bool:
+        memory, cores, gpus = _asks(pod, "gpumem"), _asks(pod, "gpucores"), _asks(pod, "gpus") or 1
+        for key, amount in ((MEMORY, memory), (CORES, cores)):
+            limit = pod["metadata"]["namespace"], key
+            if limit in self._limits and used[limit] + amount * gpus > self._limits[limit]:
+                return False
+        roomy = Counter(
+            card[0]
+            for card, size in booked.capacity.items()
+            if _may_use(pod, card)
+            and booked.memory[card] + memory <= size
+            and booked.cores[card] + cores <= 100
+        )
+        return any(cards >= gpus for cards in roomy.values())
+
+
+def _asks(pod: Json, what: str) -> int:
+    return int(pod["metadata"].get("annotations", {}).get(f"gpuslice.io/{what}", 0))
+
+
+def _is_waiting(pod: Json) -> bool:
+    is_over = "deletionTimestamp" in pod["metadata"] or pod["status"]["phase"] != "Pending"
+    return bool(_asks(pod, "gpumem")) and not (is_over or pod["spec"].get("nodeName"))
+
+
+def _may_use(pod: Json, card: CardKey) -> bool:
+    node = pod["spec"].get("nodeSelector", {}).get("kubernetes.io/hostname", card[0])
+    return (node, pod["metadata"]["annotations"].get("gpuslice.io/gpu-id", card[1])) == card
+
+
+@contextlib.asynccontextmanager
+async def checking(api: Api) -> AsyncIterator[Checker]:
+    """The API server must stay up, or the history has a gap."""
+    gpu_nodes, quotas, pods = [
+        await api.get(path, Json) for path in (paths.GPU_NODES, paths.QUOTAS, paths.PODS)
+    ]
+    checker = Checker(api, gpu_nodes["items"], quotas["items"])
+    async with running(checker.watch(pods["metadata"]["resourceVersion"], pods["items"])):
+        yield checker

@@ -1,0 +1,112 @@
+"""Pods that come and go, and ask for more than there is."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import time
+
+from benchmarks.faults.checker import CORES, MEMORY
+from benchmarks.fleet import NOW
+from benchmarks.recount import Count, Json
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.model.fleet import CardGroup, NodeGroup
+from gpuslice.program import for_each
+
+NODES = NodeGroup("node", [CardGroup("nvidia", "A10", 24_000, 4)], count=6)
+_QUOTA = {MEMORY: "120000", CORES: "300"}
+_ALIVE = 70
+_PER_SECOND = 16
+_PATIENCE_SECONDS = 120
+
+
+class Churn:
+    def __init__(self, api: Api, chance: random.Random) -> None:
+        self._api, self._chance = api, chance
+        self._numbers = itertools.count()
+        self._alive: list[str] = []
+        self._finished: list[str] = []
+
+    async def prepare(self) -> None:
+        for path, name, fields in (
+            ("/api/v1/namespaces", "team", {}),
+            (paths.namespaced("team", "resourcequotas"), "gpus", {"spec": {"hard": _QUOTA}}),
+            ("/apis/scheduling.k8s.io/v1/priorityclasses", "high", {"value": 100}),
+        ):
+            await self._api.call("POST", path, {"metadata": {"name": name}, **fields})
+
+    async def fill(self) -> None:
+        for _ in range(_ALIVE):
+            await self._arrive()
+
+    async def run(self, pods: int) -> None:
+        """Each takes the place of one chosen at random."""
+        for _ in range(pods):
+            await asyncio.gather(self._arrive(), self._depart(), asyncio.sleep(1 / _PER_SECOND))
+        while self._finished:
+            await self._call("DELETE", self._finished.pop(), NOW)
+
+    async def ask_for_the_rest(self, booked: Count) -> None:
+        """A pod for exactly what is free on each card. It would wait if a share had leaked."""
+        pods = [
+            self._pod(
+                {"gpumem": free, "gpu-id": card}, nodeSelector={"kubernetes.io/hostname": node}
+            )
+            for (node, card), size in booked.capacity.items()
+            if (free := size - booked.memory[node, card])
+        ]
+        for pod in pods:
+            pod["metadata"]["labels"] = {"probe": ""}
+        await for_each(pods, lambda pod: self._create("default", pod), 8)
+
+    async def give_the_rest_back(self) -> None:
+        pods = paths.namespaced("default", "pods")
+        await self._api.call("DELETE", pods, NOW, query={"labelSelector": "probe"})
+
+    async def _arrive(self) -> None:
+        choice = self._chance.choice
+        asks = {
+            "gpumem": choice([4000, 6000, 8000, 12000, 16000]),
+            "gpucores": choice([0, 10, 25, 50]),
+            "gpus": choice([1, 1, 1, 2]),
+        }
+        pod = self._pod(asks, priorityClassName=choice(["high", *[""] * 9]))
+        namespace = choice(["team", "default", "default"])
+        await self._create(namespace, pod)
+        self._alive.append(paths.pod(namespace, pod["metadata"]["name"]))
+
+    async def _depart(self) -> None:
+        path = self._alive.pop(self._chance.randrange(len(self._alive)))
+        way = self._chance.choice(["at once", "gracefully", "by finishing"])
+        if way == "by finishing":
+            self._finished.append(path)
+            with contextlib.suppress(ApiError):
+                await self._api.patch(f"{path}/status", {"status": {"phase": "Succeeded"}})
+        else:
+            await self._call("DELETE", path, NOW if way == "at once" else None)
+
+    def _pod(self, asks: Json, **spec: object) -> Json:
+        annotations = {f"gpuslice.io/{key}": str(value) for key, value in asks.items()}
+        return {
+            "metadata": {"name": f"pod-{next(self._numbers)}", "annotations": annotations},
+            "spec": {"containers": [{"name": "app", "image": "benchmark"}], **spec},
+        }
+
+    async def _create(self, namespace: str, pod: Json) -> None:
+        await self._call("POST", paths.namespaced(namespace, "pods"), pod)
+
+    async def _call(self, method: str, path: str, body: object) -> None:
+        """Tries again, as a controller would: a webhook that is killed fails its calls."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                await self._api.call(method, path, body)
+            except ApiError as error:
+                if (method, error.status) in (("DELETE", 404), ("POST", 409)):
+                    return
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.2)
+            else:
+                return

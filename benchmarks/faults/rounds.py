@@ -1,0 +1,72 @@
+"""Rounds of churn and trouble. After each, the cluster must come right by itself."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import yaml
+
+from benchmarks.faults.checker import Checker, checking
+from benchmarks.faults.churn import NODES, Churn
+from benchmarks.faults.troubles import Stage, Trouble, schedule
+from benchmarks.replicas import SHORT_LEASE, replicated
+from gpuslice.kube.client import Api, connect
+from gpuslice.model.fleet import Fleet
+from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
+from gpuslice_cli.localcluster.controlplane import LOOPBACK
+from nodeagent.simulation.nodes import simulate
+
+# A hold lasts 30 s and the scheduler's back-off 10 s. Its own last resort takes 300 s.
+_PATIENCE_SECONDS = 90
+
+
+async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> Checker:
+    """Stops after a round with a finding."""
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        cluster = await enter(local_cluster(Fleet([]), folder))
+        api = await enter(_second_api_server(cluster))
+        publisher = await enter(simulate(Fleet([NODES]), api, api))
+        churn = Churn(api, random.Random(seed))
+        await churn.prepare()
+        replicas = await enter(replicated(cluster, SHORT_LEASE))
+        checker = await enter(checking(api))
+        stage = Stage(cluster, replicas, api, publisher, random.Random(seed))
+
+        async def strike(trouble: Trouble) -> None:
+            await asyncio.sleep(stage.chance.random())
+            await trouble(stage)
+
+        await churn.fill()
+        for troubles in itertools.islice(schedule(random.Random(seed)), rounds):
+            await asyncio.gather(churn.run(pods_a_round), *map(strike, troubles))
+            await replicas.ready()
+            await publisher.up_to_date.wait()
+            mended = time.monotonic()
+            waiting = await checker.await_placement(_PATIENCE_SECONDS)
+            await churn.ask_for_the_rest((await checker.snapshot())[1])
+            await checker.await_placement(_PATIENCE_SECONDS)
+            checker.findings.update(replicas.crashes)
+            names = ", ".join(trouble.__name__.replace("_", " ") for trouble in troubles)
+            print(f"{time.monotonic() - mended:5.1f} s, {waiting:2} wait: {names}", flush=True)
+            if checker.findings:
+                break
+            await churn.give_the_rest_back()
+        return checker
+
+
+@contextlib.asynccontextmanager
+async def _second_api_server(cluster: LocalCluster) -> AsyncIterator[Api]:
+    port = cluster.ports.take()
+    command = [*cluster.processes["kube-apiserver"].command, f"--secure-port={port}"]
+    server = await cluster.spawn("second-apiserver", command)
+    config, file = yaml.safe_load(cluster.kubeconfig.read_bytes()), cluster.folder / "second.yaml"
+    url = config["clusters"][0]["cluster"]["server"] = f"https://{LOOPBACK}:{port}"
+    file.write_text(yaml.safe_dump(config))
+    await server.until(lambda: cluster.answers(f"{url}/readyz"))
+    async with connect(file) as api:
+        yield api

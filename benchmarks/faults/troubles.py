@@ -1,0 +1,187 @@
+"""What goes wrong. Each trouble mends itself before it returns."""
+
+import asyncio
+import contextlib
+import random
+import signal
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NamedTuple
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from benchmarks.recount import Json
+from benchmarks.replicas import Replicas
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice_cli.localcluster.cluster import LocalCluster
+from nodeagent.loops.publisher import Publisher
+
+Send = Callable[[], Awaitable[web.Response]]
+_SECONDS = 4
+
+
+class Stage(NamedTuple):
+    cluster: LocalCluster
+    replicas: Replicas
+    # Through an API server that nothing happens to.
+    api: Api
+    publisher: Publisher
+    chance: random.Random
+
+
+async def calm(stage: Stage) -> None:
+    """So that each trouble also comes alone: one could wipe out the harm of another."""
+
+
+async def kill_the_leader(stage: Stage) -> None:
+    with (await stage.replicas.leader()).away(signal.SIGKILL):
+        await stage.replicas.leader()
+
+
+async def pause_the_leader(stage: Stage) -> None:
+    with (await stage.replicas.leader()).away(signal.SIGSTOP):
+        await stage.replicas.leader()
+        await asyncio.sleep(stage.chance.random())
+
+
+async def cut_the_leader_off(stage: Stage) -> None:
+    """Its calls arrive after another has taken over."""
+    leader = await stage.replicas.leader()
+    with leader.proxy.holding_everything():
+        await asyncio.sleep(0.5)
+        with leader.away(signal.SIGKILL, leader.scheduler):
+            await stage.replicas.leader()
+            await asyncio.sleep(stage.chance.random())
+
+
+async def restart_the_extender(stage: Stage) -> None:
+    (await stage.replicas.leader()).extender.kill()
+
+
+async def restart_the_scheduler(stage: Stage) -> None:
+    (await stage.replicas.leader()).scheduler.kill()
+
+
+async def restart_the_api_server(stage: Stage) -> None:
+    server = stage.cluster.processes["kube-apiserver"]
+    server.kill()
+    server.start()
+    await server.until(lambda: stage.cluster.answers(f"{stage.cluster.plane.api_url}/readyz"))
+
+
+async def expire_watches(stage: Stage) -> None:
+    for _ in range(_SECONDS):
+        for replica in stage.replicas.members:
+            replica.proxy.expire_watches()
+        await asyncio.sleep(1)
+
+
+async def stall_watches(stage: Stage) -> None:
+    with contextlib.ExitStack() as stack:
+        for replica in stage.replicas.members:
+            stack.enter_context(replica.proxy.holding_events())
+        await asyncio.sleep(_SECONDS)
+
+
+async def delay_replies(stage: Stage) -> None:
+    async def slowly(send: Send) -> web.Response:
+        await asyncio.sleep(stage.chance.random())
+        reply = await send()
+        await asyncio.sleep(stage.chance.random())
+        return reply
+
+    await _meddle(stage, slowly)
+
+
+async def drop_replies(stage: Stage) -> None:
+    async def unanswered(send: Send) -> web.Response:
+        await send()
+        return web.Response(status=504)
+
+    await _meddle(stage, unanswered)
+
+
+async def land_after_timing_out(stage: Stage) -> None:
+    async def later(send: Send) -> None:
+        await asyncio.sleep(3 * stage.chance.random())
+        await send()
+
+    async def time_out(send: Send) -> web.Response:
+        stragglers.create_task(later(send))
+        return web.Response(status=504)
+
+    async with asyncio.TaskGroup() as stragglers:
+        await _meddle(stage, time_out)
+
+
+async def throttle(stage: Stage) -> None:
+    async def refuse(send: Send) -> web.Response:
+        return web.Response(status=429, headers={"Retry-After": "1"})
+
+    await _meddle(stage, refuse)
+
+
+async def _meddle(stage: Stage, fault: Callable[[Send], Awaitable[web.Response]]) -> None:
+    """With a third of each extender's calls."""
+    proxies = [replica.proxy for replica in stage.replicas.members]
+    for proxy in proxies:
+        proxy.meddle = lambda send: fault(send) if stage.chance.random() < 1 / 3 else send()
+    await asyncio.sleep(_SECONDS)
+    for proxy in proxies:
+        proxy.meddle = lambda send: send()
+
+
+async def remove_a_node(stage: Stage) -> None:
+    name = stage.chance.choice(sorted(stage.publisher.wanted))
+    node = await stage.api.get(path := paths.named(paths.NODES, name), Json)
+    await stage.api.call("DELETE", path)
+    await asyncio.sleep(_SECONDS)
+    node["metadata"] = {"name": name, "labels": node["metadata"]["labels"]}
+    await stage.api.call("POST", paths.NODES, node)
+
+
+async def remove_a_card(stage: Stage) -> None:
+    name = stage.chance.choice(sorted(stage.publisher.wanted))
+    whole = stage.publisher.wanted[name]
+    lost = stage.chance.choice(whole.cards)
+    stage.publisher.publish(name, replace(whole, cards=[c for c in whole.cards if c != lost]))
+    await asyncio.sleep(_SECONDS)
+    stage.publisher.publish(name, whole)
+
+
+Trouble = Callable[[Stage], Awaitable[None]]
+
+# Of processes, of the way to the API server, and of the fleet.
+KINDS: tuple[list[Trouble], ...] = (
+    [
+        calm,
+        kill_the_leader,
+        pause_the_leader,
+        cut_the_leader_off,
+        restart_the_extender,
+        restart_the_scheduler,
+        restart_the_api_server,
+    ],
+    [
+        calm,
+        expire_watches,
+        stall_watches,
+        delay_replies,
+        drop_replies,
+        land_after_timing_out,
+        throttle,
+    ],
+    [calm, remove_a_node, remove_a_card],
+)
+ROUNDS_FOR_ALL = max(map(len, KINDS))
+
+
+def schedule(chance: random.Random) -> Iterator[tuple[Trouble, ...]]:
+    """One of each kind at a time. None comes again before the others of its kind have."""
+
+    def shuffled(troubles: list[Trouble]) -> Iterator[Trouble]:
+        while True:
+            yield from chance.sample(troubles, len(troubles))
+
+    return zip(*map(shuffled, KINDS), strict=True)

@@ -1,0 +1,11 @@
+from benchmarks.faults.rounds import fault_run
+from benchmarks.faults.troubles import ROUNDS_FOR_ALL
+from tests.cluster.conftest import needs_host_names
+
+
+@needs_host_names
+async def test_each_trouble_once(tmp_path):
+    checker = await fault_run(tmp_path, seed=1, rounds=ROUNDS_FOR_ALL, pods_a_round=60)
+    assert checker.findings == set()
+    assert len(checker.placed) > 200
+    assert checker.preempted
