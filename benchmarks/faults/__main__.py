@@ -10,7 +10,7 @@ import typer
 
 from benchmarks.faults.rounds import fault_run
 from gpuslice.errors import Failure
-from gpuslice.program import command, run
+from gpuslice.program import LogLevel, command, run, start_logging
 
 _PODS_A_ROUND = 125
 
@@ -29,6 +29,8 @@ async def _report(pods: int, seed: int) -> None:
 
 
 def main(pods: Annotated[int, typer.Option(min=1)] = 10_000, seed: int = 1) -> None:
+    # The simulated agents would complain of every node that is taken away.
+    start_logging(LogLevel.ERROR)
     run(_report(pods, seed), stopped_status=130)
 
 

@@ -1,0 +1,57 @@
+import random
+
+import msgspec
+import pytest
+
+from extender.core.quota import ResourceQuota, limits_of
+from tests.builders import card, inventory, pod
+from tests.unit.extender.cluster import Cluster
+
+MEMORY = "limits.gpuslice.io/gpumem"
+
+
+def limits(hard):
+    content = {"metadata": {"name": "team"}, "spec": {"hard": hard}}
+    return limits_of(msgspec.convert(content, ResourceQuota))
+
+
+@pytest.mark.parametrize(
+    ("stored", "mib"),
+    [("0", 0), ("30001", 30001), ("30k", 30000), ("2M", 2_000_000), ("512Mi", 512),
+     ("80Gi", 81920), ("1Ti", 1 << 20), ("80G", 76293)],
+)  # fmt: skip
+def test_memory_as_the_api_server_stores_it(stored, mib):
+    (limit,) = limits({MEMORY: stored, "limits.memory": "1Gi", "requests.gpuslice.io/share": "9"})
+    assert limit.most == mib
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_pod_is_held_exactly_when_some_kind_of_card_keeps_it_within_all_quotas(seed):
+    chance, sizes = random.Random(seed), {"green": 40000, "red": 16000}
+    cluster = Cluster(
+        green=inventory(*[card(40000)] * 64), red=inventory(*[card(16000, vendor="amd")] * 64)
+    )
+    hard = {MEMORY: "90000", "limits.nvidia.com/gpumem": "50000", "limits.amd.com/gpu": "5"}
+    cluster.placer.ledger.set_limits("test", "uid", limits(hard))
+    held, refusals = {}, 0
+
+    def is_within(charges):
+        def total(place, nodes):
+            return sum(each[place] for each in charges if each[0] in nodes)
+
+        return total(1, sizes) <= 90000 and total(1, ["green"]) <= 50000 and total(2, ["red"]) <= 5
+
+    for _ in range(100):
+        percent, gpus = chance.choice([10, 25, 50]), chance.choice([1, 1, 2, 3])
+        charges = {n: (n, size * percent // 100 * gpus, gpus) for n, size in sizes.items()}
+        asking = pod(gpumem=f"{percent}%", gpus=gpus)
+        nodes = cluster.filter(asking).nodes
+        assert set(nodes) == {n for n in sizes if is_within([*held.values(), charges[n]])}
+        if nodes:
+            held[asking.metadata.uid] = charges[nodes[0]]
+        else:
+            refusals += 1
+            gone = chance.choice([*held])
+            del held[gone]
+            cluster.placer.forget(gone)
+    assert refusals
