@@ -1,9 +1,12 @@
 """Tunes the allocator and the garbage collector for quick answers."""
 
+import asyncio
 import ctypes
 import gc
+from typing import NoReturn
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SWEEP_SECONDS = 60
 
 
 def keep_freed_memory() -> None:
@@ -18,3 +21,10 @@ def collect_seldom() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)
+
+
+async def keep_sweeping() -> NoReturn:
+    """A closed TLS connection is a cycle of few objects with a large buffer, so counts miss it."""
+    while True:
+        await asyncio.sleep(_SWEEP_SECONDS)
+        gc.collect()

@@ -12,7 +12,7 @@ from extender.cluster.studies import keep_studying, study
 from extender.cluster.term import NOT_READY, Terms
 from extender.core.placer import Placer, Rules
 from extender.core.quota import ResourceQuota
-from extender.memory import collect_seldom
+from extender.memory import collect_seldom, keep_sweeping
 from extender.metrics import Metrics
 from extender.web.calls import application
 from extender.web.door import Door
@@ -73,6 +73,7 @@ async def run_extender(settings: Settings) -> None:
                 follow(api, paths.QUOTAS, ResourceQuota, quotas),
                 follow(api, paths.GPU_NODES, GPUNode, nodes),
                 keeper.run(),
+                keep_sweeping(),
             ),
             serve(application(status), settings.metrics_listen),
             serve(
