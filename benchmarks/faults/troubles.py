@@ -152,7 +152,7 @@ async def remove_a_card(stage: Stage) -> None:
 
 Trouble = Callable[[Stage], Awaitable[None]]
 
-# Of processes, of the way to the API server, and of the fleet.
+# Of processes, of watches, of other calls, and of the fleet.
 KINDS: tuple[list[Trouble], ...] = (
     [
         calm,
@@ -163,15 +163,9 @@ KINDS: tuple[list[Trouble], ...] = (
         restart_the_scheduler,
         restart_the_api_server,
     ],
-    [
-        calm,
-        expire_watches,
-        stall_watches,
-        delay_replies,
-        drop_replies,
-        land_after_timing_out,
-        throttle,
-    ],
+    # A bind with an unknown outcome is most dangerous while the watch is silent.
+    [calm, expire_watches, stall_watches],
+    [calm, delay_replies, drop_replies, land_after_timing_out, throttle],
     [calm, remove_a_node, remove_a_card],
 )
 ROUNDS_FOR_ALL = max(map(len, KINDS))
