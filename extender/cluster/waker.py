@@ -28,6 +28,8 @@ _PAUSE_SECONDS = 0.2
 _BATCH = 16
 # A waiter that the watch has not shown for this long was probably deleted before its last filter.
 _UNSEEN_SECONDS = 10
+# A refusal may be a policy's, or that of an API server that has not read its roles yet.
+_REFUSED_SECONDS = 5
 
 
 async def touch(api: Api, pod: Metadata, token: str = "") -> Pod:
@@ -44,7 +46,7 @@ class Waker:
         self._placer = placer
         self._metrics = metrics
         self._unbound = unbound
-        self._to_retry: set[str] = set()
+        self._retry_at: dict[str, float] = {}
 
     async def run(self) -> NoReturn:
         ledger = self._placer.ledger
@@ -65,8 +67,8 @@ class Waker:
         except ApiError as error:
             if error.status not in (404, 409, 422):
                 log.warning("cannot wake %s/%s: %s", pod.namespace, pod.name, error)
-                if not error.refused or error.status == 429:
-                    self._to_retry.add(pod.uid)
+                pause = _REFUSED_SECONDS if error.refused and error.status != 429 else 0
+                self._retry_at[pod.uid] = time.monotonic() + pause
                 return
         else:
             self._metrics.wakeups.inc()
@@ -104,8 +106,11 @@ class Waker:
         await asyncio.gather(*map(self.wake, batch))
 
     async def _wake_the_doubtful(self) -> None:
-        long_ago = time.monotonic() - _UNSEEN_SECONDS
-        failed, self._to_retry = self._to_retry, set()
+        now = time.monotonic()
+        long_ago = now - _UNSEEN_SECONDS
+        failed = {uid for uid, at in self._retry_at.items() if at <= now}
+        for uid in failed:
+            del self._retry_at[uid]
         doubtful = [
             waiter
             for uid, waiter in self._placer.waiting.items()

@@ -116,6 +116,27 @@ async def test_an_abandoned_hold_expires_and_the_pod_behind_it_is_woken(scene):
     assert await scene.bind(abandoned, "a") == {"Error": "no GPU is entirely free"}
 
 
+async def test_a_pod_is_woken_though_the_first_try_was_forbidden(scene, proxy):
+    """An API server that has just started forbids everything, until it has read its roles."""
+
+    async def forbid(send):
+        return web.Response(status=403)
+
+    async def has_tried():
+        return f"cannot wake {scene.namespace}/p" in log.read_text()
+
+    log = scene.cluster.processes["extender"].log
+    await scene.add_nodes(a=gpus())
+    quota = await scene.quota("gpus", {"limits.gpuslice.io/gpumem": "1000"})
+    pod = await scene.create("p", gpumem=4000, spec=BY_HAND)
+    assert not (await scene.verb("filter", Pod=pod, NodeNames=["a"]))["NodeNames"]
+    proxy.meddle = forbid
+    await scene.api.call("DELETE", quota)
+    await eventually(has_tried)
+    proxy.meddle = lambda send: send()
+    await scene.metric_reaches(1, "wakeups_total")
+
+
 async def test_kill_9_in_mid_burst_loses_nothing_and_overbooks_nothing(scene, proxy):
     burst_is_in = asyncio.Event()
     extender = scene.cluster.processes["extender"]
