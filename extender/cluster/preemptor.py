@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Mapping
 from typing import NoReturn
 
 import msgspec
@@ -47,6 +47,7 @@ class Preemptor:
         events: Events,
         metrics: Metrics,
         confirm: Callable[[], Awaitable[None]],
+        unbound: Container[str],
     ) -> None:
         self._api = api
         self._placer = placer
@@ -54,6 +55,7 @@ class Preemptor:
         self._events = events
         self._metrics = metrics
         self._confirm = confirm
+        self._unbound = unbound
         self._tried_at: dict[str, float] = {}
         self._spared_until: dict[str, float] = {}
 
@@ -63,9 +65,18 @@ class Preemptor:
             started = time.monotonic()
             self._expire(started)
             due = [each for each in self._placer.waiting.values() if self._is_due(each, started)]
-            if due and self._placer.rules.preempts:
+            # The watch tells nothing of a pod that came and went while it was broken.
+            unseen = [
+                _about(self._placer.tenants.by_uid[uid])
+                for uid in self._placer.reservations
+                if uid not in self._unbound
+            ]
+            if (due or unseen) and self._placer.rules.preempts:
                 try:
-                    await self._serve(sorted(due, key=lambda each: -each.pod.spec.priority))
+                    for pod in unseen:
+                        await self._read_or_forget(pod)
+                    if due:
+                        await self._serve(sorted(due, key=lambda each: -each.pod.spec.priority))
                 except (ApiError, CannotPlace) as error:
                     log.warning("cannot preempt: %s", error)
                 await asyncio.sleep(max(_REST_SECONDS, time.monotonic() - started))
@@ -179,12 +190,17 @@ class Preemptor:
         for victim in victims:
             if not await self._evict(victim, dry_run=True):
                 return False
-        current = await self._api.find(paths.pod(pod.namespace, pod.name), Pod)
-        if not current or current.metadata.uid != pod.uid:
-            self._placer.forget(pod.uid)
+        if not (current := await self._read_or_forget(pod)):
             return False
         await self._confirm()
         return not (current.spec.node_name or current.metadata.deletion_timestamp)
+
+    async def _read_or_forget(self, pod: Metadata) -> Pod | None:
+        current = await self._api.find(paths.pod(pod.namespace, pod.name), Pod)
+        if current and current.metadata.uid == pod.uid and not current.finished:
+            return current
+        self._placer.forget(pod.uid)
+        return None
 
     async def _evict(self, victim: Tenant, *, dry_run: bool = False) -> bool:
         try:

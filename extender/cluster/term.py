@@ -32,7 +32,9 @@ class Terms:
         self.binder = Binder(api, placer, self._confirm)
         self._events = Events(api, "gpuslice-extender", seat.host)
         self._waker = Waker(api, placer, metrics, self.pods.unbound)
-        self.preemptor = Preemptor(api, placer, self._waker, self._events, metrics, self._confirm)
+        self.preemptor = Preemptor(
+            api, placer, self._waker, self._events, metrics, self._confirm, self.pods.unbound
+        )
         # Set by the service, once it has read the cluster.
         self.informed = asyncio.Event()
         self._placing = asyncio.Event()

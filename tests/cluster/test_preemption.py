@@ -125,6 +125,21 @@ async def test_the_room_is_freed_when_the_preemptor_is_deleted(scene):
     await scene.bound("next")
 
 
+async def test_the_room_is_freed_when_the_preemptor_came_and_went_unseen(scene, proxy):
+    await scene.add_nodes(a=gpus())
+    # The reservation would last as long.
+    await fill(scene, low={"gpus": 1, "spec": {"terminationGracePeriodSeconds": 3600}})
+    await scene.metric_reaches(0, "binds_unconfirmed")
+    proxy.break_pod_watch()
+    await scene.create("high", gpus=1, spec=await scene.priority(100))
+    await evicted(scene, 1)
+    await scene.delete("high")
+    await scene.delete("low")
+    await scene.release("low")
+    proxy.mend_pod_watch(history_lost=True)
+    await scene.run("next", gpus=1)
+
+
 async def test_a_new_leader_waits_for_the_same_victims(scene):
     await scene.add_nodes(a=gpus(2))
     await fill(scene, one={"gpus": 1}, two={"gpus": 1})
