@@ -46,7 +46,7 @@ class Checker:
                 pods[uid] = pod
                 if event["type"] == "DELETED":
                     del pods[uid]
-                elif pod["spec"].get("nodeName"):
+                elif pod["spec"].get("nodeName") and _asks(pod, "gpumem"):
                     self.placed.add(uid)
                     if "EvictionByEvictionAPI" in str(pod["status"].get("conditions")):
                         self.preempted.add(uid)

@@ -13,6 +13,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.model.fleet import CardGroup, NodeGroup
 from gpuslice.program import for_each
+from tests.waiting import eventually
 
 NODES = NodeGroup("node", [CardGroup("nvidia", "A10", 24_000, 4)], count=6)
 _QUOTA = {MEMORY: "120000", CORES: "300"}
@@ -46,6 +47,18 @@ class Churn:
             await asyncio.gather(self._arrive(), self._depart(), asyncio.sleep(1 / _PER_SECOND))
         while self._finished:
             await self._call("DELETE", self._finished.pop(), NOW)
+
+    async def await_the_scheduler(self) -> None:
+        """After an outage its own watch backs off, for up to a minute at each failure."""
+        pod, namespace = self._pod({}), "default"
+        path = paths.pod(namespace, pod["metadata"]["name"])
+
+        async def is_bound() -> bool:
+            return "nodeName" in (await self._api.get(path, Json))["spec"]
+
+        await self._create(namespace, pod)
+        await eventually(is_bound, 2 * _PATIENCE_SECONDS)
+        await self._call("DELETE", path, NOW)
 
     async def ask_for_the_rest(self, booked: Count) -> None:
         """A pod for exactly what is free on each card. It would wait if a share had leaked."""

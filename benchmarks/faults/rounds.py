@@ -46,6 +46,7 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
             await asyncio.gather(churn.run(pods_a_round), *map(strike, troubles))
             await replicas.ready()
             await publisher.up_to_date.wait()
+            await churn.await_the_scheduler()
             mended = time.monotonic()
             waiting = await checker.await_placement(_PATIENCE_SECONDS)
             await churn.ask_for_the_rest((await checker.snapshot())[1])
