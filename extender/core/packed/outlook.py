@@ -88,7 +88,9 @@ class Student:
             leftovers = supply.leftover[nearest[supply.kind] == number]
             worths.append((yield from self._worth(demand, size, sizes == size, leftovers)))
         cpu_for_each_card = float(supply.cpu.sum() / supply.counts.sum())
-        stranding = yield from study_stranding(demand, int(supply.cpu.max()), cpu_for_each_card)
+        stranding = yield from study_stranding(
+            demand, int(supply.cpu.max()), cpu_for_each_card, bool(np.median(supply.counts) == 1)
+        )
         blocks = yield from _blocks(demand, supply, stranding)
         largeness = sizes * supply.by_kind.sum() / (sizes @ supply.by_kind)
         pressure = _pressure(demand, supply)

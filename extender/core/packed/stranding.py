@@ -33,14 +33,19 @@ class Stranding:
     unusable: Floats
     # By whole cards and spare CPU: the waste once the node has been filled pod by pod.
     endgame: Floats
+    # Whether most nodes have one card. What is left of it then needs only its part of a whole
+    # card's CPU. Among larger nodes, asking for all of that CPU packs a little tighter.
+    has_lone_cards: bool
 
     def of(self, cpu: Floats, ram: Floats, cards: Floats, steps: Indexes) -> Floats:
         spare = np.minimum(cpu, ram * self.cpu_per_ram) if self.cpu_per_ram else cpu
         ratio = np.minimum(spare / (np.maximum(cards, 1e-5) * self.ratio_step), _RATIOS - 1)
         whole = np.minimum(cards, MOST_CARDS)
         row = whole.astype(np.intp)
-        cell = row * (CPU_STEPS + 1) + steps
-        below, above = self.endgame.take(cell), self.endgame.take(cell + CPU_STEPS + 1)
+        start = row * (CPU_STEPS + 1)
+        next_steps = self.steps(cpu / cards.clip(1e-5, 1)) if self.has_lone_cards else steps
+        below = self.endgame.take(start + steps)
+        above = self.endgame.take(start + (next_steps + CPU_STEPS + 1))
         waste: Floats = cards * self.unusable.take(ratio.astype(np.intp))
         return waste + below + (above - below) * (whole - row)
 
@@ -49,7 +54,7 @@ class Stranding:
 
 
 def study_stranding(
-    demand: Demand, largest_cpu: int, cpu_for_each_card: float
+    demand: Demand, largest_cpu: int, cpu_for_each_card: float, has_lone_cards: bool
 ) -> Generator[None, None, Stranding]:
     on_gpu = demand.pods * (demand.gpus > 0)
     cpu, ram, weights = float(on_gpu @ demand.cpu), float(on_gpu @ demand.ram), demand.weights
@@ -73,7 +78,8 @@ def study_stranding(
         endgame = yield from _endgame(demand, cpu_step, idle_step)
     else:
         unusable[:] = 0
-    return Stranding(cpu_step, cpu / ram if ram else 0, ratio_step, unusable, endgame.ravel())
+    cpu_per_ram = cpu / ram if ram else 0
+    return Stranding(cpu_step, cpu_per_ram, ratio_step, unusable, endgame.ravel(), has_lone_cards)
 
 
 def _endgame(demand: Demand, cpu_step: float, idle_step: float) -> Generator[None, None, Floats]:

@@ -69,6 +69,13 @@ def test_a_hungry_pod_does_not_strand_a_node_s_cards(small, needs, gpu):
     assert cluster.filter(asking(**needs, **gpu)).nodes[0] == "large"
 
 
+@pytest.mark.parametrize("cpu", [0, 1, 4, 8, 12, 14, 16])
+def test_pods_that_fill_a_one_card_node_fill_one_after_another(cpu):
+    cluster = Cluster(**{f"n{n}": node(24000) for n in range(6)})
+    nodes = [cluster.place(asking(cpu, f"{cpu * 7}Gi", gpumem=6000))[0] for _ in range(12)]
+    assert [len(set(nodes[:count])) for count in (4, 8, 12)] == [1, 2, 3]
+
+
 def test_a_pod_with_no_gpu_keeps_to_nodes_with_none():
     cluster = Cluster(gpu=node(16000))
     cluster.nodes += ["plain", "other"]
