@@ -4,15 +4,17 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest \
 	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+NEED_A_BINARY := --ignore tests/kueue --ignore tests/karpenter
 
 .PHONY: demo test lint test-node test-install test-limiter test-vendors test-hardware
-.PHONY: test-unit test-slow test-cgroup-v2 test-selinux test-kueue format protos constraints compiled clean
+.PHONY: test-unit test-slow test-cgroup-v2 test-selinux test-kueue test-karpenter
+.PHONY: format protos constraints compiled clean
 
 demo: $(INSTALLED)
 	@$(BIN)/gpuslice demo $(ARGS)
 
 test: compiled
-	$(PYTEST) -m 'not slow' --ignore tests/vendors --ignore tests/kueue $(ARGS)
+	$(PYTEST) -m 'not slow' --ignore tests/vendors $(NEED_A_BINARY) $(ARGS)
 
 test-unit test-slow: WORKERS = 3
 
@@ -20,7 +22,7 @@ test-unit: compiled
 	$(PYTEST) tests/unit $(ARGS)
 
 test-slow: compiled
-	$(PYTEST) -m slow --ignore tests/kueue $(ARGS)
+	$(PYTEST) -m slow $(NEED_A_BINARY) $(ARGS)
 
 test-node: $(INSTALLED)
 	$(BIN)/pytest tests/node $(ARGS)
@@ -41,6 +43,13 @@ test-limiter: $(INSTALLED)
 # KUEUE is the path of Kueue's binary, and KUEUE_SOURCE its checkout, if not the folder above bin/.
 test-kueue: $(INSTALLED)
 	KUEUE='$(KUEUE)' KUEUE_SOURCE='$(KUEUE_SOURCE)' $(BIN)/pytest tests/kueue $(ARGS)
+
+# The same for Karpenter's kwok provider. It listens on every address, so it gets a network of its
+# own, and the control plane is downloaded before that.
+test-karpenter: $(INSTALLED)
+	$(BIN)/python -c 'import asyncio, gpuslice_cli.localcluster.programs as p; asyncio.run(p.find_programs(None, print))'
+	KARPENTER='$(KARPENTER)' KARPENTER_SOURCE='$(KARPENTER_SOURCE)' unshare --map-root-user --net \
+		sh -c 'ip link set lo up && $(BIN)/pytest tests/karpenter $(ARGS)'
 
 test-vendors: $(INSTALLED)
 	GPUSLICE_LARGE_DOWNLOADS=1 $(BIN)/pytest tests/vendors $(ARGS)

@@ -12,7 +12,7 @@ from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
 from gpuslice.model import names
 from gpuslice.model.allocation import Allocation, Grant
-from gpuslice.model.pod import Object
+from gpuslice.model.pod import Object, Owner
 from gpuslice.program import for_each
 
 # Apart from the pods that are measured, so that no benchmark's watch pays for them.
@@ -26,6 +26,7 @@ class PrefilledPod(NamedTuple):
     gpu: int
     memory: int
     number: int = 0
+    is_movable: bool = False
 
     @property
     def name(self) -> str:
@@ -47,6 +48,9 @@ async def fill(api: Api, prefilled: list[PrefilledPod]) -> int:
     await api.call("DELETE", PODS, fleet.NOW)
     if not await api.find(f"/api/v1/namespaces/{_NAMESPACE}", Object):
         await api.call("POST", "/api/v1/namespaces", {"metadata": {"name": _NAMESPACE}})
+    # Movable pods need a controller. This one makes no replacements.
+    home = (await api.get(paths.named(paths.NAMESPACES, _NAMESPACE), Object)).metadata
+    owner = Owner("Namespace", home.name, home.uid, "v1", controller=True)
     while True:
         present = [pod.metadata for pod in await list_all(api, _PODS, Object)]
         # The simulated kubelets finish each eviction.
@@ -55,13 +59,15 @@ async def fill(api: Api, prefilled: list[PrefilledPod]) -> int:
         await asyncio.sleep(0.1)
     taken = {each.name for each in present}
     missing = [each for each in prefilled if each.name not in taken]
-    await for_each(missing, lambda prefilled_pod: _bind(api, prefilled_pod), 16)
+    await for_each(missing, lambda prefilled_pod: _bind(api, prefilled_pod, owner), 16)
     return len(missing)
 
 
-async def _bind(api: Api, prefilled_pod: PrefilledPod) -> None:
+async def _bind(api: Api, prefilled_pod: PrefilledPod, owner: Owner) -> None:
     pod = fleet.pod(prefilled_pod.name, random.Random(0), (prefilled_pod.memory, 0))
     pod["spec"]["schedulerName"] = "by-hand"
+    if prefilled_pod.is_movable:
+        pod["metadata"] |= {"labels": {names.MOVABLE_POD: "true"}, "ownerReferences": [owner]}
     await api.call("POST", _PODS, pod)
     record = Allocation(1, {"app": [Grant(f"gpu-{prefilled_pod.gpu}", prefilled_pod.memory, 0)]})
     binding = {

@@ -16,8 +16,11 @@ from extender.core.cluster_state import Rules
 from extender.memory import keep_freed_memory
 from extender.service import Settings, run_extender
 from extender.web.client_auth import Credentials, client_auth_for
+from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.model import names
+from gpuslice.model.moves import MOST_MOVES_A_MINUTE
+from gpuslice.model.pools import Pools
 from gpuslice.options import (
     DAY,
     HamiMetrics,
@@ -27,8 +30,10 @@ from gpuslice.options import (
     parse_patterns,
     parse_seconds,
 )
+from gpuslice.poolfile import read_pools
 from gpuslice.program import LogLevel, command, run, start_logging
 from gpuslice.serving import parse_address
+from gpuslice.yamlfile import FollowedFile
 
 
 class DefaultPolicy(enum.StrEnum):
@@ -56,6 +61,17 @@ def _taint_key(text: str) -> str:
     if not re.fullmatch(r"([a-z0-9.-]+/)?[A-Za-z0-9][A-Za-z0-9._-]*", text.strip()):
         raise typer.BadParameter(f"{text!r} is not a taint's key, such as nvidia.com/gpu")
     return text.strip()
+
+
+def _pools(path: Path | None, manages_whole_gpus: bool) -> FollowedFile[Pools] | None:
+    if not path:
+        return None
+    try:
+        if not manages_whole_gpus:
+            raise Failure("it needs --manage-whole-gpu-pods, or such pods would get no GPU")
+        return FollowedFile(path, read_pools, Pools({}))
+    except Failure as error:
+        raise typer.BadParameter(str(error), param_hint="--autoscaling-config") from None
 
 
 def extender(
@@ -160,6 +176,18 @@ def extender(
         list[str] | None,
         typer.Option(metavar="NAME=RESOURCE,...", help="Such as nvidia.com/vgpu=nvidia.com/gpu."),
     ] = None,
+    autoscaling_config: Annotated[
+        Path | None,
+        typer.Option(
+            help="A YAML file of the node pools that an autoscaler can grow.", dir_okay=False
+        ),
+    ] = None,
+    moves_per_minute: Annotated[
+        int,
+        typer.Option(
+            min=0, max=MOST_MOVES_A_MINUTE, metavar="N", help="Of pods that are movable. 0: none."
+        ),
+    ] = Rules.moves_per_minute,
 ) -> None:
     """Allocates GPU shares for kube-scheduler, and admits GPU pods."""
     start_logging(log_level)
@@ -175,6 +203,7 @@ def extender(
             reserve_after_seconds,
             direct_bind,
             scheduler_name,
+            moves_per_minute,
         ),
         scheduler_name=scheduler_name,
         election=Election(namespace, socket.gethostname(), scheduler_lease),
@@ -194,6 +223,7 @@ def extender(
             parse_patterns("--take-over-schedulers", take_over_schedulers or ()),
             parse_aliases(resource_aliases or ()),
         ),
+        pools=_pools(autoscaling_config, manage_whole_gpu_pods),
     )
     run(run_extender(settings))
 

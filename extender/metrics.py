@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
+from extender.autoscaling_metrics import AutoscalingMetrics
 from extender.core.ledger import NodeState
 from extender.core.placer import Placer
 from extender.hami_metrics import hami_families
@@ -30,6 +31,8 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(self)
         registry.register(self._teams)
+        self.autoscaling = AutoscalingMetrics()
+        registry.register(self.autoscaling)
         self.calls = Counter(
             "gpuslice_extender_requests",
             "Calls from the scheduler and the API server, by outcome",
@@ -55,6 +58,9 @@ class Metrics:
         self.reclaimed = Counter(
             "gpuslice_reclaimed_pods", "Borrowers evicted for a guarantee", registry=registry
         )
+        self.moves = Counter(
+            "gpuslice_moves", "Moves that have ended", ["cause", "result"], registry=registry
+        )
         self.direct_binds = Counter(
             "gpuslice_direct_binds",
             "Pending pods bound without waiting for the scheduler to retry them",
@@ -70,6 +76,7 @@ class Metrics:
             ),
             ("reservations", "Pods that wait for their victims to end", placer.reservations),
             ("pods_waiting", "Pods for which no GPU had room", placer.waiting),
+            ("moves_active", "Moves for whose replacement room is reserved", placer.moves.by_uid),
             ("holds", "Pods between filter and bind", placer.holds),
             ("binds_unconfirmed", "Bindings that the watch has not shown yet", placer.writes),
         ):

@@ -33,9 +33,11 @@ from gpuslice.kube.faults import report_faults_to
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.metricchoice import ChosenMetrics
 from gpuslice.model.inventory import GPUNode
+from gpuslice.model.pools import Pools
 from gpuslice.model.quota import ResourceQuota
 from gpuslice.program import running
 from gpuslice.serving import Address, serve, status_routes
+from gpuslice.yamlfile import FollowedFile
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Settings:
     has_page: bool
     linger_seconds: float
     conventions: Conventions = NO_CONTEXT.conventions
+    pools: FollowedFile[Pools] | None = None
 
 
 async def run_extender(settings: Settings) -> None:
@@ -69,7 +72,7 @@ async def run_extender(settings: Settings) -> None:
         aliases = settings.conventions.aliases
         nodes, quotas = GpuNodeHandler(placer.ledger), QuotaHandler(placer.ledger, aliases)
         limit_ranges = LimitRangeHandler(api, aliases)
-        leader_tasks = LeaderTasks(api, placer, settings.election, metrics)
+        leader_tasks = LeaderTasks(api, placer, settings.election, metrics, settings.pools)
         metrics.leads = lambda: bool(leader_tasks.leadership.term)
         keeper = CertificateKeeper(
             api, settings.election.namespace, settings.webhook_hosts, settings.certificate_lifetime

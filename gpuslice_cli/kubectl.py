@@ -50,3 +50,4 @@ def with_cluster(
 
 def print_json(content: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+    sys.stdout.flush()

@@ -13,6 +13,7 @@ from gpuslice.model.inventory import Gpu, Inventory
 from gpuslice.model.pod import Metadata
 from gpuslice.program import running
 from nodeagent.core.claimed import with_pools_divided
+from nodeagent.core.gpu_count import gpu_counts
 from nodeagent.core.mode import mode_now
 from nodeagent.core.node_events import events_between
 from nodeagent.core.settings import NodeSettings
@@ -25,6 +26,7 @@ from nodeagent.loops.claims import Claims
 from nodeagent.loops.configuration import Configuration
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.enforcer import Enforcer
+from nodeagent.loops.gpu_count import GpuCountAdvertiser
 from nodeagent.loops.handover import Handover
 from nodeagent.loops.limit_injection import LimitInjector
 from nodeagent.loops.maintenance import Maintenance
@@ -74,6 +76,7 @@ class Runner:
         self._maintenance = Maintenance(settings, node, discovery, pod_cache)
         self._handover = Handover(host, settings, discovery, pod_cache, counters, injector)
         self._plugin = agent.registration
+        self._gpu_count = GpuCountAdvertiser(host.path(settings.device_plugin_dir))
         self._records = ClaimRecords(host.path(settings.state_dir, "claims"))
         self._claims = Claims(
             *(agent.api, agent.node, settings, self._records, self._handover.specs),
@@ -106,7 +109,7 @@ class Runner:
             has_claims = self._settings.mode == "dra" or self._records.ever_used
             for_claims = (self._dra.run(), self._slices.run()) if has_claims else ()
             self._plugin.attach(agent.host.path(self._settings.device_plugin_dir), self._handover)
-            async with running(*for_claims):
+            async with running(*for_claims, self._gpu_count.run()):
                 await self._follow_changes()
 
     async def _follow_changes(self) -> NoReturn:
@@ -147,6 +150,9 @@ class Runner:
         self._handover.clean_up()
         self._claims.reconcile()
         self._plugin.advertise(self._handover.slots(inventory))
+        self._gpu_count.advertise(
+            gpu_counts(inventory) if self._settings.advertise_gpu_count else {}
+        )
         self._announce(inventory)
 
     def _measured(self, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:

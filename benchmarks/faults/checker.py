@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from typing import NoReturn
 
+from benchmarks.faults.pools import MOVERS, pool_of
 from benchmarks.faults.reservations import reserved_by_leaders
 from benchmarks.faults.teams import GangChecker, gang_of, size_of
 from benchmarks.recount import Count, GpuKey, Json, count
@@ -47,7 +48,7 @@ class Checker:
         self._largest_gang = 0
         self.most_reserved = 0
         # Set at the end of a run.
-        self.reservations = self.reclaimed = 0
+        self.reservations = self.reclaimed = self.moved = self.nodes_asked_for = 0
 
     async def watch(self, version: str, first: list[Json]) -> NoReturn:
         """Checks the state after every single change of a pod."""
@@ -64,7 +65,8 @@ class Checker:
                     del pods[uid]
                 elif pod["spec"].get("nodeName") and _asks(pod, "gpumem"):
                     self.placed.add(uid)
-                    if "EvictionByEvictionAPI" in str(pod["status"].get("conditions")):
+                    is_evicted = "EvictionByEvictionAPI" in str(pod["status"].get("conditions"))
+                    if is_evicted and pod["metadata"]["namespace"] != MOVERS:
                         self.preempted[uid] = pod
                 self.findings |= self.gangs.note(pod, is_evicted=uid in self.preempted)
                 self._check(list(pods.values()))
@@ -187,7 +189,10 @@ def _is_behind(pod: Json, waiting: list[Json]) -> bool:
 
 
 def _may_use(pod: Json, gpu: GpuKey) -> bool:
-    node = pod["spec"].get("nodeSelector", {}).get("kubernetes.io/hostname", gpu[0])
+    selector = pod["spec"].get("nodeSelector", {})
+    if selector.get("pool", pool_of(gpu[0])) != pool_of(gpu[0]):
+        return False
+    node = selector.get("kubernetes.io/hostname", gpu[0])
     return (node, pod["metadata"]["annotations"].get("gpuslice.io/gpu-id", gpu[1])) == gpu
 
 

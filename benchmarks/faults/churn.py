@@ -4,21 +4,19 @@ import asyncio
 import contextlib
 import itertools
 import random
-import time
 from collections import deque
 
+from benchmarks.faults.calls import call_until_done
 from benchmarks.faults.checker import CORES, MEMORY
+from benchmarks.faults.pools import GPU_MIB, MAIN, pool_of
 from benchmarks.faults.teams import GUARANTEE, gang_of, size_of
 from benchmarks.fleet import NOW, PRIORITY_CLASSES
 from benchmarks.recount import Count, Json
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model.fleet import GpuGroup, NodeGroup
 from gpuslice.program import for_each
 from tests.waiting import eventually
 
-_GPU_MIB = 24_000
-NODES = NodeGroup("node", [GpuGroup("nvidia", "A10", _GPU_MIB, 4)], count=6)
 _QUOTA = {MEMORY: "120000", CORES: "300"}
 # The first two have a guarantee.
 _NAMESPACES = "team", "lender", "default"
@@ -104,7 +102,8 @@ class Churn:
         """A pod for exactly what is free on each GPU. It would wait if a share had leaked."""
         pods = [
             self._pod(
-                {"gpumem": free, "gpu-id": gpu}, nodeSelector={"kubernetes.io/hostname": node}
+                {"gpumem": free, "gpu-id": gpu},
+                nodeSelector={"pool": pool_of(node), "kubernetes.io/hostname": node},
             )
             for (node, gpu), size in allocated.capacity.items()
             if (free := size - allocated.memory[node, gpu])
@@ -122,19 +121,23 @@ class Churn:
             pods = paths.namespaced(namespace, "pods")
             await self._api.call("DELETE", pods, NOW, query={"fieldSelector": "spec.nodeName="})
 
+    async def withdraw_all(self) -> None:
+        for namespace in _NAMESPACES:
+            await self._api.call("DELETE", paths.namespaced(namespace, "pods"), NOW)
+
     async def _renew_backlog(self) -> None:
         """With a pod that may not preempt, and is large or can never be placed."""
         choice, between = self._chance.choice, self._chance.randrange
         asks, selector = choice(
             [
-                ({"gpumem": _GPU_MIB}, {}),
-                ({"gpumem": between(17_000, _GPU_MIB), "gpus": choice([1, 2])}, {}),
-                ({"gpumem": between(_GPU_MIB + 1, 2 * _GPU_MIB)}, {}),
-                ({"gpumem": between(1000, _GPU_MIB)}, {"kubernetes.io/hostname": "absent"}),
+                ({"gpumem": GPU_MIB}, {}),
+                ({"gpumem": between(17_000, GPU_MIB), "gpus": choice([1, 2])}, {}),
+                ({"gpumem": between(GPU_MIB + 1, 2 * GPU_MIB)}, {}),
+                ({"gpumem": between(1000, GPU_MIB)}, {"kubernetes.io/hostname": "absent"}),
             ]
         )
         priority = choice(["never-preempts", "", ""])
-        pod = self._pod(asks, nodeSelector=selector, priorityClassName=priority)
+        pod = self._pod(asks, nodeSelector={"pool": MAIN} | selector, priorityClassName=priority)
         namespace = choice(_NAMESPACES)
         await self._create(namespace, pod)
         self._backlog.append(paths.pod(namespace, pod["metadata"]["name"]))
@@ -184,23 +187,15 @@ class Churn:
         annotations = {f"gpuslice.io/{key}": str(value) for key, value in asks.items()}
         return {
             "metadata": {"name": f"pod-{next(self._numbers)}", "annotations": annotations},
-            "spec": {"containers": [{"name": "app", "image": "benchmark"}], **spec},
+            "spec": {
+                "containers": [{"name": "app", "image": "benchmark"}],
+                "nodeSelector": {"pool": MAIN},
+                **spec,
+            },
         }
 
     async def _create(self, namespace: str, pod: Json) -> None:
         await self._call("POST", paths.namespaced(namespace, "pods"), pod)
 
     async def _call(self, method: str, path: str, body: object) -> None:
-        """Tries again, as a controller would: a webhook that is killed fails its calls."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            try:
-                await self._api.call(method, path, body)
-            except ApiError as error:
-                if (method, error.status) in (("DELETE", 404), ("POST", 409)):
-                    return
-                if time.monotonic() > deadline:
-                    raise
-                await asyncio.sleep(0.2)
-            else:
-                return
+        await call_until_done(self._api, method, path, body)

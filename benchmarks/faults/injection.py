@@ -10,6 +10,7 @@ from typing import NamedTuple
 from aiohttp import web
 from msgspec.structs import replace
 
+from benchmarks.faults.pools import MAIN, pool_of
 from benchmarks.recount import Json
 from benchmarks.replicas import Replicas
 from gpuslice.kube import paths
@@ -132,8 +133,13 @@ async def _meddle(target: Target, fault: Callable[[Send], Awaitable[web.Response
         proxy.meddle = lambda send: send()
 
 
+def _some_node(target: Target) -> str:
+    """Not one with movable pods: a replacement may well be lost together with its GPU."""
+    return target.chance.choice(sorted(n for n in target.publisher.wanted if pool_of(n) == MAIN))
+
+
 async def remove_a_node(target: Target) -> None:
-    name = target.chance.choice(sorted(target.publisher.wanted))
+    name = _some_node(target)
     node = await target.api.get(path := paths.named(paths.NODES, name), Json)
     await target.api.call("DELETE", path)
     await asyncio.sleep(_SECONDS)
@@ -142,7 +148,7 @@ async def remove_a_node(target: Target) -> None:
 
 
 async def remove_a_gpu(target: Target) -> None:
-    name = target.chance.choice(sorted(target.publisher.wanted))
+    name = _some_node(target)
     whole = target.publisher.wanted[name]
     lost = target.chance.choice(whole.cards)
     target.publisher.publish(name, replace(whole, cards=[c for c in whole.cards if c != lost]))

@@ -8,16 +8,22 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+import msgspec
 import yaml
 
 from benchmarks.faults.checker import Checker, checking
-from benchmarks.faults.churn import NODES, Churn
+from benchmarks.faults.churn import Churn
 from benchmarks.faults.injection import Target, Trouble, schedule
+from benchmarks.faults.moves import Movers
+from benchmarks.faults.pools import GROUPS, POOLS, await_placeholders
 from benchmarks.faults.reservations import count_announced
 from benchmarks.faults.teams import namespaces_with_a_guarantee, reclaimed_from
 from benchmarks.replicas import SHORT_LEASE, replicated
 from gpuslice.kube.client import Api, connect
 from gpuslice.model.fleet import Fleet
+from gpuslice.model.pools import Pools
+from gpuslice.poolfile import read_pools
+from gpuslice.yamlfile import FollowedFile
 from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
 from gpuslice_cli.localcluster.controlplane import LOOPBACK
 from nodeagent.simulation.nodes import simulate
@@ -37,11 +43,17 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
     """Stops after a round with a finding."""
     async with contextlib.AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        cluster = await enter(local_cluster(Fleet([]), folder, extender_options=_OPTIONS))
+        (file := folder / "pools.yaml").write_bytes(msgspec.yaml.encode({"pools": POOLS}))
+        options = *_OPTIONS, f"--autoscaling-config={file}"
+        cluster = await enter(local_cluster(Fleet([]), folder, extender_options=options))
+        # It would adopt the nodes that are simulated here, through the API server that stays up.
+        cluster.processes["nodes"].kill()
         api = await enter(_second_api_server(cluster))
-        publisher = await enter(simulate(Fleet([NODES]), api, api))
-        churn = Churn(api, random.Random(seed))
+        pools = FollowedFile(file, read_pools, Pools({}))
+        publisher = await enter(simulate(Fleet(GROUPS), api, api, pools))
+        churn, movers = Churn(api, random.Random(seed)), Movers(api, random.Random(seed))
         await churn.prepare()
+        await movers.prepare()
         replicas = await enter(replicated(cluster, SHORT_LEASE))
         metrics_urls = [f"{replica.status_url}/metrics" for replica in replicas.members]
         checker = await enter(checking(api, metrics_urls))
@@ -55,15 +67,18 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
         for number, troubles in enumerate(
             itertools.islice(schedule(random.Random(seed)), rounds), 1
         ):
-            await asyncio.gather(churn.run(pods_a_round), *map(strike, troubles))
+            await movers.scatter()
+            await asyncio.gather(churn.run(pods_a_round), movers.move_one(), *map(strike, troubles))
             await replicas.ready()
             await publisher.up_to_date.wait()
             await churn.await_the_scheduler()
             mended = time.monotonic()
             waiting = await checker.await_placement(_PATIENCE_SECONDS)
+            await _check_placeholders(api, checker)
             await churn.ask_for_the_rest((await checker.snapshot())[1])
             await checker.await_placement(_PATIENCE_SECONDS)
-            checker.findings.update(replicas.crashes)
+            checker.findings.update(replicas.crashes, movers.findings)
+            checker.moved = movers.moved
             names = ", ".join(trouble.__name__.replace("_", " ") for trouble in troubles)
             print(f"{time.monotonic() - mended:5.1f} s, {waiting:2} wait: {names}", flush=True)
             if checker.findings:
@@ -79,6 +94,8 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
         await checker.await_no_reservation(_PATIENCE_SECONDS)
         await churn.ask_for_the_rest((await checker.snapshot())[1])
         await checker.await_placement(_PATIENCE_SECONDS)
+        await churn.withdraw_all()
+        await _check_placeholders(api, checker)
         checker.reservations = await count_announced(api)
         reclaimed = await reclaimed_from(api)
         checker.reclaimed = len(reclaimed)
@@ -88,7 +105,15 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
             checker.findings.add("no reservation was announced")
         if not checker.most_reserved:
             checker.findings.add("the metrics never showed a reserved GPU")
+        if not checker.nodes_asked_for:
+            checker.findings.add("no node was ever asked for")
         return checker
+
+
+async def _check_placeholders(api: Api, checker: Checker) -> None:
+    findings, asked_for = await await_placeholders(api, _PATIENCE_SECONDS)
+    checker.findings |= findings
+    checker.nodes_asked_for += asked_for
 
 
 async def _check_for_eviction_loops(churn: Churn, checker: Checker) -> None:

@@ -25,6 +25,14 @@ reserveAfterSeconds: 600
 # With a long backlog, the extender itself binds the next pending pod to a node that the scheduler
 # has offered that pod.
 directBind: true
+# How many pods with gpuslice.io/movable may be evicted in a minute. 0: none.
+movesPerMinute: 30
+# The node pools that Karpenter or the cluster autoscaler can grow, as in docs/autoscaling.md.
+autoscaling:
+  # {t4: {nodeSelector: {pool: t4}, gpus: [{vendor: nvidia, model: Tesla T4, memoryMiB: 15360}]}}
+  pools: {}
+  # Of the placeholder pods. Default: pause, from the registry of scheduler.image.
+  image: ""
 # How long a GPU is held for a pod between filter and bind.
 holdSeconds: 30
 # The lifetime of the webhook's certificate, which renews itself.

@@ -8,7 +8,6 @@ since, the extender writes the Binding at once. In any doubt the pod is left to 
 
 import logging
 import time
-from typing import Any
 
 import msgspec
 
@@ -21,28 +20,13 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
 from gpuslice.model import names
 from gpuslice.model.node import Node
+from gpuslice.model.node_rules import PodWithRules
 from gpuslice.model.pod import Pod
 
 log = logging.getLogger(__name__)
 
 # The ledger counts these itself.
 _RESOURCES = {"cpu", "memory", names.SLOT}
-# The scheduler's filters do not look at these.
-_VOLUMES = {
-    "name",
-    "configMap",
-    "downwardAPI",
-    "emptyDir",
-    "hostPath",
-    "nfs",
-    "projected",
-    "secret",
-}
-_FOR_THE_SCHEDULER = ("resourceClaims", "topologySpreadConstraints", "resources", "workloadRef")
-
-
-class _Written(msgspec.Struct):
-    spec: dict[str, Any]
 
 
 class DirectBinder:
@@ -65,7 +49,7 @@ class DirectBinder:
         try:
             written = await self._api.call("GET", paths.pod(about.namespace, about.name))
             pod = msgspec.json.decode(written, type=Pod)
-            if not _is_plain(msgspec.json.decode(written, type=_Written).spec):
+            if not _is_plain(msgspec.json.decode(written, type=PodWithRules)):
                 return False
             # The watch may lag, and a drain cordons a node just before it frees room there.
             current = await self._api.get(paths.named(paths.NODES, node), Node)
@@ -104,13 +88,11 @@ class DirectBinder:
         return node if holds else ""
 
 
-def _is_plain(spec: dict[str, Any]) -> bool:
-    """Whether a node's labels, taints, CPU and RAM are all that decide if the pod may run there."""
-    containers = spec["containers"] + spec.get("initContainers", [])
+def _is_plain(pod: PodWithRules) -> bool:
+    """Whether a node's labels, taints, CPU and RAM are all that the scheduler weighs for it."""
+    spec = pod.spec
     return (
-        not any(map(spec.get, _FOR_THE_SCHEDULER))
-        and spec.get("affinity", {}).keys() <= {"nodeAffinity"}
-        and all(volume.keys() <= _VOLUMES for volume in spec.get("volumes", ()))
-        and all(c.get("resources", {}).get("requests", {}).keys() <= _RESOURCES for c in containers)
-        and not any(port.get("hostPort") for each in containers for port in each.get("ports", ()))
+        not (pod.has_other_rules or spec.topology_spread_constraints or spec.resources)
+        and spec.affinity.keys() <= {"nodeAffinity"}
+        and all(each.resources.requests.keys() <= _RESOURCES for each in pod.all_containers)
     )

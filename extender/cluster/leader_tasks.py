@@ -5,11 +5,15 @@ import logging
 from collections.abc import Callable
 from typing import NoReturn
 
+from extender.cluster.autoscaler import Autoscaler
 from extender.cluster.binder import Binder
 from extender.cluster.direct_binding import DirectBinder
 from extender.cluster.event_handlers import PodHandler
 from extender.cluster.gangs import GangScheduler
 from extender.cluster.leadership import NOT_LEADER, Election, Leadership
+from extender.cluster.moves.controller import MoveController
+from extender.cluster.moves.mover import Mover
+from extender.cluster.moves.record import MoveRecord
 from extender.cluster.nodes import NodeHandler
 from extender.cluster.pod_watch import PodWatch
 from extender.cluster.preemptor import Preemptor
@@ -23,7 +27,9 @@ from gpuslice.kube.events import Events
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.model.node import Node
 from gpuslice.model.pod import Metadata
+from gpuslice.model.pools import Pools
 from gpuslice.program import Job, forever, running, wait_at_most
+from gpuslice.yamlfile import FollowedFile
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +39,14 @@ _PATIENCE_SECONDS = 3
 
 
 class LeaderTasks:
-    def __init__(self, api: Api, placer: Placer, election: Election, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        api: Api,
+        placer: Placer,
+        election: Election,
+        metrics: Metrics,
+        pools: FollowedFile[Pools] | None = None,
+    ) -> None:
         self._api = api
         self._placer = placer
         self.pods = PodHandler(placer)
@@ -47,6 +60,23 @@ class LeaderTasks:
         self.preemptor = Preemptor(
             api, placer, self.requeuer, self._events, metrics, self._confirm, self.pods.unbound
         )
+        self._nodes = NodeHandler(placer.facts)
+        self._move_record = record = MoveRecord(api, election.namespace, placer.moves)
+        tools = self.requeuer, self._events
+        mover = Mover(api, placer, record, *tools, metrics, self._confirm, self.pods.unbound)
+        budgets = self.preemptor.budgets.by_uid
+        self._jobs = [MoveController(api, placer, record, mover, *tools, budgets).run]
+        if pools:
+            autoscaler = Autoscaler(
+                api,
+                placer,
+                pools,
+                election.namespace,
+                *tools,
+                metrics.autoscaling,
+                self._nodes.synced,
+            )
+            self._jobs.append(autoscaler.run)
         # Set by the service, once it has read the cluster.
         self.informed = asyncio.Event()
         self._placing = asyncio.Event()
@@ -57,7 +87,7 @@ class LeaderTasks:
         return self._placing.is_set() or (self.informed.is_set() and self.leadership.has_stood_by)
 
     async def run(self) -> None:
-        nodes = list_and_watch(self._api, paths.NODES, Node, NodeHandler(self._placer.facts))
+        nodes = list_and_watch(self._api, paths.NODES, Node, self._nodes)
         async with running(self.leadership.run(self._lead), self._events.run(), nodes):
             # A list that begins after the claim needs no catching up.
             await self.leadership.decided.wait()
@@ -86,6 +116,7 @@ class LeaderTasks:
             # That requeues them, so the oldest go first.
             contested = sorted(self.pods.contested(), key=lambda pod: pod.creation_timestamp or "")
             await self.binder.take_over(contested)
+            await self._move_record.take_over()
             self._placing.set()
             ledger = self._placer.ledger
             log.info("placing pods: %d nodes, %d pods", len(ledger.states()), len(ledger.uids))
@@ -94,6 +125,7 @@ class LeaderTasks:
                 _restarting(self.requeuer.run),
                 _restarting(self.preemptor.run),
                 _restarting(self.gangs.run),
+                *map(_restarting, self._jobs),
                 _restarting(
                     lambda: keep_reserving(self._api, self._placer, self.requeuer, self._events)
                 ),

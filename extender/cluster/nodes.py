@@ -1,5 +1,6 @@
 """The watch on Nodes. Placement does not wait for it: without it, only shortcuts are lost."""
 
+import asyncio
 import time
 
 from extender.core.node_facts import NodeFacts
@@ -10,6 +11,7 @@ class NodeHandler:
     def __init__(self, facts: NodeFacts) -> None:
         self._facts = facts
         self._uids: dict[str, str] = {}
+        self.synced = asyncio.Event()
 
     def changed(self, node: Node) -> None:
         self._uids[node.metadata.name] = node.metadata.uid
@@ -21,6 +23,7 @@ class NodeHandler:
     def listed(self, uids: set[str]) -> None:
         for name in [name for name, uid in self._uids.items() if uid not in uids]:
             self._remove(name)
+        self.synced.set()
 
     def _remove(self, name: str) -> None:
         self._uids.pop(name, None)

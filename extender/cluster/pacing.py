@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Generator, Iterable
+from typing import TypeVar, cast
+
+from extender.core.gangs.planning import Counted
 
 T = TypeVar("T")
 
@@ -20,3 +22,11 @@ async def in_slices(steps: Iterable[T], part: float = 1) -> AsyncIterator[T]:
         if (took := time.monotonic() - started) > _SLICE_SECONDS:
             await asyncio.sleep(max(_PAUSE_SECONDS, min(took / part - took, 1)))
             started = time.monotonic()
+
+
+async def result_in_slices(work: Generator[None, None, T], part: float = 1) -> T:
+    """Nothing else runs between the work's last step and the return."""
+    counted = Counted(work)
+    async for _ in in_slices(counted, part):
+        pass
+    return cast(T, counted.result)

@@ -53,14 +53,14 @@ class Preemptor:
         self._api = api
         self._placer = placer
         self._requeuer = requeuer
-        self._budgets = BudgetHandler(self._look_everywhere)
+        self.budgets = BudgetHandler(self._look_everywhere)
         self._evictor = Evictor(api, placer, requeuer, events, metrics, confirm, self._uncharged)
 
     async def run(self) -> NoReturn:
         changes = self._placer.queue.for_preemption
         self._evictor.victims.clear()
-        async with running(self._budgets.run(self._api)), asyncio.TaskGroup() as evictions:
-            await self._budgets.synced.wait()
+        async with running(self.budgets.run(self._api)), asyncio.TaskGroup() as evictions:
+            await self.budgets.synced.wait()
             while True:
                 await asyncio.sleep(_LOOK_SECONDS)
                 self._evictor.expire(time.monotonic())
@@ -155,13 +155,13 @@ class Preemptor:
         return True
 
     def _round(self) -> PreemptionRound:
-        budgets, evictor = list(self._budgets.by_uid.values()), self._evictor
+        budgets, evictor = list(self.budgets.by_uid.values()), self._evictor
         return PreemptionRound(self._placer, budgets, evictor.victims, evictor.spared)
 
     def _uncharged(self, victim: AllocatedPod) -> None:
         """Its budget now stands as the watch shows it, which may allow other plans."""
         if not self._placer.queue.for_preemption.is_everywhere and any(
-            each.metadata.namespace == victim.namespace for each in self._budgets.by_uid.values()
+            each.metadata.namespace == victim.namespace for each in self.budgets.by_uid.values()
         ):
             self._look_everywhere()
 

@@ -19,7 +19,7 @@ from gpuslice.model.footprint import number_in
 from gpuslice.model.limit_ranges import NO_RANGES, Ranges
 from gpuslice.model.main_container import app_containers, check_kubectl_default, main_container
 from gpuslice.model.parsing import merge, read_amounts, slots_of
-from gpuslice.model.pod import Pod
+from gpuslice.model.pod import Owner, Pod
 from gpuslice.model.request import Request, RequestError
 from gpuslice.model.statements import Statement, Warn, quote
 
@@ -34,19 +34,13 @@ class Conventions(NamedTuple):
     aliases: Mapping[str, str] = {}
 
 
-class Controller(NamedTuple):
-    kind: str
-    name: str
-    uid: str
-
-
 class Context(NamedTuple):
     """What admission knows besides the fields of a Pod."""
 
     conventions: Conventions = Conventions()
     ranges: Ranges = NO_RANGES
     managed_fields: Raw = Raw(b"[]")
-    controller: Controller | None = None
+    controller: Owner | None = None
     has_claims: bool = False
     scheduling_gates: Sequence[str] = ()
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from extender.core.allocated_pods import AllocatedPods
 from extender.core.gangs.members import Gangs
 from extender.core.ledger import Ledger
+from extender.core.moves.active import ActiveMoves
 from extender.core.node_facts import NodeFacts
 from extender.core.pending import PendingPod, PendingQueue
 from extender.core.preemption import Plan
@@ -34,6 +35,8 @@ class Rules:
     reserve_after_seconds: float = 600
     binds_directly: bool = True
     scheduler_name: str = names.SCHEDULER
+    # 0: no pod is moved.
+    moves_per_minute: int = 30
 
 
 class ClusterState:
@@ -45,6 +48,7 @@ class ClusterState:
         self.facts = NodeFacts()
         self.queue = PendingQueue()
         self.gangs = Gangs(self.request_of)
+        self.moves = ActiveMoves(self.ledger)
         self.records = records = Records(self.ledger, self.allocated_pods, self.queue)
         self.waiting = records.view(lambda record: record.pending_pod, *QUEUED)
         self.grants = records.view(lambda record: record.hold, Stage.GRANTED)
@@ -93,6 +97,8 @@ class ClusterState:
         for uid in self.records.by_uid.keys() - self.writes.keys():
             self.forget(uid)
         self.gangs.step_down()
+        for move in list(self.moves.by_uid.values()):
+            self.moves.end(move)
 
     def refused(self, uid: str) -> None:
         if uid in self.writes:
@@ -147,10 +153,12 @@ class ClusterState:
         self.ledger.release(uid)
         self.allocated_pods.remove(uid)
         self.facts.remove_pod(uid)
+        if self.moves.by_uid:
+            self.moves.note_gone(uid)
 
     def keep_only(self, uids: set[str]) -> None:
         """After a full list. What is not bound yet may be newer than the list, so it stays."""
-        for uid in (self.ledger.uids - uids).difference(self.records.by_uid):
+        for uid in (self.ledger.uids - uids).difference(self.records.by_uid, self.moves.keys):
             self.forget(uid)
         self.facts.keep_only_pods(uids)
         self.gangs.keep_only(uids)

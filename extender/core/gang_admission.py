@@ -1,10 +1,9 @@
 """What admission does with the marks that make a pod a member of a gang."""
 
-from extender.core.admission_request import Controller
 from gpuslice.model import names
 from gpuslice.model.admission_record import admission_record
 from gpuslice.model.gangs import MAX_GANG_NAME, gang_of, stated_size
-from gpuslice.model.pod import Metadata, Pod
+from gpuslice.model.pod import Metadata, Owner, Pod
 from gpuslice.model.request import RequestError
 from gpuslice.model.statements import Warn, quote, unclear
 
@@ -15,7 +14,7 @@ def has_own_marks(pod: Metadata) -> bool:
     return names.GANG in pod.annotations or names.GANG_SIZE in pod.annotations
 
 
-def name_gang(pod: Pod, annotations: dict[str, str], controller: Controller | None) -> str:
+def name_gang(pod: Pod, annotations: dict[str, str], controller: Owner | None) -> str:
     """Writes a name into those annotations if the pod has only a size, and gives that name."""
     if not has_own_marks(pod.metadata):
         return ""
@@ -87,7 +86,7 @@ def _check(pod: Metadata) -> None:
         )
 
 
-def _name_of(controller: Controller) -> str:
+def _name_of(controller: Owner) -> str:
     """With a part of the UID, a Job that is created again is another gang."""
     ending = f"-{controller.uid[:_UID_CHARACTERS]}"
     return f"{controller.kind.lower()}-{controller.name}"[: MAX_GANG_NAME - len(ending)] + ending

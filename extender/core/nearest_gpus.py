@@ -8,7 +8,6 @@ import msgspec
 import numpy as np
 
 from extender.core.fit import Fit, Limits
-from extender.core.gangs.planning import needs_a_node_of_its_own
 from extender.core.ledger import NodeState
 from extender.core.pending import PendingPod
 from extender.core.placer import Placer
@@ -18,6 +17,7 @@ from gpuslice.model.allocation import peak_loads
 from gpuslice.model.arrangement import arrange, largest_first, options_of
 from gpuslice.model.fit import Amounts, Room, capacity, excess, fits, free_beside, plus, taken_by
 from gpuslice.model.inventory import Gpu
+from gpuslice.model.node_rules import needs_a_node_of_its_own
 from gpuslice.model.request import Request
 from gpuslice.model.units import ALL_CORES
 

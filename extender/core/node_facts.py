@@ -1,22 +1,18 @@
 """What kube-scheduler weighs besides GPUs, as far as the extender must know it."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import msgspec
-
+from gpuslice.model.affinity_terms import AffinityTerms
 from gpuslice.model.node import Node, NodeLimits, Taint
+from gpuslice.model.node_rules import required_terms
 from gpuslice.model.pod import Pod
-from gpuslice.model.resources import PODS, Quantities, requests_of
-from gpuslice.model.selection import LabelSelector
+from gpuslice.model.resources import PODS, Quantities, requests_of, total_of
 
 # The scheduler's watches and ours are taken to be no further apart than this.
 SKEW_SECONDS = 1
-# Beyond this many, every pod is taken to match.
-_MOST_TERMS = 64
-_ANY_NAMESPACE = ""
 
 
 class _Known(NamedTuple):
@@ -28,54 +24,6 @@ class _Known(NamedTuple):
     most_pods: int
 
 
-class AffinityTerms:
-    """Those of bound pods, which the scheduler applies to the pods that they select."""
-
-    def __init__(self) -> None:
-        self._of_pod: dict[str, list[tuple[str, bytes]]] = {}
-        self._counts: dict[str, Counter[bytes]] = {}
-        self._selectors = msgspec.json.Decoder(LabelSelector)
-
-    def put(self, pod: Pod, terms: Iterable[dict[str, Any]]) -> None:
-        own = [
-            (
-                _ANY_NAMESPACE
-                if term.get("namespaces") or "namespaceSelector" in term
-                else pod.metadata.namespace,
-                _short(term["labelSelector"]),
-            )
-            for term in terms
-            if term.get("labelSelector") is not None
-        ]
-        for namespace, selector in own:
-            self._counts.setdefault(namespace, Counter())[selector] += 1
-        if own:
-            self._of_pod[pod.metadata.uid] = own
-
-    def remove(self, uid: str) -> None:
-        for namespace, selector in self._of_pod.pop(uid, ()):
-            counts = self._counts[namespace]
-            counts[selector] -= 1
-            if not counts[selector]:
-                del counts[selector]
-            if not counts:
-                del self._counts[namespace]
-
-    def may_select(self, pod: Pod) -> bool:
-        for namespace in (pod.metadata.namespace, _ANY_NAMESPACE):
-            selectors = self._counts.get(namespace, ())
-            if len(selectors) > _MOST_TERMS or any(
-                self._selectors.decode(each).selects(pod.metadata.labels) for each in selectors
-            ):
-                return True
-        return False
-
-
-def _short(selector: object) -> bytes:
-    """One that would be slow to apply is replaced by one that selects all."""
-    return text if len(text := msgspec.json.encode(selector)) <= 1024 else b"{}"
-
-
 class NodeFacts:
     def __init__(self) -> None:
         self._nodes: dict[str, _Known] = {}
@@ -83,6 +31,8 @@ class NodeFacts:
         self._barred_at: dict[str, float] = {}
         self._pods: dict[str, str] = {}
         self.limits: dict[str, NodeLimits] = {}
+        self.labels: dict[str, dict[str, str]] = {}
+        self.created: dict[str, str] = {}
         # By node and then by uid. The commands' users may not be allowed to list all pods.
         self.requests: dict[str, dict[str, Quantities]] = {}
         self._scoring = AffinityTerms()
@@ -100,12 +50,17 @@ class NodeFacts:
         elif not barring:
             self._barred_at.pop(name, None)
         self.limits[name] = node.limits()
+        # Thousands of nodes have nearly the same.
+        self.labels[name] = {sys.intern(k): sys.intern(v) for k, v in node.metadata.labels.items()}
+        self.created[name] = node.metadata.creation_timestamp or ""
         most_pods = self.limits[name].allocatable.get(PODS, 0)
         self._nodes[name] = _Known(content, now, barring, len(barring) < len(taints), most_pods)
 
     def remove_node(self, name: str) -> None:
         self._nodes.pop(name, None)
         self.limits.pop(name, None)
+        self.labels.pop(name, None)
+        self.created.pop(name, None)
         self._barred_at.pop(name, None)
 
     def put_pod(self, pod: Pod) -> None:
@@ -114,7 +69,7 @@ class NodeFacts:
             self._pods[uid] = pod.spec.node_name
             if pod.spec.affinity:
                 self._scoring.put(pod, _scoring_terms(pod))
-                self._repelling.put(pod, _required_terms(pod, "podAntiAffinity"))
+                self._repelling.put(pod, required_terms(pod, "podAntiAffinity"))
         # Each time, since a running pod can be resized.
         self.requests.setdefault(self._pods[uid], {})[uid] = requests_of(pod)
 
@@ -129,6 +84,15 @@ class NodeFacts:
     def keep_only_pods(self, uids: set[str]) -> None:
         for uid in self._pods.keys() - uids:
             self.remove_pod(uid)
+
+    def free_on(self, node: str) -> Quantities:
+        requested = total_of(self.requests.get(node, {}).values())
+        allocatable = self.limits[node].allocatable.items()
+        return {name: amount - requested.get(name, 0) for name, amount in allocatable}
+
+    def is_repelled(self, pod: Pod) -> bool:
+        """Whether the anti-affinity of a bound pod may keep it off some node."""
+        return self._repelling.may_select(pod)
 
     def could_outvote(self, pod: Pod, node: str) -> bool:
         """Whether the scheduler might prefer another node, for a pod that states no preference."""
@@ -149,17 +113,12 @@ class NodeFacts:
         return (
             known.changed_at + SKEW_SECONDS < offered_at
             and len(self.requests.get(node, ())) + arriving <= known.most_pods
-            and not self._repelling.may_select(pod)
+            and not self.is_repelled(pod)
         )
 
 
-def _required_terms(pod: Pod, kind: str) -> list[dict[str, Any]]:
-    affinity = pod.spec.affinity.get(kind)
-    return (affinity and affinity.required_during_scheduling_ignored_during_execution) or []
-
-
 def _scoring_terms(pod: Pod) -> Iterator[dict[str, Any]]:
-    yield from _required_terms(pod, "podAffinity")
+    yield from required_terms(pod, "podAffinity")
     for kind, affinity in pod.spec.affinity.items():
         if kind != "nodeAffinity":
             for weighted in affinity.preferred_during_scheduling_ignored_during_execution:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from extender.core.cluster_state import ClusterState, Rules
+from extender.core.moves.active import takes_the_room_of
 from extender.core.node_ranking import NodeRanking
 from extender.core.packed.policy import Packed
 from extender.core.pending import PendingPod, QueuePosition
@@ -16,7 +17,7 @@ from extender.core.policies import Binpack, ByNode, Policy, Spread, Steering
 from extender.core.records import Hold, Write
 from extender.core.searches import STEPS_PER_NODE, SearchBudget
 from gpuslice.model import reasons
-from gpuslice.model.accounts import Account, account_of
+from gpuslice.model.accounts import Account, account_of, charges_of
 from gpuslice.model.allocation import Allocation, peak_loads
 from gpuslice.model.assignment import Assignment
 from gpuslice.model.footprint import NOTHING, Footprint, footprint_of
@@ -158,6 +159,8 @@ class Placer(ClusterState):
             return FilterResult([], dict.fromkeys(nodes, reasons.unclear_request(str(cause))))
         if not asking:
             return FilterResult(self._filter_without_gpu(pod, nodes, now), {})
+        if self.moves.by_uid and (verdict := self._as_replacement(asking, nodes, now)):
+            return verdict
         self.packed.history.see(uid, asking.request, asking.footprint)
         before = self.waiting.get(uid)
         is_retry = before and before.request is asking.request and uid not in self.grants
@@ -267,6 +270,34 @@ class Placer(ClusterState):
         if best and (is_ours or len(best) >= SHORTLIST):
             return FilterResult(best, {})
         return FilterResult(best, ranking.refusals(is_brief=self.queue.is_long) | full)
+
+    def _as_replacement(
+        self, asking: PendingPod, nodes: Sequence[str], now: float
+    ) -> FilterResult | None:
+        """None if it replaces no pod that is being moved."""
+        about, ledger, waits_for = asking.pod.metadata, self.ledger, []
+        for move in self.moves.replaced_by(about):
+            node = move.stored.node
+            with ledger.set_aside(move.key), ledger.set_aside(about.uid):
+                if not (allocation := takes_the_room_of(move, asking.request, ledger)):
+                    continue
+                assignment = assignment_for(asking, node, allocation)
+                charges = charges_of(assignment.loads, self._gpus_of(node))
+                # The old pod may still have the quota, or a port or the CPU on that node.
+                if node not in nodes or ledger.quotas.allowance(asking.account).objection(charges):
+                    waits_for.append(move)
+                    continue
+            hold = Hold(asking.pod, now + self.rules.hold_seconds, allocation, self._gpus_of(node))
+            self.records.hold(hold, assignment)
+            move.replacement = about.uid
+            self.moves.reserve(move)
+            return FilterResult([node], {})
+        if not waits_for:
+            return None
+        self.forget(about.uid)
+        for move in waits_for:
+            move.refused[about.uid] = about
+        return FilterResult([], dict.fromkeys(nodes, reasons.REPLACES_A_MOVED_POD))
 
     def _filter_without_gpu(self, pod: Pod, nodes: Sequence[str], now: float) -> list[str]:
         self.forget(uid := pod.metadata.uid)

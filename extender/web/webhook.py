@@ -11,7 +11,7 @@ from extender.cluster.last_webhook import VERB as LAST_VERB
 from extender.cluster.last_webhook import reaches_the_last_webhook
 from extender.cluster.limit_ranges import LimitRangeHandler
 from extender.core.admission import Additions, Admitted, admit, readmit
-from extender.core.admission_request import NO_CONTEXT, Context, Controller, Conventions
+from extender.core.admission_request import NO_CONTEXT, Context, Conventions
 from extender.core.claim_admission import admit_on_claim
 from extender.core.pod_edits import judge_edit
 from extender.metrics import Metrics
@@ -23,21 +23,8 @@ from gpuslice.model.request import RequestError
 from gpuslice.model.request_syntax import NoSuchContainer
 
 
-class _Owner(Fields):
-    kind: str = ""
-    name: str = ""
-    uid: str = ""
-    controller: bool | None = None
-
-
 class _Metadata(Metadata):
     managed_fields: msgspec.Raw = NO_CONTEXT.managed_fields
-    owner_references: list[_Owner] = []
-
-    @property
-    def controller(self) -> Controller | None:
-        owners = (each for each in self.owner_references if each.controller)
-        return next((Controller(each.kind, each.name, each.uid) for each in owners), None)
 
 
 class _Gate(Fields):

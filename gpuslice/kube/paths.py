@@ -4,6 +4,7 @@ from urllib.parse import quote
 
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
+NAMESPACES = "/api/v1/namespaces"
 QUOTAS = "/api/v1/resourcequotas"
 LIMIT_RANGES = "/api/v1/limitranges"
 DISRUPTION_BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
@@ -38,3 +39,7 @@ def claim(namespace: str, name: str) -> str:
 
 def pod(namespace: str, name: str) -> str:
     return named(namespaced(namespace, "pods"), name)
+
+
+def config_map(namespace: str, name: str) -> str:
+    return named(namespaced(namespace, "configmaps"), name)

@@ -17,6 +17,7 @@ _TYPICAL_GPU_MIB = 40_000
 
 # A step of the search takes about as long as judging this many GPUs in one phase.
 _GPUS_A_STEP = 8
+_STEPS_FOR_TIGHTEST = 100
 
 Room = Amounts
 # By the GPU's index, what one container would take of it. The best GPU comes first.
@@ -134,6 +135,22 @@ def arrange(
         return Arrangement(allocation(chosen), used, True)
     misfit = reasons.NOT_TOGETHER if len(demands) > 1 else reasons.NO_NUMA_NODE
     return Arrangement(objection or misfit, used, search.steps_left > 0)
+
+
+def tightest(
+    request: Request,
+    gpus: Sequence[Gpu],
+    free: Sequence[Amounts],
+    allowance: Allowance = UNLIMITED,
+) -> Allocation | str:
+    """On the fullest GPUs that have room, or else the reason why there are none."""
+    options = {}
+    for container in request.containers:
+        needs = [
+            each for each in options_of(container, gpus).items() if fits(each[1], free[each[0]])
+        ]
+        options[container.name] = dict(sorted(needs, key=lambda each: free[each[0]]))
+    return arrange(request, gpus, options, free, _STEPS_FOR_TIGHTEST, allowance).outcome
 
 
 def _grant(container: ContainerRequest, gpu: Gpu, need: Amounts) -> Grant:

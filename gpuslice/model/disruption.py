@@ -1,11 +1,13 @@
 """Which pods their PodDisruptionBudgets allow to be evicted."""
 
 import functools
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import msgspec
 
+from gpuslice.model.moves import lasting_obstacle, stated_movable
 from gpuslice.model.pod import Fields, Object, Pod
 from gpuslice.model.selection import LabelSelector
 
@@ -20,6 +22,10 @@ class AllocatedPod(msgspec.Struct, frozen=True, gc=False):
     grace_seconds: int
     has_started: bool
     is_leaving: bool
+    # The uid of its controller.
+    controller: str = ""
+    # None: its namespace decides.
+    is_movable: bool | None = False
 
 
 # Replicas have the same labels, and there may be tens of thousands.
@@ -27,7 +33,7 @@ _shared_labels = functools.lru_cache(1024)(dict[str, str])
 
 
 def allocated_pod_of(pod: Pod) -> AllocatedPod:
-    about = pod.metadata
+    about, controller = pod.metadata, pod.metadata.controller
     return AllocatedPod(
         uid=about.uid,
         namespace=about.namespace,
@@ -38,6 +44,8 @@ def allocated_pod_of(pod: Pod) -> AllocatedPod:
         grace_seconds=pod.spec.termination_grace_period_seconds,
         has_started=pod.status.phase not in ("", "Pending"),
         is_leaving=bool(about.deletion_timestamp),
+        controller=sys.intern(controller.uid) if controller else "",
+        is_movable=stated_movable(about) if controller and not lasting_obstacle(pod) else False,
     )
 
 

@@ -3,7 +3,7 @@
 extender.core.fit applies the same rule to arrays, and a test keeps the two in agreement.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.model.allocation import Load
@@ -53,6 +53,16 @@ def capacity(gpu: Gpu) -> Room:
 def taken_by(load: Load, gpu: Gpu) -> Room:
     others = load.containers - 1 if load.exclusive else load.containers
     return Room(load.memory_mib, load.cores, others + gpu.max_containers * load.exclusive)
+
+
+def left_after(
+    free: Sequence[Amounts], gpus: Sequence[Gpu], loads: Mapping[str, Load]
+) -> list[Amounts]:
+    """free: on each of the GPUs."""
+    return [
+        plus(room, [taken_by(loads[gpu.id], gpu)], -1) if gpu.id in loads else room
+        for gpu, room in zip(gpus, free, strict=True)
+    ]
 
 
 def free_beside(load: Load, gpu: Gpu) -> Room:

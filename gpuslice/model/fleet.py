@@ -1,6 +1,5 @@
 """The fleet file: which simulated nodes a local cluster has."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Annotated, cast, get_args
@@ -9,20 +8,13 @@ import msgspec
 
 from gpuslice.model import names
 from gpuslice.model.inventory import MAX_GPUS, Gpu, Isolation, Mode, Vendor
+from gpuslice.model.label_syntax import DNS_NAME, require, require_labels
 from gpuslice.model.units import MAX_MEMORY_MIB
 
 MAX_NODES = 20_000
 _LONGEST_NAME = 253
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NODES)]
-
-_NAME = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
-_LABEL = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
-
-
-def _require(field: str, text: str, pattern: str, wanted: str) -> None:
-    if len(text) > 320 or not re.fullmatch(pattern, text):
-        raise ValueError(f"{field} is {text[:80]!r}; write {wanted}")
 
 
 def _choice(field: str, text: str, choices: Sequence[str]) -> str:
@@ -82,13 +74,11 @@ class NodeGroup(msgspec.Struct, forbid_unknown_fields=True):
         self.mode = _choice("mode", self.mode, get_args(Mode))
         if len(self.name) + (len(f"-{self.count - 1}") if self.count else 0) > _LONGEST_NAME:
             raise ValueError(f"a node's name has at most {_LONGEST_NAME} characters")
-        _require("name", self.name, _NAME, "lower-case letters, digits and dashes, such as t4")
-        _require("cpu", self.cpu, r"[0-9]{1,9}(\.[0-9]{1,3}|m)?", "a number of cores, such as 64")
+        require("name", self.name, DNS_NAME, "lower-case letters, digits and dashes, such as t4")
+        require("cpu", self.cpu, r"[0-9]{1,9}(\.[0-9]{1,3}|m)?", "a number of cores, such as 64")
         sizes = r"[0-9]{1,9}(\.[0-9]+)?[MGT]i?|[0-9]{7,18}"
-        _require("memory", self.memory, sizes, "a Kubernetes size, such as 256Gi")
-        for key, value in self.labels.items():
-            _require("a label's key", key, f"({_NAME}/)?{_LABEL}", "a key such as example.com/zone")
-            _require(f"label {key}", value, f"({_LABEL})?", "up to 63 letters, digits, - _ or .")
+        require("memory", self.memory, sizes, "a Kubernetes size, such as 256Gi")
+        require_labels("a label's", self.labels)
         simulated_gpus(self.gpus)
 
     def names(self) -> list[str]:

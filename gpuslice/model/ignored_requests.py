@@ -60,6 +60,7 @@ def in_workload(
         for key in about.annotations
         if (_is_like_a_key(key) or _is_read(key))
         and not _is_like_a_guarantee(key)
+        and not (kind == "Namespace" and key in names.FOR_NAMESPACES_TOO)
         and not any(key in each.metadata.annotations for each in templates)
     ]
     for about in outer:

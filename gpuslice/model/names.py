@@ -39,6 +39,10 @@ LIMITER = PREFIX + "limiter"
 GANG = PREFIX + "gang"
 GANG_SIZE = PREFIX + "gang-size"
 
+# Of a pod or its namespace, as an annotation or a label.
+MOVABLE_POD = PREFIX + "movable"
+FOR_NAMESPACES_TOO = (MOVABLE_POD,)
+
 # Annotations of a ResourceQuota.
 GUARANTEED_GPUMEM = PREFIX + "guaranteed-gpumem"
 GUARANTEED_GPUCORES = PREFIX + "guaranteed-gpucores"
@@ -55,6 +59,15 @@ ADMISSION = "admission.gpuslice.io/record"
 # to let go of the driver.
 CORDON = PREFIX + "cordon"
 DRAIN = PREFIX + "drain"
+
+# Labels of the pods that the extender makes for an autoscaler to see.
+PLACEHOLDER = PREFIX + "placeholder"
+POOL = PREFIX + "pool"
+# A condition of a pending pod, which says whether a node has been asked for.
+NODE_REQUESTED = PREFIX + "NodeRequested"
+# ConfigMaps in the extender's namespace.
+AUTOSCALING_CONFIG_MAP = "gpuslice-autoscaling"
+MOVES_CONFIG_MAP = "gpuslice-moves"
 
 # The webhook for new pods.
 WEBHOOK = "pods.gpuslice.io"

@@ -12,6 +12,14 @@ class Fields(msgspec.Struct, rename="camel", gc=False):
     """Part of a Kubernetes object."""
 
 
+class Owner(Fields):
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    api_version: str = ""
+    controller: bool | None = None
+
+
 class Metadata(Fields):
     name: str = ""
     namespace: str = ""
@@ -21,6 +29,11 @@ class Metadata(Fields):
     labels: dict[str, str] = {}
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
+    owner_references: list[Owner] = []
+
+    @property
+    def controller(self) -> Owner | None:
+        return next((each for each in self.owner_references if each.controller), None)
 
 
 class Object(Fields, kw_only=True):

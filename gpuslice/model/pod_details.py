@@ -15,6 +15,7 @@ class _ContainerStatus(Fields):
 
 
 class _Status(StatusWithClaims):
+    nominated_node_name: str = ""
     container_statuses: list[_ContainerStatus] = []
     init_container_statuses: list[_ContainerStatus] = []
 

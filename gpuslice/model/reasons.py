@@ -15,6 +15,7 @@ NO_NUMA_NODE = "no NUMA node has enough GPUs with room"
 NO_ROOM = "not enough GPU room is free, and many pods are pending"
 RESERVED = "the GPUs with room are reserved for a pod that is ahead in the queue"
 BIND_UNSETTLED = "an earlier bind of this pod is being settled"
+REPLACES_A_MOVED_POD = "room is reserved for it, and the moved pod that it replaces has yet to end"
 GANG_HAS_NO_ROOM = "the pod's gang does not fit as a whole"
 
 

@@ -18,6 +18,7 @@ from gpuslice.model.statements import (
     unclear,
     value_of,
 )
+from gpuslice.model.units import truth_in
 
 _PLAIN_AMOUNTS = {key: key for key in names.AMOUNTS} | names.AMOUNT_ALIASES
 # A guarantee has no effect on a pod, and draws a warning.
@@ -68,6 +69,8 @@ def limit_amounts(container: str, limits: Mapping[str, str], warn: Warn) -> list
 
 def options(annotations: dict[str, str]) -> Options:
     wants_limiter(annotations)
+    if (text := annotations.get(names.MOVABLE_POD, "")).strip() and truth_in(text) is None:
+        raise unclear(names.MOVABLE_POD, text, "neither true nor false", names.MOVABLE_POD)
     filters = [
         Filter(field, key, key, annotations[key])
         for key, field in _FILTERS.items()

@@ -9,7 +9,7 @@ from gpuslice.model.pod import Fields
 _INTEGER = re.compile(r"[+-]?0{0,63}[0-9]{1,19}")
 
 
-class Requirement(Fields):
+class Requirement(Fields, omit_defaults=True):
     """On a label, or on a quota's scope."""
 
     operator: str
@@ -27,6 +27,25 @@ class Requirement(Fields):
             difference = int(value) - int(bound)
             return difference > 0 if self.operator == "Gt" else difference < 0
         return (value is not None) == (self.operator == "Exists")
+
+
+class NodeTerm(Fields, omit_defaults=True):
+    match_expressions: list[Requirement] = []
+    match_fields: list[Requirement] = []
+
+    def selects(self, name: str, labels: Mapping[str, str]) -> bool:
+        return (
+            bool(self.match_expressions or self.match_fields)
+            and all(each.accepts(labels.get(each.key)) for each in self.match_expressions)
+            and all(each.accepts(name) for each in self.match_fields)
+        )
+
+
+class NodeSelector(Fields):
+    node_selector_terms: list[NodeTerm] = []
+
+    def selects(self, name: str, labels: Mapping[str, str]) -> bool:
+        return any(term.selects(name, labels) for term in self.node_selector_terms)
 
 
 class LabelSelector(Fields):

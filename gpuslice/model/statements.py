@@ -34,6 +34,7 @@ EXAMPLES = {
     names.LIMITER: '"off" or "on"',
     names.GANG: '"train"',
     names.GANG_SIZE: '"6"',
+    names.MOVABLE_POD: '"true" or "false"',
 }
 
 _NO_LETTER_OR_DIGIT = re.compile(r",(?:[^\w,]|_)++,")

@@ -87,3 +87,11 @@ def parse_cores(text: str) -> int:
     if cores > ALL_CORES:
         raise ValueError("more than 100 percent")
     return cores
+
+
+def truth_in(text: str) -> bool | None:
+    """None if it is neither."""
+    word = text.strip().lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    return False if word in ("false", "no", "off", "0") else None

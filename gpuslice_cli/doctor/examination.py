@@ -11,6 +11,7 @@ from gpuslice.model.inventory import GPUNode, UnreadableInventory
 from gpuslice.model.pod import Object
 from gpuslice.model.quota import ResourceQuota
 from gpuslice_cli.doctor.admission import gpu_pod_findings, own_pod_findings
+from gpuslice_cli.doctor.autoscaling import autoscaling_findings
 from gpuslice_cli.doctor.findings import Finding, finding, grouped
 from gpuslice_cli.doctor.guarantees import fleet_findings, namespace_findings
 from gpuslice_cli.doctor.nodes import node_findings
@@ -19,7 +20,7 @@ from gpuslice_cli.doctor.pods import pod_findings
 from gpuslice_cli.doctor.requests import Workloads, pod_request_findings
 from gpuslice_cli.doctor.scheduler import ConfigMap, replica_findings, setting_findings
 from gpuslice_cli.doctor.selftests import selftest_findings
-from gpuslice_cli.fleet.source import resource_aliases
+from gpuslice_cli.fleet.source import home_in, resource_aliases
 
 
 class _RuntimeClass(Object):
@@ -44,7 +45,7 @@ async def examine(api: Api, tenants_namespace: str, only_there: bool) -> list[Fi
         webhooks = await api.find(paths.WEBHOOKS, dict[str, Any])
         if not webhooks or not await api.find(paths.GPU_NODES.rpartition("/")[0], dict[str, Any]):
             return [finding("not-installed", "the cluster lacks the webhook or the GPUNode type")]
-        home = webhooks["webhooks"][0]["clientConfig"].get("service", {}).get("namespace", home)
+        home = home_in(webhooks)
     with if_allowed():
         findings += [each async for each in gpu_pod_findings(api, tenants_namespace)]
     with if_allowed():
@@ -74,6 +75,8 @@ async def examine(api: Api, tenants_namespace: str, only_there: bool) -> list[Fi
         has_daemon_set = bool(await api.find(agents, Object))
         nodes = await list_all(api, paths.NODES, Node, FROM_CACHE)
         findings += node_findings(nodes, inventories, pods, has_daemon_set)
+        with if_allowed():
+            findings += await autoscaling_findings(api, home, nodes, inventories, pods)
         runtimes = await list_all(api, "/apis/node.k8s.io/v1/runtimeclasses", _RuntimeClass)
         findings += pod_findings(
             users_pods,

@@ -54,6 +54,25 @@ FIXES = {
         "Lower some guarantees, which gpuslice quota -A lists, or add GPUs. Until then a pod "
         "within its guarantee may find no borrower to evict."
     ),
+    "bad-pools": "Correct that field of the value autoscaling. docs/autoscaling.md describes each.",
+    "no-autoscaler": (
+        "See the autoscaler's Events on the pods with the label gpuslice.io/placeholder. It must "
+        "be able to make a node with their nodeSelector, GPUs, CPU and RAM."
+    ),
+    "pool-full": "Raise the pool's maxNodes in the value autoscaling, or run gpuslice defrag.",
+    "useless-node": (
+        "gpuslice why POD says what else is in the way. Check that the pool's gpus and taints in "
+        "the value autoscaling are those of its nodes."
+    ),
+    "unprotected-node": (
+        "If this lasts, read the extender's log: a policy may refuse its placeholder pods, or the "
+        "node has no place for one more pod."
+    ),
+    "no-gpu-count": (
+        "Set the agent's setting advertiseGpuCount on the pool's nodes, as the chart does. Without "
+        "it an autoscaler takes them for broken."
+    ),
+    "pool-mismatch": "Write that amount as the pool's memoryMiB in the value autoscaling.",
     "no-agent": (
         "Give the node the labels of the value agent.nodeSelector, and check agent.tolerations. "
         "If it has an agent pod, read that pod's Events and log."

@@ -3,7 +3,7 @@
 import msgspec
 
 from gpuslice.model.environment import ContainerWithEnv
-from gpuslice.model.pod import Fields, Metadata, Object, Quantity
+from gpuslice.model.pod import Fields, Object, Quantity
 from gpuslice.model.pod_details import PodDetails, SpecDetails
 
 APP = "app.kubernetes.io/name"
@@ -18,15 +18,6 @@ class Node(Object):
 
     def offers(self, resource: str) -> bool:
         return str(self.status.allocatable.get(resource, 0)) != "0"
-
-
-class _Owner(Fields):
-    kind: str
-    api_version: str = ""
-
-
-class _Metadata(Metadata):
-    owner_references: list[_Owner] = []
 
 
 class _Variable(Fields):
@@ -51,7 +42,6 @@ class _Spec(SpecDetails):
 
 
 class Pod(PodDetails):
-    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
     spec: _Spec = msgspec.field(default_factory=_Spec)
 
     @property

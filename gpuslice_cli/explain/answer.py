@@ -1,5 +1,7 @@
 """What why and fit say of one pod."""
 
+from gpuslice.model import names
+from gpuslice.model.pod import Fields
 from gpuslice.model.pod_details import PodDetails
 from gpuslice_cli.explain import changes
 from gpuslice_cli.explain.explanation import Blocker, Explanation
@@ -8,6 +10,12 @@ from gpuslice_cli.explain.wanted import Wanted
 
 MOST_REPLICAS = 1000
 NO_QUOTAS = "Quotas are not checked, since you may not list them"
+
+
+class NodeRequest(Fields):
+    requested: bool
+    reason: str
+    message: str
 
 
 class Answer(Explanation):
@@ -19,11 +27,15 @@ class Answer(Explanation):
     gang: GangStatus | None = None
     # How many pods were evicted for its namespace's guarantee, and are awaited.
     waits_for_borrowers: int = 0
+    # What the extender has told the pod, if there are pools.
+    node_request: NodeRequest | None = None
 
     @classmethod
     def about(cls, pod: PodDetails, wanted: Wanted) -> "Answer":
         """As much as can be said without the fleet."""
         answer = cls(remarks=list(wanted.remarks))
+        if (told := pod.condition(names.NODE_REQUESTED)).reason:
+            answer.node_request = NodeRequest(told.status == "True", told.reason, told.message)
         if wanted.missing:
             answer.obstacles = [Blocker("claim", text) for text in wanted.missing]
             answer.replicas_that_fit = 0

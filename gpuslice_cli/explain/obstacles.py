@@ -3,39 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
-
 from gpuslice.model import names
 from gpuslice.model.footprint import footprint_of
 from gpuslice.model.node import CORDON, Node, NodeLimits, Taint
+from gpuslice.model.node_rules import node_requests_of, required_nodes
 from gpuslice.model.overview import NodeView
-from gpuslice.model.pod import Affinity, Fields
 from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.resources import CPU, MEMORY, PODS, Quantities, requests_of
-from gpuslice.model.selection import Requirement
+from gpuslice.model.resources import CPU, MEMORY, PODS, Quantities
 from gpuslice.model.units import MIB
 
-# kube-scheduler leaves these to the extender.
-_NOT_OF_THE_NODE = frozenset((names.STEERED, *names.AMOUNTS, *names.SHARE_LIMITS))
 _MOST_PODS = 1 << 30
-
-
-class _Term(Fields):
-    match_expressions: list[Requirement] = []
-    match_fields: list[Requirement] = []
-
-    def selects(self, node: Node) -> bool:
-        return (
-            bool(self.match_expressions or self.match_fields)
-            and all(
-                each.accepts(node.metadata.labels.get(each.key)) for each in self.match_expressions
-            )
-            and all(each.accepts(node.metadata.name) for each in self.match_fields)
-        )
-
-
-class _NodeSelector(Fields):
-    node_selector_terms: list[_Term] = []
 
 
 class Obstacle(NamedTuple):
@@ -50,16 +27,11 @@ class NodeRules:
         """slots: how many admission gives it, for a pod that has not been through that."""
         self._spec = pod.spec
         self.footprint = footprint_of(pod)
-        requests = {names.SLOT: slots, **requests_of(pod)}
         self.requests: Quantities = {
-            name: amount
-            for name, amount in requests.items()
-            if amount and name not in _NOT_OF_THE_NODE
+            **({names.SLOT: slots} if slots else {}),
+            **node_requests_of(pod),
         }
-        affinity = pod.spec.affinity.get("nodeAffinity", Affinity())
-        self._required = msgspec.convert(
-            affinity.required_during_scheduling_ignored_during_execution, _NodeSelector | None
-        )
+        self._required = required_nodes(pod)
 
     def obstacles(self, node: Node, view: NodeView) -> Iterator[Obstacle]:
         yield from self.lasting_obstacles(node)
@@ -84,9 +56,7 @@ class NodeRules:
                     f"the nodeSelector {key}={value}",
                     f"remove {key} from the nodeSelector",
                 )
-        if self._required and not any(
-            term.selects(node) for term in self._required.node_selector_terms
-        ):
+        if self._required and not self._required.selects(node.metadata.name, node.metadata.labels):
             yield Obstacle(
                 "affinity", "the required node affinity", "widen the required node affinity"
             )

@@ -50,6 +50,8 @@ def show_answer(answer: Answer, scheduler: str) -> None:
         _section(
             "The GPUs are not the cause", f"There is room for it on {', '.join(answer.fits_on)}"
         )
+    if answer.node_request:
+        _section("Autoscaling", answer.node_request.message)
     _section("The scheduler says", scheduler)
     _section("Note", *answer.remarks)
 

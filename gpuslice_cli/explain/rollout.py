@@ -3,13 +3,10 @@
 import json
 from typing import NamedTuple
 
-import msgspec
-
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
 from gpuslice.model.node import Node
-from gpuslice.model.pod import Fields, Metadata
 from gpuslice.model.pod_details import PodDetails
 from gpuslice_cli.explain.answer import Answer
 from gpuslice_cli.explain.explanation import Blocker, Explanation
@@ -26,16 +23,6 @@ _PATCHES = {
 _MOST_TRIED = 32
 
 
-class _Owner(Fields):
-    kind: str
-    name: str
-    controller: bool | None = None
-
-
-class _Metadata(Metadata):
-    owner_references: list[_Owner] = []
-
-
 class _Revision(NamedTuple):
     kind: str
     name: str
@@ -44,12 +31,10 @@ class _Revision(NamedTuple):
 
 
 class _OwnedPod(PodDetails, kw_only=True):
-    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
-
     @property
     def revision(self) -> _Revision | None:
         labels = self.metadata.labels
-        for owner in (each for each in self.metadata.owner_references if each.controller):
+        if owner := self.metadata.controller:
             if owner.kind == "DaemonSet" and (label := "controller-revision-hash") in labels:
                 return _Revision("daemonset", owner.name, label, labels[label])
             for label, kind in _HASHES.items() if owner.kind == "ReplicaSet" else ():

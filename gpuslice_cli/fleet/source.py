@@ -53,7 +53,7 @@ class Source:
         if not self._extender:
             configuration = await self.api.get(paths.WEBHOOKS, dict[str, Any])
             local = configuration["metadata"].get("annotations", {}).get(names.LOCAL_PAGE)
-            home = configuration["webhooks"][0]["clientConfig"].get("service", {}).get("namespace")
+            home = home_in(configuration)
             self._extender = local or f"{home}/services/gpuslice-extender:metrics"
         try:
             async with asyncio.timeout(_EXTENDER_SECONDS):
@@ -135,3 +135,16 @@ async def resource_aliases(api: Api) -> dict[str, str]:
         text = annotations.get(names.RESOURCE_ALIASES, "{}")
         return msgspec.json.decode(text, type=dict[str, str])
     return {}
+
+
+async def home_namespace(api: Api) -> str:
+    """The extender's."""
+    if not (webhooks := await api.find(paths.WEBHOOKS, dict[str, Any])):
+        raise Failure("gpuslice is not installed in this cluster")
+    return home_in(webhooks)
+
+
+def home_in(webhooks: dict[str, Any]) -> str:
+    """On a local cluster the webhook has a URL, and no Service."""
+    service = webhooks["webhooks"][0]["clientConfig"].get("service", {})
+    return str(service.get("namespace", "gpuslice-system"))

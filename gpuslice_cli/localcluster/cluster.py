@@ -20,7 +20,13 @@ from gpuslice.model import names
 from gpuslice.model.fleet import Fleet
 from gpuslice_cli.localcluster import manifests
 from gpuslice_cli.localcluster.controlplane import LIFETIME, LOOPBACK, ControlPlane
-from gpuslice_cli.localcluster.extender_options import aliases_in, check, objects_for
+from gpuslice_cli.localcluster.extender_options import (
+    ALWAYS,
+    aliases_in,
+    check,
+    objects_for,
+    pools_file_in,
+)
 from gpuslice_cli.localcluster.processes import Ports, Process, flags, python_module
 from gpuslice_cli.localcluster.programs import Progress, find_programs, minor_version, try_lock
 
@@ -73,7 +79,7 @@ class LocalCluster:
         await server.until(lambda: self._succeeds("/api/v1/namespaces/default"))
 
         progress(f"Registering {sum(1 for _ in fleet.each_node())} simulated nodes")
-        await self._start_nodes(fleet)
+        await self._start_nodes(fleet, pools_file_in(extender_options))
 
         progress("Starting the extender, kube-scheduler and kube-controller-manager")
         extender = await self._start_extender(extender_options)
@@ -117,12 +123,14 @@ class LocalCluster:
     async def _start_stock(self, name: str, arguments: list[str]) -> Process:
         return await self.spawn(name, [self.programs[name], *arguments])
 
-    async def _start_nodes(self, fleet: Fleet) -> None:
+    async def _start_nodes(self, fleet: Fleet, pools: Path | None) -> None:
         file, ready = self.folder / "fleet.yaml", self.folder / "nodes-ready"
         file.write_bytes(msgspec.yaml.encode(fleet))
         agent = self.plane.simulation_kubeconfig
         command = python_module("nodeagent.simulation", file, self.kubeconfig, agent, ready)
-        nodes = await self.spawn("nodes", command)
+        nodes = await self.spawn(
+            "nodes", [*command, *flags({"autoscaling-config": pools} if pools else {})]
+        )
         await nodes.until(lambda: asyncio.to_thread(ready.exists))
 
     async def _start_extender(self, options: Sequence[str]) -> Process:
@@ -133,7 +141,7 @@ class LocalCluster:
             "webhook-listen": self._webhook,
             "webhook-host": LOOPBACK,
         }
-        command = python_module("extender", "--manage-whole-gpu-pods", *flags(settings), *options)
+        command = python_module("extender", ALWAYS, *flags(settings), *options)
         return await self.spawn("extender", command)
 
     async def _succeeds(self, path: str) -> bool:

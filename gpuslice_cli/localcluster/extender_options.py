@@ -5,12 +5,16 @@ import itertools
 import os
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from gpuslice.errors import Failure
 from gpuslice.options import parse_aliases
-from gpuslice_cli.localcluster.manifests import Manifest
+from gpuslice.yamlfile import read_yaml
+from gpuslice_cli.localcluster.manifests import Manifest, for_autoscaling
 from gpuslice_cli.localcluster.processes import python_module
 
+ALWAYS = "--manage-whole-gpu-pods"
 _USAGE_ERROR = 2
 _REFUSED = {
     "--kubeconfig": "the extender gets the credentials of its service account",
@@ -37,7 +41,7 @@ async def check(options: Sequence[str]) -> None:
         if (name := word.partition("=")[0]) in _REFUSED:
             raise Failure(f"the local cluster cannot pass {name} to the extender: {_REFUSED[name]}")
     # Only the extender knows its options. With an empty kubeconfig it ends once it has read them.
-    command = python_module("extender", f"--kubeconfig={os.devnull}", *options)
+    command = python_module("extender", f"--kubeconfig={os.devnull}", ALWAYS, *options)
     trial = await asyncio.to_thread(
         subprocess.run,
         [str(word) for word in command],
@@ -54,7 +58,14 @@ def objects_for(options: Sequence[str]) -> list[Manifest]:
     """What the options name, and an administrator would have created."""
     classes = {name.strip() for name in _values(options, "--runtime-class")}
     kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "simulated"}
-    return [{**kind, "metadata": {"name": name}} for name in classes]
+    objects: list[Manifest] = [{**kind, "metadata": {"name": name}} for name in classes]
+    if file := pools_file_in(options):
+        objects += for_autoscaling(read_yaml(file, dict[str, Any]))
+    return objects
+
+
+def pools_file_in(options: Sequence[str]) -> Path | None:
+    return next(map(Path, reversed(_values(options, "--autoscaling-config"))), None)
 
 
 def aliases_in(options: Sequence[str]) -> dict[str, str]:

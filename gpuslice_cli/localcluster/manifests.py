@@ -11,6 +11,7 @@ import yaml
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.model import names
+from gpuslice.model.pools import POOLS_KEY
 from gpuslice_cli.localcluster.controlplane import SIMULATION
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
@@ -67,6 +68,11 @@ def base_for_local_use(
                 "url": webhook_url + webhook["clientConfig"]["service"]["path"]
             }
     return manifests
+
+
+def for_autoscaling(pools: Mapping[str, Any]) -> list[Manifest]:
+    config_map, *others = load(DEPLOY / "chart/files/autoscaling.yaml")
+    return [config_map | {"data": {POOLS_KEY: json.dumps(pools)}}, *others]
 
 
 def scheduler_config(kubeconfig: Path, extender_url: str) -> Manifest:

@@ -35,6 +35,7 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     fault_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 300
     default_environment: bool = True
     simulated_gpus: list[GpuGroup] = []
+    advertise_gpu_count: bool = False
 
     limiter: str = "optional"
     watchdog: str = "evict"

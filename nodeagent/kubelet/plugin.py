@@ -38,13 +38,17 @@ class PluginBackend(Protocol):
         """Raises Refusal or Failure to keep the holder of these slots from starting."""
 
 
-def sockets_in(folder: Path) -> list[Path]:
-    return list(folder.glob(SOCKET.replace(".", "-*.")))
+def sockets_in(folder: Path, socket: str = SOCKET) -> list[Path]:
+    return list(folder.glob(socket.replace(".", "-*.")))
 
 
 class DevicePlugin:
-    def __init__(self, folder: Path, backend: PluginBackend) -> None:
+    def __init__(self, folder: Path, backend: PluginBackend, resource: str = names.SLOT) -> None:
         self._folder = folder
+        self._resource = resource
+        self._socket = (
+            SOCKET if resource == names.SLOT else f"{resource.partition('.')[0]}-{SOCKET}"
+        )
         self._backend = backend
         self._slots: frozenset[str] = frozenset()
         self._slots_changed = asyncio.Event()
@@ -77,11 +81,11 @@ class DevicePlugin:
     async def _serve_one_kubelet(self) -> None:
         kubelet = self._folder / "kubelet.sock"
         # A kubelet ignores or refuses a path that it still tracks.
-        ours = self._folder / SOCKET.replace(".", f"-{secrets.token_hex(4)}.")
+        ours = self._folder / self._socket.replace(".", f"-{secrets.token_hex(4)}.")
         try:
             _, probe = await asyncio.open_unix_connection(str(kubelet))
             probe.close()
-            for earlier in (self._folder / SOCKET, *sockets_in(self._folder)):
+            for earlier in (self._folder / self._socket, *sockets_in(self._folder, self._socket)):
                 earlier.unlink(missing_ok=True)
             server = grpc.aio.server(handlers=[self._handler()])
             server.add_insecure_port(f"unix:{ours}")
@@ -91,7 +95,10 @@ class DevicePlugin:
         await server.start()
         try:
             request = api.RegisterRequest(
-                version="v1beta1", endpoint=ours.name, resource_name=names.SLOT, options=_OPTIONS
+                version="v1beta1",
+                endpoint=ours.name,
+                resource_name=self._resource,
+                options=_OPTIONS,
             )
             await call(kubelet, "/v1beta1.Registration/Register", request)
             deadline = time.monotonic() + _LISTING_SECONDS

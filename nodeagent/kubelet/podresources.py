@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gpuslice.model import names
+from nodeagent.core.gpu_count import ID_PREFIX
 from nodeagent.kubelet.calls import call
 from nodeagent.kubelet.proto import podresources_pb2 as api
 
@@ -16,4 +17,5 @@ async def advertised_by_others(folder: Path) -> set[tuple[str, str]]:
         for devices in api.Allocatable.FromString(reply).devices
         if devices.resource_name != names.SLOT
         for device in devices.ids
+        if not device.startswith(ID_PREFIX)
     }

@@ -51,12 +51,12 @@ class Publisher(Reconciler):
         return False
 
     async def _reconcile(self, node: str) -> None:
-        if self._is_current(node):
+        if not (wanted := self.wanted.get(node)) or self._is_current(node):
             return
         try:
             # Read each time: a Node that was made again has a new uid.
             owner = await self._api.get(paths.named(paths.NODES, node), Object)
-            body = _gpu_node(node, owner.metadata.uid, self.wanted[node])
+            body = _gpu_node(node, owner.metadata.uid, wanted)
             self._awaiting_watch.add(node)
             if node in self._stored:
                 # A patch, which leaves other people's labels and annotations alone.

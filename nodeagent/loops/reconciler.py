@@ -26,6 +26,11 @@ class Reconciler(abc.ABC):
             self.wanted[node] = inventory
             self._check_soon(node)
 
+    def withdraw(self, node: str) -> None:
+        """The Node is gone, and its objects go with it."""
+        self.wanted.pop(node, None)
+        self._unchecked.discard(node)
+
     @abc.abstractmethod
     async def run(self) -> None: ...
 

@@ -4,19 +4,27 @@ from pathlib import Path
 
 from gpuslice.kube.client import connect
 from gpuslice.model.fleet import Fleet
+from gpuslice.model.pools import Pools
+from gpuslice.poolfile import read_pools
 from gpuslice.program import command, forever, run, start_logging
-from gpuslice.yamlfile import read_yaml
+from gpuslice.yamlfile import FollowedFile, read_yaml
 from nodeagent.simulation.nodes import simulate
 
 
 def run_nodes(
-    fleet: Path, kubelet_kubeconfig: Path, agent_kubeconfig: Path, ready_file: Path
+    fleet: Path,
+    kubelet_kubeconfig: Path,
+    agent_kubeconfig: Path,
+    ready_file: Path,
+    autoscaling_config: Path | None = None,
 ) -> None:
+    pools = FollowedFile(autoscaling_config, read_pools, Pools({})) if autoscaling_config else None
+
     async def serve() -> None:
         async with (
             connect(kubelet_kubeconfig) as kubelet_api,
             connect(agent_kubeconfig) as agent_api,
-            simulate(read_yaml(fleet, Fleet), kubelet_api, agent_api),
+            simulate(read_yaml(fleet, Fleet), kubelet_api, agent_api, pools),
         ):
             ready_file.touch()
             await forever()

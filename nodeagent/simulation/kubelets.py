@@ -17,7 +17,8 @@ from gpuslice.program import running
 
 log = logging.getLogger(__name__)
 
-# On a pod, with any value: it stays Pending on its node, as if its image would not pull.
+# With any value. A pod stays Pending on its node, as if its image would not pull, and a new Node
+# is not adopted.
 NEVER_START = "simulation.gpuslice.io/never-start"
 _AT_ONCE = 8
 _OWN_FINALIZER = re.compile(r"[^/]*|([^/]*\.)?(kubernetes|k8s|x-k8s)\.io/.*")
@@ -49,6 +50,9 @@ class Kubelets:
     def __init__(self, api: Api, nodes: Names[str]) -> None:
         self._api = api
         self._nodes = nodes
+        self._added: set[str] = set()
+        # By uid, the pods of other nodes, which may yet be added.
+        self._elsewhere: dict[str, _Pod] = {}
         self._due: dict[str, _Pod] = {}
         self._queue = asyncio.Queue[str]()
         # By UID, when a pod's grace period is over, and the timer for that.
@@ -60,11 +64,19 @@ class Kubelets:
 
     def changed(self, pod: _Pod) -> None:
         starting = pod.status.phase == "Pending" and NEVER_START not in pod.metadata.annotations
-        if pod.spec.node_name in self._nodes and (starting or pod.metadata.deletion_timestamp):
+        if pod.spec.node_name not in self._nodes and pod.spec.node_name not in self._added:
+            self._elsewhere[pod.metadata.uid] = pod
+        elif starting or pod.metadata.deletion_timestamp:
             self._due[pod.metadata.uid] = pod
             self._queue.put_nowait(pod.metadata.uid)
 
+    def add_node(self, name: str) -> None:
+        self._added.add(name)
+        for uid in [uid for uid, pod in self._elsewhere.items() if pod.spec.node_name == name]:
+            self.changed(self._elsewhere.pop(uid))
+
     def deleted(self, pod: _Pod) -> None:
+        self._elsewhere.pop(pod.metadata.uid, None)
         self._due.pop(pod.metadata.uid, None)
         if stopping := self._stopping.pop(pod.metadata.uid, None):
             stopping[1].cancel()

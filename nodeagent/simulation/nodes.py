@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, cast
+from typing import cast
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -16,35 +16,47 @@ from gpuslice.model.footprint import footprint_in
 from gpuslice.model.inventory import Inventory, Mode
 from gpuslice.model.maintenance import with_cordons
 from gpuslice.model.pod import Object
+from gpuslice.model.pools import Pools
 from gpuslice.program import for_each, running
 from gpuslice.serving import Address, serve
-from nodeagent.core.shortening import shortened
+from gpuslice.yamlfile import FollowedFile
 from nodeagent.loops.publisher import Publisher
 from nodeagent.loops.reconciler import Reconciler
 from nodeagent.loops.slices import SlicePublisher
+from nodeagent.simulation.adoption import Adoption
 from nodeagent.simulation.kubelets import Kubelets
+from nodeagent.simulation.objects import kubelet_labels, status_of
 from nodeagent.simulation.usage import usage_route
 
 _AT_ONCE = 16
 
 
 @contextlib.asynccontextmanager
-async def simulate(fleet: Fleet, kubelet_api: Api, agent_api: Api) -> AsyncIterator[Publisher]:
-    """Enters once every node and GPUNode exists."""
+async def simulate(
+    fleet: Fleet, kubelet_api: Api, agent_api: Api, pools: FollowedFile[Pools] | None = None
+) -> AsyncIterator[Publisher]:
+    """Enters once every node and GPUNode exists. pools: whose new nodes it adopts."""
     groups = dict(fleet.each_node())
     publisher = Publisher(agent_api)
     writers: list[Reconciler] = [publisher]
     if any(group.mode == "dra" for group in fleet.nodes):
         writers.append(SlicePublisher(agent_api, publisher))
 
-    async def register(name: str) -> None:
-        group = groups[name]
+    def inventory_of(group: NodeGroup) -> Inventory:
         allocatable = footprint_in({"cpu": group.cpu, "memory": group.memory})._asdict()
         gpus = tuple(replace(each, enforcement="none") for each in simulated_gpus(group.gpus))
-        inventory = Inventory(
+        return Inventory(
             cards=gpus, mode=cast(Mode, group.mode), agent=f"http://{address}", **allocatable
         )
-        await kubelet_api.call("POST", paths.NODES, _node(name, group, inventory.slots))
+
+    async def register(name: str) -> None:
+        group = groups[name]
+        inventory, labels = inventory_of(group), kubelet_labels(name) | group.labels
+        status = status_of(
+            group, inventory, is_in_pool=bool(pools and pools.content.of_node(labels))
+        )
+        node = {"metadata": {"name": name, "labels": labels}, "status": status}
+        await kubelet_api.call("POST", paths.NODES, node)
         for writer in writers if inventory.cards else ():
             writer.publish(name, inventory)
 
@@ -54,7 +66,13 @@ async def simulate(fleet: Fleet, kubelet_api: Api, agent_api: Api) -> AsyncItera
         await for_each(groups, register, _AT_ONCE)
         cordons = list_and_watch(agent_api, paths.NODES, Object, _Cordons(writers))
         kubelets = Kubelets(kubelet_api, groups)
-        async with running(*(each.run() for each in writers), kubelets.run(), cordons):
+        jobs = [*(each.run() for each in writers), kubelets.run(), cordons]
+        if pools:
+            adoption = Adoption(
+                kubelet_api, pools, groups.keys(), publisher, inventory_of, kubelets.add_node
+            )
+            jobs.append(adoption.run())
+        async with running(*jobs):
             for writer in writers:
                 await writer.up_to_date.wait()
             yield publisher
@@ -77,19 +95,3 @@ class _Cordons:
 
     def listed(self, uids: set[str]) -> None:
         pass
-
-
-def _node(name: str, group: NodeGroup, slots: int) -> dict[str, Any]:
-    capacity = {"cpu": group.cpu, "memory": group.memory, "pods": str(group.pods)}
-    if slots:
-        capacity[names.SLOT] = str(slots)
-    labels = {"kubernetes.io/hostname": shortened(name, 63), "kubernetes.io/os": "linux"}
-    return {
-        "metadata": {"name": name, "labels": labels | group.labels},
-        "status": {
-            "capacity": capacity,
-            "allocatable": capacity,
-            "conditions": [{"type": "Ready", "status": "True", "reason": "Simulated"}],
-            "nodeInfo": {"kubeletVersion": "simulated"},
-        },
-    }

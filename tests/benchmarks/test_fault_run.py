@@ -12,3 +12,5 @@ async def test_each_trouble_once(tmp_path):
     assert checker.reservations
     assert checker.reclaimed
     assert checker.gangs.bound
+    assert checker.moved == ROUNDS_FOR_ALL
+    assert checker.nodes_asked_for

@@ -4,13 +4,15 @@ import random
 
 import pytest
 
-from benchmarks import backlog, borrowing, cpu, gang, preemption, scale, throughput
+from benchmarks import backlog, borrowing, cpu, defrag, gang, preemption, scale, throughput
 from benchmarks.backlog import Pending
+from benchmarks.node_hours.days import Trial, outcome
 from benchmarks.prefill import PrefilledPod
 from benchmarks.spread import ratios, spread
 from benchmarks.worst_pods import turns
 from benchmarks.worst_pods.cases import CASES, LIST_CHARACTERS
 from gpuslice.model import names
+from tests.benchmarks.workload import write_trace
 
 BY_LABEL = {case.label: case for case in CASES}
 
@@ -94,3 +96,18 @@ async def test_borrowing():
     outcomes = await borrowing.measure(nodes=1, seconds=4, turns=1)
     assert outcomes["hard quotas"][0].allocated <= 2 / 3
     assert len(outcomes["guarantees"][0].waits) == 2
+
+
+@pytest.mark.slow
+async def test_defrag():
+    (turn,) = await defrag.measure(nodes=6, turns=1)
+    assert turn.moves
+
+
+def test_moves_bring_the_node_hours_nearer_to_their_bound(tmp_path):
+    traces = write_trace(tmp_path, nodes=20, pods=500)
+    moved, unmoved = (
+        outcome(Trial(traces, 1, moves, nodes=6, hours=12)) for moves in (True, False)
+    )
+    assert moved.bound == unmoved.bound <= moved.node_hours < unmoved.node_hours
+    assert moved.moves > unmoved.moves == 0

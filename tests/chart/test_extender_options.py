@@ -5,6 +5,7 @@ import typer.main
 
 from extender.__main__ import extender
 from gpuslice.program import command
+from tests.autoscaling.environment import POOLS
 
 # They join the chart's own parts, so no value may change them.
 FIXED = {
@@ -28,6 +29,7 @@ NONE_BY_DEFAULT = {
     "sidecarContainers": ["my-proxy"],
     "takeOverSchedulers": {"*-user-scheduler": True},
     "resourceAliases": {"nvidia.com/vgpu": "nvidia.com/gpu"},
+    "autoscaling": {"pools": POOLS},
 }
 
 
@@ -53,6 +55,9 @@ async def test_the_defaults_are_the_extenders(helm):
         ({"reserveAfterSeconds": 0}, ["--reserve-after-seconds=0"]),
         ({"reserveAfterSeconds": 2_000_000}, ["--reserve-after-seconds=2000000"]),
         ({"reserveAfterSeconds": None}, []),
+        ({"movesPerMinute": 0}, ["--moves-per-minute=0"]),
+        ({"autoscaling": None}, []),
+        ({"autoscaling": {"pools": {"t4": False}}}, []),
         ({"holdSeconds": 0.5}, ["--hold-seconds=0.5"]),
         ({"certificateSeconds": 86400}, ["--certificate-seconds=86400"]),
         ({"lingerSeconds": 0}, []),

@@ -7,8 +7,10 @@ import tomllib
 import pytest
 import yaml
 
+from gpuslice.poolfile import read_pools
 from nodeagent.core.settings import NodeSettings, SettingsFile
 from nodeagent.loops.configuration import read_settings
+from tests.autoscaling.environment import POOLS
 from tests.chart.helm import CHART, DEPLOY, PRESETS, WITH_OPERATORS, Helm, Rendered
 
 
@@ -62,6 +64,8 @@ async def test_an_older_cluster_is_refused(helm):
         ({"reserveAfterSeconds": -1}, "reserveAfterSeconds"),
         ({"reserveAfterSeconds": "10m"}, "reserveAfterSeconds"),
         ({"directBind": "off"}, "directBind"),
+        ({"autoscaling": {"pools": POOLS}}, "needs manageWholeGpuPods"),
+        ({"autoscaling": {"pools": {"a": POOLS["t4"] | {"maxNode": 1}}}}, "maxNode"),
         ({"holdSeconds": 0}, "holdSeconds"),
         ({"lingerSeconds": 21}, "lingerSeconds"),
         ({"agent": {"settings": {"statedir": "/opt/x"}}}, "statedir"),
@@ -142,3 +146,23 @@ async def test_a_private_registry_and_a_proxy(helm):
         # The kubelet reads $$ as $.
         assert variables["HTTPS_PROXY"] == "http://me:pa$$$$(x)@proxy.test:3128"
         assert variables["NO_PROXY"] == "$(KUBERNETES_SERVICE_HOST),127.0.0.1,localhost,.corp"
+
+
+async def test_pools_reach_the_extender_and_the_agents_of_their_nodes(helm, tmp_path):
+    assert "PriorityClass" not in (await helm.render()).kinds
+    values = {
+        "autoscaling": {"pools": POOLS | {"two": POOLS["two"] | {"cpu": 7.5}}},
+        "scheduler": {"image": {"registry": "mirror.example.com"}},
+        "agent": {"settings": {"overrides": {"own": {"nodes": "a", "hide": "T4"}}}},
+    }
+    rendered = await helm.render("gke", values)
+    (file := tmp_path / "pools").write_text(
+        rendered["ConfigMap", "gpuslice-autoscaling"]["data"]["pools.json"]
+    )
+    pools = read_pools(file)
+    assert pools.image.startswith("mirror.example.com/pause:")
+    assert (pools.by_name["t4"].max_nodes, pools.by_name["two"].allocatable.cpu_milli) == (5, 7500)
+    settings = SettingsFile(rendered.settings)
+    assert settings.for_node("a", {"pool": "two"}).advertise_gpu_count
+    assert settings.for_node("a", {"pool": "two"}).hide == "T4"
+    assert not settings.for_node("a", {"pool": "other"}).advertise_gpu_count

@@ -27,6 +27,7 @@ RIGHTS = {
             "limitranges": "list watch",
             "poddisruptionbudgets": "list watch",
             "podgroups": "list watch",
+            "namespaces": "list watch",
             "nodes": "get list watch",
             "resourceclaims": "get list watch",
             "resourceclaimtemplates": "get",
@@ -36,6 +37,7 @@ RIGHTS = {
         },
         "gpuslice-system": {
             "secrets gpuslice-webhook": "get patch",
+            "configmaps gpuslice-moves": "get list patch watch",
             "leases": "create",
             "pods/proxy": "get",
             "leases gpuslice-extender": "get patch",

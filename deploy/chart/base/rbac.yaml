@@ -22,6 +22,8 @@ rules:
   # To preempt.
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  # To tell which have made their pods movable.
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   # To publish the webhook's certificate.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -50,6 +52,7 @@ rules:
     resourceNames: [gpuslice-extender]
     verbs: [get, patch]
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-moves], verbs: [get, list, watch, patch]}
   # To read the agents for the web page.
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
 ---

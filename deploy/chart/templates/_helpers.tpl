@@ -1,9 +1,13 @@
 {{/* base/ holds plain manifests, which the local cluster and kubectl take as they are.
      This gives one file's objects, moved to the release's namespace, as a JSON list. */}}
 {{- define "gpuslice.base" -}}
+{{- include "gpuslice.objects" (list (index . 0) (printf "base/%s.yaml" (index . 1))) -}}
+{{- end -}}
+
+{{- define "gpuslice.objects" -}}
 {{- $root := index . 0 -}}
 {{- $objects := list -}}
-{{- range $root.Files.Get (printf "base/%s.yaml" (index . 1)) | replace "\r" "" | splitList "\n---\n" -}}
+{{- range $root.Files.Get (index . 1) | replace "\r" "" | splitList "\n---\n" -}}
 {{- $object := fromYaml . | toJson | replace "gpuslice-system" $root.Release.Namespace | fromJson -}}
 {{- $_ := set $object.metadata "labels" (include "gpuslice.labels" $root | fromYaml) -}}
 {{- $objects = append $objects $object -}}
@@ -49,6 +53,11 @@ metadata:
 {{- define "gpuslice.wanted" -}}
 {{- $setting := index . 1 | toString -}}
 {{- if or (eq $setting "true") (and (eq $setting "auto") ((index . 0).Capabilities.APIVersions.Has (index . 2))) }}yes{{ end -}}
+{{- end -}}
+
+{{/* By name, as JSON. helm upgrade --reuse-values may lack the value altogether. */}}
+{{- define "gpuslice.pools" -}}
+{{- include "gpuslice.present" (get (.Values.autoscaling | default dict) "pools" | default dict) -}}
 {{- end -}}
 
 {{- define "gpuslice.hasPolicies" -}}

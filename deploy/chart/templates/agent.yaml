@@ -1,10 +1,15 @@
+{{- $settings := .Values.agent.settings | default dict | deepCopy }}
+{{- range $name, $pool := include "gpuslice.pools" . | fromJson }}
+{{- $override := dict (printf "autoscaling-%s" $name) (dict "labels" $pool.nodeSelector "advertiseGpuCount" true) }}
+{{- $_ := merge $settings (dict "overrides" $override) }}
+{{- end }}
 # The agent follows this file, so a change restarts nothing.
 apiVersion: v1
 kind: ConfigMap
 {{ include "gpuslice.metadata" (list . "gpuslice-agent") }}
 data:
   settings.json: |
-    {{- .Values.agent.settings | default dict | toPrettyJson | nindent 4 }}
+    {{- $settings | toPrettyJson | nindent 4 }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet

@@ -1,6 +1,7 @@
 {{- /* v1.34.1-gke.100, v1.34.1+k3s1 and the like have no image of their own. */ -}}
 {{- $clusterVersion := regexFind "^v[0-9]+[.][0-9]+[.][0-9]+" .Capabilities.KubeVersion.Version | default (printf "v%s.%s.0" .Capabilities.KubeVersion.Major .Capabilities.KubeVersion.Minor) -}}
 {{- $config := include "gpuslice.schedulerConfig" . -}}
+{{- $hasPools := include "gpuslice.pools" . | fromJson -}}
 {{- $locked := dict "readOnlyRootFilesystem" true "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) -}}
 apiVersion: v1
 kind: ConfigMap
@@ -57,7 +58,7 @@ spec:
             {{- with dig "lingerSeconds" 5 .Values.AsMap }}
             - --linger-seconds={{ toJson . }}
             {{- end }}
-            {{- range $value := list "reserveAfterSeconds" "holdSeconds" "certificateSeconds" }}
+            {{- range $value := list "reserveAfterSeconds" "holdSeconds" "certificateSeconds" "movesPerMinute" }}
             {{- if hasKey $.Values $value }}
             {{- /* Without toJson, a million is written as 1e+06. */}}
             - --{{ kebabcase $value }}={{ get $.Values $value | toJson }}
@@ -66,6 +67,9 @@ spec:
             - --policy={{ .Values.policy }}
             {{- if .Values.manageWholeGpuPods }}
             - --manage-whole-gpu-pods
+            {{- end }}
+            {{- if $hasPools }}
+            - --autoscaling-config=/etc/gpuslice/autoscaling/pools.json
             {{- end }}
             {{- if not .Values.preemption }}
             - --no-preemption
@@ -100,6 +104,9 @@ spec:
           volumeMounts:
             - {name: metrics, mountPath: /etc/gpuslice/metrics, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- if $hasPools }}
+            - {name: autoscaling, mountPath: /etc/gpuslice/autoscaling, readOnly: true}
+            {{- end }}
         - name: kube-scheduler
           image: {{ include "gpuslice.image" (list .Values.scheduler.image $clusterVersion) }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -119,6 +126,9 @@ spec:
         - {name: scheduler, configMap: {name: gpuslice-scheduler}}
         - {name: metrics, configMap: {name: gpuslice-metrics}}
         - {name: tmp, emptyDir: {medium: Memory}}
+        {{- if $hasPools }}
+        - {name: autoscaling, configMap: {name: gpuslice-autoscaling}}
+        {{- end }}
 {{- if gt (int .Values.scheduler.replicas) 1 }}
 ---
 apiVersion: policy/v1

@@ -18,10 +18,9 @@ from gpuslice.model.allocation import Allocation
 from gpuslice.model.arrangement import largest_first
 from gpuslice.model.assignment import Assignment
 from gpuslice.model.footprint import Footprint
-from gpuslice.model.pod import Pod
+from gpuslice.model.node_rules import needs_a_node_of_its_own
 from gpuslice.model.request import Request
 from gpuslice.model.resources import CPU, MEMORY
-from gpuslice.model.selection import LabelSelector
 from gpuslice.model.units import MIB
 
 T = TypeVar("T")
@@ -29,7 +28,6 @@ T = TypeVar("T")
 # A larger gang of a few kinds of member is first counted, which is quicker than planning it.
 _COUNTED_FROM = 8
 _MOST_KINDS = 16
-_HOSTNAME = "kubernetes.io/hostname"
 
 
 class Spot(NamedTuple):
@@ -169,18 +167,6 @@ def pending_pod_of(gang: Gang, member: Member, request: Request, nodes: Set[str]
     pod = member.pod
     return PendingPod(
         pod, request, account_of(pod), member.asked_at, nodes, member.footprint, gang.position
-    )
-
-
-def needs_a_node_of_its_own(pod: Pod) -> bool:
-    """The usual rule for spreading workers. The scheduler's offers tell of any other."""
-    affinity = pod.spec.affinity.get("podAntiAffinity")
-    return any(
-        term.get("topologyKey") == _HOSTNAME
-        and term.get("labelSelector") is not None
-        and msgspec.convert(term["labelSelector"], LabelSelector).selects(pod.metadata.labels)
-        for term in (affinity and affinity.required_during_scheduling_ignored_during_execution)
-        or ()
     )
 
 

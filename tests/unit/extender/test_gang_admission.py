@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from extender.core.admission_request import Context, Controller, Conventions
+from extender.core.admission_request import Context, Conventions
 from gpuslice.model import names
 from gpuslice.model.gangs import (
     KUEUE_COUNT,
@@ -13,12 +13,12 @@ from gpuslice.model.gangs import (
     POD_GROUP,
     gang_of,
 )
-from gpuslice.model.pod import Metadata
+from gpuslice.model.pod import Metadata, Owner
 from gpuslice.model.request import RequestError
 from tests.builders import manifest
 from tests.unit.extender.admitting import admitted
 
-JOB = Context(controller=Controller("Job", "train", "3f9a01bc-0000"))
+JOB = Context(controller=Owner("Job", "train", "3f9a01bc-0000"))
 OURS = {names.GANG: "a", names.GANG_SIZE: "2"}, {}
 FOREIGN = [({KUEUE_COUNT: "2"}, {KUEUE_GROUP: "a"}), ({}, {POD_GROUP: "a"})]
 
@@ -58,7 +58,7 @@ def test_an_unclear_gang_is_refused(asks, words, share):
 def test_a_gang_is_named_after_the_controller_and_so_is_a_copy_s():
     stored, warnings = admitted(manifest(gang_size=2, gpumem=4000), JOB)
     assert (gang_name(stored), warnings) == ("job-train-3f9a01bc", [])
-    again = Context(controller=Controller("Job", "train", "77777777-0000"))
+    again = Context(controller=Owner("Job", "train", "77777777-0000"))
     assert gang_name(admitted(stored, again)[0]) == "job-train-77777777"
     assert gang_name(admitted(stored)[0]) == "job-train-3f9a01bc"
     stored["metadata"]["annotations"][names.GANG] = "chosen"
@@ -66,7 +66,7 @@ def test_a_gang_is_named_after_the_controller_and_so_is_a_copy_s():
 
 
 def test_a_long_name_keeps_the_uid():
-    long = Context(controller=Controller("K" * 63, "n" * 253, "3f9a01bc-0000"))
+    long = Context(controller=Owner("K" * 63, "n" * 253, "3f9a01bc-0000"))
     name = gang_name(admitted(manifest(gang_size=2), long)[0])
     assert (len(name), name[-9:]) == (MAX_GANG_NAME, "-3f9a01bc")
 

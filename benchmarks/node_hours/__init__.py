@@ -1,0 +1,1 @@
+"""What a pool costs under a load that rises and falls each day, offline."""

@@ -1,0 +1,4 @@
+# gpuslice defrag asks for moves here, and the extender records those that are under way.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: gpuslice-moves, namespace: gpuslice-system}

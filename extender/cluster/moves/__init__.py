@@ -1,0 +1,1 @@
+"""Carries out moves, for pending pods and for gpuslice defrag."""

@@ -1,0 +1,1 @@
+"""Works out which placeholder pods should exist, for an autoscaler to see."""

@@ -1,0 +1,1 @@
+"""Moves pods that have opted in, with room for each replacement reserved first."""

@@ -1,0 +1,92 @@
+"""Brings to life the bare Node objects that an autoscaler makes for a pool."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Set
+from typing import NoReturn
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.watch import list_and_watch
+from gpuslice.model.fleet import NodeGroup
+from gpuslice.model.inventory import Inventory
+from gpuslice.model.node import Node
+from gpuslice.model.pools import Pools
+from gpuslice.model.resources import PODS, quantities_in
+from gpuslice.program import running
+from gpuslice.yamlfile import FollowedFile
+from nodeagent.loops.publisher import Publisher
+from nodeagent.simulation.kubelets import NEVER_START
+from nodeagent.simulation.objects import kubelet_labels, status_of
+
+log = logging.getLogger(__name__)
+
+
+class Adoption:
+    def __init__(
+        self,
+        api: Api,
+        pools: FollowedFile[Pools],
+        fleet: Set[str],
+        publisher: Publisher,
+        inventory_of: Callable[[NodeGroup], Inventory],
+        on_adopted: Callable[[str], None],
+    ) -> None:
+        self._api, self._pools, self._fleet, self._publisher = api, pools, fleet, publisher
+        self._inventory_of, self._on_adopted = inventory_of, on_adopted
+        # By name, the uid of each Node that was taken on.
+        self._adopted: dict[str, str] = {}
+        self._queue = asyncio.Queue[tuple[Node, NodeGroup]]()
+
+    async def run(self) -> NoReturn:
+        async with running(list_and_watch(self._api, paths.NODES, Node, self)):
+            while True:
+                node, group = await self._queue.get()
+                while self._adopted.get(group.name) == node.metadata.uid:
+                    try:
+                        await self._adopt(node, group)
+                        break
+                    except ApiError as error:
+                        log.warning("cannot adopt the node %s: %s", group.name, error)
+                        await asyncio.sleep(1)
+
+    def changed(self, node: Node) -> None:
+        about, name = node.metadata, node.metadata.name
+        if (
+            name in self._fleet
+            or NEVER_START in about.annotations
+            or self._adopted.get(name) == about.uid
+        ):
+            return
+        self._pools.refresh()
+        if pool := self._pools.content.by_name.get(self._pools.content.of_node(about.labels)):
+            self._adopted[name] = about.uid
+            group = NodeGroup(name, pool.gpus)
+            # What the autoscaler's instance type has comes first.
+            stated = node.status.allocatable
+            group.cpu = str(stated.get("cpu") or pool.cpu or group.cpu)
+            group.memory = str(stated.get("memory") or pool.memory or group.memory)
+            group.pods = quantities_in(stated).get(PODS) or group.pods
+            self._queue.put_nowait((node, group))
+
+    def deleted(self, node: Node) -> None:
+        self._drop(node.metadata.name)
+
+    def listed(self, uids: set[str]) -> None:
+        for name in [name for name, uid in self._adopted.items() if uid not in uids]:
+            self._drop(name)
+
+    def _drop(self, name: str) -> None:
+        if self._adopted.pop(name, None):
+            self._publisher.withdraw(name)
+
+    async def _adopt(self, node: Node, group: NodeGroup) -> None:
+        path, inventory = paths.named(paths.NODES, group.name), self._inventory_of(group)
+        labels = kubelet_labels(group.name).items()
+        if lacking := {key: value for key, value in labels if key not in node.metadata.labels}:
+            await self._api.patch(path, {"metadata": {"labels": lacking}})
+        self._on_adopted(group.name)
+        status = status_of(group, inventory, is_in_pool=True)
+        await self._api.patch(f"{path}/status", {"status": status | {"phase": "Running"}})
+        if group.name in self._adopted:
+            self._publisher.publish(group.name, inventory)

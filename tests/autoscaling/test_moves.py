@@ -1,0 +1,202 @@
+"""Moves with the real scheduler, controllers and Eviction API."""
+
+import asyncio
+import json
+
+import pytest
+
+from gpuslice.kube import paths
+from gpuslice.model import names
+from gpuslice.model.moves import MovesConfigMap
+from tests.autoscaling.environment import HOME
+from tests.builders import manifest
+from tests.cluster.environment import grants
+from tests.waiting import eventually
+
+pytestmark = pytest.mark.xdist_group("autoscaling")
+
+# With this policy a replacement would never choose a GPU that is in use.
+SCATTERED = {"gpumem": "25%", "policy": "spread"}
+RECORD = paths.config_map(HOME, names.MOVES_CONFIG_MAP)
+
+
+def node_of(pod):
+    return pod["spec"]["nodeName"]
+
+
+async def opt_in(env):
+    about = {"annotations": {names.MOVABLE_POD: "true"}}
+    await env.api.patch(paths.named(paths.NAMESPACES, env.namespace), {"metadata": about})
+
+
+async def defrag(env, *arguments, **options):
+    return await env.answer("defrag", *arguments, **options)
+
+
+async def test_the_fewest_pods_move_for_a_pending_one(env):
+    crowded = await env.ready_node()
+    pair = await env.deployment("pair", 2, **SCATTERED, movable="true")
+    await env.ready_node()
+    (single,) = await env.deployment("single", **SCATTERED, movable="true")
+    assert node_of(single) != crowded
+
+    whole = await env.run("whole", gpumem="100%")
+    assert node_of(whole) == node_of(single)
+    (replacement,) = await env.replicas("single", other_than=[single])
+    assert node_of(replacement) == crowded
+    assert await env.replicas("pair", 2) == pair
+    await eventually(lambda: env.events(single["metadata"]["name"], "GPUMoving"))
+    await eventually(lambda: env.events("whole", "GPUMakingRoom"))
+    await eventually(lambda: env.metric("moves_total", cause="pending_pod", result="moved"))
+
+
+async def test_defrag_shows_its_plan_and_then_empties_nodes(env):
+    nodes = [await env.ready_node() for _ in range(3)]
+    pods = await env.deployment("web", 3, **SCATTERED)
+    assert sorted(map(node_of, pods)) == nodes
+    assert "No pod is movable" in await env.gpuslice("defrag")
+
+    await opt_in(env)
+    plan = await defrag(env)
+    assert (len(plan["moves"]), plan["gpusFreed"], plan["nodesFreed"]) == (2, 2, 2)
+    assert "2 moves would empty 2 GPUs and 2 nodes" in await env.gpuslice("defrag")
+    assert await env.replicas("web", 3) == pods
+
+    assert await defrag(env, "--apply") == plan
+    (target,) = {move["to"]["node"] for move in plan["moves"]}
+    assert set(map(node_of, await env.replicas("web", 3))) == {target}
+    await env.keeps(target)
+    again = await defrag(env)
+    assert again["moves"] == []
+    assert [each["cause"] for each in again["unmovable"]] == [
+        "it has replaced a moved pod within the last hour"
+    ] * 2
+
+
+async def test_only_pods_that_may_move_do(env):
+    for _ in range(5):
+        await env.ready_node()
+    await opt_in(env)
+    await env.run("bare", **SCATTERED)
+    await env.deployment("opted-out", **SCATTERED, movable="false")
+    await env.deployment("protected", **SCATTERED)
+    await env.deployment(
+        "port",
+        **SCATTERED,
+        spec={
+            "containers": [
+                {"name": "app", "image": "x", "ports": [{"containerPort": 1, "hostPort": 1}]}
+            ]
+        },
+    )
+    (free,) = await env.deployment("free", **SCATTERED)
+    spec = {"minAvailable": 1, "selector": {"matchLabels": {"app": "protected"}}}
+    await env.add("policy/v1", "PodDisruptionBudget", "budget", spec=spec)
+    plan = await defrag(env)
+    assert [move["name"] for move in plan["moves"]] == [free["metadata"]["name"]]
+    assert sorted(each["cause"] for each in plan["unmovable"]) == [
+        "it has no controller",
+        "its disruption budget allows no eviction",
+    ]
+
+    # The extender judges for itself, whatever a request says.
+    others = [
+        pod
+        for pod in await env.all()
+        if pod["metadata"].get("labels", {}).get("app") not in ("free", "protected")
+    ]
+    moves = [
+        {"uid": pod["metadata"]["uid"], "node": node_of(free), "gpus": ["gpu-0"], "group": n}
+        for n, pod in enumerate(others)
+    ]
+    await env.api.patch(
+        RECORD, {"data": {"request": json.dumps({"id": "by-hand", "moves": moves})}}
+    )
+
+    async def all_are_refused():
+        progress = (await env.api.get(RECORD, MovesConfigMap)).progress
+        return progress.request == "by-hand" and len(progress.outcomes) == 3 and progress.outcomes
+
+    assert all((await eventually(all_are_refused)).values())
+    uids = {pod["metadata"]["uid"] for pod in await env.all()}
+    assert {move["uid"] for move in moves} <= uids
+
+
+async def test_a_budget_lets_replicas_move_one_after_another(env):
+    for _ in range(3):
+        await env.ready_node()
+    await env.deployment("web", 3, **SCATTERED, movable="true")
+    spec = {"minAvailable": 2, "selector": {"matchLabels": {"app": "web"}}}
+    budget = await env.add("policy/v1", "PodDisruptionBudget", "budget", spec=spec)
+
+    async def allows_one():
+        return (await env.api.get(budget, dict))["status"]["disruptionsAllowed"] == 1
+
+    await eventually(allows_one)
+    assert len((await defrag(env, "--apply"))["moves"]) == 2
+    assert len(set(map(node_of, await env.replicas("web", 3)))) == 1
+
+
+async def test_the_room_and_the_quota_outlast_a_slow_pod_and_a_new_leader(env):
+    await env.quota("team", {"limits.gpuslice.io/gpumem": "15360"})
+    target = await env.ready_node()
+    await env.run("bare", gpumem="75%")
+    source = await env.ready_node()
+    template = manifest(**SCATTERED, movable="true", spec={"terminationGracePeriodSeconds": 3600})
+    about = {"labels": {"app": "db"}, "annotations": template["metadata"]["annotations"]}
+    spec = {
+        "selector": {"matchLabels": {"app": "db"}},
+        "template": {"metadata": about, "spec": template["spec"]},
+    }
+    await env.add("apps/v1", "StatefulSet", "db", spec=spec)
+    (old,) = await env.replicas("db")
+    assert node_of(old) == source
+    await env.api.patch(
+        paths.named(env.pods, "db-0"), {"metadata": {"finalizers": ["example.com/slow"]}}
+    )
+
+    applying = asyncio.ensure_future(defrag(env, "--apply"))
+
+    async def is_evicted():
+        return "deletionTimestamp" in (await env.get("db-0"))["metadata"]
+
+    await eventually(is_evicted)
+    # It is older than the replacement, and wants the same room and the same quota.
+    await env.create(
+        "rival", gpumem="25%", spec={"nodeSelector": {"kubernetes.io/hostname": target}}
+    )
+    await env.refusal("rival")
+    await env.restart_extender()
+    await env.metric_reaches(1, "moves_active")
+    await env.release("db-0")
+    (new,) = await env.replicas("db", other_than=[old])
+    assert (node_of(new), grants(new)) == (target, grants(old))
+    await applying
+    await env.refusal("rival")
+
+
+async def test_a_replacement_waits_for_the_quota_of_a_pod_that_is_slow_to_end(env):
+    await env.quota("team", {"limits.gpuslice.io/gpumem": "11520"})
+    node = await env.ready_node("two")
+    await env.run("bare", gpumem=7680)
+    (old,) = await env.deployment(
+        "web",
+        gpumem=3840,
+        policy="spread",
+        movable="true",
+        spec={"terminationGracePeriodSeconds": 3600},
+    )
+    name = old["metadata"]["name"]
+    await env.api.patch(
+        paths.named(env.pods, name), {"metadata": {"finalizers": ["example.com/slow"]}}
+    )
+    applying = asyncio.ensure_future(defrag(env, "--apply"))
+
+    async def replacement():
+        return [p["metadata"]["name"] for p in await env.all() if "nodeName" not in p["spec"]]
+
+    (waiting,) = await eventually(replacement)
+    await env.refusal(waiting, "room is reserved for it")
+    await env.release(name)
+    assert ((await applying)["gpusFreed"], node_of(await env.bound(waiting))) == (1, node)
+    assert await env.allocated() == {(node, grants(await env.get("bare"))[0]["gpu"]): 11520}

@@ -1,0 +1,60 @@
+"""The autoscaling file."""
+
+import pytest
+
+from gpuslice.errors import Failure
+from gpuslice.poolfile import read_pools
+
+GPUS = "gpus: [{vendor: nvidia, model: Tesla T4, memoryMiB: 15360, count: 1}]"
+T4 = f"pools:\n  t4:\n    nodeSelector: {{pool: t4}}\n    {GPUS}\n"
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "pools.yaml").write_bytes(text.encode(encoding))
+    return read_pools(tmp_path / "pools.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_it_is_read_as_people_save_it(tmp_path, encoding):
+    text = T4.replace("{pool: t4}", "{gpu: on, zone: 1}") + "    cpu: 7.5\n    maxNodes: '3'\n"
+    pools = read(tmp_path, text.replace("\n", "\r\n"), encoding)
+    (pool,) = pools.by_name.values()
+    assert (pool.max_nodes, pool.allocatable.cpu_milli, pool.resource) == (
+        3,
+        7500,
+        "nvidia.com/gpu",
+    )
+    assert pools.of_node({"gpu": "on", "zone": "1", "other": ""}) == "t4"
+    assert pools.of_node({"gpu": "on"}) == ""
+
+
+def test_a_node_is_in_the_pool_that_describes_it_best(tmp_path):
+    pools = read(tmp_path, f"{T4}  spot:\n    nodeSelector: {{pool: t4, spot: 'yes'}}\n    {GPUS}")
+    assert [pools.of_node({"pool": "t4"} | more) for more in ({}, {"spot": "yes"})] == [
+        "t4",
+        "spot",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (T4.replace("pools", "pool", 1), "unknown field `pool`"),
+        (T4.replace("t4:", "T 4:"), "a pool's name is 'T 4'"),
+        (T4.replace("nodeSelector", "nodeselector"), "pool t4: .*`nodeselector`"),
+        (T4.replace("{pool: t4}", "{}"), "pool t4: nodeSelector is empty"),
+        (T4.replace("{pool: t4}", "{pool: t 4}"), "pool t4: label pool"),
+        (T4.replace("15360", "15Gi"), "pool t4: .*memoryMiB"),
+        (T4.replace("nvidia", "intel"), "pool t4: vendor"),
+        (T4.replace("count: 1", "count: 0"), "pool t4: gpus is empty"),
+        (T4.replace("}]", "}, {vendor: amd, model: m, memoryMiB: 1}]"), "two vendors"),
+        (T4 + "    maxNodes: -1", "pool t4: .*maxNodes"),
+        (T4 + "    memory: 32 GB", "pool t4: memory"),
+        (T4 + "    taints: [{key: gpu, effect: never}]", "pool t4: effect"),
+        (T4 + T4.partition("\n")[2].replace("t4:", "b:"), "b and t4 have the same nodeSelector"),
+        ("pools: [t4]", "pools"),
+    ],
+)
+def test_a_slip_is_named(tmp_path, text, named):
+    with pytest.raises(Failure, match=named):
+        read(tmp_path, text)
