@@ -215,6 +215,12 @@ class Placer(ClusterState):
             if any(footprint := footprint_of(pod)):
                 self.records.send(write, Assignment(node, {}, "", footprint))
             return None
+        if self.moves.by_uid and (verdict := self._as_replacement(asking, [node], now)):
+            if not verdict.nodes:
+                raise CannotPlace(verdict.refusals[node])
+            allocation = self.holds[uid].allocation
+            self.records.send(write, self.ledger.assignment(uid))
+            return allocation
         self.ledger.release(uid)
         ranking = self.rank_nodes_for(asking, [node])
         if not ranking.best():
@@ -276,6 +282,9 @@ class Placer(ClusterState):
     ) -> FilterResult | None:
         """None if it replaces no pod that is being moved."""
         about, ledger, waits_for = asking.pod.metadata, self.ledger, []
+        if any(move.replacement == about.uid for move in self.moves.by_uid.values()):
+            # Its hold becomes the reservation again, in case the pod has been edited.
+            self.forget(about.uid)
         for move in self.moves.replaced_by(about):
             node = move.stored.node
             with ledger.set_aside(move.key), ledger.set_aside(about.uid):
@@ -289,8 +298,7 @@ class Placer(ClusterState):
                     continue
             hold = Hold(asking.pod, now + self.rules.hold_seconds, allocation, self._gpus_of(node))
             self.records.hold(hold, assignment)
-            move.replacement = about.uid
-            self.moves.reserve(move)
+            self.moves.hand_over(move, about.uid)
             return FilterResult([node], {})
         if not waits_for:
             return None

@@ -1,6 +1,6 @@
 """The moves that are under way, and the room that is reserved for their replacements."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from extender.core.ledger import Ledger
@@ -40,7 +40,7 @@ class Move:
         stored, controller = self.stored, pod.controller
         return (
             self.is_evicted
-            and self.replacement in ("", pod.uid)
+            and not self.replacement
             and bool(controller and controller.uid == stored.controller)
             and pod.namespace == stored.namespace
             and (pod.name == stored.name or not stored.keeps_name)
@@ -71,33 +71,34 @@ class ActiveMoves:
         """Whether that pod is a replacement that has been told to wait."""
         return any(uid in move.refused for move in self.by_uid.values())
 
-    def replaced_by(self, pod: Metadata) -> Iterator[Move]:
-        """The one that it holds already comes first."""
-        moves = [move for move in self.by_uid.values() if move.is_replaced_by(pod)]
-        yield from sorted(
-            moves, key=lambda move: (not move.replacement, move.stored.uid in self._ledger.uids)
-        )
+    def replaced_by(self, pod: Metadata) -> list[Move]:
+        """Those whose pod has gone come first, since nothing of it is in the way."""
+        moves = (move for move in self.by_uid.values() if move.is_replaced_by(pod))
+        return sorted(moves, key=lambda move: move.stored.uid in self._ledger.uids)
 
     def note_gone(self, uid: str) -> None:
         """That pod holds nothing any more."""
         for move in self.by_uid.values():
-            if uid in (move.stored.uid, move.replacement):
-                move.replacement = "" if uid == move.replacement else move.replacement
+            if uid == move.replacement or (uid == move.stored.uid and not move.replacement):
+                move.replacement = ""
                 self.reserve(move)
 
+    def hand_over(self, move: Move, uid: str) -> None:
+        """To the replacement, which has just been given a hold on the same room."""
+        move.replacement = uid
+        self._ledger.release(move.key)
+
     def reserve(self, move: Move) -> None:
-        """It keeps the pod's quota too, but only while neither pod is charged for that."""
-        stored, ledger = move.stored, self._ledger
-        old = ledger.assignment(stored.uid)
-        has_cpu_there = move.replacement or (old and old.node == stored.node)
+        """It keeps the pod's quota too, once the pod itself is no longer charged."""
+        stored, old = move.stored, self._ledger.assignment(move.stored.uid)
         assignment = Assignment(
             stored.node,
             stored.loads,
-            footprint=NOTHING if has_cpu_there else stored.footprint,
-            account=None if old or move.replacement else stored.account,
+            footprint=NOTHING if old and old.node == stored.node else stored.footprint,
+            account=None if old else stored.account,
             is_reserved=True,
         )
-        ledger.allocate(move.key, assignment)
+        self._ledger.allocate(move.key, assignment)
 
 
 def allocation_on(

@@ -31,6 +31,8 @@ def finished_moves(placer: Placer, credited: Container[str], now: float) -> Iter
 def _failure_of(placer: Placer, move: Move, now: float) -> str | None:
     """None while it goes on."""
     stored, ledger = move.stored, placer.ledger
+    if move.replacement and move.replacement not in ledger.uids:
+        return "the API server refused to bind its replacement"
     if move.replacement:
         return None if move.replacement in placer.records.by_uid else ""
     state = ledger.states().get(stored.node)

@@ -153,6 +153,19 @@ def test_only_the_replacement_gets_the_room_whatever_its_policy():
     assert moving.placer.ledger.states()["b"].promised[0].memory_mib == 10000
 
 
+def test_two_replacements_fill_one_gpu_even_if_a_binding_must_be_sent_again():
+    moving = Moving("abc", gpus=2)
+    for old in [moving.put(node, 5000, **MOVABLE) for node in "ac"]:
+        moving.begin(old, "b")
+    first, second = (stored(gpumem=5000, **MOVABLE) for _ in range(2))
+    assert moving.filter(first).nodes == moving.filter(second).nodes == ["b"]
+    moving.placer.commit(first, "b", 0)
+    moving.placer.refused(first.metadata.uid)
+    allocations = [moving.placer.commit(each, "b", 0) for each in (first, second)]
+    assert [each.containers["app"][0].gpu for each in allocations] == ["gpu-0"] * 2
+    assert [each.memory_mib for each in moving.placer.ledger.states()["b"].promised] == [10000, 0]
+
+
 def test_the_room_is_given_up_if_no_replacement_comes():
     moving = Moving()
     moving.begin(old := moving.put("a", 10000, **MOVABLE), "b")
