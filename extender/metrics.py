@@ -61,6 +61,7 @@ class Metrics:
         self.moves = Counter(
             "gpuslice_moves", "Moves that have ended", ["cause", "result"], registry=registry
         )
+        self.resizes = Counter("gpuslice_resizes", "Resizes that are done", registry=registry)
         self.direct_binds = Counter(
             "gpuslice_direct_binds",
             "Pending pods bound without waiting for the scheduler to retry them",
@@ -77,6 +78,7 @@ class Metrics:
             ("reservations", "Pods that wait for their victims to end", placer.reservations),
             ("pods_waiting", "Pods for which no GPU had room", placer.waiting),
             ("moves_active", "Moves for whose replacement room is reserved", placer.moves.by_uid),
+            ("resizes_pending", "Running pods whose share is yet to change", placer.resizes.by_uid),
             ("holds", "Pods between filter and bind", placer.holds),
             ("binds_unconfirmed", "Bindings that the watch has not shown yet", placer.writes),
         ):

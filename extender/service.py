@@ -99,6 +99,7 @@ async def run_extender(settings: Settings) -> None:
             additions=settings.additions,
             conventions=settings.conventions,
             limit_ranges=limit_ranges,
+            gpus_of=placer.gpus_on,
         )
         webhooks = webhook(has_last_webhook=lambda: keeper.has_last_webhook), webhook(is_last=True)
         validating = ValidatingWebhook(api, settings.election.namespace).routes(metrics)

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from gpuslice.model import names
+from gpuslice.model.durations import parse_duration
 
 DAY = 24 * 3600
 
@@ -24,6 +25,13 @@ def parse_seconds(text: str) -> float:
     if not 0 < seconds <= 3650 * DAY:
         raise typer.BadParameter(f"{text!r} is not a number of seconds above 0, such as 30")
     return seconds
+
+
+def parse_time(text: str) -> int:
+    try:
+        return parse_duration(str(text))
+    except ValueError as cause:
+        raise typer.BadParameter(f"{text!r} {cause}") from None
 
 
 def parse_patterns(option: str, texts: Iterable[str]) -> tuple[str, ...]:

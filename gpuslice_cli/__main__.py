@@ -9,7 +9,7 @@ import typer
 
 _PANELS = {
     "Look": ("nodes", "pods", "top", "quota", "why", "fit", "advise", "ui"),
-    "Operate": ("doctor", "selftest", "defrag", "cordon", "drain", "uncordon"),
+    "Operate": ("doctor", "selftest", "resize", "defrag", "cordon", "drain", "uncordon"),
     "Try it with no cluster": ("demo", "local", "simulate"),
 }
 _MODULES = dict.fromkeys(("cordon", "drain", "uncordon"), "maintenance")

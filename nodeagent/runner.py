@@ -33,6 +33,7 @@ from nodeagent.loops.maintenance import Maintenance
 from nodeagent.loops.pod_cache import PodCache
 from nodeagent.loops.publisher import Publisher
 from nodeagent.loops.registration import Registration
+from nodeagent.loops.resizing import Resizing
 from nodeagent.loops.sampler import Sampler
 from nodeagent.loops.slices import SlicePublisher
 from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
@@ -71,6 +72,7 @@ class Runner:
         files = LimiterFiles(host, settings.state_dir, settings.sys_dir)
         injector = self._injector = LimitInjector(files, settings, agent.events)
         self._sampler = Sampler(host.path(settings.proc_dir), settings, pod_cache)
+        self._resizing = Resizing(files, pod_cache, stale)
         self._adviser = Adviser(files, settings, stale, counters.drop)
         self._enforcer = Enforcer(agent.api, agent.events, counters, settings, stale)
         self._maintenance = Maintenance(settings, node, discovery, pod_cache)
@@ -141,6 +143,7 @@ class Runner:
         inventory = replace(
             found,
             cards=self._measured(found.cards),
+            shrunk=self._resizing.shrunk,
             mode=mode,
             agent=agent.address,
             problem=found.problem or changing,
@@ -158,7 +161,8 @@ class Runner:
     def _measured(self, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
         agent, sampler, devices = self._agent, self._sampler, self._discovery.devices
         sampler.sample(gpus, devices)
-        self._discovery.set_caps(sampler.caps())
+        self._resizing.update(gpus, sampler.usages)
+        self._discovery.set_caps(self._resizing.with_own_caps(sampler.caps()))
         usages = {gpu: with_pools_divided(usage) for gpu, usage in sampler.usages.items()}
         self._enforcer.consider(usages, self._adviser.advise(usages.values()))
         gpus = tuple(

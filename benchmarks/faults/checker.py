@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from benchmarks.faults.pools import MOVERS, pool_of
 from benchmarks.faults.reservations import reserved_by_leaders
+from benchmarks.faults.resizes import RESIZED, stuck_resizes
 from benchmarks.faults.teams import GangChecker, gang_of, size_of
 from benchmarks.recount import Count, GpuKey, Json, count
 from gpuslice.kube import paths
@@ -42,6 +43,7 @@ class Checker:
         self.findings: set[str] = set()
         self.moments = 0
         self.placed: set[str] = set()
+        self.resized: set[str] = set()
         # By uid, in the order of their evictions.
         self.preempted: dict[str, Json] = {}
         self.gangs = GangChecker()
@@ -65,6 +67,8 @@ class Checker:
                     del pods[uid]
                 elif pod["spec"].get("nodeName") and _asks(pod, "gpumem"):
                     self.placed.add(uid)
+                    if token := pod["metadata"]["annotations"].get(RESIZED):
+                        self.resized.add(token)
                     is_evicted = "EvictionByEvictionAPI" in str(pod["status"].get("conditions"))
                     if is_evicted and pod["metadata"]["namespace"] != MOVERS:
                         self.preempted[uid] = pod
@@ -98,7 +102,9 @@ class Checker:
                 if self._fits(pod, allocated, used, reserved if _is_behind(pod, waiting) else set())
                 and sum(gang_of(each) == gang_of(pod) for each in waiting) >= size_of(pod)
             ]
-            split = self.gangs.split(pods)
+            split = self.gangs.split(pods) | stuck_resizes(
+                pods, allocated, reserved, self._quota_left(used)
+            )
             if not (fitting or split) or time.monotonic() > deadline:
                 self.findings |= split
                 self.findings |= {f"pod {name} fits, but was left waiting" for name in fitting}
@@ -144,6 +150,16 @@ class Checker:
             own = count([], [pod for pod in pods if pod["metadata"]["namespace"] == namespace])
             used[namespace, MEMORY], used[namespace, CORES] = own.memory.total(), own.cores.total()
         return used
+
+    def _quota_left(self, used: Counter[tuple[str, str]]) -> dict[str, tuple[int, int]]:
+        limits = self._limits
+        return {
+            namespace: (
+                limits[namespace, MEMORY] - used[namespace, MEMORY],
+                limits[namespace, CORES] - used[namespace, CORES],
+            )
+            for namespace, _ in limits
+        }
 
     def _fits(
         self, pod: Json, allocated: Count, used: Counter[tuple[str, str]], closed: set[GpuKey]

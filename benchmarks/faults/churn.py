@@ -24,6 +24,7 @@ _ALIVE = 70
 # One gang is replaced each second.
 _GANGS = 5
 _PER_SECOND = 16
+_PODS_FOR_A_RESIZE = 2
 # These pods outlast many others. One is replaced each second.
 _BACKLOG = 24
 _PATIENCE_SECONDS = 120
@@ -63,6 +64,8 @@ class Churn:
         """Each takes the place of one chosen at random."""
         for number in range(pods):
             steps = [self._arrive(), self._depart(), asyncio.sleep(1 / _PER_SECOND)]
+            if number % _PODS_FOR_A_RESIZE == 0:
+                steps.append(self._resize())
             if number % _PER_SECOND == 0:
                 steps += self._renew_backlog(), self._renew_a_gang()
             await asyncio.gather(*steps)
@@ -172,6 +175,13 @@ class Churn:
         namespace = choice(_NAMESPACES)
         await self._create(namespace, pod)
         self._alive.append(paths.pod(namespace, pod["metadata"]["name"]))
+
+    async def _resize(self) -> None:
+        """Some of these pods are pending, and some are resized again before the last is done."""
+        choice = self._chance.choice
+        amounts = {"gpumem": choice([2000, 6000, 10000, 14000]), "gpucores": choice([0, 10, 50])}
+        annotations = {f"gpuslice.io/{key}": str(value) for key, value in amounts.items()}
+        await self._call("PATCH", choice(self._alive), {"metadata": {"annotations": annotations}})
 
     async def _depart(self) -> None:
         path = self._alive.pop(self._chance.randrange(len(self._alive)))

@@ -19,6 +19,7 @@ from extender.cluster.pod_watch import PodWatch
 from extender.cluster.preemptor import Preemptor
 from extender.cluster.requeue import Requeuer
 from extender.cluster.reserving import keep_reserving
+from extender.cluster.resizer import Resizer
 from extender.core.placer import CannotPlace, Placer
 from extender.metrics import Metrics
 from gpuslice.kube import paths
@@ -66,6 +67,7 @@ class LeaderTasks:
         mover = Mover(api, placer, record, *tools, metrics, self._confirm, self.pods.unbound)
         budgets = self.preemptor.budgets.by_uid
         self._jobs = [MoveController(api, placer, record, mover, *tools, budgets).run]
+        self._jobs.append(Resizer(api, placer, *tools, metrics, self._confirm).run)
         if pools:
             autoscaler = Autoscaler(
                 api,
@@ -115,6 +117,7 @@ class LeaderTasks:
             await self._pod_watch.catch_up()
             # That requeues them, so the oldest go first.
             contested = sorted(self.pods.contested(), key=lambda pod: pod.creation_timestamp or "")
+            self._placer.resizes.take_over()
             await self.binder.take_over(contested)
             await self._move_record.take_over()
             self._placing.set()

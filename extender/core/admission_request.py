@@ -1,6 +1,6 @@
 """A new pod's request, whatever a LimitRange, another webhook or an earlier call has put in it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -16,6 +16,7 @@ from gpuslice.model.admission_record import (
     moved_limits,
 )
 from gpuslice.model.footprint import number_in
+from gpuslice.model.inventory import Gpu
 from gpuslice.model.limit_ranges import NO_RANGES, Ranges
 from gpuslice.model.main_container import app_containers, check_kubectl_default, main_container
 from gpuslice.model.parsing import merge, read_amounts, slots_of
@@ -43,6 +44,8 @@ class Context(NamedTuple):
     controller: Owner | None = None
     has_claims: bool = False
     scheduling_gates: Sequence[str] = ()
+    # Takes a node's name.
+    gpus_of: Callable[[str], Sequence[Gpu]] = lambda _: ()
 
     @property
     def movable(self) -> frozenset[str]:

@@ -4,6 +4,7 @@ Every Binding names the version of the pod that it was planned for. So once the 
 unbound at another version, that write is dead and its share can be given away.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from extender.core.allocated_pods import AllocatedPods
@@ -14,9 +15,11 @@ from extender.core.node_facts import NodeFacts
 from extender.core.pending import PendingPod, PendingQueue
 from extender.core.preemption import Plan
 from extender.core.records import QUEUED, Records, Reservation, Stage, Write
+from extender.core.resizes import Resizes
 from gpuslice.model import names
 from gpuslice.model.assignment import Assignment, assignment_of
 from gpuslice.model.disruption import allocated_pod_of
+from gpuslice.model.inventory import Gpu, Inventory
 from gpuslice.model.parsing import read_request
 from gpuslice.model.pod import Metadata, Pod
 from gpuslice.model.request import Request
@@ -49,6 +52,7 @@ class ClusterState:
         self.queue = PendingQueue()
         self.gangs = Gangs(self.request_of)
         self.moves = ActiveMoves(self.ledger)
+        self.resizes = Resizes(self.ledger, self.queue)
         self.records = records = Records(self.ledger, self.allocated_pods, self.queue)
         self.waiting = records.view(lambda record: record.pending_pod, *QUEUED)
         self.grants = records.view(lambda record: record.hold, Stage.GRANTED)
@@ -65,6 +69,10 @@ class ClusterState:
 
     def request_of(self, pod: Pod) -> Request | None:
         return read_request(pod, manage_whole_gpus=self.rules.manage_whole_gpus)
+
+    def gpus_on(self, node: str) -> Sequence[Gpu]:
+        inventory = self.ledger.inventories.get(node)
+        return inventory.cards if isinstance(inventory, Inventory) else ()
 
     def is_fixed(self, uid: str) -> bool:
         """Whether the pod is bound, or a Binding may yet land."""
@@ -145,6 +153,8 @@ class ClusterState:
                         # With this one, its other pods may only borrow.
                         self.queue.for_preemption.namespaces.update(self.ledger.guarantees)
             self.facts.put_pod(pod)
+            if names.RESIZE in pod.metadata.annotations or uid in self.resizes.by_uid:
+                self.resizes.observe(pod)
         elif pod.metadata.deletion_timestamp and uid in self.waiting:
             self.forget(uid)
 
@@ -153,12 +163,15 @@ class ClusterState:
         self.ledger.release(uid)
         self.allocated_pods.remove(uid)
         self.facts.remove_pod(uid)
+        self.resizes.forget(uid)
         if self.moves.by_uid:
             self.moves.note_gone(uid)
 
     def keep_only(self, uids: set[str]) -> None:
         """After a full list. What is not bound yet may be newer than the list, so it stays."""
-        for uid in (self.ledger.uids - uids).difference(self.records.by_uid, self.moves.keys):
+        for uid in (self.ledger.uids - uids).difference(
+            self.records.by_uid, self.moves.keys, self.resizes.keys
+        ):
             self.forget(uid)
         self.facts.keep_only_pods(uids)
         self.gangs.keep_only(uids)

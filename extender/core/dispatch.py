@@ -21,7 +21,9 @@ def is_due(placer: Placer) -> bool:
     if nodes or namespaces:
         placer.queue.note(Changes(set(nodes), namespaces=namespaces))
         placer.gangs.changed |= placer.gangs.attempting
-    return bool(placer.queue.for_free_room or placer.gangs.changed)
+        if placer.resizes.by_uid:
+            placer.resizes.note_room(nodes, namespaces)
+    return bool(placer.queue.for_free_room or placer.gangs.changed or placer.resizes.due)
 
 
 def dispatch(placer: Placer, now: float) -> Iterator[None]:
@@ -31,6 +33,7 @@ def dispatch(placer: Placer, now: float) -> Iterator[None]:
         if placer.gangs.changed:
             yield from attempts.review(placer, now)
         if not (changes := placer.queue.for_free_room.take()):
+            yield from _grow_the_rest(placer)
             continue
         for is_between_pods in _serve(placer, changes, budget, now):
             yield
@@ -38,6 +41,14 @@ def dispatch(placer: Placer, now: float) -> Iterator[None]:
                 # Pods that were passed over come first for the new room.
                 placer.queue.for_free_room.add(changes)
                 break
+
+
+def _grow_the_rest(placer: Placer) -> Iterator[None]:
+    """With the room that no pending pod ahead of them could use."""
+    for _ in placer.resizes.grant():
+        yield
+        if is_due(placer) and placer.queue.for_free_room:
+            return
 
 
 def search_further(placer: Placer, now: float) -> None:
@@ -67,6 +78,9 @@ def _serve(placer: Placer, changes: Changes, budget: SearchBudget, now: float) -
     scope = None if scan.is_anywhere else list(changes.nodes)
     scan.keep_no_larger_than_the_room_on(ledger.gpu_arrays(scope))
     for pending_pod in scan:
+        if placer.resizes.due:
+            # With no pause, since the pod may not outlast one.
+            list(placer.resizes.grant(pending_pod.position))
         if gang := placer.gangs.waiting_gang_of(pending_pod.pod.metadata.uid):
             yield from _serve_gang(placer, gang, scan, now)
             continue

@@ -112,9 +112,15 @@ class PendingQueue:
         created = 0
         with contextlib.suppress(ValueError):
             written = (pod.metadata.creation_timestamp or "1970")[:19]
-            created = min(max(int(np.datetime64(written, "s").astype(np.int64)), 0), 1 << 32)
-        arrival = next(self._arrivals) % (1 << _ARRIVAL_BITS)
-        return QueuePosition(-pod.spec.priority, created << _ARRIVAL_BITS | arrival)
+            created = int(np.datetime64(written, "s").astype(np.int64))
+        return self.position_at(pod, created)
+
+    def position_at(self, pod: Pod, unix_time: int) -> QueuePosition:
+        second, arrival = (
+            min(max(unix_time, 0), 1 << 32),
+            next(self._arrivals) % (1 << _ARRIVAL_BITS),
+        )
+        return QueuePosition(-pod.spec.priority, second << _ARRIVAL_BITS | arrival)
 
     def put(self, pending_pod: PendingPod, *, is_served: bool) -> None:
         uid = pending_pod.pod.metadata.uid

@@ -78,7 +78,7 @@ class ValidatingWebhook:
         elif new.annotations.get(names.ALLOCATION) != old.annotations.get(names.ALLOCATION):
             return 403, (
                 f"{names.ALLOCATION} is written by the scheduler and cannot be set, changed or "
-                "removed. For another share, create the pod anew"
+                f"removed. For another share, change {names.GPUMEM}"
             )
         elif any(new.annotations.get(key) != old.annotations.get(key) for key in RECORDS.values()):
             return 403, (

@@ -1,6 +1,7 @@
 """The API server's admission protocol."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -13,11 +14,12 @@ from extender.cluster.limit_ranges import LimitRangeHandler
 from extender.core.admission import Additions, Admitted, admit, readmit
 from extender.core.admission_request import NO_CONTEXT, Context, Conventions
 from extender.core.claim_admission import admit_on_claim
-from extender.core.pod_edits import judge_edit
+from extender.core.pod_edits import judge_edit, resize_patch
 from extender.metrics import Metrics
 from extender.web.json_routes import route
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.model.environment import PodWithEnv, SpecWithEnv
+from gpuslice.model.inventory import Gpu
 from gpuslice.model.pod import Fields, Metadata
 from gpuslice.model.request import RequestError
 from gpuslice.model.request_syntax import NoSuchContainer
@@ -67,6 +69,7 @@ def webhook_route(
     limit_ranges: LimitRangeHandler | None = None,
     has_last_webhook: Callable[[], bool] | None = None,
     is_last: bool = False,
+    gpus_of: Callable[[str], Sequence[Gpu]] = NO_CONTEXT.gpus_of,
 ) -> web.RouteDef:
     """is_last: for the copy of the webhook that the API server calls after all others."""
     ranges = limit_ranges or LimitRangeHandler(api, conventions.aliases)
@@ -80,9 +83,11 @@ def webhook_route(
             pod.metadata.controller,
             has_claims=bool(pod.spec.resource_claims),
             scheduling_gates=[gate.name for gate in pod.spec.scheduling_gates],
+            gpus_of=gpus_of,
         )
         if before := request.old_object:
-            return Admitted(readmit(pod, before, context).patch, judge_edit(pod, before, context))
+            patch = readmit(pod, before, context).patch + resize_patch(pod, before, time.time())
+            return Admitted(patch, judge_edit(pod, before, context))
         claims = await gpu_claims_of(api, namespace, pod)
         try:
             return admit_on_claim(pod, claims, scheduler, context) or admit(

@@ -104,7 +104,7 @@ def arrange(
 
     def allocation(chosen: Choice) -> Allocation:
         grants = {
-            container.name: [_grant(container, gpus[n], demand.options[n]) for n in sorted(taken)]
+            container.name: [grant_of(container, gpus[n], demand.options[n]) for n in sorted(taken)]
             for container, demand, taken in zip(containers, demands, chosen, strict=True)
         }
         return Allocation(1, {each.name: grants[each.name] for each in request.containers})
@@ -153,7 +153,7 @@ def tightest(
     return arrange(request, gpus, options, free, _STEPS_FOR_TIGHTEST, allowance).outcome
 
 
-def _grant(container: ContainerRequest, gpu: Gpu, need: Amounts) -> Grant:
+def grant_of(container: ContainerRequest, gpu: Gpu, need: Amounts) -> Grant:
     memory, cores, _ = need
     limit = container.memory_limit.on(gpu.memory_mib) if container.memory_limit else 0
     limit = min(limit, gpu.memory_mib)

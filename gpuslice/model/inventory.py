@@ -69,6 +69,8 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
     # The token of the drain for which the agent has let go of the driver.
     drained: str = ""
+    # The pods whose limits have fallen for a resize, so that their room can be freed.
+    shrunk: tuple[str, ...] = ()
     # Where it tells its readings: NAMESPACE/pods/NAME:PORT.
     agent: str = ""
     # The Node's allocatable CPU and RAM, which spares the extender a watch on Nodes. 0 is unknown.

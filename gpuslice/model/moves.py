@@ -50,6 +50,8 @@ def lasting_obstacle(pod: Pod) -> str:
         return "it has no controller"
     if controller.kind in _TIED_TO_A_NODE:
         return f"it belongs to a {controller.kind}"
+    if names.RESIZE in about.annotations:
+        return "it was resized, and its replacement would not be"
     if gang_of(about):
         return "it is in a gang"
     if any(key in about.labels for key in _QUEUED):

@@ -54,6 +54,9 @@ WOKEN = PREFIX + "woken"
 WRITTEN = (ALLOCATION, MOVED_LIMITS, WOKEN)
 # Not under PREFIX, where release 0.1.0 would take it for a misspelt request.
 ADMISSION = "admission.gpuslice.io/record"
+# Admission gives each edit of a bound pod's amounts a token. The second has the last that is done.
+RESIZE = "admission.gpuslice.io/resize"
+RESIZED = "admission.gpuslice.io/resized"
 
 # Annotations of a Node: the GPUs that are closed to new pods, and a token that asks its agent
 # to let go of the driver.

@@ -59,13 +59,23 @@ def stated_by(pod: Pod, warn: Warn) -> tuple[list[Statement], str, list[str]]:
     if record is NO_RECORD and (slots or pod.spec.node_name):
         # Release 0.1.0 admitted it, which took the first container and no percentage annotation.
         amounts = [each for each in amounts if not each.is_weak]
-        return amounts, "".join(each.name for each in pod.spec.containers[:1]), slots
-    main = (
-        record.container
-        or request_syntax.named_container(pod)
-        or main_container(app_containers(pod), amounts, slots, warn)
-    )
+        main = "".join(each.name for each in pod.spec.containers[:1])
+    else:
+        main = (
+            record.container
+            or request_syntax.named_container(pod)
+            or main_container(app_containers(pod), amounts, slots, warn)
+        )
+    if pod.spec.node_name and names.RESIZE in pod.metadata.annotations:
+        amounts = _as_resized(amounts, main)
     return amounts, main, slots
+
+
+def _as_resized(amounts: list[Statement], main: str) -> list[Statement]:
+    """A pod's resource limits cannot be edited, so our annotations replace any other spelling."""
+    own = [each for each in amounts if each.key.startswith(names.PREFIX) and not each.is_limit]
+    stated = {(each.container or main, each.amount) for each in own}
+    return own + [each for each in amounts if (each.container or main, each.amount) not in stated]
 
 
 def slots_of(pod: Pod) -> list[str]:

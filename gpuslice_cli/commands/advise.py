@@ -7,22 +7,13 @@ import typer
 
 from gpuslice.errors import Failure
 from gpuslice.kube.client import Api
+from gpuslice.options import parse_seconds, parse_time
 from gpuslice_cli import kubectl
 from gpuslice_cli.advice import history, resizing
+from gpuslice_cli.advice.applying import apply_advice
 from gpuslice_cli.tables import Cell, counted, mib, print_table, remark
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _HEADING = ("NAMESPACE", "WORKLOAD", "CONTAINER", "PODS", "ALLOCATED", "PEAK", "GPUMEM", "WHY")
-
-
-def _duration(text: str) -> int:
-    written = "".join(str(text).split()).lower()
-    part = r"([0-9]{1,6}(?:\.[0-9]+)?)([smhdw]|(?:sec|second|min|minute|hr|hour|day|week)s?)"
-    if re.fullmatch(f"({part})+", written):
-        parts = re.findall(part + "(?![a-z])", written)
-        if 1 <= (seconds := sum(float(n) * _UNITS[unit[0]] for n, unit in parts)) < 1e9:
-            return int(seconds)
-    raise typer.BadParameter(f"{text!r} is not a time such as 7d, 12h or 30m")
 
 
 def advise(
@@ -35,16 +26,25 @@ def advise(
         ),
     ] = "",
     since: Annotated[
-        int, typer.Option(parser=_duration, metavar="TIME", help="How far to look back.")
+        int, typer.Option(parser=parse_time, metavar="TIME", help="How far to look back.")
     ] = "7d",  # type: ignore[assignment]
     min_history: Annotated[
-        int, typer.Option(parser=_duration, metavar="TIME", help="Pass over younger workloads.")
+        int, typer.Option(parser=parse_time, metavar="TIME", help="Pass over younger workloads.")
     ] = "1h",  # type: ignore[assignment]
     namespace: kubectl.Namespace = None,
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
     kubeconfig: kubectl.Kubeconfig = None,
     context: kubectl.Context = None,
+    applies: Annotated[
+        bool, typer.Option("--apply", help="Then resize the running pods to that.")
+    ] = False,
+    timeout: Annotated[
+        float,
+        typer.Option(
+            parser=parse_seconds, metavar="SECONDS", help="How long --apply waits for them."
+        ),
+    ] = 60,
 ) -> None:
     """Suggest a gpumem for workloads that allocate far too much, or keep hitting their limit."""
 
@@ -61,7 +61,7 @@ def advise(
             kubectl.print_json(advice)
         else:
             _show(advice, bool(only))
-        return 0
+        return await apply_advice(api, advice, past.running, timeout) if applies else 0
 
     kubectl.with_cluster(kubeconfig, context, suggest)
 

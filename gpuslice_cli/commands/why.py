@@ -6,7 +6,6 @@ from typing import Annotated
 import msgspec
 import typer
 
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
@@ -17,6 +16,7 @@ from gpuslice_cli import kubectl
 from gpuslice_cli.completion import pod_names
 from gpuslice_cli.explain.inquire import inquire
 from gpuslice_cli.explain.printing import headline, show_answer, show_placed
+from gpuslice_cli.fleet.named_pod import find_pod
 from gpuslice_cli.fleet.pod_gpus import PodGpu, gpu_containers_of, gpus_of
 from gpuslice_cli.fleet.source import Source
 
@@ -32,7 +32,7 @@ def why(
     """Say why a pod waits and what would fit, or which GPUs it has and what keeps its limits."""
 
     async def explain(api: Api, current: str) -> int:
-        pod = await _find(api, name, "" if all_namespaces else namespace or current)
+        pod = await find_pod(api, name, "" if all_namespaces else namespace or current)
         about = {
             "namespace": pod.metadata.namespace,
             "name": pod.metadata.name,
@@ -65,26 +65,6 @@ def why(
         return 0
 
     kubectl.with_cluster(kubeconfig, context, explain)
-
-
-async def _find(api: Api, typed: str, namespace: str) -> PodDetails:
-    first, slash, name = typed.strip().rpartition("/")
-    namespace = first if slash and first not in ("pod", "pods", "po") else namespace
-    if name and namespace:
-        found = list(filter(None, [await api.find(paths.pod(namespace, name), PodDetails)]))
-    else:
-        found = await list_all(
-            api, paths.PODS, PodDetails, {"fieldSelector": f"metadata.name={name}"}
-        )
-    if len(found) > 1:
-        raise Failure(
-            f"there are {', '.join(each.full_name for each in found[:8])}; choose with -n"
-        )
-    if not found:
-        raise Failure(
-            f"there is no pod {name!r}" + f" in the namespace {namespace}" * bool(namespace)
-        )
-    return found[0]
 
 
 async def _gpus_of(api: Api, pod: PodDetails) -> tuple[list[PodGpu], str]:

@@ -137,6 +137,16 @@ class LimiterFiles:
             if os.fstat(file.fileno()).st_size:
                 os.pwrite(file.fileno(), *formats.encode_advice(share.position, advice, until))
 
+    def set_amounts(self, share: Share, amounts: Sequence[int | None]) -> None:
+        """Its memory, limit and cores, in the file that its processes have mapped. None stays."""
+        with (
+            contextlib.suppress(FileNotFoundError),
+            (self._folder(share) / "limits").open("r+b", buffering=0) as file,
+        ):
+            for content, offset in formats.encode_amounts(share.position, amounts):
+                if os.pread(file.fileno(), len(content), offset) != content:
+                    os.pwrite(file.fileno(), content, offset)
+
     def masks(self) -> dict[tuple[str, str], Parts]:
         """By pod and container, the parts that it has of each AMD GPU."""
         found = {}

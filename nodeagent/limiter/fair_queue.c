@@ -49,6 +49,8 @@ struct view look_at(struct gpu *gpu, int64_t time) {
     if (!view.own) return view;
     view.own->launched_at = time;
     int64_t cores = gpu->allowance->cores, allocated = 0, best_efforts = !cores;
+    /* The share may have been resized. */
+    if (view.own->cores != cores) view.own->cores = cores;
     for (queue_entry *entry = gpu->queue; entry < gpu->queue + QUEUE_ENTRIES && entry->container; entry++) {
         if (entry->container == view.own->container || !is_within(LATELY, entry->launched_at, time)) continue;
         int running = running_in(entry, time, NULL);

@@ -2,7 +2,7 @@
 
 import secrets
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 LIBRARY = "libgpuslice.so"
@@ -10,6 +10,7 @@ LIBRARY = "libgpuslice.so"
 _TERMS = struct.Struct("=96s4q")
 _ADVICE = struct.Struct("=4q")
 _ACCOUNT = struct.Struct("=4q")
+_AMOUNT = struct.Struct("=q")
 _NS = 1e9
 
 ACCOUNT_BYTES = _ACCOUNT.size + 1024 * 8
@@ -52,6 +53,13 @@ def encode_advice(position: int, advice: Advice, until: float) -> tuple[bytes, i
     """With its offset in the file of limits."""
     fields = int(until * _NS), advice.unseen, advice.withheld, int(advice.patience * _NS)
     return _ADVICE.pack(*fields), position * (_TERMS.size + _ADVICE.size) + _TERMS.size
+
+
+def encode_amounts(position: int, amounts: Sequence[int | None]) -> list[tuple[bytes, int]]:
+    """The share, the limit and the cores, each with its offset in the file of limits."""
+    first = position * (_TERMS.size + _ADVICE.size) + _TERMS.size - len(amounts) * _AMOUNT.size
+    given = ((n, amount) for n, amount in enumerate(amounts) if amount is not None)
+    return [(_AMOUNT.pack(amount), first + n * _AMOUNT.size) for n, amount in given]
 
 
 def decode_account(content: bytes) -> Account | None:

@@ -12,8 +12,9 @@ import msgspec
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod import Fields, Metadata, Object, PodStatus
+from gpuslice.model.pod import Container, Metadata, Pod, PodSpec
 from gpuslice.program import running
+from nodeagent.simulation.shrinks import Shrinks
 
 log = logging.getLogger(__name__)
 
@@ -25,29 +26,26 @@ _OWN_FINALIZER = re.compile(r"[^/]*|([^/]*\.)?(kubernetes|k8s|x-k8s)\.io/.*")
 _ENDED_BY_SIGTERM = {"exitCode": 143, "reason": "Error"}
 
 
-class _Container(Fields):
-    name: str
+class _Container(Container):
     image: str = ""
 
 
-class _Spec(Fields):
-    node_name: str
-    containers: list[_Container]
-    termination_grace_period_seconds: int = 30
+class _Spec(PodSpec):
+    containers: list[_Container] = []  # type: ignore[assignment]
 
 
 class _Metadata(Metadata):
     finalizers: list[str] = []
 
 
-class _Pod(Object, kw_only=True):
+class _Pod(Pod, kw_only=True):
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
-    spec: _Spec
-    status: PodStatus
+    spec: _Spec = msgspec.field(default_factory=_Spec)
 
 
 class Kubelets:
-    def __init__(self, api: Api, nodes: Names[str]) -> None:
+    def __init__(self, api: Api, nodes: Names[str], shrinks: Shrinks | None = None) -> None:
+        self._shrinks = shrinks
         self._api = api
         self._nodes = nodes
         self._added: set[str] = set()
@@ -63,6 +61,8 @@ class Kubelets:
             await list_and_watch(self._api, paths.PODS, _Pod, self, "spec.nodeName!=")
 
     def changed(self, pod: _Pod) -> None:
+        if self._shrinks:
+            self._shrinks.changed(pod)
         starting = pod.status.phase == "Pending" and NEVER_START not in pod.metadata.annotations
         if pod.spec.node_name not in self._nodes and pod.spec.node_name not in self._added:
             self._elsewhere[pod.metadata.uid] = pod
@@ -76,6 +76,8 @@ class Kubelets:
             self.changed(self._elsewhere.pop(uid))
 
     def deleted(self, pod: _Pod) -> None:
+        if self._shrinks:
+            self._shrinks.deleted(pod)
         self._elsewhere.pop(pod.metadata.uid, None)
         self._due.pop(pod.metadata.uid, None)
         if stopping := self._stopping.pop(pod.metadata.uid, None):

@@ -26,6 +26,7 @@ from nodeagent.loops.slices import SlicePublisher
 from nodeagent.simulation.adoption import Adoption
 from nodeagent.simulation.kubelets import Kubelets
 from nodeagent.simulation.objects import kubelet_labels, status_of
+from nodeagent.simulation.shrinks import Shrinks
 from nodeagent.simulation.usage import usage_route
 
 _AT_ONCE = 16
@@ -65,8 +66,8 @@ async def simulate(
     async with serve(app, Address("127.0.0.1", 0)) as address:
         await for_each(groups, register, _AT_ONCE)
         cordons = list_and_watch(agent_api, paths.NODES, Object, _Cordons(writers))
-        kubelets = Kubelets(kubelet_api, groups)
-        jobs = [*(each.run() for each in writers), kubelets.run(), cordons]
+        kubelets = Kubelets(kubelet_api, groups, shrinks := Shrinks(publisher))
+        jobs = [*(each.run() for each in writers), kubelets.run(), shrinks.run(), cordons]
         if pools:
             adoption = Adoption(
                 kubelet_api, pools, groups.keys(), publisher, inventory_of, kubelets.add_node

@@ -13,6 +13,7 @@ from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.model.claims import ResourceClaim
 from gpuslice.model.inventory import Gpu, Inventory
+from gpuslice.model.pod import Metadata
 from gpuslice.model.units import ALL_CORES, MIB
 from nodeagent.core.claimed import Prepared, claim_shares
 from nodeagent.core.node_pod import NodePod
@@ -22,6 +23,12 @@ from nodeagent.core.usage import Usage, Use
 
 # On a pod: it holds that many MiB on each GPU, and all the compute that it can get.
 HOLDS = "simulation.gpuslice.io/holds-mib"
+
+
+def held_by(pod: Metadata) -> int | None:
+    """In bytes."""
+    held = pod.annotations.get(HOLDS, "")
+    return int(held) * MIB if held.isdecimal() and len(held) < 10 else None
 
 
 def usage_route(api: Api, inventories: Mapping[str, Inventory]) -> web.RouteDef:
@@ -66,8 +73,8 @@ def _usage(gpu: Gpu, shares: Sequence[Share]) -> Usage:
 
 def _use(share: Share, neighbours: int) -> Use:
     compute = share.cores / ALL_CORES or 0.5 / neighbours
-    if (held := share.pod.annotations.get(HOLDS, "")).isdecimal() and len(held) < 10:
-        return Use(share, int(held) * MIB, compute)
+    if (held := held_by(share.pod)) is not None:
+        return Use(share, held, compute)
     seed = zlib.crc32(share.pod.name.encode())
     wave = (1 + math.sin(time.time() / (4 + seed % 7) + seed)) / 2
     peak = 0.35 + 0.6 * (seed % 101) / 100

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.cluster.environment import gpus, shares
 from tests.debian import debian_source
 from tests.prometheus import program, prometheus
 from tests.running import run
@@ -67,6 +68,14 @@ async def test_what_to_shrink_what_to_grow_and_what_that_frees(env, tmp_path):
     )
     port = env.cluster.ports.take()
     server = await env.stack.enter_async_context(prometheus(tmp_path, port, {}))
+    await env.add_nodes(a=gpus(2))
+    await env.run("notebook-7bc9b8498d-wp8q4", gpumem=20000)
+    await env.run("trainer-0", gpumem=8000)
+    await env.run("steady", gpumem=8000)
+    applied = await env.answer("advise", f"--prometheus={server.url}", "--since=6h", "--apply")
+    assert [each["workload"] for each in applied["items"]] == ["notebook", "trainer"]
+    assert [shares(pod)["app"] for pod in await env.all()] == [[4864], [8000], [10240]]
+
     user = await env.user()
     await env.stop_extender()
 

@@ -71,6 +71,6 @@ async def test_an_edit_that_has_no_effect_says_so(env, kubectl):
         await annotate(env, "p", {"gpuslice.io/gpumem.logs": "1000"})
     await env.add_nodes(a=gpus())
     assert shares(await env.bound("p")) == {"app": [5000]}
-    assert "keeps the share that it has" in await warning("p", "gpuslice.io/gpumem=6000")
+    assert "keeps the GPUs that it has" in await warning("p", "gpuslice.io/model=T4")
     await env.create("plain")
     assert "did not admit the pod" in await warning("plain", "gpuslice.io/gpumem=6000")

@@ -45,6 +45,10 @@ spec:
                 drained:
                   description: The Node's annotation gpuslice.io/drain, once the agent has let go of the driver.
                   type: string
+                shrunk:
+                  description: The uid and the resize token of each pod whose limits have fallen.
+                  type: array
+                  items: {type: string}
                 agent: {type: string, description: Where the agent tells its readings.}
                 cpuMilli: {type: integer, description: The Node's allocatable CPU. 0 is unknown.}
                 ramMiB: {type: integer, description: The Node's allocatable memory. 0 is unknown.}

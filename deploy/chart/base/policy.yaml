@@ -1,4 +1,5 @@
-# The allocation is the only record of who holds a GPU. A Binding writes it, and nothing else may.
+# The allocation is the only record of who holds a GPU. A Binding writes it, and only the extender
+# may change it, for a resize.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: gpuslice-allocation}
@@ -14,11 +15,13 @@ spec:
   validations:
     - expression: >-
         object.metadata.?annotations[?'gpuslice.io/allocation'] ==
-        (oldObject == null ? optional.none() : oldObject.metadata.?annotations[?'gpuslice.io/allocation'])
+        (oldObject == null ? optional.none() : oldObject.metadata.?annotations[?'gpuslice.io/allocation']) ||
+        (request.userInfo.username == 'system:serviceaccount:gpuslice-system:gpuslice-extender' && oldObject != null &&
+          [object, oldObject].all(pod, pod.metadata.?annotations[?'gpuslice.io/allocation'].hasValue()))
       reason: Forbidden
       message: >-
         gpuslice.io/allocation is written by the scheduler and cannot be set, changed or removed.
-        For another share, create the pod anew
+        For another share, change gpuslice.io/gpumem
     # HAMi writes its record before it binds the pod. Who may bind pods can restore one.
     - expression: >-
         !has(object.spec.nodeName) ||
@@ -46,7 +49,7 @@ spec:
             object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key] ||
             !(key.matches('^(gpuslice[.]io/|nvidia[.]com/)?gpu(mem|cores|s$|s[.])') || key in [
               'gpuslice.io/container', 'gpuslice.io/isolation', 'gpuslice.io/moved-limits',
-              'admission.gpuslice.io/record', 'nvidia.com/vgpu-mode', 'kueue.x-k8s.io/pod-suspending-parent']))))
+              'admission.gpuslice.io/record', 'admission.gpuslice.io/resize', 'nvidia.com/vgpu-mode', 'kueue.x-k8s.io/pod-suspending-parent']))))
       reason: Forbidden
       message: >-
         Kueue charges a pod only once, so neither its GPU request nor Kueue's labels can change.

@@ -79,6 +79,7 @@ webhooks:
       - name: by-an-agent
         expression: request.userInfo.username == 'system:serviceaccount:gpuslice-system:gpuslice-agent'
   # An edited request must keep within the LimitRanges, and must not cut into a neighbour's part.
+  # On a pod that has its share, the webhook marks the edit as a resize.
   - name: edited-pods.gpuslice.io
     admissionReviewVersions: [v1]
     sideEffects: None

@@ -8,6 +8,10 @@
       expression: >-
         object.metadata.?annotations[?'gpuslice.io/allocation'] !=
         (oldObject == null ? optional.none() : oldObject.metadata.?annotations[?'gpuslice.io/allocation'])
+    - name: is-not-a-resize
+      expression: >-
+        request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:gpuslice-extender' || oldObject == null ||
+        ![object, oldObject].all(pod, pod.metadata.?annotations[?'gpuslice.io/allocation'].hasValue())
   {{- include "gpuslice.guard" . | nindent 2 }}
 - name: hami-records.gpuslice.io
   rules:

@@ -14,6 +14,7 @@ from extender.cluster.moves.mover import Mover
 from extender.cluster.moves.record import MoveRecord
 from extender.cluster.pacing import in_slices, result_in_slices
 from extender.cluster.requeue import Requeuer
+from extender.core.gangs.planning import Counted
 from extender.core.moves.making_room import Proposal, RoomMaker
 from extender.core.moves.relocation import MoveRules, Relocation
 from extender.core.pending import Changes, PendingPod, QueueScan
@@ -31,13 +32,12 @@ from gpuslice.program import running
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.5
 # Of this process's time, what planning may take.
-_PART = 0.1
+_PART = 0.2
 # For this long the nodes that the scheduler offered are taken to suit a pod still.
 _FRESH_SECONDS = 5
 # What a moved pod may take beyond its grace period.
 _SLACK_SECONDS = 30
 _DETAILS_SECONDS = 30
-_MOST_READS = 8
 # A requested move waits this long for its disruption budget, from the last move that was made.
 _BUDGET_SECONDS = 300
 
@@ -80,9 +80,6 @@ class MoveController:
         self._rules.movable_namespaces = {each.name for each in namespaces if stated_movable(each)}
         self._rules.resting = self._mover.resting()
         self._rules.spared = self._mover.spared
-        if time.monotonic() > self._details_until:
-            self._details.clear()
-            self._details_until = time.monotonic() + _DETAILS_SECONDS
 
     async def _make_room(self) -> bool:
         """Whether a pod waits for the rate limit."""
@@ -91,6 +88,9 @@ class MoveController:
         if not (most and self._rules.has_any_movable):
             return False
         await self._requeuer.dispatch()
+        # A pod can be edited, so it is read again now and then.
+        if time.monotonic() > self._details_until:
+            self._details, self._details_until = {}, time.monotonic() + _DETAILS_SECONDS
         maker = RoomMaker(placer, self._rules, list(self._budgets.values()), self._details)
         if not await result_in_slices(maker.find_candidates(), _PART):
             return False
@@ -100,38 +100,44 @@ class MoveController:
             uid = pending_pod.pod.metadata.uid
             if uid in placer.gangs.of_pod:
                 continue
-            proposal = await self._proposal(maker, pending_pod, most)
-            if placer.records.stage_of(uid) is not Stage.PENDING:
-                continue
+            proposal = await self._proposal(maker, pending_pod)
             if not proposal:
-                scan.rule_out_likes(
-                    min(placer.facts.barred_since(pending_pod.since).values(), default=math.inf)
-                )
-            elif len(proposal.moves) > self._mover.moves_left:
+                barred = placer.facts.barred_since(pending_pod.since)
+                scan.rule_out_likes(min(barred.values(), default=math.inf))
+                continue
+            if len(proposal.moves) > self._mover.moves_left:
                 return True
-            elif time.monotonic() > placer.waiting[uid].since + _FRESH_SECONDS:
-                # Only the scheduler knows whether the node suits the pod by now.
-                await self._requeuer.requeue(pending_pod)
-                scan.rule_out_likes()
-            elif (
-                placer.waiting[uid].request == pending_pod.request
-                and proposal.plan.node in placer.waiting[uid].nodes
-            ):
-                await self._begin(placer.waiting[uid], proposal)
-                maker.spend(proposal)
+            if (fresh := await self._offered_lately(uid)) and proposal.plan.node in fresh.nodes:
+                proposal = await self._proposal(maker, fresh, proposal.plan.node)
+                is_same = (
+                    placer.records.stage_of(uid) is Stage.PENDING
+                    and placer.waiting[uid].request == fresh.request
+                )
+                if proposal and is_same and len(proposal.moves) <= self._mover.moves_left:
+                    await self._begin(placer.waiting[uid], proposal)
+                    maker.spend(proposal)
         return False
 
+    async def _offered_lately(self, uid: str) -> PendingPod | None:
+        """Only the scheduler knows which nodes suit the pod by now."""
+        waiting, now = self._placer.waiting, time.monotonic()
+        if uid in waiting and waiting[uid].since < now - _FRESH_SECONDS:
+            await self._requeuer.requeue(waiting[uid])
+        while uid in waiting and time.monotonic() < now + _FRESH_SECONDS:
+            if waiting[uid].since >= now - _FRESH_SECONDS:
+                return waiting[uid]
+            await asyncio.sleep(_BUSY_SECONDS)
+        return None
+
     async def _proposal(
-        self, maker: RoomMaker, pending_pod: PendingPod, most: int
+        self, maker: RoomMaker, pending_pod: PendingPod, node: str = ""
     ) -> Proposal | None:
-        for _ in range(_MOST_READS):
-            proposal = await result_in_slices(maker.propose(pending_pod, most), _PART)
-            if not maker.unread:
-                return proposal
+        search = Counted(maker.propose(pending_pod, self._placer.rules.moves_per_minute, node))
+        async for _ in in_slices(search, _PART):
             while maker.unread:
                 with contextlib.suppress(ApiError):
                     await self._read(maker.unread.pop())
-        return None
+        return search.result
 
     async def _read(self, uid: str) -> PodWithRules | None:
         if known := self._placer.allocated_pods.by_uid.get(uid):

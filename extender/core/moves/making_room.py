@@ -43,7 +43,7 @@ class RoomMaker:
         self._candidates = AllocatedPods()
         self._nodes: set[str] = set()
         self._admitting: dict[object, list[str]] = {}
-        # Those that must be read before a proposal can be made.
+        # The caller reads these into `details` at the next pause.
         self.unread: list[str] = []
 
     def find_candidates(self) -> Generator[None, None, bool]:
@@ -68,11 +68,17 @@ class RoomMaker:
             self._candidates.put(pod)
         return bool(self._nodes)
 
-    def propose(self, pending_pod: PendingPod, most: int) -> Generator[None, None, Proposal | None]:
+    def propose(
+        self, pending_pod: PendingPod, most: int, only_node: str = ""
+    ) -> Generator[None, None, Proposal | None]:
         """It holds when this returns. most: how many moves there may be."""
         placer = self._placer
         barred = placer.facts.barred_since(pending_pod.since)
-        nodes = [node for node in self._nodes if node in pending_pod.nodes and node not in barred]
+        nodes = [
+            node
+            for node in ([only_node] if only_node else self._nodes)
+            if node in pending_pod.nodes and node not in barred
+        ]
         request = PreemptionRound(placer, (), {}, ()).request_for(pending_pod)
         request = request._replace(priority=1, widen=list, may_evict=lambda _: True)
         spared = set[str]()
@@ -86,7 +92,11 @@ class RoomMaker:
                 return None
             if unread := [each.uid for each in plan.victims if each.uid not in self._details]:
                 self.unread += unread
-                return None
+                yield
+                if unread := [uid for uid in unread if uid not in self._details]:
+                    spared.update(unread)
+                    planner.look_again(plan.node)
+                    continue
             relocations = [Relocation(placer, self._details[each.uid]) for each in plan.victims]
             for each in relocations:
                 if each.kind not in self._admitting:

@@ -65,6 +65,11 @@ class ScriptedApi:
     async def patch(self, path, change):
         def effect():
             pod = self._target(path, change)
+            if change["metadata"].get("resourceVersion") not in (
+                None,
+                pod["metadata"]["resourceVersion"],
+            ):
+                raise ApiError(409, "conflict")
             pod["metadata"]["annotations"] |= change["metadata"]["annotations"]
             self.store(pod)
             return msgspec.json.encode(pod)
@@ -92,7 +97,7 @@ class ScriptedApi:
         pod = self.pods.get(path.split("/")[-2])
         if not pod:
             raise ApiError(404, "not found")
-        if pod["metadata"]["uid"] != body["metadata"]["uid"]:
+        if body["metadata"].get("uid") not in (None, pod["metadata"]["uid"]):
             raise ApiError(409, "another pod of that name")
         return pod
 

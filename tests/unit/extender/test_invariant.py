@@ -13,11 +13,15 @@ from extender.cluster.binder import Binder
 from extender.cluster.event_handlers import PodHandler
 from extender.cluster.gangs import GangScheduler
 from extender.cluster.requeue import Requeuer
+from extender.cluster.resizer import Resizer
 from extender.core.cluster_state import Rules
 from extender.core.gangs import attempts
 from extender.core.placer import CannotPlace, Placer
 from extender.metrics import Metrics
 from gpuslice.kube.client import ApiError
+from gpuslice.kube.events import Events
+from gpuslice.model import names
+from gpuslice.model.resizing import acknowledgement
 from tests.builders import container, inventory, manifest, sidecar
 from tests.unit.extender.scripted_api import ScriptedApi, decode
 
@@ -59,6 +63,7 @@ class Simulation:
         self.created = 0
         self.ever_bound = set()
         self.checked_version = 0
+        self.resizing = None
 
     def spawn(self, job):
         async def quietly():
@@ -150,6 +155,27 @@ class Simulation:
         for pod in self.pick(self.api.pods.values()):
             self.api.store(pod)
 
+    def resize(self):
+        for pod in self.pick(
+            [p for p in self.api.pods.values() if names.ALLOCATION in p["metadata"]["annotations"]]
+        ):
+            amounts = {
+                names.GPUMEM: self.random.choice(["1000", "4000", "8000"]),
+                names.GPUCORES: self.random.choice(["0", "50", "100"]),
+            }
+            pod["metadata"]["annotations"] |= amounts | {names.RESIZE: f"0-{self.api.version}"}
+            self.api.store(pod)
+
+    def acknowledge(self):
+        """As the agents do, and perhaps for an edit that has been overtaken since."""
+        shrunk = tuple(acknowledgement(pod.metadata) for pod in self.api.unfinished())
+        for name, gpus in NODES.items():
+            self.placer.ledger.set_inventory(name, msgspec.structs.replace(gpus, shrunk=shrunk))
+
+    def write_resizes(self):
+        if not self.resizing or self.resizing.done():
+            self.resizing = self.spawn(lambda: self.resizer.step(1e18))
+
     def finish(self):
         for pod in self.pick([pod for pod in self.api.pods.values() if decode(pod).spec.node_name]):
             self.api.store(pod | {"status": {"phase": "Succeeded"}})
@@ -190,7 +216,10 @@ class Simulation:
         )
         self.requeuer = Requeuer(self.api, self.placer, Metrics(self.placer), self.handler.unbound)
         self.gangs = GangScheduler(self.api, self.placer, self.requeuer)
+        tools = self.requeuer, Events(self.api, "test"), Metrics(self.placer)
+        self.resizer = Resizer(self.api, self.placer, *tools, lambda: asyncio.sleep(0))
         await self.relist(meanwhile=0)
+        self.placer.resizes.take_over()
         starting = self.spawn(lambda: self.binder.take_over(self.handler.contested()))
         while not starting.done():
             await self.step(self.advance_a_call)
@@ -198,6 +227,9 @@ class Simulation:
                 await self.step(self.land_an_abandoned_call)
 
     async def calm_down(self):
+        for pod in self.api.pods.values():
+            pod["metadata"]["annotations"].pop(names.RESIZE, None)
+            self.api.store(pod)
         for last in (self.expire, self.settle, self.expire):
             await self.step(last)
             while self.api.calls or self.api.events or not all(t.done() for t in self.tasks):
@@ -221,6 +253,9 @@ WEIGHTS = {
     Simulation.expire: 2,
     Simulation.settle: 2,
     Simulation.edit: 1,
+    Simulation.resize: 5,
+    Simulation.acknowledge: 2,
+    Simulation.write_resizes: 8,
     Simulation.finish: 1,
     Simulation.delete: 4,
     Simulation.deliver: 10,

@@ -1,0 +1,63 @@
+"""gpuslice resize"""
+
+from typing import Annotated
+
+import typer
+
+from gpuslice.errors import Failure
+from gpuslice.kube.client import Api
+from gpuslice.model import names
+from gpuslice.model.allocation import read_allocation
+from gpuslice.model.pod import Pod
+from gpuslice.options import parse_seconds
+from gpuslice_cli import kubectl
+from gpuslice_cli.completion import pod_names
+from gpuslice_cli.fleet.named_pod import find_pod
+from gpuslice_cli.fleet.resizing import ask_for, await_resize
+from gpuslice_cli.tables import mib, remark
+from gpuslice_cli.terminal import say
+
+
+def resize(
+    name: Annotated[str, typer.Argument(metavar="POD", autocompletion=pod_names)],
+    gpumem: Annotated[str, typer.Option(metavar="SIZE", help="Such as 8Gi, 8000 or 50%.")] = "",
+    gpumem_limit: Annotated[str, typer.Option(metavar="SIZE", help="How far it may borrow.")] = "",
+    gpucores: Annotated[str, typer.Option(metavar="PERCENT", help="Such as 30.")] = "",
+    container: Annotated[
+        str, typer.Option("--container", "-c", help="Default: the main one.")
+    ] = "",
+    timeout: Annotated[
+        float | None, typer.Option(parser=parse_seconds, metavar="SECONDS", help="Default: none.")
+    ] = None,
+    namespace: kubectl.Namespace = None,
+    output: kubectl.Output = kubectl.Format.TEXT,
+    kubeconfig: kubectl.Kubeconfig = None,
+    context: kubectl.Context = None,
+) -> None:
+    """Change a running pod's share with no restart, and wait until that is done."""
+    written = {names.GPUMEM: gpumem, names.GPUMEM_LIMIT: gpumem_limit, names.GPUCORES: gpucores}
+    if not (amounts := {key: text.strip() for key, text in written.items() if text.strip()}):
+        raise typer.BadParameter("give --gpumem, --gpumem-limit or --gpucores")
+
+    async def change(api: Api, current: str) -> int:
+        pod: Pod = await find_pod(api, name, namespace or current)
+        try:
+            pod = await ask_for(api, pod, {container.strip(): amounts})
+            pod = await await_resize(api, pod, timeout, remark)
+        except Failure as cause:
+            raise Failure(f"{pod.full_name}: {cause}") from None
+        allocation = read_allocation(pod)
+        containers = allocation.containers if allocation else {}
+        if output is kubectl.Format.JSON:
+            about = {"namespace": pod.metadata.namespace, "name": pod.metadata.name}
+            kubectl.print_json(about | {"containers": containers})
+            return 0
+        for own, grants in containers.items():
+            first = grants[0]
+            limit = f", up to {mib(first.limit_mib)}," * bool(first.limit_mib)
+            say(
+                f"{pod.full_name}: {own} has {mib(first.memory_mib)}{limit} and {first.cores} cores"
+            )
+        return 0
+
+    kubectl.with_cluster(kubeconfig, context, change)
