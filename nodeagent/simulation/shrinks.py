@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuslice.model.inventory import Gpu
 from gpuslice.model.pod import Pod
-from gpuslice.model.resizing import acknowledgement
+from gpuslice.model.resizing import acknowledgement, unfinished_resize
 from nodeagent.core.shrinking import shrinks_of
 from nodeagent.loops.reconciler import Reconciler
 from nodeagent.simulation.usage import held_by

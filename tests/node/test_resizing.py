@@ -4,6 +4,7 @@ import pytest
 
 from tests.debian import debian_source
 from tests.node.amdgpu import strix_halo_with_hip
+from tests.node.gpu_programs import HIP
 from tests.node.workload import Workload
 from tests.waiting import eventually
 
