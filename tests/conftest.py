@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,8 @@ import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# For make test-unit. make test tries all the examples.
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile("seeded")
 # The Kubernetes programs then spend less of the processor on collecting garbage.
 os.environ.setdefault("GOGC", "300")
@@ -25,6 +28,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(f"{folder}-{int(file >= _SHARING[folder])}"))
     order = {folder: place for place, folder in enumerate(_LONGEST_FIRST)}
     items.sort(key=lambda item: order.get(_folder(item), len(order)))
+
+
+def pytest_collection_finish():
+    # What has been imported stays, so the garbage collector need not go through it again.
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,6 +15,7 @@ from gpuslice.model.parsing import read_request, slots_of
 from gpuslice.model.pod import Pod
 from gpuslice.model.request import RequestError
 from tests.builders import container, manifest
+from tests.seeds import examples
 from tests.unit.extender.admitting import patched
 
 MEMORY, CORES, COUNT = "nvidia.com/gpumem", "nvidia.com/gpucores", "nvidia.com/gpu"
@@ -82,7 +83,7 @@ def after(steps, written, default, sidecar):
     return asking
 
 
-@settings(max_examples=400)
+@settings(max_examples=examples(400))
 @given(apps, annotations, defaults, injected)
 def test_the_order_of_webhooks_does_not_matter(apps, annotations, default, sidecar):
     containers = [container(name, own) for name, own in apps.items()]

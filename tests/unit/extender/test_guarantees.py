@@ -11,6 +11,7 @@ from gpuslice.model.guarantees import Guarantee, Use, guarantee_of
 from gpuslice.model.names import GUARANTEED_GPUCORES, GUARANTEED_GPUMEM
 from gpuslice.model.pod import Metadata
 from tests.builders import inventory
+from tests.seeds import seeds
 from tests.unit.extender.teams import TeamCluster, bound
 
 
@@ -125,7 +126,7 @@ def check_gangs(cluster):
     assert all(bound(own) in (0, len(own)) for own in members.values())
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, quick=4))
 def test_teams_and_gangs_come_to_rest_with_nothing_overbooked_leaked_or_split(seed):
     chance = random.Random(seed)
     nodes = {name: inventory(10000, 10000, cpu_milli=8000, ram_mib=1000) for name in "xyz"}

@@ -11,6 +11,7 @@ from extender.core.records import DENIED_SECONDS, Stage, Write
 from gpuslice.model import reasons
 from gpuslice.model.node import Node
 from tests.builders import container, inventory, make_gpu, pod
+from tests.seeds import seeds
 from tests.unit.extender.cluster import ServedCluster, uids
 from tests.unit.extender.test_quota import MEMORY, limits
 
@@ -142,7 +143,7 @@ def test_the_work_for_a_freed_share_does_not_grow_with_the_backlog():
     assert len(cluster.placer.grants) == 1
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, quick=2))
 def test_the_queue_grants_what_trying_every_pod_in_order_would(seed):
     chance = random.Random(seed)
     nodes = {

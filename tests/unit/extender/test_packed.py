@@ -18,6 +18,7 @@ from extender.web.nodenames import node_names
 from gpuslice.model.footprint import Footprint, footprint_of
 from gpuslice.model.inventory import DEFAULT_MAX_CONTAINERS
 from tests.builders import container, inventory, make_gpu, pod
+from tests.seeds import examples
 from tests.unit.extender.cluster import Cluster
 
 
@@ -82,9 +83,10 @@ def test_pods_that_fill_a_one_gpu_node_fill_one_after_another(cpu):
 
 @pytest.mark.parametrize("size", [800, 1600, 4000, 4096, 5600, 8000, 12000, 20000, 36000])
 @pytest.mark.parametrize("cores", [0, 1])
-def test_like_pods_fill_one_gpu_after_another_whenever_the_refreshes_come(size, cores):
+@pytest.mark.parametrize("runs", [1, pytest.param(6, marks=pytest.mark.slow)])
+def test_like_pods_fill_one_gpu_after_another_whenever_the_refreshes_come(size, cores, runs):
     chance, on_a_gpu = random.Random(size), min(80000 // size, DEFAULT_MAX_CONTAINERS)
-    for _ in range(6):
+    for _ in range(runs):
         cluster, gpus = Cluster(a=node(*[80000] * 8)), Counter()
         for number in range(2 * on_a_gpu):
             each = pod(gpumem=size, gpucores=cores)
@@ -146,22 +148,30 @@ def test_after_a_restart_it_learns_from_the_cluster():
     assert (str(shape.container.memory), shape.footprint.cpu_milli, count) == ("40%", 2000, 2)
 
 
-@pytest.mark.parametrize("policy", ["packed", "binpack", "spread"])
-@pytest.mark.parametrize("step", [1, 2, 40])
-def test_a_long_list_of_nodes_gives_the_best_of_just_those(policy, step):
-    cluster = Cluster(**{f"node-{n}": node(10000 + n, 20000) for n in range(1200)})
+def large_cluster(count):
+    cluster = Cluster(**{f"node-{n}": node(10000 + n, 20000) for n in range(count)})
     teach(cluster, 10, gpumem=3000)
     cluster.filter(pod(gpumem=1000))
     cluster.placer.ledger.set_inventory("node-0", None)
-    offered = [f"node-{n}" for n in range(0, 1300, step)]
-    names = node_names(msgspec.Raw(msgspec.json.encode(offered)))
-    request = cluster.placer.request_of(pod(gpumem=3000, policy=policy))
-    alone = {}
-    for name in offered:
-        alone |= cluster.placer.rank_nodes(request, [name]).best()
-    best = cluster.placer.rank_nodes(request, names).best(SHORTLIST)
-    assert best == pytest.approx({name: alone[name] for name in best})
-    assert list(best.values()) == pytest.approx(sorted(alone.values())[:SHORTLIST])
+    return cluster
+
+
+@pytest.mark.parametrize("policy", ["packed", "binpack", "spread"])
+@pytest.mark.parametrize("count", [480, pytest.param(1200, marks=pytest.mark.slow)])
+def test_a_long_list_of_nodes_gives_the_best_of_just_those(policy, count):
+    """A list of more than 256 names is long. Only the one of every fortieth name is short."""
+    placer, every_name = large_cluster(count).placer, [f"node-{n}" for n in range(count + 100)]
+    request = placer.request_of(pod(gpumem=3000, policy=policy))
+    costs = {}
+    for name in every_name:
+        costs |= placer.rank_nodes(request, [name]).best()
+    for step in (1, 2, 40):
+        offered = every_name[::step]
+        names = node_names(msgspec.Raw(msgspec.json.encode(offered)))
+        alone = {name: costs[name] for name in offered if name in costs}
+        best = large_cluster(count).placer.rank_nodes(request, names).best(SHORTLIST)
+        assert best == pytest.approx({name: alone[name] for name in best})
+        assert list(best.values()) == pytest.approx(sorted(alone.values())[:SHORTLIST])
 
 
 @pytest.mark.parametrize("cpus", [1, 300], ids=["alike nodes", "unlike nodes"])
@@ -229,7 +239,7 @@ pods = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(40))
 @given(st.lists(nodes, min_size=1, max_size=4), st.lists(pods, max_size=8))
 def test_any_fleet_and_mix_gets_sound_costs_and_the_same_nodes_fit(fleet, asks):
     cluster = Cluster(**{f"n{number}": each for number, each in enumerate(fleet)})

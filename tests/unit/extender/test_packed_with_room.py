@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.builders import make_gpu
+from tests.seeds import seeds
 from tests.unit.extender.cluster import Cluster
 from tests.unit.extender.test_packed import asking, node, put, teach
 
@@ -57,7 +58,7 @@ def compare(fleet, history, pods, chance):
         assert packed.gpus_in_use <= binpack.gpus_in_use + 1
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40, quick=6))
 @pytest.mark.parametrize("kinds_of_pod", [1, 3])
 def test_whatever_came_before(seed, kinds_of_pod):
     chance = random.Random(seed)

@@ -19,6 +19,7 @@ from gpuslice.model.request import RequestError
 from gpuslice.model.units import MIB
 from gpuslice_cli.localcluster import manifests
 from tests.builders import container, inventory, manifest, sidecar
+from tests.seeds import examples
 from tests.unit.extender.admitting import admitted
 
 (CONFIGURATION,) = manifests.load(manifests.DEPLOY / "examples/kueue/configuration.yaml")
@@ -88,7 +89,7 @@ specs = st.fixed_dictionaries(
 free = st.lists(st.sampled_from([0, 2048, 4096, 8192, 8192]), min_size=8, max_size=8)
 
 
-@settings(max_examples=250)
+@settings(max_examples=examples(250))
 @given(annotations, specs, free)
 def test_no_pod_is_allocated_more_than_its_charge(annotations, spec, free):
     template, plain = of_a_job(annotations, spec=spec), manifest("p", annotations, spec=spec)

@@ -5,6 +5,7 @@ import pytest
 
 from gpuslice.model.quota import ResourceQuota, limits_of
 from tests.builders import inventory, make_gpu, pod
+from tests.seeds import seeds
 from tests.unit.extender.cluster import Cluster
 
 MEMORY = "limits.gpuslice.io/gpumem"
@@ -25,7 +26,7 @@ def test_memory_as_the_api_server_stores_it(stored, mib):
     assert limit.most == mib
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(10, quick=4))
 def test_a_pod_is_held_exactly_when_some_kind_of_gpu_keeps_it_within_all_quotas(seed):
     chance, sizes = random.Random(seed), {"green": 40000, "red": 16000}
     cluster = Cluster(
