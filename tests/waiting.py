@@ -11,8 +11,11 @@ DEADLINE_FACTOR = float(os.environ.get("GPUSLICE_DEADLINE_FACTOR", "1"))
 _FIRST_PAUSE, _GROWTH, _LONGEST_PAUSE = 0.02 * DEADLINE_FACTOR**2, 1.25, 0.5
 
 
-async def eventually(condition, seconds=60):
-    """The condition's first true value. The time is only there to end a test that has failed."""
+async def eventually(condition, seconds=60, least_pause=0):
+    """The condition's first true value. The time is only there to end a test that has failed.
+
+    least_pause: the seconds between tries, for a condition that is costly to check.
+    """
     deadline = time.monotonic() + seconds * DEADLINE_FACTOR
     pause = _FIRST_PAUSE
     while True:
@@ -22,7 +25,7 @@ async def eventually(condition, seconds=60):
         if value:
             return value
         assert time.monotonic() < deadline, f"never came true: {inspect.getsource(condition)}"
-        await asyncio.sleep(pause)
+        await asyncio.sleep(max(pause, least_pause))
         pause = min(pause * _GROWTH, _LONGEST_PAUSE)
 
 

@@ -8,6 +8,7 @@ from benchmarks.replicas import ON_A_HOST
 from gpuslice.model.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from tests.cluster.environment import ClusterEnv
+from tests.cluster.extender_process import ExtenderProcess
 from tests.cluster.other_webhook import other_webhooks
 from tests.cluster.proxy import faulty_proxy
 
@@ -20,7 +21,11 @@ needs_host_names = pytest.mark.skipif(
 @pytest.fixture(scope="package")
 async def cluster(tmp_path_factory):
     async with local_cluster(Fleet([]), tmp_path_factory.mktemp("cluster")) as started:
-        yield started
+        extender = started.processes["extender"] = ExtenderProcess(started.processes["extender"])
+        try:
+            yield started
+        finally:
+            extender.kill()
 
 
 @pytest.fixture

@@ -1,12 +1,22 @@
 """A bad setting stops a service at once, with the cause."""
 
+import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from tests.cli import forked
+
 BIN = Path(sys.executable).parent
+
+
+@pytest.fixture(autouse=True)
+def bad_files(tmp_path):
+    (tmp_path / "broken").write_text("clusters: [")
+    (tmp_path / "prose").write_text("some words")
 
 
 @pytest.mark.parametrize(
@@ -27,8 +37,9 @@ BIN = Path(sys.executable).parent
         ("--policy=Spread", "not in a pod"),
     ],
 )
-def test_the_extender(tmp_path, argument, cause):
-    stops_with(cause, tmp_path, "gpuslice-extender", argument)
+async def test_the_extender(tmp_path, argument, cause):
+    words = "gpuslice-extender", argument
+    stopped_with(cause, *await forked("extender", words, {}, prepare=partial(os.chdir, tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -41,16 +52,20 @@ def test_the_extender(tmp_path, argument, cause):
         ("--kubeconfig=prose", "cannot use the kubeconfig prose"),
     ],
 )
-def test_the_agent(tmp_path, argument, cause):
-    stops_with(cause, tmp_path, "gpuslice-agent", "--node=a", argument)
+async def test_the_agent(tmp_path, argument, cause):
+    words = "gpuslice-agent", "--node=a", argument
+    stopped_with(cause, *await forked("nodeagent", words, {}, prepare=partial(os.chdir, tmp_path)))
 
 
-def stops_with(cause, tmp_path, program, *arguments):
-    (tmp_path / "broken").write_text("clusters: [")
-    (tmp_path / "prose").write_text("some words")
-    done = subprocess.run(
-        [BIN / program, *arguments], cwd=tmp_path, env={}, capture_output=True, text=True
-    )
-    assert done.returncode
-    assert cause in done.stderr
-    assert "Traceback" not in done.stderr
+@pytest.mark.parametrize("program", ["gpuslice-extender", "gpuslice-agent --node=a"])
+def test_the_installed_programs(tmp_path, program):
+    name, *options = program.split()
+    command = BIN / name, *options, "--kubeconfig=prose"
+    done = subprocess.run(command, cwd=tmp_path, env={}, capture_output=True)
+    stopped_with("cannot use the kubeconfig prose", done.returncode, done.stdout, done.stderr)
+
+
+def stopped_with(cause, status, _, errors):
+    assert status
+    assert cause in errors.decode()
+    assert b"Traceback" not in errors

@@ -49,6 +49,8 @@ _VALUES = {
         }
     },
 }
+# Reading the API's schemas is half of an upgrade's work. The first install checks against them.
+_UNVALIDATED = "--disable-openapi-validation"
 _NETWORK = {
     "type": "bridge",
     "isDefaultGateway": True,
@@ -61,13 +63,21 @@ class Installation:
         self.node, self.helm, self.cluster, self.api = node, helm, node.cluster, node.cluster.api
         self.values_file = node.folder / "values.json"
         self.values_file.write_text(json.dumps(_VALUES))
+        self._has_other_values = False
 
     async def install(self, values=None, *more):
+        self._has_other_values = True
         place = f"--namespace={NAMESPACE}", "--create-namespace"
         files = "-f", DEPLOY / "presets/gke.yaml", "-f", self.values_file
         await self.helm(
             "upgrade", "--install", "gpuslice", CHART, *place, *files, *more, values=values
         )
+        self._has_other_values = bool(values)
+
+    async def restore(self):
+        """Goes back to the usual values, unless it has them already."""
+        if self._has_other_values:
+            await self.install(None, _UNVALIDATED)
 
     async def doctor(self, *arguments, status=None):
         environment = {"KUBECONFIG": str(self.cluster.kubeconfig)}
@@ -82,7 +92,7 @@ class Installation:
             return {each["check"] for each in seen} == set(checks)
 
         try:
-            await eventually(found, 120)
+            await eventually(found, 120, least_pause=1)
         except AssertionError:
             raise AssertionError(f"wanted {checks}, found {seen}") from None
         return {each["check"]: each for each in seen}
@@ -106,13 +116,14 @@ class InstalledNodeEnv(NodeEnv):
 
     async def use_stand_ins(self, installation, monitoring=None, scheduler=None, **settings):
         own = self.settings | {"simulatedGpus": []} | settings
-        self.stack.push_async_callback(installation.install)
+        self.stack.push_async_callback(installation.restore)
         await installation.install(
             {
                 "agent": {"settings": own},
                 "monitoring": monitoring or {},
                 "scheduler": scheduler or {},
-            }
+            },
+            _UNVALIDATED,
         )
 
     async def run_acceptance_pod(self):
@@ -123,7 +134,7 @@ class InstalledNodeEnv(NodeEnv):
 @contextlib.asynccontextmanager
 async def gke_like(folder, version, helm_major, containerd=CONTAINERD_VERSION, has_old_ca=False):
     # The private network reaches no package.
-    ours, programs = await images.build(), gpu_programs.files(folder)
+    ours, programs = await images.build(), gpu_programs.files()
     path = await search_path(version, containerd)
     scheduler = await fetch_kubernetes(version, print) / "kube-scheduler"
     cni_plugins()

@@ -137,12 +137,12 @@ async def test_a_missing_runtime_class_and_quota_and_pod_security(installation, 
     found = await installation.findings_become("runtime-class")
     assert '"nvidia-cdi" not found' in found["runtime-class"]["problem"]
 
-    env.stack.push_async_callback(installation.install)
+    env.stack.push_async_callback(installation.restore)
     await installation.install({"priorityQuota": False})
     found = await installation.findings_become("runtime-class", "priority-quota")
     assert len(found["priority-quota"]["subjects"]) == 2
 
-    await installation.install()
+    await installation.restore()
     baseline = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "baseline"}}}
     await broken(paths.named("/api/v1/namespaces", NAMESPACE), baseline)
     found = await installation.findings_become("runtime-class", "pod-security")
@@ -165,7 +165,7 @@ async def test_unsafe_scheduler_settings_and_what_comes_of_them(installation, en
 
 
 async def test_a_scheduler_image_of_another_version_that_is_not_there(installation, env):
-    env.stack.push_async_callback(installation.install)
+    env.stack.push_async_callback(installation.restore)
     await installation.install({"scheduler": {"image": {"tag": "v1.31.0"}}})
     found = await installation.findings_become("scheduler-down", "scheduler-version")
     assert "1.31 does not suit" in found["scheduler-version"]["problem"]

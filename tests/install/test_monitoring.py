@@ -173,7 +173,7 @@ async def test_the_commands_reach_the_extender_and_the_agent_through_the_api_ser
         (node,) = (await response.json())["fleet"]["nodes"]
     assert node["cards"][0]["tenants"][0]["usedMiB"] == 3000
 
-    env.stack.push_async_callback(installation.install, None, "--wait")
     await env.use_stand_ins(installation, scheduler={"replicas": 0})
+    env.stack.push_async_callback(installation.install, None, "--wait")
     await installation.findings_become("webhook")
     assert (await env.answer("top"))["items"][0]["usedMiB"] == 3000

@@ -11,12 +11,12 @@ import tomllib
 from pathlib import Path
 
 from nodeagent.limiter import formats
+from tests import cache
 
 ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
 OUT_OF_MEMORY = 2
-CC = os.environ.get("CC", "cc")
-_folder = tempfile.TemporaryDirectory(prefix="gpuslice-limiter-")
+CC = cache.CC
 
 
 @functools.cache
@@ -24,13 +24,11 @@ def build(sanitizer="", without=()):
     """As an installation builds it, or with a sanitizer and libc, or without some files."""
     setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
     (recipe,) = setup["ext-modules"]
-    output = Path(_folder.name) / f"limiter-{sanitizer}{''.join(without)}.so"
     checked = ["-Werror", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-Wl,-Bsymbolic"]
-    command = [CC, "-shared", "-fPIC", "-g", *recipe["extra-compile-args"]]
+    command = ["-shared", "-fPIC", "-g", *recipe["extra-compile-args"]]
     command += [each for each in recipe["sources"] if Path(each).name not in without]
     command += checked if sanitizer else recipe["extra-link-args"]
-    subprocess.run([*command, "-o", output], cwd=ROOT, check=True)
-    return output
+    return cache.compiled("limiter.so", command, ROOT.glob("nodeagent/limiter/*.[ch]"), ROOT)
 
 
 class Program:

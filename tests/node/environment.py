@@ -24,6 +24,7 @@ REPORT = "echo REPORT $(env) $(ls /dev/nvidia[0-9]* /dev/dri/* /dev/kfd /usr/lib
 STAY = "trap exit TERM; sleep inf & wait"
 ON_THE_NODE = {"hostNetwork": True, "terminationGracePeriodSeconds": 1}
 _READ_SECONDS = 0.2 * DEADLINE_FACTOR
+_READ_OFTEN = f"--read-seconds={_READ_SECONDS:g}"
 
 
 def gpu_container(name="app", limits=None, then=STAY, **fields):
@@ -70,7 +71,8 @@ class NodeEnv(ClusterEnv):
 
     async def start_agent(self, gpus, **settings):
         self.write_settings(**settings)
-        await self.restart_agent()
+        # The first one is forked, to save time. A restart starts a new Python.
+        await self.node.start_agent(_READ_OFTEN, is_forked=True)
         await self.offers(gpus)
         if settings.get("mode") == "dra":
             await eventually(self.agent_is_ready)
@@ -79,7 +81,7 @@ class NodeEnv(ClusterEnv):
             await self.has_slots(gpus * settings.get("containersPerCard", 32))
 
     async def restart_agent(self, *arguments):
-        await self.node.start_agent(f"--read-seconds={_READ_SECONDS:g}", *arguments)
+        await self.node.start_agent(_READ_OFTEN, *arguments)
 
     def sockets(self):
         folder = self.node.file("/var/lib/kubelet/device-plugins")

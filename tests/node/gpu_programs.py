@@ -7,29 +7,29 @@ from pathlib import Path
 
 from nodeagent.host.limiter_files import built_library
 from tests.debian import debian_source, hip_headers, unpack_from_debian
-from tests.standins.compiler import HERE, compile_c, cuda_caller, hip_caller
+from tests.standins.compiler import HERE, cuda_caller, hip_caller, stand_in
 
 CUDA, HIP = "/bin/cuda_caller", "/bin/hip_caller"
 # It has the stand-in driver inside, and finds the GPUs in the folder that it lies in.
 MUSL = "/usr/lib/musl_caller"
 
 
-def files(work):
+def files():
     """By their paths in the image. HIP's and musl's come from Debian."""
     needed = subprocess.check_output(["ldd", cuda_caller(), built_library()], text=True)
     found = {path: Path(path) for path in re.findall(r"(/\S+) \(0x", needed)}
     found[CUDA] = cuda_caller()
     if source := debian_source():
         found[HIP] = hip_caller(hip_headers())
-        found |= _with_musl(unpack_from_debian(source, "musl", "musl-dev"), work)
+        found |= _with_musl(unpack_from_debian(source, "musl", "musl-dev"))
     return {path.lstrip("/"): file.read_bytes() for path, file in found.items()}
 
 
-def _with_musl(root, work):
+def _with_musl(root):
     triplet, loader = f"{platform.machine()}-linux-musl", f"/lib/ld-musl-{platform.machine()}.so.1"
     libraries = root / "usr/lib" / triplet
-    program = compile_c(
-        work / "musl_caller",
+    program = stand_in(
+        "musl_caller",
         *("-nostdinc", f"-isystem{root}/usr/include/{triplet}", "-nostdlib", "-fPIE", "-pie"),
         *(libraries / "Scrt1.o", HERE / "cuda_caller.c", HERE / "cuda.c"),
         *(f"-L{libraries}", "-lc", "-lgcc", f"-Wl,-dynamic-linker,{loader}"),

@@ -37,6 +37,17 @@ def enter_network(file):
             assert _libc.setns(network.fileno(), _CLONE_NEWNET) == 0
 
 
+def enter_node(init, namespaces, cgroup_files):
+    """As nsenter does: the caller goes on in a child on the node, and its parent waits outside."""
+    for file in cgroup_files:
+        file.write_text(str(os.getpid()))
+    for namespace in [os.open(f"/proc/{init}/ns/{name}", os.O_RDONLY) for name in namespaces]:
+        assert _libc.setns(namespace, 0) == 0, os.strerror(ctypes.get_errno())
+        os.close(namespace)
+    if child := os.fork():
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
 def _renew_threads():
     """A thread stays in the network that it was born in."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 from gpuslice.kube import paths
@@ -14,9 +15,10 @@ from gpuslice_cli.localcluster.cluster import local_cluster
 from gpuslice_cli.localcluster.processes import Process, flags, python_module
 from gpuslice_cli.localcluster.programs import find_programs
 from tests.debian import cni_plugins
+from tests.forks import Forked
 from tests.node import gpu_programs, image
 from tests.node.cgroups import child_cgroups
-from tests.node.isolation import private_network
+from tests.node.isolation import enter_node, private_network
 from tests.node.programs import search_path
 from tests.waiting import DEADLINE_FACTOR
 
@@ -80,6 +82,14 @@ class _Inside(Process):
             os.kill(pid, signal.SIGKILL)
             self._child.wait()
         super().kill()
+
+
+class _ForkedAgent(_Inside):
+    def start_on(self, init, cgroups):
+        names = [each.removeprefix("--").replace("mount", "mnt") for each in _NAMESPACES]
+        enter = partial(enter_node, init, names, [each.procs for each in cgroups])
+        variables, files = os.environ | self.environment, [os.devnull, self.log, self.log]
+        self._child = Forked("nodeagent", self.command, variables, files, enter)
 
 
 class RealNode:
@@ -154,14 +164,21 @@ class RealNode:
             await meanwhile()
         await kubelet.until(self._is_ready)
 
-    async def start_agent(self, *arguments):
+    async def start_agent(self, *arguments, is_forked=False):
         options = {
             "node": NODE,
             "config": self.settings_file,
             "kubeconfig": await self.cluster.kubeconfig_of("gpuslice-agent", NODE),
             "metrics-listen": self.agent_url.removeprefix("http://"),
         }
-        return self.spawn("agent", *python_module("nodeagent", *flags(options), *arguments))
+        words = *flags(options), *arguments
+        if not is_forked:
+            return self.spawn("agent", *python_module("nodeagent", *words))
+        self.stop("agent")
+        log, command = self.folder / "agent.log", ["gpuslice-agent", *words]
+        agent = self.processes["agent"] = _ForkedAgent("agent", command, log, {"PATH": self.path})
+        agent.start_on(self.processes["init"].inner_pid, self._cgroups)
+        return agent
 
     def spawn(self, name, *command):
         init = self.processes["init"].inner_pid
@@ -195,16 +212,16 @@ async def _true(value):
     return value
 
 
-async def download(folder):
+async def download():
     """The node's PATH and its image's files. Its private network reaches no package."""
     await find_programs(None, print)
     cni_plugins()
-    return await search_path(), gpu_programs.files(folder)
+    return await search_path(), gpu_programs.files()
 
 
 @contextlib.asynccontextmanager
 async def real_node(folder):
-    path, programs = await download(folder)
+    path, programs = await download()
     with private_network(), child_cgroups() as cgroups:
         async with local_cluster(Fleet([]), folder) as cluster:
             node = RealNode(cluster, folder / "node", cgroups, path, programs)

@@ -30,3 +30,6 @@ int amdsmi_get_gpu_memory_total(void *gpu, int pool, uint64_t *size) {
     *size = VRAM;
     return VRAM ? 0 : 2;
 }
+
+/* The linker gives it the name of every other function that the Python package binds. */
+int unsupported(void) { return 2; }

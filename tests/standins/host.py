@@ -7,7 +7,7 @@ import re
 import shutil
 import stat
 
-from tests.standins.compiler import HERE, PACKAGES, compile_c, library
+from tests.standins.compiler import HERE, PACKAGES, library, stand_in
 from tests.standins.machine import MIB, Machine
 
 GIB = 1 << 30
@@ -187,10 +187,11 @@ class StandInHost:
         wrapper = (PACKAGES / "amdsmi/amdsmi_wrapper.py").read_text()
         symbols = set(re.findall(r"_libraries\['libamd_smi.so'\]\.(\w+)", wrapper))
         rest = sorted(each for each in symbols if f" {each}(" not in source) if complete else []
-        stubs = self.write("stubs.c", "".join(f"int {each}(void) {{ return 2; }}" for each in rest))
+        stubs = [f"-Wl,--defsym={each}=unsupported" for each in rest]
         (folder := self.root / "opt/rocm/lib").mkdir(parents=True)
         values = f'-DNAME="{name}"', f"-DVRAM={vram}ull", f"-DRENDER={render}"
-        compile_c(folder / "libamd_smi.so", "-shared", "-fPIC", *values, HERE / "amd_smi.c", stubs)
+        built = stand_in("libamd_smi.so", "-shared", "-fPIC", *values, HERE / "amd_smi.c", *stubs)
+        shutil.copy(built, folder)
 
     def _kfd_node(self, properties, bank):
         folder = f"sys/class/kfd/kfd/topology/nodes/{self._kfd_nodes}"

@@ -49,8 +49,8 @@ def _in_a_virtual_machine(command, with_selinux):
     passed_on = "PATH", "HOME", "XDG_CACHE_HOME", "CI", "GPUSLICE_"
     variables = [f"{key}={value}" for key, value in os.environ.items() if key.startswith(passed_on)]
     script = shlex.join(["exec", "env", f"--chdir={ROOT}", *variables, *command])
+    asyncio.run(download())
     with tempfile.TemporaryDirectory() as name:
-        asyncio.run(download(Path(name)))
         initramfs = guest.initramfs(Path(name), script, with_selinux)
         qemu.run(guest.kernel(), initramfs, RESULTS, with_selinux)
     print(f"The logs of the node and of the kernel are in {RESULTS}")
