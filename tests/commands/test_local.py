@@ -89,14 +89,22 @@ async def test_it_serves_until_sigterm_and_leaves_nothing(start, tmp_path):
     assert (tmp_path / "users-own").read_text() == "not to be read"
 
 
-async def test_kill_9_leaves_nothing_and_the_folder_can_be_used_again(start, tmp_path):
+async def test_kill_9_leaves_nothing_and_the_folder_serves_again_with_options(start, tmp_path):
     first = start()
     await eventually(lambda: len(processes_using(tmp_path)) >= 3, seconds=300)
     first.kill()
     await eventually(lambda: not processes_using(tmp_path))
 
-    second = start()
-    await eventually((tmp_path / "ready.json").exists)
+    second = start("--", "--runtime-class", "nvidia", "--no-manage-whole-gpu-pods")
+    await eventually((tmp_path / "ready.json").exists, seconds=300)
+    ready = json.loads((tmp_path / "ready.json").read_text())
+    async with connect(Path(ready["kubeconfig"])) as api:
+        share, whole = [
+            json.loads(await api.call("POST", paths.namespaced("default", "pods"), pod))["spec"]
+            for pod in (manifest("a", gpumem=4000), manifest("b", limits={"nvidia.com/gpu": 1}))
+        ]
+    assert (share["runtimeClassName"], whole["schedulerName"]) == ("nvidia", "default-scheduler")
+
     (scheduler,) = [
         pid for pid, text in processes_using(tmp_path).items() if "kube-scheduler" in text
     ]
@@ -120,18 +128,6 @@ def test_a_bad_option_for_the_extender_starts_nothing(start, tmp_path, options, 
     errors = local.communicate()[1]
     assert (local.returncode, message in errors, errors.count("\n")) == (1, True, 1), errors
     assert not (tmp_path / "gpuslice-local").exists()
-
-
-async def test_options_reach_the_extender(start, tmp_path):
-    start("--", "--runtime-class", "nvidia", "--no-manage-whole-gpu-pods")
-    await eventually((tmp_path / "ready.json").exists, seconds=300)
-    ready = json.loads((tmp_path / "ready.json").read_text())
-    async with connect(Path(ready["kubeconfig"])) as api:
-        share, whole = [
-            json.loads(await api.call("POST", paths.namespaced("default", "pods"), pod))["spec"]
-            for pod in (manifest("a", gpumem=4000), manifest("b", limits={"nvidia.com/gpu": 1}))
-        ]
-    assert (share["runtimeClassName"], whole["schedulerName"]) == ("nvidia", "default-scheduler")
 
 
 @pytest.mark.slow
