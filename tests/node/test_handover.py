@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from gpuslice.kube import paths
 from tests.cluster.environment import grants
 from tests.node.environment import ON_THE_NODE, gpu_container
@@ -21,7 +23,8 @@ async def prove(env, name, container="app", run=0):
     return seen
 
 
-async def test_a_burst_across_an_agent_kill_and_a_kubelet_restart(env):
+@pytest.mark.parametrize("pods", [8, pytest.param(32, marks=pytest.mark.slow)])
+async def test_a_burst_across_an_agent_kill_and_a_kubelet_restart(env, pods):
     env.host.install_nvidia()
     env.host.add_nvidia(143000, "NVIDIA H200", count=8)
     await env.start_agent(gpus=8)
@@ -47,8 +50,8 @@ async def test_a_burst_across_an_agent_kill_and_a_kubelet_restart(env):
         containers[name] = ["app", *(key.rpartition(".")[2] for key in more if "gpumem" in key)]
         return env.create(name, more, gpumem=memory, gpucores=number % 7, spec=spec)
 
-    await asyncio.gather(*map(create, range(32)))
-    await env.settled(bound=32, waiting=0)
+    await asyncio.gather(*map(create, range(pods)))
+    await env.settled(bound=pods, waiting=0)
     # Once the kubelet has admitted a pod, it no longer needs the agent in order to keep it.
     await env.admitted()
     env.node.stop("agent")
