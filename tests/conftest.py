@@ -12,10 +12,10 @@ settings.load_profile("seeded")
 # The Kubernetes programs then spend less of the processor on collecting garbage.
 os.environ.setdefault("GOGC", "300")
 
-# The tests of a folder share a cluster, a node or builds, so they go to one worker. Three are
+# The tests of a folder share a cluster, a node or builds, so they go to one worker. Two are
 # divided between two workers, the second of which begins at the file that is named.
-_SHARING = {"install": "test_dra", "node": "test_health", "cluster": "test_fit"}
-_SHARING |= dict.fromkeys(("chart", "docs", "client", "limiter", "released"), "")
+_SHARING = {"node": "test_health", "cluster": "test_fit"}
+_SHARING |= dict.fromkeys(("install", "chart", "docs", "client", "limiter", "released"), "")
 _WITH_THEIR_OWN = "test_1_29", "test_old_authority"
 _LONGEST_FIRST = "node", "install", "cluster", "benchmarks", "limiter", "commands", "chart", "docs"
 
