@@ -19,7 +19,7 @@ test: compiled
 test-unit test-slow: WORKERS = 3
 
 test-unit: compiled
-	$(PYTEST) tests/unit $(ARGS)
+	$(PYTEST) -m 'not slow' --hypothesis-profile quick tests/unit $(ARGS)
 
 test-slow: compiled
 	$(PYTEST) -m slow $(NEED_A_BINARY) $(ARGS)

@@ -72,15 +72,16 @@ class Handover:
                 self._holders = read_holders(self._plugin_folder)
         holders = [each for each in self._holders if not self._pod_cache.is_gone(each.pod_uid)]
         held = frozenset().union(*(each.slots for each in holders))
-        offered = map(_slot, range(inventory.slots if is_open else 0))
         arriving = self._pod_cache.by_uid.keys() - {each.pod_uid for each in holders}
         needed = sum(
             names.SLOT in container.resources.limits
             for uid in arriving
             for container in self._pod_cache.by_uid[uid].all_containers
         )
-        free = (slot for slot in map(_slot, itertools.count()) if slot not in held)
-        return held.union(offered, itertools.islice(free, needed))
+        # A kubelet that has just restarted still counts the slots of pods that are gone.
+        recorded = frozenset().union(*(each.slots for each in self._holders))
+        kept = held | _first_slots(needed, but=recorded)
+        return kept | _first_slots(inventory.slots - len(kept) if is_open else 0, but=kept)
 
     def ticket(self) -> tuple[list[str], dict[str, str]]:
         devices = self._discovery.devices.values()
@@ -159,5 +160,6 @@ class Handover:
         return pod.metadata.uid in self.specs.pods or has_started(pod, pod.container_ids)
 
 
-def _slot(number: int) -> str:
-    return f"slot-{number}"
+def _first_slots(count: int, but: Collection[str]) -> frozenset[str]:
+    slots = (f"slot-{number}" for number in itertools.count())
+    return frozenset(itertools.islice((each for each in slots if each not in but), max(count, 0)))

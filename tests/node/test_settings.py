@@ -40,6 +40,9 @@ async def test_bound_pods_keep_their_slots_when_the_node_is_given_fewer(env):
     env.host.install_nvidia()
     env.host.add_nvidia()
     await env.start_agent(gpus=1)
+    await env.create("earlier", gpumem=1000)
+    await env.report("earlier")
+    await env.end_pods()
     # The kubelet is kept from admitting them until the change has been made.
     env.node.stop("kubelet")
     for name in "ab":

@@ -9,6 +9,7 @@ from extender.core.moves.making_room import RoomMaker
 from extender.core.moves.outcomes import REPLACEMENT_SECONDS, finished_moves
 from extender.core.moves.relocation import MoveRules, Relocation
 from gpuslice.model import names, reasons
+from tests.seeds import seeds
 from tests.unit.extender.pools import ClusterWithNodes, result_of, stored
 
 MOVABLE = {"owner": "web", "movable": "true", "policy": "spread"}
@@ -100,7 +101,7 @@ def test_two_small_pods_go_if_the_large_one_has_nowhere_to():
     assert moving.propose(most=1, gpumem=6000) is None
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40, quick=10))
 def test_no_fewer_moves_would_do(seed):
     chance, moving = random.Random(seed), Moving("abcd")
     sizes, free = {}, dict.fromkeys("abcd", 10000)

@@ -13,6 +13,7 @@ from gpuslice.model.parsing import read_request
 from gpuslice_cli.defrag.planning import plan_defrag
 from gpuslice_cli.defrag.room import FleetNode, Occupant, Place
 from tests.builders import inventory, pod
+from tests.seeds import seeds
 
 _uids = itertools.count()
 
@@ -85,7 +86,7 @@ def test_a_plan_stops_at_its_limit():
     assert (len(plan.moves), plan.is_cut_short) == (1, True)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40, quick=10))
 def test_all_moves_fit_at_once_and_free_what_the_plan_says(seed):
     chance = random.Random(seed)
     counts = {f"n{n}": chance.choice([1, 2, 4]) for n in range(8)}
