@@ -5,6 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len
 
+from gpuslice.model.words import counted as counted
+from gpuslice.model.words import mib as mib
+from gpuslice.model.words import quantity as quantity
 from gpuslice_cli.terminal import console, indented, printable
 
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
@@ -58,16 +61,6 @@ def remark(text: str) -> None:
         console(stderr=True).print(printable(text), style="dim", soft_wrap=True)
 
 
-def mib(amount: int | None) -> str:
-    """One unit for a whole column."""
-    return "-" if amount is None else f"{amount}Mi"
-
-
-def quantity(amount: int) -> str:
-    """As a person would write it in a request."""
-    return f"{amount >> 10}Gi" if amount and not amount % 1024 else mib(amount)
-
-
 def short_id(card_id: str) -> str:
     """A UUID's beginning, which cordon and drain take too."""
     return card_id[:12] if len(card_id) == 40 and card_id.startswith(("GPU-", "MIG-")) else card_id
@@ -75,7 +68,3 @@ def short_id(card_id: str) -> str:
 
 def percent(amount: int | None) -> str:
     return "-" if amount is None else f"{amount}%"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

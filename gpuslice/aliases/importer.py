@@ -41,8 +41,8 @@ class _OldPathLoader(Loader):
 class _AliasingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        if old_path := _OLD_PATHS.get(self.name):
-            package, _, name = old_path.rpartition(".")
+        package, _, name = _OLD_PATHS.get(self.name, "").rpartition(".")
+        if package in sys.modules:
             setattr(sys.modules[package], name, module)
         if moved := MOVED.get(self.name):
             vars(module)["__getattr__"] = functools.partial(_find_moved, module, moved)

@@ -20,6 +20,11 @@ MODULES = {
     "gpuslice.model.spellings": "gpuslice.model.request_syntax",
     "gpuslice.model.taking": "gpuslice.model.sizing",
     "gpuslice_cli.cardview": "gpuslice_cli.gpu_bars",
+    "gpuslice_cli.explain.changes": "gpuslice.explain.changes",
+    "gpuslice_cli.explain.explanation": "gpuslice.explain.explanation",
+    "gpuslice_cli.explain.obstacles": "gpuslice.explain.obstacles",
+    "gpuslice_cli.explain.placing": "gpuslice.explain.placing",
+    "gpuslice_cli.explain.wanted": "gpuslice.explain.wanted",
     "gpuslice_cli.fleet.podcards": "gpuslice_cli.fleet.pod_gpus",
     "nodeagent.core.news": "nodeagent.core.node_events",
     "nodeagent.core.outsiders": "nodeagent.core.unmanaged_memory",
@@ -64,10 +69,10 @@ MOVED = {
         "statements": "gpuslice.aliases.replaced:statements",
     },
     "gpuslice_cli.explain.inquire": {
-        "MOST_REPLICAS": "gpuslice_cli.explain.answer:MOST_REPLICAS",
-        "Answer": "gpuslice_cli.explain.answer:Answer",
+        "MOST_REPLICAS": "gpuslice.explain.answer:MOST_REPLICAS",
+        "Answer": "gpuslice.explain.answer:Answer",
     },
-    "gpuslice_cli.explain.obstacles": {"Node": "gpuslice.model.node:Node"},
+    "gpuslice.explain.obstacles": {"Node": "gpuslice.model.node:Node"},
 }
 
 # Names of a module, and members of its classes.
@@ -155,7 +160,7 @@ NAMES = {
     "gpuslice.simulation": {"Order": "SimulationConfig"},
     "gpuslice.trace": {"CARD_MIB": "GPU_MIB"},
     "gpuslice_cli.commands.maintenance": {"Cards": "GpuNames"},
-    "gpuslice_cli.explain.explanation": {"NearCard": "NearGpu", "InTheWay": "Blocker"},
+    "gpuslice.explain.explanation": {"NearCard": "NearGpu", "InTheWay": "Blocker"},
     "gpuslice_cli.fleet.cordons": {
         "cards_named": "gpus_named",
         "close_cards": "cordon_gpus",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 from msgspec.structs import asdict, replace
 
-from gpuslice.model import names
+from gpuslice.model import names, reasons
 from gpuslice.model.allocation import IDLE, Load
 from gpuslice.model.fit import Room, free_beside, largest_request
 from gpuslice.model.footprint import Footprint
@@ -70,6 +70,16 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     requested: dict[str, int] | None = None
     # Why kube-scheduler sends it no GPU pod that has only the tolerations that all of them get.
     unschedulable: str = ""
+
+    @property
+    def is_listed(self) -> bool:
+        """A node without GPUs is of no interest, unless its GPUNode may be hiding some."""
+        return bool(self.cards) or self.problem.startswith(reasons.unreadable_inventory(""))
+
+    def why_closed(self, gpu: GpuView) -> str:
+        """To an ordinary new pod. Empty if it is open."""
+        reserved = "reserved: for a pending pod" * gpu.is_reserved_against(0)
+        return self.state_of(gpu) or self.unschedulable or reserved
 
     def state_of(self, card: GpuView) -> str:
         """Empty if the GPU takes pods."""

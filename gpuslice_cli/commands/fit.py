@@ -8,11 +8,11 @@ import msgspec
 import typer
 
 from gpuslice.errors import Failure
+from gpuslice.explain.answer import MOST_REPLICAS, Answer
+from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube.client import Api
 from gpuslice.yamlfile import read_documents
 from gpuslice_cli import kubectl
-from gpuslice_cli.explain.answer import MOST_REPLICAS, Answer
-from gpuslice_cli.explain.explanation import Blocker, Explanation
 from gpuslice_cli.explain.ignored_requests import ignored_requests_in
 from gpuslice_cli.explain.printing import headline, show_answer
 from gpuslice_cli.explain.templates import tree_at

@@ -1,16 +1,16 @@
 """gpuslice nodes"""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import typer
 
 from gpuslice.errors import Failure
 from gpuslice.kube.client import Api
-from gpuslice.model.accounts import Account
-from gpuslice.model.limit_ranges import NO_RANGES, Ranges
+from gpuslice.model.bounds import Bounds, plain_account
+from gpuslice.model.limit_ranges import NO_RANGES
 from gpuslice.model.overview import GpuView, NodeView, Occupant
-from gpuslice.model.quota import UNLIMITED, Allowance
+from gpuslice.model.quota import UNLIMITED
 from gpuslice.model.units import ALL_CORES
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
@@ -21,19 +21,6 @@ from gpuslice_cli.tables import Cell, counted, mib, print_table, remark, short_i
 _HEADING = ("NODE", "GPU", "MODEL", "SIZE", "ALLOCATED", "USED", "FREE", "FITS", "HEALTH", "PODS")
 _NAMED_PODS = 3
 _NOTHING = {"memoryMiB": 0, "cores": 0}
-
-
-class _Bounds(NamedTuple):
-    """What one namespace allows."""
-
-    allowance: Allowance
-    ranges: Ranges
-
-    def largest_on(self, node: NodeView, gpu: GpuView) -> tuple[int, int]:
-        memory, cores = node.largest_on(gpu, self.allowance)
-        if not self.ranges or node.mode != "shares":
-            return memory, cores
-        return self.ranges.largest(gpu.vendor, gpu.memory_mib, memory, cores)
 
 
 def nodes(
@@ -53,7 +40,7 @@ def nodes(
         source = Source(api)
         wanted = {name.strip().removeprefix("node/") for name in named or ()}
         everything = await source.nodes()
-        fleet = [each for each in everything if each.name in wanted or (each.cards and not wanted)]
+        fleet = [each for each in everything if (each.name in wanted if wanted else each.is_listed)]
         if missing := wanted - {each.name for each in fleet}:
             raise Failure(f"there is no GPU node {min(missing)!r}")
         readings = await source.readings(fleet)
@@ -62,9 +49,8 @@ def nodes(
         ]
         own = "" if all_namespaces else namespace or current
         quotas = await read_quotas(api, own, everything) if own else None
-        # The scopes of a pod that states nothing but its GPU.
-        allowance = quotas.allowance(Account(own, False, True, "", False)) if quotas else UNLIMITED
-        bounds = _Bounds(allowance, await read_ranges(api, own) if own else NO_RANGES)
+        allowance = quotas.allowance(plain_account(own)) if quotas else UNLIMITED
+        bounds = Bounds(allowance, await read_ranges(api, own) if own else NO_RANGES)
         if output is kubectl.Format.JSON:
             kubectl.print_json({"items": [_as_json(each, bounds) for each in fleet]})
         elif not fleet:
@@ -82,7 +68,7 @@ def nodes(
 
 
 def _rows(
-    fleet: Sequence[NodeView], namespace: str, in_full: bool, bounds: _Bounds
+    fleet: Sequence[NodeView], namespace: str, in_full: bool, bounds: Bounds
 ) -> Iterator[list[Cell]]:
     def name_of(occupant: Occupant) -> str:
         name = (
@@ -97,7 +83,7 @@ def _rows(
             yield [node.name, *"-" * 7, (node.problem, "red"), ""]
         for gpu in node.cards:
             (memory, cores), room = bounds.largest_on(node, gpu), gpu.room
-            state, names = _state(node, gpu), list(map(name_of, gpu.tenants))
+            state, names = node.why_closed(gpu), list(map(name_of, gpu.tenants))
             more = 0 if in_full else len(names) - _NAMED_PODS
             names = [*names[:_NAMED_PODS], f"+{more}"] if more > 0 else names
             names += [f"unmanaged({mib(gpu.outside_mib)})"] * bool(gpu.outside_mib)
@@ -118,11 +104,6 @@ def _rows(
             ]
 
 
-def _state(node: NodeView, gpu: GpuView) -> str:
-    reserved = "reserved: for a pending pod" * gpu.is_reserved_against(0)
-    return node.state_of(gpu) or node.unschedulable or reserved
-
-
 def _summary(fleet: Sequence[NodeView]) -> str:
     gpus = [gpu for node in fleet for gpu in node.cards]
     size, allocated = sum(gpu.memory_mib for gpu in gpus), sum(gpu.allocated_mib for gpu in gpus)
@@ -130,7 +111,7 @@ def _summary(fleet: Sequence[NodeView]) -> str:
     return f"{count}, {allocated / max(size, 1):.0%} of their memory allocated."
 
 
-def _as_json(node: NodeView, bounds: _Bounds) -> dict[str, object]:
+def _as_json(node: NodeView, bounds: Bounds) -> dict[str, object]:
     def of_gpu(gpu: GpuView) -> dict[str, object]:
         (memory, cores), room = bounds.largest_on(node, gpu), gpu.room
         largest = {"memoryMiB": memory, "cores": cores}

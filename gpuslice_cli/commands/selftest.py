@@ -7,11 +7,12 @@ import typer
 from rich.text import Text
 
 from gpuslice.kube.client import Api
+from gpuslice.model.selftest import Result
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
 from gpuslice_cli.selftest.fleet import must_know, try_nodes
 from gpuslice_cli.selftest.manifests import Options
-from gpuslice_cli.selftest.results import Result, last_results
+from gpuslice_cli.selftest.results import last_results
 from gpuslice_cli.tables import counted, remark
 from gpuslice_cli.terminal import console, indented, printable
 

@@ -6,15 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from gpuslice.model.guarantees import Use, guarantee_of
 from gpuslice.model.inventory import Inventory
 from gpuslice.model.quota import CORES, MEMORY, ResourceQuota, limits_of
+from gpuslice.model.teams import ceiling_of
 from gpuslice.model.units import ALL_CORES
 from gpuslice_cli.doctor.findings import Finding, finding
-from gpuslice_cli.fleet.guarantees import (
-    by_namespace,
-    ceiling_of,
-    guarantee_in,
-    guarantees_in,
-    in_words,
-)
+from gpuslice_cli.fleet.guarantees import by_namespace, guarantee_in, guarantees_in, in_words
 
 
 def namespace_findings(

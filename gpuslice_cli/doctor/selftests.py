@@ -4,24 +4,21 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuslice.model.pod import Object
+from gpuslice.model.selftest import LastTest, Result, stored_in
 from gpuslice_cli.doctor.findings import Finding, finding
-from gpuslice_cli.selftest.results import Result, stored_in
 from gpuslice_cli.tables import counted
 
 
 def selftest_findings(gpu_node: Object) -> Iterator[Finding]:
     for result in stored_in(gpu_node):
-        if failed := ", ".join(each.check for each in result.checks if each.outcome == "failed"):
+        if failed := ", ".join(result.failures):
             problem = f"the last self-test failed on {result.model}: {failed}"
             yield finding("selftest", problem, f"node/{gpu_node.metadata.name}")
 
 
 def outcomes_of(last: Mapping[str, Sequence[Result]]) -> dict[str, str]:
     """By node."""
-    return {
-        node: min((each.outcome for each in results), default="not run")
-        for node, results in last.items()
-    }
+    return {node: LastTest.of(results).outcome for node, results in last.items()}
 
 
 def summary_of(outcomes: Mapping[str, str]) -> str:

@@ -8,6 +8,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuslice.explain.explanation import Blocker, Explanation, Inquiry
+from gpuslice.explain.gangs import gang_holding
+from gpuslice.explain.obstacles import NodeRules
+from gpuslice.explain.wanted import Wanted
 from gpuslice.model.accounts import account_of, charges_of
 from gpuslice.model.allocation import Load
 from gpuslice.model.footprint import footprint_of
@@ -18,10 +22,6 @@ from gpuslice.model.pod_details import PodDetails
 from gpuslice.model.quota import UNLIMITED
 from gpuslice.model.request import Request
 from gpuslice.model.resources import Quantities, requests_of, total_of
-from gpuslice_cli.explain.explanation import Blocker, Explanation, Inquiry
-from gpuslice_cli.explain.gangs import gang_holding
-from gpuslice_cli.explain.obstacles import NodeRules
-from gpuslice_cli.explain.wanted import Wanted
 from gpuslice_cli.fleet.quotas import Charged, NamespaceQuotas, usage_of
 from gpuslice_cli.tables import counted
 

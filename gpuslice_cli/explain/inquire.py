@@ -7,6 +7,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from gpuslice.explain.answer import NO_QUOTAS, Answer
+from gpuslice.explain.explanation import Blocker, Explanation, Inquiry
+from gpuslice.explain.wanted import wanted_by
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import FROM_CACHE
@@ -14,9 +17,7 @@ from gpuslice.model import reasons
 from gpuslice.model.node import Node
 from gpuslice.model.overview import NodeView
 from gpuslice.model.pod_details import PodDetails
-from gpuslice_cli.explain.answer import NO_QUOTAS, Answer
 from gpuslice_cli.explain.budgets import blame_budgets
-from gpuslice_cli.explain.explanation import Blocker, Explanation, Inquiry
 from gpuslice_cli.explain.forecast import Forecast, Subject, without_holds
 from gpuslice_cli.explain.pending_gang import blame_gang, read_gang, shapes_of
 from gpuslice_cli.explain.plain_nodes import add_plain_nodes
@@ -24,7 +25,6 @@ from gpuslice_cli.explain.reclaiming import blame_borrowers, blame_guarantee
 from gpuslice_cli.explain.rollout import blame_rollout
 from gpuslice_cli.explain.together import judge_together
 from gpuslice_cli.explain.victims import Clearing
-from gpuslice_cli.explain.wanted import wanted_by
 from gpuslice_cli.fleet.guarantees import read_lending
 from gpuslice_cli.fleet.quotas import NO_LIMITS, read_quotas
 from gpuslice_cli.fleet.source import NotAllowed, Source, list_if_allowed

@@ -5,19 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from gpuslice.errors import Failure
-from gpuslice.kube import paths
-from gpuslice.kube.client import Api
-from gpuslice.kube.watch import FROM_CACHE
-from gpuslice.model import reasons
-from gpuslice.model.accounts import account_of
-from gpuslice.model.gangs import gang_of, run_of
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.resources import requests_of
-from gpuslice_cli.explain.answer import Answer
-from gpuslice_cli.explain.explanation import Blocker, Explanation
-from gpuslice_cli.explain.forecast import Forecast, Subject
-from gpuslice_cli.explain.gang_reclaiming import blame_for_gang
-from gpuslice_cli.explain.gangs import (
+from gpuslice.explain.answer import Answer
+from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.explain.gangs import (
     GangStatus,
     UnknownSize,
     gang_cause,
@@ -26,8 +16,18 @@ from gpuslice_cli.explain.gangs import (
     size_of,
     smaller_size,
 )
+from gpuslice.explain.wanted import Wanted, wanted_by
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice.kube.watch import FROM_CACHE
+from gpuslice.model import reasons
+from gpuslice.model.accounts import account_of
+from gpuslice.model.gangs import gang_of, run_of
+from gpuslice.model.pod_details import PodDetails
+from gpuslice.model.resources import requests_of
+from gpuslice_cli.explain.forecast import Forecast, Subject
+from gpuslice_cli.explain.gang_reclaiming import blame_for_gang
 from gpuslice_cli.explain.together import best_plan, size_for_sorting
-from gpuslice_cli.explain.wanted import Wanted, wanted_by
 from gpuslice_cli.fleet.source import list_if_allowed
 from gpuslice_cli.tables import counted
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from gpuslice.explain.answer import Answer
+from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.model.guarantees import Use
@@ -12,8 +14,6 @@ from gpuslice.model.overview import NodeView
 from gpuslice.model.pod import Metadata, Object
 from gpuslice.model.pod_details import PodDetails, SpecDetails
 from gpuslice.model.quota import MEMORY
-from gpuslice_cli.explain.answer import Answer
-from gpuslice_cli.explain.explanation import Blocker, Explanation
 from gpuslice_cli.explain.victims import Clearing
 from gpuslice_cli.fleet.guarantees import (
     ANNOTATIONS,

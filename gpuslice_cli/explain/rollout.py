@@ -3,13 +3,13 @@
 import json
 from typing import NamedTuple
 
+from gpuslice.explain.answer import Answer
+from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
 from gpuslice.model.node import Node
 from gpuslice.model.pod_details import PodDetails
-from gpuslice_cli.explain.answer import Answer
-from gpuslice_cli.explain.explanation import Blocker, Explanation
 from gpuslice_cli.explain.forecast import Forecast, Subject
 from gpuslice_cli.fleet.source import list_if_allowed
 

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gpuslice.explain.answer import MOST_REPLICAS, NO_QUOTAS, Answer
+from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.explain.gangs import gang_holding
+from gpuslice.explain.wanted import wanted_by
 from gpuslice.kube import paths
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.model.node import Node
 from gpuslice.model.pod_details import PodDetails
-from gpuslice_cli.explain.answer import MOST_REPLICAS, NO_QUOTAS, Answer
-from gpuslice_cli.explain.explanation import Blocker, Explanation
 from gpuslice_cli.explain.forecast import Forecast, Subject
-from gpuslice_cli.explain.gangs import gang_holding
 from gpuslice_cli.explain.plain_nodes import add_plain_nodes
-from gpuslice_cli.explain.wanted import wanted_by
 from gpuslice_cli.fleet.quotas import NO_LIMITS, read_quotas, usage_of
 from gpuslice_cli.fleet.source import Source
 

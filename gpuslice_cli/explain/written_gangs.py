@@ -6,13 +6,9 @@ from typing import NamedTuple
 import msgspec
 
 from gpuslice.errors import Failure
-from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.model.gangs import KUEUE_GROUP, POD_GROUP, PodGroup
-from gpuslice.model.pod_details import PodDetails
-from gpuslice_cli.explain.answer import Answer
-from gpuslice_cli.explain.explanation import Explanation
-from gpuslice_cli.explain.gangs import (
+from gpuslice.explain.answer import Answer
+from gpuslice.explain.explanation import Explanation
+from gpuslice.explain.gangs import (
     GangStatus,
     UnknownSize,
     gang_cause,
@@ -21,6 +17,10 @@ from gpuslice_cli.explain.gangs import (
     size_of,
     smaller_size,
 )
+from gpuslice.kube.client import Api
+from gpuslice.model import names
+from gpuslice.model.gangs import KUEUE_GROUP, POD_GROUP, PodGroup
+from gpuslice.model.pod_details import PodDetails
 from gpuslice_cli.explain.templates import Tree, merged_metadata, tree_at
 from gpuslice_cli.explain.workloads import Workload, as_admitted, is_pod_group, label_of
 from gpuslice_cli.tables import counted

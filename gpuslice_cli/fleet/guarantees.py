@@ -10,7 +10,7 @@ from gpuslice.kube.watch import FROM_CACHE
 from gpuslice.model import names
 from gpuslice.model.guarantees import Guarantee, Use, guarantee_of, smallest
 from gpuslice.model.overview import NodeView
-from gpuslice.model.quota import CORES, MEMORY, Limit, ResourceQuota
+from gpuslice.model.quota import MEMORY, ResourceQuota
 from gpuslice_cli.fleet.source import list_if_allowed
 from gpuslice_cli.tables import counted, quantity
 
@@ -49,16 +49,6 @@ def guarantees_in(quotas: Iterable[ResourceQuota]) -> dict[str, Guarantee]:
             if (guarantee := guarantee_in(own)) is not None:
                 found[namespace] = guarantee
     return found
-
-
-def is_ceiling(limit: Limit) -> bool:
-    """Whether it caps the memory or the cores of all the namespace's shares."""
-    return limit.amount in (MEMORY, CORES) and not (limit.vendor or limit.scopes)
-
-
-def ceiling_of(limits: Iterable[Limit], amount: int) -> Limit | None:
-    ceilings = (each for each in limits if each.amount == amount and is_ceiling(each))
-    return min(ceilings, key=lambda each: each.most, default=None)
 
 
 def uses_in(fleet: Iterable[NodeView], without: Container[tuple[str, str]] = ()) -> dict[str, Use]:

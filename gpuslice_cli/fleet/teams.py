@@ -1,9 +1,7 @@
-"""What each namespace is guaranteed, is allowed, has allocated, and still wants."""
+"""Reads what gpuslice quota shows of each namespace."""
 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
-
-import msgspec
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
@@ -12,58 +10,17 @@ from gpuslice.model.assignment import assignment_of
 from gpuslice.model.guarantees import Use
 from gpuslice.model.parsing import read_request
 from gpuslice.model.pod import Pod
-from gpuslice.model.quota import CORES, MEMORY, ResourceQuota, limits_of
-from gpuslice.model.request import ContainerRequest, RequestError
-from gpuslice.model.units import ALL_CORES, MILLION, WHOLE_GPU
+from gpuslice.model.quota import ResourceQuota, limits_of
+from gpuslice.model.request import RequestError
+from gpuslice.model.teams import Amounts, Demand, Team
 from gpuslice_cli.fleet.guarantees import (
     by_namespace,
-    ceiling_of,
     guarantee_in,
-    is_ceiling,
     uses_in,
 )
 from gpuslice_cli.fleet.source import NotAllowed, Source, list_if_allowed, resource_aliases
 
 _PENDING = {"fieldSelector": f"spec.nodeName=,{paths.UNFINISHED}", **FROM_CACHE}
-
-
-class Amounts(msgspec.Struct, rename="camel"):
-    """None: not stated."""
-
-    memory_mib: int | None = msgspec.field(name="memoryMiB", default=None)
-    cores: int | None = None
-
-
-class Demand(msgspec.Struct, rename="camel"):
-    pods: int = 0
-    memory_mib: int = msgspec.field(name="memoryMiB", default=0)
-    # Memory that is asked for in percent or in whole GPUs, whose MiB depend on the GPU.
-    memory_gpus: float = 0
-    cores: int = 0
-    # Not among the pods above, since their requests cannot be read.
-    unclear_pods: int = 0
-
-
-class OtherLimit(msgspec.Struct):
-    """On one vendor's GPUs, on the pods of a scope, or on the number of shares."""
-
-    quota: str
-    key: str
-    most: int
-    scoped: bool
-
-
-class Team(msgspec.Struct, rename="camel"):
-    namespace: str
-    guarantee: Amounts
-    ceiling: Amounts
-    allocated: Amounts
-    borrowed: Amounts
-    # None if the user may not list its pods.
-    pending: Demand | None
-    other_limits: list[OtherLimit]
-    # Why its guarantee does not count.
-    problem: str
 
 
 async def read_team(api: Api, namespace: str) -> Team:
@@ -120,38 +77,15 @@ def team_of(
     except ValueError as cause:
         guarantee, problem = None, str(cause)
     limits = [limit for quota in quotas for limit in limits_of(quota, aliases)]
-    ceilings = (ceiling_of(limits, amount) for amount in (MEMORY, CORES))
-    return Team(
-        namespace,
-        Amounts(*guarantee or ()),
-        Amounts(*(each.most if each else None for each in ceilings)),
-        Amounts(*use),
-        Amounts(*guarantee.borrowed(use)) if guarantee else Amounts(),
-        pending,
-        [OtherLimit(e.quota, e.key, e.most, bool(e.scopes)) for e in limits if not is_ceiling(e)],
-        problem,
-    )
+    return Team.of(namespace, guarantee, limits, use, pending, problem)
 
 
 def demand_of(pending: Iterable[Pod]) -> Demand:
-    demand, millionths = Demand(), 0
+    demands = []
     for pod in (each for each in pending if not each.metadata.deletion_timestamp):
         try:
-            request = read_request(pod)
+            if request := read_request(pod):
+                demands.append(Demand.of(pod, request))
         except RequestError:
-            demand.unclear_pods += 1
-            continue
-        if request:
-            containers = request.containers
-            demand.pods += 1
-            demand.memory_mib += pod.peak({c.name: c.gpus * c.memory.mib for c in containers})
-            demand.cores += pod.peak({c.name: c.gpus * _cores_of(c) for c in containers})
-            millionths += pod.peak({c.name: c.gpus * c.memory.millionths for c in containers})
-    demand.memory_gpus = millionths / MILLION
-    return demand
-
-
-def _cores_of(container: ContainerRequest) -> int:
-    if container.cores is None:
-        return ALL_CORES * (container.memory == WHOLE_GPU)
-    return container.cores
+            demands.append(Demand(unclear_pods=1))
+    return Demand.total(demands)

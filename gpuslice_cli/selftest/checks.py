@@ -3,9 +3,9 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-Outcome = Literal["passed", "failed", "skipped"]
+from gpuslice.model.selftest import Check
 
 # The watchdog's default, which covers what the limiter has to estimate.
 TOLERANCE = 256
@@ -65,14 +65,6 @@ class Observed(NamedTuple):
     report: Report
     # From outside. None is unknown.
     measured: int | None
-
-
-@dataclass(frozen=True)
-class Check:
-    check: str
-    outcome: Outcome
-    detail: str
-    remedy: str = ""
 
 
 def judge(pods: Sequence[Observed]) -> list[Check]:

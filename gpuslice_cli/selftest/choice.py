@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from gpuslice.model.overview import GpuView, NodeView
-from gpuslice_cli.selftest.checks import MOST_CONTEXT, SHARES, Check, Share
+from gpuslice.model.selftest import Check
+from gpuslice_cli.selftest.checks import MOST_CONTEXT, SHARES, Share
 
 # Beside other pods there must also be room for what a failed limiter would let the pods take.
 _NEEDED_MIB = sum(each.memory for each in SHARES)

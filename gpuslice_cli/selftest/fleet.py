@@ -8,11 +8,11 @@ from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.model.overview import NodeView
+from gpuslice.model.selftest import Check, Result
 from gpuslice_cli.fleet.source import Source
-from gpuslice_cli.selftest.checks import Check
 from gpuslice_cli.selftest.choice import choices_on
 from gpuslice_cli.selftest.manifests import LABELS, Options
-from gpuslice_cli.selftest.results import Result, result_of, store
+from gpuslice_cli.selftest.results import result_of, store
 from gpuslice_cli.selftest.trial import Trial
 from gpuslice_cli.tables import remark
 

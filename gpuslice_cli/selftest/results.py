@@ -10,21 +10,7 @@ from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
 from gpuslice.model.inventory import Gpu
 from gpuslice.model.pod import Object
-from gpuslice_cli.selftest.checks import Check, Outcome
-
-ANNOTATION = "gpuslice.io/selftest"
-
-
-class Result(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
-    node: str
-    gpu: str = ""
-    vendor: str = ""
-    model: str = ""
-    driver_version: str = ""
-    enforcement: str = ""
-    time: str
-    outcome: Outcome
-    checks: list[Check]
+from gpuslice.model.selftest import ANNOTATION, Check, Outcome, Result, stored_in
 
 
 def result_of(node: str, gpu: Gpu | None, checks: Sequence[Check]) -> Result:
@@ -39,13 +25,6 @@ def result_of(node: str, gpu: Gpu | None, checks: Sequence[Check]) -> Result:
         key: getattr(gpu, key) for key in ("vendor", "model", "driver_version", "enforcement")
     }
     return msgspec.structs.replace(result, gpu=gpu.id, **fields)
-
-
-def stored_in(gpu_node: Object) -> list[Result]:
-    try:
-        return msgspec.json.decode(gpu_node.metadata.annotations[ANNOTATION], type=list[Result])
-    except (KeyError, msgspec.DecodeError):
-        return []
 
 
 async def last_results(api: Api) -> dict[str, list[Result]]:

@@ -7,9 +7,10 @@ import pytest
 
 from gpuslice.model.guarantees import Use
 from gpuslice.model.quota import ResourceQuota
+from gpuslice.model.teams import Amounts, Demand
 from gpuslice_cli.doctor.guarantees import fleet_findings, namespace_findings
 from gpuslice_cli.doctor.scheduler import ConfigMap, setting_findings
-from gpuslice_cli.fleet.teams import Amounts, Demand, demand_of, team_of
+from gpuslice_cli.fleet.teams import demand_of, team_of
 from gpuslice_cli.localcluster.manifests import DEPLOY, load
 from tests.builders import container, inventory, pod
 

@@ -1,12 +1,12 @@
 """What why and fit say of one pod."""
 
+from gpuslice.explain import changes
+from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.explain.gangs import GangStatus
+from gpuslice.explain.wanted import Wanted
 from gpuslice.model import names
 from gpuslice.model.pod import Fields
 from gpuslice.model.pod_details import PodDetails
-from gpuslice_cli.explain import changes
-from gpuslice_cli.explain.explanation import Blocker, Explanation
-from gpuslice_cli.explain.gangs import GangStatus
-from gpuslice_cli.explain.wanted import Wanted
 
 MOST_REPLICAS = 1000
 NO_QUOTAS = "Quotas are not checked, since you may not list them"

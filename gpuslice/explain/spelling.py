@@ -9,7 +9,7 @@ from gpuslice.model.pod import Pod
 from gpuslice.model.request import RequestError
 from gpuslice.model.statements import Statement
 from gpuslice.model.vendors import BY_RESOURCE, VENDORS
-from gpuslice_cli.tables import quantity
+from gpuslice.model.words import quantity
 
 
 def as_annotation(key: str, amount: str, number: int) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.model import names
@@ -19,8 +20,7 @@ from gpuslice.model.gangs import (
 from gpuslice.model.pod import Metadata
 from gpuslice.model.pod_details import PodDetails
 from gpuslice.model.request import RequestError
-from gpuslice_cli.explain.explanation import Blocker, Explanation
-from gpuslice_cli.tables import counted
+from gpuslice.model.words import counted
 
 
 class GangStatus(msgspec.Struct, rename="camel"):

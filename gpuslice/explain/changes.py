@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuslice.explain.placing import Gap
+from gpuslice.explain.spelling import Spelling, as_annotation
 from gpuslice.model import names
 from gpuslice.model.request import ContainerRequest, Request, Selector
 from gpuslice.model.units import ALL_CORES, WHOLE_GPU, Memory
-from gpuslice_cli.explain.placing import Gap
-from gpuslice_cli.explain.spelling import Spelling, as_annotation
-from gpuslice_cli.tables import quantity
+from gpuslice.model.words import quantity
 
 
 class Change(NamedTuple):

@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from gpuslice.explain import changes
+from gpuslice.explain.obstacles import NodeRules, Obstacle
+from gpuslice.explain.placing import Gap, Placing
+from gpuslice.explain.spelling import Spelling
 from gpuslice.model.accounts import Charges, charges_of
 from gpuslice.model.allocation import Load
 from gpuslice.model.inventory import Mode
@@ -15,11 +19,7 @@ from gpuslice.model.overview import NodeView
 from gpuslice.model.pod_details import PodDetails
 from gpuslice.model.quota import MEMORY, Allowance
 from gpuslice.model.request import ContainerRequest, Request
-from gpuslice_cli.explain import changes
-from gpuslice_cli.explain.obstacles import NodeRules, Obstacle
-from gpuslice_cli.explain.placing import Gap, Placing
-from gpuslice_cli.explain.spelling import Spelling
-from gpuslice_cli.tables import counted, quantity
+from gpuslice.model.words import counted, quantity
 
 _SHOWN = 3
 _CAUSES_SHOWN = 6

@@ -1,0 +1,15 @@
+"""Amounts in the sentences that people read."""
+
+
+def mib(amount: int | None) -> str:
+    """One unit for a whole column."""
+    return "-" if amount is None else f"{amount}Mi"
+
+
+def quantity(amount: int) -> str:
+    """As a person would write it in a request."""
+    return f"{amount >> 10}Gi" if amount and not amount % 1024 else mib(amount)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
