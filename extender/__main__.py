@@ -1,6 +1,7 @@
 """The gpuslice-extender command."""
 
 import enum
+import os
 import re
 import socket
 from datetime import timedelta
@@ -193,6 +194,9 @@ def extender(
     start_logging(log_level)
     keep_freed_memory()
     verbs = parse_address("--listen", listen)
+    status, host = parse_address("--metrics-listen", metrics_listen), socket.gethostname()
+    in_a_pod = f"{namespace}/pods/{os.environ.get('POD_NAME', host)}:{status.port}"
+    address = f"http://{status}" if status.host == "127.0.0.1" else in_a_pod
     settings = Settings(
         kubeconfig=kubeconfig,
         rules=Rules(
@@ -206,11 +210,11 @@ def extender(
             moves_per_minute,
         ),
         scheduler_name=scheduler_name,
-        election=Election(namespace, socket.gethostname(), scheduler_lease),
+        election=Election(namespace, host, scheduler_lease, address),
         client_auth=client_auth_for(verbs, Credentials(tls_cert, tls_key, client_ca, client_name)),
         hami_metrics=hami_metrics,
         listen=verbs,
-        metrics_listen=parse_address("--metrics-listen", metrics_listen),
+        metrics_listen=status,
         webhook_listen=parse_address("--webhook-listen", webhook_listen),
         webhook_hosts=webhook_host or [f"gpuslice-webhook.{namespace}.svc"],
         certificate_lifetime=timedelta(seconds=certificate_seconds),

@@ -21,6 +21,7 @@ from extender.memory import collect_seldom, keep_sweeping
 from extender.metrics import Metrics
 from extender.web.client_auth import ClientAuth
 from extender.web.fleet import FleetRoutes
+from extender.web.fleet_view import PageSources
 from extender.web.json_routes import application
 from extender.web.shutdown import GracefulShutdown
 from extender.web.validating_webhook import ValidatingWebhook
@@ -85,8 +86,19 @@ async def run_extender(settings: Settings) -> None:
 
         chosen = ChosenMetrics(metrics.registry, settings.metrics_config)
         status = status_routes(why_not_ready, chosen, metrics.snapshot)
+        sources = PageSources(
+            leader_tasks.pods.unbound,
+            nodes.selftests,
+            limit_ranges.ranges_in,
+            leader_tasks.scale_plan,
+        )
         page = FleetRoutes(
-            api, placer, leader_tasks.informed.is_set, settings.additions.tolerated_taints
+            api,
+            placer,
+            leader_tasks.informed.is_set,
+            settings.additions.tolerated_taints,
+            sources,
+            leader_tasks.leadership,
         )
         fleet = page.routes() if settings.has_page else []
         verbs = Verbs(placer, leader_tasks).routes(metrics)

@@ -55,6 +55,10 @@ class Autoscaler:
         self._requests = NodeRequests(api, placer, self._unbound.by_uid, requeuer, events)
         self._not_before: dict[str, float] = {}
 
+    @property
+    def plan(self) -> ScalePlan:
+        return self._requests.plan
+
     async def run(self) -> NoReturn:
         unbound = self._unbound.follow(self._api, paths.PODS, f"spec.nodeName=,{paths.UNFINISHED}")
         scale_up, landed = ScaleUp(self._placer), set[str]()
@@ -74,6 +78,7 @@ class Autoscaler:
                     await asyncio.sleep(_BUSY_SECONDS if self._unbound.by_uid else _IDLE_SECONDS)
         finally:
             self._metrics.clear()
+            self._requests.plan = ScalePlan()
 
     async def _act(self, scale_up: ScaleUp, pools: Pools, landed_before: set[str]) -> set[str]:
         """Takes and gives the uids of the placeholders that have landed."""

@@ -20,6 +20,7 @@ from gpuslice.model.pod import Metadata, Pod
 from gpuslice.model.quota import ResourceQuota, fault_of, limits_of
 from gpuslice.model.records import hami_fault_of
 from gpuslice.model.request import RequestError
+from gpuslice.model.selftest import LastTest, stored_in
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +121,7 @@ class GpuNodeHandler:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._uids: dict[str, str] = {}
+        self.selftests: dict[str, LastTest] = {}
         self.synced = asyncio.Event()
 
     def changed(self, gpu_node: GPUNode) -> None:
@@ -129,6 +131,7 @@ class GpuNodeHandler:
             report_fault(gpu_node.metadata, inventory)
         self._uids[name] = gpu_node.metadata.uid
         self._ledger.set_inventory(name, inventory)
+        self.selftests[name] = LastTest.of(stored_in(gpu_node))
 
     def deleted(self, gpu_node: GPUNode) -> None:
         self._remove(gpu_node.metadata.name)
@@ -140,6 +143,7 @@ class GpuNodeHandler:
 
     def _remove(self, name: str) -> None:
         self._uids.pop(name, None)
+        self.selftests.pop(name, None)
         self._ledger.set_inventory(name, None)
 
 

@@ -20,6 +20,7 @@ from extender.cluster.preemptor import Preemptor
 from extender.cluster.requeue import Requeuer
 from extender.cluster.reserving import keep_reserving
 from extender.cluster.resizer import Resizer
+from extender.core.autoscaling.scale_up import ScalePlan
 from extender.core.placer import CannotPlace, Placer
 from extender.metrics import Metrics
 from gpuslice.kube import paths
@@ -68,8 +69,9 @@ class LeaderTasks:
         budgets = self.preemptor.budgets.by_uid
         self._jobs = [MoveController(api, placer, record, mover, *tools, budgets).run]
         self._jobs.append(Resizer(api, placer, *tools, metrics, self._confirm).run)
+        self._autoscaler = None
         if pools:
-            autoscaler = Autoscaler(
+            self._autoscaler = Autoscaler(
                 api,
                 placer,
                 pools,
@@ -78,7 +80,7 @@ class LeaderTasks:
                 metrics.autoscaling,
                 self._nodes.synced,
             )
-            self._jobs.append(autoscaler.run)
+            self._jobs.append(self._autoscaler.run)
         # Set by the service, once it has read the cluster.
         self.informed = asyncio.Event()
         self._placing = asyncio.Event()
@@ -87,6 +89,9 @@ class LeaderTasks:
     def is_ready(self) -> bool:
         """A standby is ready too, since it serves the webhook."""
         return self._placing.is_set() or (self.informed.is_set() and self.leadership.has_stood_by)
+
+    def scale_plan(self) -> ScalePlan:
+        return self._autoscaler.plan if self._autoscaler else ScalePlan()
 
     async def run(self) -> None:
         nodes = list_and_watch(self._api, paths.NODES, Node, self._nodes)

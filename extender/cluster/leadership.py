@@ -10,6 +10,7 @@ One reading serves for all the unbound pods that the watch had shown when it beg
 import asyncio
 import itertools
 import logging
+import time
 import uuid
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 LEASE = "gpuslice-extender"
 NOT_LEADER = "another replica of the gpuslice extender places pods"
+_PAGE = "gpuslice.io/page"
 _POLL_SECONDS = 1
 
 
@@ -38,6 +40,8 @@ class Election(NamedTuple):
     host: str
     # The path of that Lease. Empty: whichever scheduler calls is taken to lead.
     scheduler_lease: str = ""
+    # Where the others reach its page, as relay.fetch takes it.
+    page: str = ""
 
 
 class _Spec(Fields):
@@ -63,6 +67,8 @@ class Leadership:
         self._lost = asyncio.Event()
         self.decided = asyncio.Event()
         self.has_stood_by = False
+        # When the API server last answered. A replica asks each second, whether or not it leads.
+        self.heard_at = time.monotonic()
         self._reading = asyncio.Lock()
         self._readings = self._last_good_reading = 0
         # How much the watch had shown when the last good reading began.
@@ -101,6 +107,9 @@ class Leadership:
         """Whether the term has lasted until after this version of the pod came to be."""
         return bool(self.term) and self._pod_watch.had_shown(pod, self._confirmed)
 
+    async def page_of_the_leader(self) -> str:
+        return (await self._api.get(self._lease, _Lease)).metadata.annotations.get(_PAGE, "")
+
     async def _win(self) -> None:
         while not self.term:
             is_called = self._called.is_set()
@@ -129,7 +138,8 @@ class Leadership:
 
     async def _acquire(self) -> None:
         term = f"{self._signature}-{next(self._claims)}"
-        claim = {"metadata": {"name": LEASE}, "spec": {"holderIdentity": term}}
+        about = {"name": LEASE, "annotations": {_PAGE: self._election.page}}
+        claim = {"metadata": about, "spec": {"holderIdentity": term}}
         try:
             await self._api.patch(self._lease, claim)
         except ApiError as error:
@@ -172,6 +182,7 @@ class Leadership:
 
     async def _holder_of(self, path: str) -> str:
         lease = await self._api.find(path, _Lease)
+        self.heard_at = time.monotonic()
         return lease.spec.holder_identity if lease else ""
 
 

@@ -27,12 +27,14 @@ class LimitRangeHandler:
     async def run(self) -> NoReturn:
         await list_and_watch(self._api, paths.LIMIT_RANGES, LimitRange, self)
 
+    def ranges_in(self, namespace: str) -> Ranges:
+        if namespace in self._entries and namespace not in self._ranges:
+            self._ranges[namespace] = Ranges(itertools.chain(*self._entries[namespace].values()))
+        return self._ranges.get(namespace, NO_RANGES)
+
     async def ranges_for(self, namespace: str, pod: Pod) -> Ranges:
         if namespace in self._entries:
-            if namespace not in self._ranges:
-                entries = itertools.chain(*self._entries[namespace].values())
-                self._ranges[namespace] = Ranges(entries)
-            return self._ranges[namespace]
+            return self.ranges_in(namespace)
         defaulted = pod.metadata.annotations.get(_DEFAULTED)
         if not defaulted or not any(k in defaulted for k in (*names.LIMIT_AMOUNTS, *self._aliases)):
             return NO_RANGES

@@ -18,7 +18,7 @@ from extender.core.records import QUEUED, Records, Reservation, Stage, Write
 from extender.core.resizes import Resizes
 from gpuslice.model import names
 from gpuslice.model.assignment import Assignment, assignment_of
-from gpuslice.model.disruption import allocated_pod_of
+from gpuslice.model.disruption import AllocatedPod, allocated_pod_of
 from gpuslice.model.inventory import Gpu, Inventory
 from gpuslice.model.parsing import read_request
 from gpuslice.model.pod import Metadata, Pod
@@ -73,6 +73,12 @@ class ClusterState:
     def gpus_on(self, node: str) -> Sequence[Gpu]:
         inventory = self.ledger.inventories.get(node)
         return inventory.cards if isinstance(inventory, Inventory) else ()
+
+    def name_of(self, uid: str) -> AllocatedPod | Metadata | None:
+        """Of a pod that has a share, or for which room is kept."""
+        if pod := self.allocated_pods.by_uid.get(uid):
+            return pod
+        return record.pod if (record := self.records.by_uid.get(uid)) else None
 
     def is_fixed(self, uid: str) -> bool:
         """Whether the pod is bound, or a Binding may yet land."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gpuslice.model.affinity_terms import AffinityTerms
 from gpuslice.model.node import Node, NodeLimits, Taint
 from gpuslice.model.node_rules import required_terms
-from gpuslice.model.pod import Pod
+from gpuslice.model.pod import Metadata, Pod
 from gpuslice.model.resources import PODS, Quantities, requests_of, total_of
 
 # The scheduler's watches and ours are taken to be no further apart than this.
@@ -22,6 +22,13 @@ class _Known(NamedTuple):
     barring: frozenset[Taint]
     is_avoided: bool
     most_pods: int
+
+
+class _Remembered(Node, kw_only=True):
+    known_limits: NodeLimits
+
+    def limits(self) -> NodeLimits:
+        return self.known_limits
 
 
 class NodeFacts:
@@ -84,6 +91,13 @@ class NodeFacts:
     def keep_only_pods(self, uids: set[str]) -> None:
         for uid in self._pods.keys() - uids:
             self.remove_pod(uid)
+
+    def node(self, name: str) -> Node | None:
+        """With its labels and its limits."""
+        if name not in self.limits:
+            return None
+        about = Metadata(name, labels=self.labels[name])
+        return _Remembered(metadata=about, known_limits=self.limits[name])
 
     def free_on(self, node: str) -> Quantities:
         requested = total_of(self.requests.get(node, {}).values())

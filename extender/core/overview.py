@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from extender.core.placer import Placer
 from gpuslice.model.assignment import loads_by_gpu
+from gpuslice.model.disruption import AllocatedPod
 from gpuslice.model.overview import NodeView, Occupant, node_view
+from gpuslice.model.pod import Metadata
 
 
 def overview_later(placer: Placer, tolerated: Sequence[str] = ()) -> Callable[[], list[NodeView]]:
@@ -15,23 +17,42 @@ def overview_later(placer: Placer, tolerated: Sequence[str] = ()) -> Callable[[]
 
     tolerated: the keys of the taints for which admission gives every GPU pod a toleration.
     """
-    ledger = placer.ledger
-    states, inventories = dict(ledger.states()), dict(ledger.inventories)
-    assignments = {node: dict(ledger.assignments_on(node)) for node in states}
-    claims = {node: list(of_node.values()) for node, of_node in ledger.claims.items()}
-    allocated_pods = dict(placer.allocated_pods.by_uid)
+    nodes = sorted(placer.ledger.states())
     unbound = {uid: record.pod for uid, record in placer.records.by_uid.items()}
-    limits = dict(placer.facts.limits)
-    requests = {node: list(of_node.values()) for node, of_node in placer.facts.requests.items()}
+    allocated = dict(placer.allocated_pods.by_uid)
+    view = _views(placer, nodes, tolerated, lambda uid: allocated.get(uid) or unbound.get(uid))
+    return lambda: list(map(view, nodes))
+
+
+def node_view_now(placer: Placer, tolerated: Sequence[str], node: str) -> NodeView | None:
+    if node not in placer.ledger.states():
+        return None
+    return _views(placer, [node], tolerated, placer.name_of)(node)
+
+
+def _views(
+    placer: Placer,
+    nodes: Sequence[str],
+    tolerated: Sequence[str],
+    name_of: Callable[[str], AllocatedPod | Metadata | None],
+) -> Callable[[str], NodeView]:
+    ledger, facts, every_state = placer.ledger, placer.facts, placer.ledger.states()
+    states = {node: every_state[node] for node in nodes}
+    inventories = {node: ledger.inventories[node] for node in nodes}
+    assignments = {node: dict(ledger.assignments_on(node)) for node in nodes}
+    claims = {node: list(ledger.claims[node].values()) for node in nodes if node in ledger.claims}
+    limits = {node: facts.limits.get(node) for node in nodes}
+    requests = {node: list(facts.requests.get(node, {}).values()) for node in nodes}
     reserved = {
         node: {gpu: placer.queue.pods[n].pod.spec.priority for gpu, n in numbers.items()}
-        for node, numbers in ledger.reserved_gpus.items()
+        for node in nodes
+        if (numbers := ledger.reserved_gpus.get(node))
     }
 
     def view(node: str) -> NodeView:
         state, by_gpu = states[node], defaultdict(list)
         for uid, assignment in assignments[node].items():
-            if pod := allocated_pods.get(uid) or unbound.get(uid):
+            if pod := name_of(uid):
                 for gpu, load in loads_by_gpu(assignment, state.cards).items():
                     by_gpu[gpu].append(Occupant.of(pod.namespace, pod.name, load))
         for claim in claims.get(node, ()):
@@ -44,6 +65,6 @@ def overview_later(placer: Placer, tolerated: Sequence[str] = ()) -> Callable[[]
                 replace(device, reserved_at=priorities.get(device.id)) for device in found.cards
             )
             found = replace(found, cards=tuple(gpus))
-        return found.with_limits(limits.get(node), requests.get(node, ()), tolerated)
+        return found.with_limits(limits[node], requests[node], tolerated)
 
-    return lambda: [view(node) for node in sorted(states)]
+    return view

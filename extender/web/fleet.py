@@ -9,21 +9,34 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from extender.core.fleetpage import select
+from extender.cluster.leadership import Leadership
 from extender.core.overview import overview_later
+from extender.core.page.query import Query
 from extender.core.placer import Placer
+from extender.web.fleet_view import FleetView, FleetViews, PageSources
+from extender.web.view_cache import Effort, ViewCache
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.model.overview import NodeView
-from gpuslice.model.pod_details import PodDetails
 from gpuslice.page import FILES, HEADERS
 
 _PAGE = Path(__file__).with_name("page")
-_MOST_WAITING = 100
-# Of this process's time, however many people look.
+# Of this process's time, however many commands ask for all nodes.
 _MOST_EFFORT = 0.1
 _NOTICEABLE_SECONDS = 0.02
+# The Lease is read each second.
+_CUT_OFF_SECONDS = 5
+_LEADER_SECONDS = 3
+_FORWARDED = "forwarded"
+_CUT_OFF = "the extender is cut off from the API server"
+_NOT_LEADING = (
+    "The leading extender cannot be reached. This one does not know of reservations, of requested "
+    "nodes, or of what gangs and resizes wait for."
+)
+
+
+class _Trouble(msgspec.Struct):
+    trouble: str = ""
 
 
 class FleetRoutes:
@@ -33,13 +46,18 @@ class FleetRoutes:
         placer: Placer,
         is_informed: Callable[[], bool],
         tolerated: Sequence[str] = (),
+        sources: PageSources | None = None,
+        leadership: Leadership | None = None,
     ) -> None:
         self._tolerated = tolerated
         self._api = api
         self._placer = placer
         self._is_informed = is_informed
+        self._leadership = leadership
         self._one_at_a_time = asyncio.Lock()
         self._latest: list[NodeView] | None = None
+        self._views = FleetViews(api, placer, sources or PageSources(), tolerated)
+        self._cache = ViewCache(self._build)
 
     def routes(self) -> list[web.RouteDef]:
         data = {"/overview": self._overview, "/usage": self._usage, "/fleet": self._fleet}
@@ -50,6 +68,11 @@ class FleetRoutes:
 
     async def _file(self, request: web.Request) -> web.Response:
         name, kind = FILES[request.path]
+        # A parameter, since the gpuslice ui of release 0.1.0 passes on no further route.
+        if module := request.query.get("module") if name == "page.js" else None:
+            name = f"{module}.js"
+            if name not in (each.name for each in _PAGE.iterdir()):
+                raise web.HTTPNotFound
         return web.Response(
             body=(_PAGE / name).read_bytes(), headers=HEADERS | {"Content-Type": kind}
         )
@@ -64,33 +87,51 @@ class FleetRoutes:
         return _json(await relay.readings(self._api, agents))
 
     async def _fleet(self, request: web.Request) -> web.Response:
-        namespace, model, node, page = (
-            request.query.get(key, "") for key in ("namespace", "model", "node", "page")
+        stands_by = bool(self._leadership and not self._leadership.term)
+        if stands_by and (answer := await self._of_the_leader(request)):
+            return _json(msgspec.Raw(answer))
+        self._check_informed()
+        view, built_at = await self._cache.get(Query.of(request.query))
+        unheard = self._seconds_unheard()
+        return _json(
+            msgspec.structs.replace(
+                view,
+                age_seconds=round(max(time.monotonic() - built_at, unheard), 1),
+                trouble=_CUT_OFF * (unheard > _CUT_OFF_SECONDS),
+                remark=_NOT_LEADING * stands_by,
+            )
         )
-        number = int(page[:9]) if page.isdecimal() else 1
-        shown = await asyncio.to_thread(select, await self._nodes(), namespace, model, node, number)
-        agents = {each.name: each.agent for each in shown.nodes}
-        readings, waiting = await asyncio.gather(relay.readings(self._api, agents), self._waiting())
-        shown.nodes = [each.with_use(readings.get(each.name, {})) for each in shown.nodes]
-        shown.namespaces = sorted(
-            {*shown.namespaces, *(p.metadata.namespace for p in waiting or ())}
-        )
-        own = [pod for pod in waiting or () if namespace in ("", pod.metadata.namespace)]
-        listed = [
-            {
-                "namespace": pod.metadata.namespace,
-                "name": pod.metadata.name,
-                "since": pod.metadata.creation_timestamp,
-                "reason": pod.refusal or pod.condition("PodScheduled").message,
-            }
-            for pod in own[:_MOST_WAITING]
-        ]
-        count = None if waiting is None else len(own)
-        return _json({"fleet": shown, "waiting": listed, "waitingCount": count})
 
-    async def _nodes(self) -> list[NodeView]:
+    async def _build(self, query: Query, effort: Effort) -> FleetView:
+        is_connected = self._seconds_unheard() <= _CUT_OFF_SECONDS
+        return await self._views.build(query, effort, is_connected=is_connected)
+
+    async def _of_the_leader(self, request: web.Request) -> bytes:
+        """Only the leader knows the queue. Empty if it gives no answer that is up to date."""
+        if not self._leadership or _FORWARDED in request.query:
+            return b""
+        if self._seconds_unheard() <= _CUT_OFF_SECONDS:
+            with contextlib.suppress(ApiError, TimeoutError, msgspec.DecodeError):
+                async with asyncio.timeout(_LEADER_SECONDS):
+                    address = await self._leadership.page_of_the_leader()
+                    query = {**request.query, _FORWARDED: "true"}
+                    answer = await relay.fetch(self._api, address, "/fleet", query)
+                if not msgspec.json.decode(answer, type=_Trouble).trouble:
+                    return answer
+        return b""
+
+    def _seconds_unheard(self) -> float:
+        """Since the API server last answered, or since a watch broke."""
+        now, broken = time.monotonic(), self._api.broken_watches
+        times = [broken.get(path, now) for path in (paths.PODS, paths.GPU_NODES)]
+        return now - min(self._leadership.heard_at if self._leadership else now, *times)
+
+    def _check_informed(self) -> None:
         if not self._is_informed():
             raise web.HTTPServiceUnavailable(text="the extender is still reading the cluster\n")
+
+    async def _nodes(self) -> list[NodeView]:
+        self._check_informed()
         async with self._one_at_a_time:
             if self._latest is not None:
                 return self._latest
@@ -103,15 +144,6 @@ class FleetRoutes:
 
     def _forget(self) -> None:
         self._latest = None
-
-    async def _waiting(self) -> list[PodDetails] | None:
-        """The oldest first. The scheduler's own words cover taints and CPU too."""
-        unbound = {"fieldSelector": f"spec.nodeName=,{paths.UNFINISHED}", **FROM_CACHE}
-        with contextlib.suppress(ApiError):
-            pods = await list_all(self._api, paths.PODS, PodDetails, unbound)
-            ours = [pod for pod in pods if pod.has_slot or pod.spec.resource_claims]
-            return sorted(ours, key=lambda pod: pod.metadata.creation_timestamp or "")
-        return None
 
 
 def _json(content: object) -> web.Response:

@@ -45,6 +45,7 @@ MOVED = {
         "Budget": "gpuslice.model.disruption:Budget",
         "Budgets": "gpuslice.model.disruption:Budgets",
     },
+    "extender.core.fleetpage": {"Totals": "extender.core.page.selection:Totals"},
     "extender.core.placer": {
         "Rules": "extender.core.cluster_state:Rules",
         "Hold": "extender.core.records:Hold",

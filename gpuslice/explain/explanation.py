@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -260,3 +260,13 @@ class Inquiry:
             ):
                 best[change.kind] = change
         return [each.text for each in best.values()]
+
+
+def nearest_explanation(inquiries: Iterable[Inquiry], nodes: Mapping[str, Node]) -> Explanation:
+    """By the first alternative that fits, or else by the nearest."""
+    found = []
+    for inquiry in inquiries:
+        if (explanation := inquiry.explain(nodes)).fits_on:
+            return explanation
+        found.append((min((c.distance for c in inquiry.candidates), default=1e9), explanation))
+    return min(found, key=lambda each: each[0])[1]

@@ -95,6 +95,23 @@ def smaller_size(member: Metadata, size: int) -> str:
     return f"lower minMember of the PodGroup {member.labels[POD_GROUP]} to {size}"
 
 
+def lack_of_members(status: GangStatus, member: Metadata, gated: int = 0) -> Explanation:
+    lacking = (status.size or 0) - (status.members or 0)
+    text = f"its gang {status.name} is incomplete: {status.members} of {status.size} members exist"
+    if gated:
+        text += f", not counting {counted(gated, 'pod')} with a scheduling gate"
+    if gated >= lacking:
+        remedies = ["wait for the scheduling gates to be removed, as Kueue does when it admits"]
+    else:
+        remedies = [
+            f"create {counted(lacking - gated, 'more member')}, by raising the workload's "
+            "parallelism or replicas; if they suffice, kubectl get events says why pods are missing"
+        ]
+    if status.members:
+        remedies.append(smaller_size(member, status.members))
+    return gang_cause(text, *remedies)
+
+
 def lack_of_room(gang: GangStatus, member: Metadata, short: Explanation) -> Explanation:
     """short: what keeps out the first member that has no room."""
     needed, fitting = (gang.size or 0) - gang.bound, gang.members_that_fit or 0

@@ -69,6 +69,8 @@ class Api:
         # A SOCKS proxy is the business of the session's connector.
         self._proxy = proxy if proxy and not proxy.startswith(_SOCKS) else None
         self.timeout = timeout
+        # By path, since when each has been broken.
+        self.broken_watches: dict[str, float] = {}
         self.is_on_loopback = urlsplit(self._configuration.host).hostname == "127.0.0.1"
 
     async def call(
@@ -109,15 +111,20 @@ class Api:
         )
 
     async def lines(self, path: str, query: Query, silence: float) -> AsyncGenerator[bytes, None]:
-        async with self._request("GET", path, query, silence=silence) as response:
-            # Not readline: it fails on an object larger than its buffer.
-            partial: list[bytes] = []
-            async for chunk in response.content.iter_any():
-                *complete, rest = chunk.split(b"\n")
-                for line in complete:
-                    yield b"".join([*partial, line])
-                    partial.clear()
-                partial.append(rest)
+        try:
+            async with self._request("GET", path, query, silence=silence) as response:
+                self.broken_watches.pop(path, None)
+                # Not readline: it fails on an object larger than its buffer.
+                partial: list[bytes] = []
+                async for chunk in response.content.iter_any():
+                    *complete, rest = chunk.split(b"\n")
+                    for line in complete:
+                        yield b"".join([*partial, line])
+                        partial.clear()
+                    partial.append(rest)
+        except ApiError:
+            self.broken_watches.setdefault(path, time.monotonic())
+            raise
 
     @contextlib.asynccontextmanager
     async def _request(

@@ -75,8 +75,14 @@ class _Allocation(Fields):
     devices: _Devices = msgspec.field(default_factory=_Devices)
 
 
+class _Consumer(Fields):
+    resource: str = ""
+    name: str = ""
+
+
 class _Status(Fields):
     allocation: _Allocation | None = None
+    reserved_for: list[_Consumer] = []
 
 
 class ResourceClaim(Object):
@@ -87,6 +93,10 @@ class ResourceClaim(Object):
         """Those of our driver."""
         allocation = self.status.allocation or _Allocation()
         return [each for each in allocation.devices.results if each.driver == names.DRIVER]
+
+    @property
+    def pod_names(self) -> list[str]:
+        return [each.name for each in self.status.reserved_for if each.resource == "pods"]
 
     def occupants(self, cards: Sequence[Gpu]) -> Iterator[tuple[str, Occupant]]:
         """By GPU id, among those of the claim's node."""

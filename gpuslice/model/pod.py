@@ -1,9 +1,11 @@
 """The few fields of a Pod that gpuslice reads. Decoding skips the rest."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
+
+from gpuslice.model import names
 
 Quantity = str | int | float
 
@@ -90,6 +92,7 @@ class PodSpec(Fields):
     overhead: dict[str, Quantity] | None = None
     affinity: dict[str, Affinity] = {}
     topology_spread_constraints: list[SpreadConstraint] = []
+    resource_claims: Sequence[Any] = ()
 
 
 class PodStatus(Fields):
@@ -112,6 +115,10 @@ class Pod(Object):
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def has_slot(self) -> bool:
+        return any(names.SLOT in each.resources.limits for each in self.all_containers)
 
     @property
     def has_soft_preferences(self) -> bool:

@@ -4,7 +4,6 @@ from typing import Any
 
 import msgspec
 
-from gpuslice.model import names
 from gpuslice.model.environment import PodWithEnv, SpecWithEnv, StatusWithClaims
 from gpuslice.model.pod import Fields
 
@@ -53,5 +52,10 @@ class PodDetails(PodWithEnv):
         return "Starting" if self.status.phase == "Pending" else self.status.phase
 
     @property
-    def has_slot(self) -> bool:
-        return any(names.SLOT in each.resources.limits for each in self.all_containers)
+    def schedulers_words(self) -> str:
+        if gates := [each.get("name", "") for each in self.spec.scheduling_gates]:
+            return f"It waits for the scheduling gates {', '.join(gates)} to be removed"
+        untried = (
+            f"Nothing: {self.spec.scheduler_name} has not tried it. gpuslice doctor may say why"
+        )
+        return self.refusal or self.condition("PodScheduled").message or untried

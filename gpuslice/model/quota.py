@@ -154,6 +154,10 @@ class Quotas:
             self._limits[namespace] = quotas
         return limits != before
 
+    @property
+    def namespaces(self) -> list[str]:
+        return list(self._limits)
+
     def apply_to(self, namespace: str) -> bool:
         return namespace in self._limits
 
@@ -163,18 +167,18 @@ class Quotas:
         return Allowance(
             [
                 (limit, limit.most - self._used(account.namespace, limit))
-                for limit in self._in(account.namespace)
+                for limit in self.limits_in(account.namespace)
                 if limit.covers(account)
             ]
         )
 
     def uses(self) -> Iterator[tuple[str, Limit, int]]:
         for namespace in self._limits:
-            for limit in self._in(namespace):
+            for limit in self.limits_in(namespace):
                 yield namespace, limit, self._used(namespace, limit)
 
-    def _in(self, namespace: str) -> list[Limit]:
-        limits = (limit for quota in self._limits[namespace].values() for limit in quota)
+    def limits_in(self, namespace: str) -> list[Limit]:
+        limits = (limit for quota in self._limits.get(namespace, {}).values() for limit in quota)
         return sorted(limits, key=lambda limit: limit[:2])
 
     def _used(self, namespace: str, limit: Limit) -> int:

@@ -16,6 +16,10 @@ class ContainerReading(msgspec.Struct, frozen=True, kw_only=True, rename="camel"
     is_borrowing: bool = msgspec.field(name="borrowing")
     is_throttled: bool = msgspec.field(name="throttled")
 
+    @property
+    def is_over_limit(self) -> bool:
+        return (self.used_mib or 0) > self.limit_mib
+
 
 class GpuReading(msgspec.Struct, frozen=True, rename="camel"):
     used_mib: int | None = msgspec.field(name="usedMiB")

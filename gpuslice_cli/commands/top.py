@@ -125,7 +125,7 @@ class _View:
 
 def _cells(row: _Row) -> Sequence[Cell]:
     each = row.reading
-    is_over = (each.used_mib or 0) > each.limit_mib
+    is_over = each.is_over_limit
     marks = ["over its limit" if is_over else "borrowing"] * each.is_borrowing
     marks += ["throttled"] * each.is_throttled
     filled = min(round(row.fullness * _BAR), _BAR)

@@ -29,7 +29,7 @@ def why(
     kubeconfig: kubectl.Kubeconfig = None,
     context: kubectl.Context = None,
 ) -> None:
-    """Say why a pod waits and what would fit, or which GPUs it has and what keeps its limits."""
+    """Say why a pod is pending and what would fit, or which GPUs and limits it has."""
 
     async def explain(api: Api, current: str) -> int:
         pod = await find_pod(api, name, "" if all_namespaces else namespace or current)
@@ -52,7 +52,7 @@ def why(
             else:
                 show_placed(pod, gpus, note)
         else:
-            answer, said = await inquire(Source(api), pod), _schedulers_words(pod)
+            answer, said = await inquire(Source(api), pod), pod.schedulers_words
             if output is kubectl.Format.JSON:
                 kubectl.print_json(
                     about
@@ -60,7 +60,7 @@ def why(
                     | msgspec.to_builtins(answer)
                 )
             else:
-                headline(pod.full_name, " waits")
+                headline(pod.full_name, " is pending")
                 show_answer(answer, said)
         return 0
 
@@ -80,12 +80,3 @@ async def _gpus_of(api: Api, pod: PodDetails) -> tuple[list[PodGpu], str]:
             if gpu.enforcement == "limiter" and not wants_limiter(pod.metadata.annotations):
                 gpu.enforcement = "watchdog"
     return own, note
-
-
-def _schedulers_words(pod: PodDetails) -> str:
-    if gates := [each.get("name", "") for each in pod.spec.scheduling_gates]:
-        return f"It waits for the scheduling gates {', '.join(gates)} to be removed"
-    said = pod.refusal or pod.condition("PodScheduled").message
-    return (
-        said or f"Nothing: {pod.spec.scheduler_name} has not tried it. gpuslice doctor may say why"
-    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuslice.explain.explanation import Blocker, Explanation, Inquiry
+from gpuslice.explain.explanation import Blocker, Explanation, Inquiry, nearest_explanation
 from gpuslice.explain.gangs import gang_holding
 from gpuslice.explain.obstacles import NodeRules
 from gpuslice.explain.wanted import Wanted
@@ -78,19 +78,13 @@ class Forecast:
         return [self._inquiry(subject, each) for each in subject.wanted.requests]
 
     def explain(self, subject: Subject, inquiries: Sequence[Inquiry] = ()) -> Explanation:
-        """By the first alternative that fits, or else by the nearest."""
         if missing := subject.wanted.missing:
             return Explanation(obstacles=[Blocker("claim", text) for text in missing])
         if not subject.needs_gpu:
             return self._explain_without_gpu(subject.pod)
         if node := self._joined(subject):
             return self._explain_on(node, subject.pod)
-        found = []
-        for inquiry in inquiries or self.inquiries(subject):
-            if (explanation := inquiry.explain(self.nodes)).fits_on:
-                return explanation
-            found.append((min((c.distance for c in inquiry.candidates), default=1e9), explanation))
-        return min(found, key=lambda each: each[0])[1]
+        return nearest_explanation(inquiries or self.inquiries(subject), self.nodes)
 
     def has_room_for(self, subject: Subject) -> bool:
         return any(each.count_replicas(self.nodes, 1) for each in self.inquiries(subject))

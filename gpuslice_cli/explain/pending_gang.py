@@ -12,9 +12,9 @@ from gpuslice.explain.gangs import (
     UnknownSize,
     gang_cause,
     gang_holding,
+    lack_of_members,
     lack_of_room,
     size_of,
-    smaller_size,
 )
 from gpuslice.explain.wanted import Wanted, wanted_by
 from gpuslice.kube import paths
@@ -29,7 +29,6 @@ from gpuslice_cli.explain.forecast import Forecast, Subject
 from gpuslice_cli.explain.gang_reclaiming import blame_for_gang
 from gpuslice_cli.explain.together import best_plan, size_for_sorting
 from gpuslice_cli.fleet.source import list_if_allowed
-from gpuslice_cli.tables import counted
 
 _NOT_FAILED = {"fieldSelector": "status.phase!=Failed", **FROM_CACHE}
 _OF_THE_GANG = re.compile("the pod's (gang|PodGroup)")
@@ -118,29 +117,13 @@ async def blame_gang(
     elif not gang.is_complete:
         # No change to this pod alone would let it start.
         answer.changes = []
-        answer.blame(gang.unknown.cause if gang.unknown else _incomplete(pod, gang))
+        cause = gang.unknown.cause if gang.unknown else None
+        answer.blame(cause or lack_of_members(gang.status, pod.metadata, gang.gated))
     elif start and (cause := _without_room(pod, gang, shapes, start)):
         answer.take(cause)
         await blame_for_gang(api, shapes, gang.needed, start, answer)
     elif (answer.fits_on or not forecast) and (cause := _refused(gang)):
         answer.blame(cause)
-
-
-def _incomplete(pod: PodDetails, gang: PendingGang) -> Explanation:
-    status, lacking = gang.status, gang.needed - len(gang.pending)
-    text = f"its gang {status.name} is incomplete: {status.members} of {status.size} members exist"
-    if gang.gated:
-        text += f", not counting {counted(gang.gated, 'pod')} with a scheduling gate"
-    if gang.gated >= lacking:
-        remedies = ["wait for the scheduling gates to be removed, as Kueue does when it admits"]
-    else:
-        remedies = [
-            f"create {counted(lacking - gang.gated, 'more member')}, by raising the workload's "
-            "parallelism or replicas; if they suffice, kubectl get events says why pods are missing"
-        ]
-    if status.members:
-        remedies.append(smaller_size(pod.metadata, status.members))
-    return gang_cause(text, *remedies)
 
 
 def _without_room(

@@ -4,12 +4,15 @@ import asyncio
 import signal
 
 import pytest
+from playwright.async_api import expect
 
 from benchmarks.replicas import SHORT_LEASE, replicated
 from gpuslice.kube import paths
+from gpuslice.model.names import GPUMEM
 from tests.builders import manifest
 from tests.cluster.conftest import needs_host_names
 from tests.cluster.environment import gpus, in_a_task_of_its_own, scrape
+from tests.cluster.pages import needs_chromium, page_in_a_new_browser, row
 from tests.waiting import eventually
 
 pytestmark = needs_host_names
@@ -110,3 +113,26 @@ async def test_a_claim_that_lands_late_does_not_leave_the_cluster_without_a_lead
     await env.api.patch(lease, {"spec": {"holderIdentity": "elsewhere_long-ago"}})
     assert await replicas.leader() is leader
     await env.run("p", gpumem=4000)
+
+
+@needs_chromium
+async def test_a_page_on_the_standby_shows_what_the_leader_knows(replicas, leader, env):
+    (standby,) = set(replicas.members) - {leader}
+    await env.run("growing", gpumem=4000)
+    await env.run("neighbour", gpumem=16000)
+    await env.api.patch(f"{env.pods}/growing", {"metadata": {"annotations": {GPUMEM: "9000"}}})
+    async with page_in_a_new_browser() as page:
+        # Only a leader has tried to grow it.
+        cause, remark = row(page, "resizes", "growing").last, page.locator("#remark")
+        await page.goto(standby.status_url)
+        await expect(cause).to_contain_text("too little memory")
+        with leader.away(signal.SIGKILL):
+            await eventually(lambda: env.admits(manifest(gpumem=4000)))
+            await env.run("later", gpumem=1000)
+            await expect(page.locator(".node li")).to_have_count(3)
+            await expect(remark).to_be_hidden()
+            await expect(cause).to_contain_text("too little memory")
+        await replicas.ready()
+        await page.goto(leader.status_url)
+        await expect(cause).to_contain_text("too little memory")
+        await expect(remark).to_be_hidden()

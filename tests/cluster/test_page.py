@@ -1,19 +1,33 @@
 """The web page, in Chromium."""
 
+import asyncio
+import json
+import os
+import signal
+
 import aiohttp
 import pytest
 from playwright.async_api import expect
 
 from gpuslice.kube import paths
+from gpuslice.model import names
+from gpuslice.program import for_each
 from nodeagent.simulation.usage import HOLDS
-from tests.browser import chromium, has_chromium, relayed_page
-from tests.builders import inventory, make_gpu
+from tests.browser import chromium, relayed_page
+from tests.builders import inventory, make_gpu, on_claim
 from tests.cluster.environment import gpus
+from tests.cluster.fleets import on_node
+from tests.cluster.pages import (
+    MARKUP,
+    accessibility_findings,
+    checked_page,
+    needs_chromium,
+    row,
+    tile,
+)
 
-pytestmark = pytest.mark.skipif(not has_chromium(), reason="needs Debian, or chromium on PATH")
-expect.set_options(timeout=60_000)
-
-MARKUP = "<img src=x onerror=alert(1)>"
+pytestmark = needs_chromium
+BY_HAND = {"schedulerName": "by-hand"}
 
 
 @pytest.fixture(scope="module")
@@ -24,19 +38,25 @@ async def browser():
 
 @pytest.fixture
 async def page(browser):
-    opened = await browser.new_page()
-    opened.troubles, opened.asked = [], []
-    for event in ("pageerror", "dialog"):
-        opened.on(event, lambda trouble: opened.troubles.append(trouble))
-    opened.on("request", lambda request: opened.asked.append(request.url))
-    yield opened
-    await opened.close()
-    assert opened.troubles == []
+    async with checked_page(browser) as opened:
+        yield opened
 
 
-async def test_it_shows_gpus_pods_use_and_waiting_pods_as_text(env, page):
+async def add_gpu_nodes(env, specs):
+    """With no Node and no agent."""
+    env.stack.push_async_callback(env.metric_reaches, 0, "gpu_memory_capacity_bytes")
+    env.stack.push_async_callback(env.api.call, "DELETE", paths.GPU_NODES)
+
+    async def add(name):
+        about = {"apiVersion": "gpuslice.io/v1alpha1", "kind": "GPUNode", "spec": specs[name]}
+        await env.api.call("POST", paths.GPU_NODES, about | {"metadata": {"name": name}})
+
+    await for_each(list(specs), add, 8)
+
+
+async def test_it_shows_gpus_pods_use_and_pending_pods_as_text(env, page):
     await env.add_nodes(a=gpus(2, model=MARKUP), t4=gpus(1, 15360, "Tesla T4"))
-    await env.running("tenant", {HOLDS: 1920}, gpumem=7680, model="T4")
+    await env.running("tenant", {HOLDS: 1920}, gpumem=7680, gpumem_limit=10240, model="T4")
     await env.create("pending", gpumem=4000, model="<script>alert(2)</script>")
     url = await env.stack.enter_async_context(relayed_page(await env.user("gpuslice-viewer")))
     await page.goto(url)
@@ -45,22 +65,33 @@ async def test_it_shows_gpus_pods_use_and_waiting_pods_as_text(env, page):
         "no GPU with model <script>alert(2)</script>"
     )
     await expect(page.locator(".node li")).to_have_text(f"{env.namespace}/tenant1.8 GiB of 7.5 GiB")
-    widths = await page.evaluate(
-        "parts => parts.map(part => document.querySelector(part).offsetWidth)",
-        [".bar:has(.used)", ".bar .allocated", ".bar .used"],
-    )
-    assert [width / widths[0] for width in widths] == pytest.approx([1, 1 / 2, 1 / 8], abs=0.01)
-    assert await page.locator("main img, main script").count() == 0
 
-    await env.api.patch(f"{env.pods}/tenant", {"metadata": {"annotations": {HOLDS: "8192"}}})
-    await expect(page.locator(".node li")).to_contain_text("borrows8 GiB of 7.5 GiB")
+    async def parts_of_the_bar(*parts):
+        widths = await page.evaluate(
+            "parts => parts.map(part => document.querySelector(part).offsetWidth)",
+            [".bar:has(.used)", *(f".bar .{each}" for each in parts)],
+        )
+        return [width / widths[0] for width in widths[1:]]
+
+    assert await parts_of_the_bar("allocated", "used") == pytest.approx([1 / 2, 1 / 8], abs=0.01)
+    await env.api.patch(f"{env.pods}/tenant", {"metadata": {"annotations": {HOLDS: "9216"}}})
+    await expect(page.locator(".node li")).to_contain_text("borrows9 GiB of 7.5 GiB")
+    await expect(page.locator(".gpu").last).to_contain_text("6 GiB free and 1.5 GiB borrowed")
+    assert await parts_of_the_bar("borrowed") == pytest.approx([1 / 10], abs=0.01)
+
     await page.get_by_label("Model").select_option(MARKUP)
     await expect(page.locator("h3")).to_have_text(["a"])
+    await expect(page.locator("#waiting")).to_be_hidden()
     await page.get_by_label("Namespace").select_option(env.namespace)
     await expect(page.locator("#nodes")).to_have_text("No GPU matches.")
     await page.get_by_label("Model").select_option("")
     await page.reload()
     await expect(page.locator("h3")).to_have_text(["t4"])
+    await page.go_back()
+    await page.go_back()
+    await expect(page.locator("h3")).to_have_text(["a"])
+    await expect(page.get_by_label("Namespace")).to_have_value("")
+    await expect(page.get_by_label("Model")).to_have_value(MARKUP)
 
     shades = []
     for scheme in ("light", "dark"):
@@ -69,27 +100,171 @@ async def test_it_shows_gpus_pods_use_and_waiting_pods_as_text(env, page):
         shades.append(int(colour.removeprefix("rgb(").split(",")[0]) > 128)
     assert shades == [True, False]
     assert all(each.startswith(url) for each in page.asked)
-    for method, headers, status in (("GET", {"Host": "other.test"}, 403), ("POST", {}, 405)):
-        async with aiohttp.request(method, f"{url}fleet", headers=headers) as response:
+    for method, route, headers, status in (
+        ("GET", "fleet", {"Host": "other.test"}, 403),
+        ("POST", "fleet", {}, 405),
+        ("GET", "page.js?module=../fleet", {}, 502),
+    ):
+        async with aiohttp.request(method, url + route, headers=headers) as response:
             assert response.status == status
 
     await env.stop_extender()
     await expect(page.get_by_role("alert")).to_contain_text("This is not up to date")
-    await expect(page.locator("h3")).to_have_text(["t4"])
+    await expect(page.locator("h3")).to_have_text(["a"])
 
 
-async def test_a_large_fleet_comes_a_page_at_a_time(env, page):
-    env.stack.push_async_callback(env.metric_reaches, 0, "gpu_memory_capacity_bytes")
-    env.stack.push_async_callback(env.api.call, "DELETE", paths.GPU_NODES)
-    spec = inventory(make_gpu(healthy=False, problem=MARKUP), *[24000] * 7)
-    for number in range(30):
-        about = {"apiVersion": "gpuslice.io/v1alpha1", "kind": "GPUNode", "spec": spec}
-        await env.api.call("POST", paths.GPU_NODES, about | {"metadata": {"name": f"n{number:02}"}})
+async def test_a_large_fleet_is_searched_sorted_and_paged(env, page):
+    specs = {f"n-{n}": inventory(*[24000] * 8) for n in range(300)}
+    specs["n-0"] = inventory(make_gpu(healthy=False, problem=MARKUP), *[24000] * 7)
+    specs["n-250"] = inventory(make_gpu(81920, model="H100"))
+    await add_gpu_nodes(env, specs | {"n-299": {"cards": [{"id": MARKUP}]}})
     await page.goto(env.cluster.page_url)
-    await expect(page.locator("#totals")).to_contain_text("240on 30 nodes, 30 closed")
-    await expect(page.locator(".node")).to_have_count(24)
-    await expect(page.locator(".bad").first).to_have_text(f"Unhealthy: {MARKUP}")
-    await page.get_by_role("button", name="Next").click()
-    await expect(page.locator(".node")).to_have_count(6)
-    await page.get_by_label("Node").fill("N07")
-    await expect(page.locator("h3")).to_have_text(["n07"])
+    await expect(page.locator("#totals")).to_contain_text("2,385on 300 nodes, 1 closed")
+    await expect(page.locator("h3")).to_have_text(["n-299", *(f"n-{n}" for n in range(24))])
+    await expect(page.locator(".bad").first).to_contain_text(
+        "GPUNode cannot be read: Object missing"
+    )
+    await expect(page.locator(".bad").nth(1)).to_have_text(f"Unhealthy: {MARKUP}")
+    assert "GPUNode cannot be read" in await env.gpuslice("nodes")
+
+    following = page.get_by_role("button", name="Next")
+    await following.press("Enter")
+    await expect(page.locator("h3").first).to_have_text("n-24")
+    await expect(following).to_be_focused()
+    await page.get_by_label("Sort nodes").select_option("free")
+    await expect(page.locator("h3").first).to_have_text("n-250")
+    await page.get_by_label("Search").press_sequentially(" N-29")
+    await expect(page.locator("h3")).to_have_text([f"n-{n}" for n in (29, *range(290, 300))])
+    await page.go_back()
+    await expect(page.locator("h3").first).to_have_text("n-250")
+    await expect(page.get_by_label("Search")).to_have_value("")
+    for address in ("?q=h10", "?node=n-250"):
+        await page.goto(f"{env.cluster.page_url}/{address}")
+        await expect(page.locator("h3")).to_have_text(["n-250"])
+
+
+async def test_every_pending_pod_can_be_reached_with_the_advice_of_why(env, proxy, page):
+    await env.add_nodes(a=gpus(), b=gpus(1, 16000))
+    await env.run("needle", gpumem=20000)
+    await env.run("other", gpumem=1000, spec=on_node("a"))
+    await for_each(range(150), lambda n: env.create(f"p-{n}", gpumem=17000 + n, spec=BY_HAND), 8)
+    proxy.pod_lists.clear()
+    env.stack.callback(proxy.pod_lists.set)
+    await page.goto(f"{env.cluster.page_url}/?pendingSort=name&pendingPage=7")
+    await expect(tile(page, "Pending")).to_have_text("150")
+    await page.locator("#waiting").get_by_role("button", name="Next").click()
+    pods = page.locator("#waiting li")
+    await expect(pods.locator(".name")).to_have_text(
+        [f"{env.namespace}/p-{n}" for n in range(140, 150)]
+    )
+    (advice,) = (await env.answer("why", "p-149"))["changes"]
+    await expect(pods.last).to_contain_text(f"It would fit if you: {advice}")
+    async with aiohttp.request("GET", f"{env.cluster.page_url}/fleet") as response:
+        released = await response.json()
+    assert (len(released["waiting"]), released["waitingCount"]) == (100, 150)
+
+    await page.get_by_label("Sort pods").select_option("largest")
+    await expect(pods.first).to_contain_text("p-149")
+    await page.get_by_label("Search").fill("p-77")
+    await expect(pods.locator(".name")).to_have_text([f"{env.namespace}/p-77"])
+    await expect(page.locator("#nodes")).to_have_text("No GPU matches.")
+    await page.get_by_label("Search").fill("needle")
+    await expect(page.locator(".node .row .name")).to_have_text(
+        ["gpu-0", f"{env.namespace}/needle"]
+    )
+    await expect(page.locator("#waiting")).to_be_hidden()
+
+    # The namespace has no pod on the GPU with the most room.
+    await page.goto(f"{env.cluster.page_url}/?namespace={env.namespace}")
+    await expect(page.locator("h3")).to_have_text(["a"])
+    await expect(tile(page, "Largest")).to_have_text("15.6 GiB")
+    await env.quota("team", {names.GPUMEM: str(21000 + 5120)})
+    await expect(tile(page, "Largest")).to_have_text("5 GiB")
+
+
+async def test_it_says_when_it_is_paused_or_out_of_date(env, proxy, page):
+    await add_gpu_nodes(env, {f"n{n}": inventory(*[24000] * 8) for n in range(12)})
+    await page.goto(env.cluster.page_url)
+    await expect(tile(page, "GPUs")).to_have_text("96")
+    await page.locator("h3").first.select_text()
+    await expect(page.get_by_role("status")).to_have_text("Paused while text is selected.")
+    await env.api.call("DELETE", paths.named(paths.GPU_NODES, "n0"))
+    await page.get_by_label("Search").click()
+    await expect(tile(page, "GPUs")).to_have_text("88")
+    await expect(page.get_by_label("Search")).to_be_focused()
+    await page.get_by_role("button", name="Pause").click()
+    await expect(page.get_by_role("status")).to_have_text("Paused.")
+    await page.get_by_role("button", name="Resume").click()
+
+    alert, age = page.get_by_role("alert"), page.locator("#age")
+    await page.locator(".gpu").last.scroll_into_view_if_needed()
+    with proxy.holding_everything():
+        await expect(alert).to_contain_text("the extender is cut off from the API server")
+        assert int((await age.text_content()).split()[3]) >= 5
+        for notice in (alert, age):
+            await expect(notice).to_be_in_viewport()
+    await expect(alert).to_be_empty()
+    proxy.break_pod_watch()
+    await expect(alert).to_contain_text("cut off")
+    proxy.mend_pod_watch(history_lost=False)
+    await expect(alert).to_be_empty()
+
+    extender = env.cluster.processes["extender"].pid
+    os.kill(extender, signal.SIGSTOP)
+    try:
+        await expect(alert).to_contain_text("the extender does not answer")
+    finally:
+        os.kill(extender, signal.SIGCONT)
+
+
+async def test_it_shows_every_capability_to_everyone(env, page):
+    await env.restart_extender("--reserve-after-seconds=1")
+    await env.add_nodes("dra", claims=gpus())
+    await env.add_nodes(a=gpus(size=10240), b=gpus(size=10240, model=MARKUP * 4))
+    guarantee = {"metadata": {"annotations": {names.GUARANTEED_GPUMEM: "4Gi"}}}
+    await env.api.patch(await env.quota("team", {names.GPUMEM: "100Gi"}), guarantee)
+    await env.claim("room", memory="2Gi")
+    long_name = "over-" + "x" * 200
+    await asyncio.gather(
+        env.running("claimant", spec=on_claim("room")),
+        env.running(long_name, {HOLDS: 7168}, gpumem=6144, spec=on_node("a")),
+        env.running("growing", gpumem=2048, spec=on_node("a")),
+        env.running("small", gpumem=1024, spec=on_node("b")),
+    )
+    await env.api.patch(f"{env.pods}/growing", {"metadata": {"annotations": {names.GPUMEM: "5Gi"}}})
+    await env.create("whole", gpus=1, spec=on_node("b"))
+    await env.create("member", {names.GANG: "ring", names.GANG_SIZE: 3}, gpumem=1024)
+    check = {"check": MARKUP, "outcome": "failed", "detail": ""}
+    result = {"node": "b", "time": "2026-01-01T00:00:00Z", "outcome": "failed", "checks": [check]}
+    stored = {"annotations": {"gpuslice.io/selftest": json.dumps([result])}}
+    await env.api.patch(paths.named(paths.GPU_NODES, "b"), {"metadata": stored})
+
+    await page.goto(env.cluster.page_url)
+    home, lines = env.namespace, page.locator(".node li")
+    await expect(lines.filter(has_text="/room")).to_contain_text("claimof claimant")
+    await expect(lines.filter(has_text=long_name)).to_contain_text("over its limit7 GiB of 6 GiB")
+    await expect(page.locator(".bar .over")).to_have_count(1)
+    await expect(lines.filter(has_text="growing")).to_contain_text("resize pending")
+    await expect(row(page, "resizes", "growing")).to_have_text(
+        [f"{home}/growing", "2 GiB", "5 GiB", "Its GPU has too little memory free"]
+    )
+    await expect(row(page, "gangs", "ring")).to_have_text(
+        [f"{home}/ring", "1 of 3", "2 more members"]
+    )
+    await expect(page.locator("#waiting li", has_text="/member")).to_contain_text("create 2 more")
+    await expect(row(page, "reservations", "whole")).to_contain_text(
+        [f"{home}/whole", "b", "1 GPU"]
+    )
+    await expect(row(page, "teams", home)).to_have_text(
+        [home, "4 GiB", "100 GiB", "9 GiB", "5 GiB", "2 pods: 1 GiB, 1 GPU, 100 cores"]
+    )
+    await expect(page.locator(".node").nth(0)).to_contain_text("Self-test not run")
+    await expect(page.locator(".node").nth(1)).to_contain_text(f"d ago: {MARKUP}")
+    assert await accessibility_findings(page) == []
+
+    await page.get_by_label("Search").fill("claimant")
+    await expect(page.locator("h3")).to_have_text(["claims"])
+    await expect(page.locator("section:visible h2")).to_have_text(["GPUs"])
+    await page.goto(f"{env.cluster.page_url}/?namespace=elsewhere")
+    await expect(page.locator("#nodes")).to_have_text("No GPU matches.")
+    await expect(page.locator("section:visible h2")).to_have_text(["GPUs"])

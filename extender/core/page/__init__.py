@@ -1,0 +1,1 @@
+"""What one view of the web page shows."""

@@ -1,0 +1,138 @@
+"""Builds what one view of the page shows, from what the extender has in memory."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from extender.core.autoscaling.scale_up import ScalePlan
+from extender.core.overview import node_view_now
+from extender.core.page import lists
+from extender.core.page.pending import PendingSummaries, PendingSummary, select_pending
+from extender.core.page.query import Listing, Query, natural
+from extender.core.page.selection import Selection, select_nodes
+from extender.core.page.shown_nodes import NodeShower
+from extender.core.page.summaries import Summaries
+from extender.core.placer import Placer
+from extender.web.pending_advice import Adviser, PendingRow, PodReader
+from extender.web.view_cache import Effort
+from gpuslice.kube import relay
+from gpuslice.kube.client import Api
+from gpuslice.model.bounds import NO_BOUNDS, Bounds, plain_account
+from gpuslice.model.limit_ranges import NO_RANGES, Ranges
+from gpuslice.model.overview import NodeView
+from gpuslice.model.pod import Pod
+from gpuslice.model.readings import NodeReading
+from gpuslice.model.selftest import LastTest
+
+# Views that show the same node share its agent's answer for this long.
+_READING_SECONDS = 2
+# What is kept between views takes memory, so it goes when nobody looks.
+_KEPT_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class PageSources:
+    """What the page shows beyond the Placer."""
+
+    unbound: Mapping[str, Pod] = field(default_factory=dict)
+    selftests: Mapping[str, LastTest] = field(default_factory=dict)
+    ranges_in: Callable[[str], Ranges] = lambda _: NO_RANGES
+    scale_plan: Callable[[], ScalePlan] = ScalePlan
+
+
+class FleetView(msgspec.Struct, rename="camel"):
+    fleet: Selection
+    waiting: list[PendingRow]
+    waiting_count: int
+    waiting_page: int
+    waiting_pages: int
+    lists: dict[str, Listing[Any]]
+    # Of the oldest figure, when the answer is sent.
+    age_seconds: float = 0
+    # Why the figures may be out of date, or incomplete.
+    trouble: str = ""
+    remark: str = ""
+
+
+class FleetViews:
+    def __init__(
+        self, api: Api, placer: Placer, sources: PageSources, tolerated: Sequence[str]
+    ) -> None:
+        self._api, self._placer, self._sources, self._tolerated = api, placer, sources, tolerated
+        self._forgetting: asyncio.TimerHandle | None = None
+        self._forget()
+
+    async def build(self, query: Query, effort: Effort, *, is_connected: bool) -> FleetView:
+        if self._forgetting:
+            self._forgetting.cancel()
+        self._forgetting = asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._forget)
+        placer, bounds = self._placer, self._bounds_of(query.namespace)
+        view_of = functools.cache(functools.partial(node_view_now, placer, self._tolerated))
+        fleet = await effort.work_on(self._summaries.read())
+        selection = await effort.work_on(select_nodes(fleet, query, view_of, bounds))
+        pending, listed = await effort.work_on(self._lists(query, selection))
+        pods = [each.pod for each in pending.items]
+        if is_connected:
+            await asyncio.gather(
+                self._reader.read(pods, effort), self._read_agents(selection.nodes, effort)
+            )
+        rows = await effort.work_on(Adviser(placer, fleet, view_of, self._reader).rows(pods))
+        await effort.work_on(self._show_nodes(selection, NodeShower(placer, query, bounds)))
+        return FleetView(selection, rows, pending.count, pending.page, pending.pages, listed)
+
+    def _forget(self) -> None:
+        self._summaries = Summaries(self._placer)
+        self._pending = PendingSummaries(self._placer, self._sources.unbound)
+        self._reader = PodReader(self._api)
+        self._readings: dict[str, tuple[float, NodeReading]] = {}
+
+    def _bounds_of(self, namespace: str) -> Bounds:
+        if not namespace:
+            return NO_BOUNDS
+        allowance = self._placer.ledger.quotas.allowance(plain_account(namespace))
+        return Bounds(allowance, self._sources.ranges_in(namespace))
+
+    def _lists(
+        self, query: Query, selection: Selection
+    ) -> Generator[None, None, tuple[Listing[PendingSummary], dict[str, Listing[Any]]]]:
+        placer = self._placer
+        pending = yield from self._pending.read()
+        chosen = select_pending(pending, query, placer.ledger.kinds)
+        yield
+        with_pending = {each.pod.metadata.namespace for each in pending}
+        rows: dict[str, Sequence[Any]] = {
+            "teams": lists.teams(placer, selection.namespaces, pending, query)
+        }
+        yield
+        rows["gangs"] = lists.gangs(placer, query)
+        rows["reservations"] = lists.reservations(placer, query)
+        rows["resizes"] = lists.resizes(placer, query)
+        rows["requestedNodes"] = lists.requested_nodes(self._sources.scale_plan(), query)
+        with_quotas = *placer.ledger.quotas.namespaces, *placer.ledger.guarantees
+        every = {*selection.namespaces, *with_pending, *with_quotas}
+        selection.namespaces = sorted(every, key=natural)
+        listed = {name: Listing.of(own, query.page_of(name)) for name, own in rows.items()}
+        return Listing.of(chosen, query.page_of("pending"), query.pending_a_page), listed
+
+    async def _read_agents(self, nodes: Sequence[NodeView], effort: Effort) -> None:
+        oldest = time.monotonic() - _READING_SECONDS
+        due = {
+            node.name: node.agent
+            for node in nodes
+            if node.agent and self._readings.get(node.name, (0, {}))[0] < oldest
+        }
+        effort.count_calls(len(due))
+        found = await relay.readings(self._api, due)
+        self._readings |= {name: (time.monotonic(), found.get(name, {})) for name in due}
+
+    def _show_nodes(self, selection: Selection, shower: NodeShower) -> Generator[None, None, None]:
+        for index, node in enumerate(selection.nodes):
+            _, reading = self._readings.get(node.name, (0, {}))
+            selftest = self._sources.selftests.get(node.name, LastTest())
+            selection.nodes[index] = shower.show(node, reading, selftest)
+            yield

@@ -1,0 +1,78 @@
+import { make } from "./page.js?module=dom";
+import { age, counted, fullName, joined, sentence, size, sum } from "./page.js?module=words";
+
+const HUES = [212, 158, 282, 188, 84, 250];
+
+function sized(element, part, whole) {
+  element.style.width = `${Math.min(100, (100 * part) / whole)}%`;
+  return element;
+}
+
+const borrowedBy = (pod) => Math.max(0, (pod.usedMiB ?? 0) - pod.memoryMiB);
+
+function drawPod(pod, index, gpu) {
+  const isMeasured = pod.usedMiB !== undefined;
+  const amounts = isMeasured ? `${size(pod.usedMiB)} of ${size(pod.memoryMiB)}` : size(pod.memoryMiB);
+  const cores = pod.cores && !pod.exclusive && `${pod.cores}% cores`;
+  const used = isMeasured && sized(make("div", "used"), pod.usedMiB, pod.memoryMiB);
+  const share = sized(make("div", pod.matches ? "allocated" : "other", pod.matches && used), pod.memoryMiB, gpu.memoryMiB);
+  const isOver = pod.marks.some((mark) => mark.level === "bad");
+  const beyond = borrowedBy(pod) && sized(make("div", isOver ? "over" : "borrowed"), borrowedBy(pod), gpu.memoryMiB);
+  const line = make(
+    "li", "row", make("i", "used"), make("span", "name", fullName(pod)),
+    ...pod.marks.map((mark) => make("span", mark.level, mark.text)),
+    pod.pods.length && make("span", "soft", `of ${pod.pods.join(", ")}`),
+    make("span", "soft", joined(" · ", amounts, cores)),
+  );
+  for (const element of [share, line]) element.style.setProperty("--hue", HUES[index % HUES.length]);
+  return { parts: [share, beyond], line: pod.matches && line };
+}
+
+function roomOf(gpu, pods) {
+  if (pods.some((each) => each.exclusive)) return `Exclusive, ${size(gpu.memoryMiB)}`;
+  if (!gpu.freeMiB) return `Full, ${size(gpu.memoryMiB)}`;
+  const borrowed = pods.reduce((total, pod) => total + borrowedBy(pod), 0);
+  if (!borrowed) return `${size(gpu.freeMiB)} free of ${size(gpu.memoryMiB)}`;
+  return `${size(Math.max(0, gpu.freeMiB - borrowed))} free and ${size(borrowed)} borrowed of ${size(gpu.memoryMiB)}`;
+}
+
+function drawGpu(gpu, showsModel, nodeState) {
+  const pods = gpu.tenants ?? [];
+  const drawn = pods.map((pod, index) => drawPod(pod, index, gpu));
+  const others = pods.filter((each) => !each.matches);
+  const outside = gpu.outsideMiB && sized(make("div", "outside"), gpu.outsideMiB, gpu.memoryMiB);
+  const isOwnState = gpu.state && !nodeState.includes(gpu.state);
+  const isBounded = !gpu.state && gpu.fitsMiB < gpu.freeMiB && !pods.some((each) => each.exclusive);
+  const lines = drawn.map((each) => each.line).filter(Boolean);
+  return make(
+    "div", gpu.state ? "gpu closed" : "gpu",
+    make("div", "row", make("span", "name", joined(" · ", gpu.id, showsModel && gpu.model)), make("span", "", roomOf(gpu, pods))),
+    make("div", "bar", ...drawn.flatMap((each) => each.parts), outside),
+    isOwnState && make("p", gpu.healthy === false ? "bad" : "warn", sentence(gpu.state)),
+    isBounded && make("p", "soft", gpu.fitsMiB ? `At most ${size(gpu.fitsMiB)} fits` : "No further pod fits"),
+    lines.length && make("ul", "", ...lines),
+    others.length && make("p", "soft", `${counted(others.length, "other share")}, ${size(sum(others, "memoryMiB"))}`),
+    gpu.outsideMiB && make("p", "soft", `${size(gpu.outsideMiB)} unmanaged`),
+  );
+}
+
+function drawSelftest({ outcome, time, failures }) {
+  const text = joined(" ", `Self-test ${outcome}`, time && `${age(time)} ago`);
+  return make("p", outcome === "failed" ? "bad" : "soft", joined(": ", text, failures.join(", ")));
+}
+
+export function drawNode(node) {
+  const gpus = node.cards ?? [];
+  const models = new Set(gpus.map((gpu) => gpu.model));
+  const about = joined(" · ", models.size === 1 && `${gpus.length} × ${gpus[0].model}`, node.mode === "dra" && "claims");
+  const state = [`closed: ${node.problem}`, node.unschedulable];
+  return make(
+    "article", "node",
+    make("h3", "", node.name),
+    about && make("p", "soft", about),
+    node.problem && make("p", "bad", `Takes no pods: ${node.problem}`),
+    node.unschedulable && make("p", "warn", sentence(node.unschedulable)),
+    drawSelftest(node.selftest),
+    ...gpus.map((gpu) => drawGpu(gpu, models.size > 1, state)),
+  );
+}
