@@ -20,7 +20,7 @@ def hami_families(states: Mapping[str, NodeState]) -> Iterator[GaugeMetricFamily
     containers = by_gpu("gpu_shared_count", "Containers that have a share")
     part = by_gpu("node_gpu_memory_allocated_ratio", "Memory that is allocated, from 0 to 1")
     for node, state in states.items():
-        for index, (gpu, load) in enumerate(zip(state.cards, state.loads, strict=True)):
+        for index, (gpu, load) in enumerate(state.laid_out()):
             labels = ("vGPU", node, gpu.id, str(index), gpu.model)
             size.add_metric(labels, gpu.memory_mib * MIB)
             memory.add_metric((*labels, str(ALL_CORES)), load.memory_mib * MIB)

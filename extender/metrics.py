@@ -10,6 +10,7 @@ from extender.core.ledger import NodeState
 from extender.core.placer import Placer
 from extender.hami_metrics import hami_families
 from extender.team_metrics import TeamMetrics
+from gpuslice.model.mig import is_placement
 from gpuslice.model.quota import Limit
 from gpuslice.model.units import ALL_CORES, MIB
 
@@ -109,11 +110,14 @@ class Metrics:
             "Present while an unreadable allocation or GPUNode closes the node",
             labels=["node"],
         )
+        shown = set[tuple[str, str]]()
         for node, state in self._states.items():
             if state.unreadable:
                 blocked.add_metric([node], 1)
-            for gpu, load in zip(state.cards, state.loads, strict=True):
+            for gpu, load in state.laid_out():
                 labels = [node, gpu.id]
+                if gpu.parent:
+                    shown.add((node, gpu.id))
                 capacity.add_metric(labels, gpu.memory_mib * MIB)
                 memory.add_metric(labels, load.memory_mib * MIB)
                 outside.add_metric(labels, gpu.outside_mib * MIB)
@@ -121,7 +125,8 @@ class Metrics:
                 containers.add_metric(labels, load.containers)
         reserved = by_gpu("reserved", "Present while it is reserved for a pod that has waited long")
         for node_and_gpu in self._reserved:
-            reserved.add_metric(node_and_gpu, 1)
+            if node_and_gpu in shown or not is_placement(node_and_gpu[1]):
+                reserved.add_metric(node_and_gpu, 1)
         yield from (capacity, memory, outside, cores, containers, blocked, reserved)
         yield from self._quota_families()
         if self._as_hami:

@@ -11,6 +11,7 @@ from gpuslice.model.claims import ResourceClaim
 from gpuslice.model.environment import PodWithEnv
 from gpuslice.model.holdings import holdings
 from gpuslice.model.inventory import Gpu, GPUNode
+from gpuslice.model.mig import layout
 
 _WIDTH = 32
 # Neighbours differ in shade as well as colour, for terminals and pipes that have none.
@@ -30,7 +31,8 @@ def draw_gpus(
         occupants[each.node, each.gpu].append((name, each.load))
     for gpu_node in gpu_nodes:
         node = gpu_node.metadata.name
-        for model, gpus in itertools.groupby(gpu_node.inventory().cards, lambda gpu: gpu.model):
+        shown = layout(by_node[node], {g.id for g in by_node[node] if occupants[node, g.id]})
+        for model, gpus in itertools.groupby(shown, lambda gpu: gpu.model):
             yield Text.assemble("\n", (node, "bold"), "  ", (model, "dim"))
             for gpu in gpus:
                 yield from _draw_gpu(gpu, occupants[node, gpu.id])

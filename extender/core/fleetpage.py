@@ -39,6 +39,7 @@ def select(
         is_used = not namespace or any(each.namespace == namespace for each in gpu.tenants)
         return is_used and model in ("", gpu.model)
 
+    fleet = [node.laid_out() for node in fleet]
     totals, on_page = Totals(), 0
     pages: list[list[tuple[NodeView, list[GpuView]]]] = [[]]
     for node in fleet:

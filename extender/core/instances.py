@@ -11,6 +11,10 @@ from gpuslice.model.footprint import Footprint
 
 # More than any policy's cost.
 _APART = 1e6
+# Among placements of one size, each of these only breaks the ties of the one before it.
+_COMPUTE_WEIGHT = 5e-3
+_LOSS_WEIGHT = 2e-5
+_IDLE_WEIGHT = 2e-8
 
 
 class SmallestInstance:
@@ -26,7 +30,10 @@ class SmallestInstance:
         if not fitting.any():
             return self._others.rank(cards, fit, footprint)
         # Of equal ones, that on the node with fewest idle GPUs.
-        costs = _costs(cards, fit) + cards.untouched[cards.node] / 1000
+        weights: Floats | float = 1e-3
+        if cards.table.has_placements:
+            weights = np.where(_is_placement(cards), _IDLE_WEIGHT, weights)
+        costs = _costs(cards, fit) + cards.untouched[cards.node] * weights
         best = np.minimum.reduceat(np.where(fitting, costs, np.inf), cards.starts)
 
         rest = copy.copy(fit)
@@ -56,7 +63,15 @@ def _is_instance(gpus: GpuArrays, span: slice = slice(None)) -> Bools:
     return np.array([kind.is_instance for kind in gpus.table.kinds]).take(gpus.kind[span])
 
 
+def _is_placement(gpus: GpuArrays, span: slice = slice(None)) -> Bools:
+    return np.array([kind.is_placement for kind in gpus.table.kinds]).take(gpus.kind[span])
+
+
 def _costs(gpus: GpuArrays, fit: Fit, span: slice = slice(None)) -> Floats:
     is_snug = 2 * fit.container.memory.mib > gpus.size[span]
     costs: Floats = np.where(is_snug, -_APART, _APART) + gpus.size[span]
+    if gpus.table.has_placements:
+        compute = np.array([k.compute_percent for k in gpus.table.kinds]).take(gpus.kind[span])
+        ties = compute * _COMPUTE_WEIGHT + gpus.intact[span] * _LOSS_WEIGHT
+        costs += ties * _is_placement(gpus, span)
     return costs

@@ -20,6 +20,7 @@ from gpuslice.model.fit import capacity, fits, taken_by
 from gpuslice.model.footprint import NOTHING, Footprint
 from gpuslice.model.guarantees import Guarantee, Use
 from gpuslice.model.inventory import Gpu, Inventory
+from gpuslice.model.mig import has_placements, layout, with_overlaps
 from gpuslice.model.quota import Limit, Quotas
 from gpuslice.model.sizing import GpuKind
 
@@ -34,6 +35,14 @@ class NodeState(NamedTuple):
     requested: Footprint = NOTHING
     # The loads with the reservations.
     promised: Sequence[Load] = ()
+    # With dynamic MIG, the loads also have what overlaps take. These are by id, and do not.
+    allocated: Mapping[str, Load] | None = None
+
+    def laid_out(self) -> Iterable[tuple[Gpu, Load]]:
+        """To be shown or added up."""
+        if (loads := self.allocated) is None:
+            return zip(self.cards, self.loads, strict=True)
+        return ((gpu, loads.get(gpu.id, IDLE)) for gpu in layout(self.cards, loads))
 
 
 class Ledger:
@@ -253,13 +262,24 @@ class Ledger:
         for claim in self.claims.get(node, {}).values():
             for claimed in filter(None, (each.on(inventory.cards) for each in claim.results)):
                 totals[claimed.gpu] = totals.get(claimed.gpu, IDLE) + claimed.load
+        allocated = totals if has_placements(inventory.cards) else None
+        if allocated is not None:
+            totals = dict(with_overlaps(totals, inventory.cards))
+            reserved = dict(with_overlaps(reserved, inventory.cards))
         promised = loads = [totals.get(device.id, IDLE) for device in inventory.cards]
         if reserved:
             promised = [totals.get(c.id, IDLE) + reserved.get(c.id, IDLE) for c in inventory.cards]
         closed = min(faults) if faults else _why_closed(inventory)
         allocatable = Footprint(inventory.cpu_milli, inventory.ram_mib)
         return NodeState(
-            inventory.cards, loads, closed, bool(faults), allocatable, Footprint(cpu, ram), promised
+            inventory.cards,
+            loads,
+            closed,
+            bool(faults),
+            allocatable,
+            Footprint(cpu, ram),
+            promised,
+            allocated,
         )
 
 

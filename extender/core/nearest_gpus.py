@@ -17,6 +17,7 @@ from gpuslice.model.allocation import peak_loads
 from gpuslice.model.arrangement import arrange, largest_first, options_of
 from gpuslice.model.fit import Amounts, Room, capacity, excess, fits, free_beside, plus, taken_by
 from gpuslice.model.inventory import Gpu
+from gpuslice.model.mig import overlapping, with_overlaps
 from gpuslice.model.node_rules import needs_a_node_of_its_own
 from gpuslice.model.request import Request
 from gpuslice.model.units import ALL_CORES
@@ -70,9 +71,14 @@ class NearestGpus:
         ledger = self._placer.ledger
         for node, own in needs.items():
             rooms, assignments = _free_rooms(ledger.states()[node]), ledger.assignments_on(node)
+            gpus = ledger.states()[node].cards
             for gpu, need in own.items():
                 if not fits(need, free := rooms[gpu][1]):
-                    on_it = frozenset(uid for uid, each in assignments.items() if gpu in each.loads)
+                    on_it = frozenset(
+                        uid
+                        for uid, each in assignments.items()
+                        if gpu in with_overlaps(each.loads, gpus)
+                    )
                     self._lasting[node, gpu] = _Lasting(on_it, free)
 
     def forget_the_ended(self) -> None:
@@ -144,6 +150,9 @@ class NearestGpus:
             lasting = self._lasting.get((node, gpu.id))
             room = Room(*map(max, lasting.room, free)) if lasting else capacity(gpu)
             rooms.append(plus(room, [others.get(gpu.id, (0, 0, 0))], -1))
+        for other in others if state.allocated is not None else ():
+            for index in overlapping(other, state.cards):
+                rooms[index] = 0, 0, 0
         return rooms
 
     def _plan(
@@ -173,7 +182,16 @@ class NearestGpus:
 
 def _free_rooms(state: NodeState) -> dict[str, tuple[Gpu, Amounts]]:
     pairs = zip(state.cards, state.promised, strict=True)
-    return {gpu.id: (gpu, free_beside(load, gpu)) for gpu, load in pairs}
+    # A placement goes further below zero with each instance that is in its way.
+    return {
+        gpu.id: (
+            gpu,
+            plus(capacity(gpu), [taken_by(load, gpu)], -1)
+            if gpu.parent
+            else free_beside(load, gpu),
+        )
+        for gpu, load in pairs
+    }
 
 
 def _lack(needs: Mapping[str, Amounts], rooms: dict[str, tuple[Gpu, Amounts]]) -> float:

@@ -61,6 +61,8 @@ class NodeRanking:
             _on_mixed_nodes(gpus) if can_mix else None,
         )
         self._needs_search = len(request.containers) > 1 or first.one_numa_node or can_mix
+        # Placements that are all free may yet overlap one another.
+        self._needs_search |= first.gpus > 1 and gpus.table.has_placements
         fits = {each.name: Fit(gpus, each, objections, limits) for each in request.containers}
         self._fits = list(fits.values())
         self._largest_first = [fits[each.name] for each in largest_first(request)]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from extender.core.allocated_pods import AllocatedPods
@@ -19,6 +19,7 @@ from gpuslice.model.allocation import Load
 from gpuslice.model.assignment import loads_by_gpu
 from gpuslice.model.disruption import AllocatedPod, Budgets
 from gpuslice.model.fit import Amounts, capacity
+from gpuslice.model.mig import with_overlaps
 
 # The best of this many nodes is good enough, as it is for kube-scheduler.
 MOST_PLANS = 100
@@ -190,7 +191,10 @@ class Planner:
         for uid, assignment in self._ledger.assignments_on(node).items():
             if not assignment.loads:
                 continue
-            rooms = rooms_of(loads_by_gpu(assignment, state.cards), state.cards)
+            loads: Mapping[str, Load] = loads_by_gpu(assignment, state.cards)
+            if state.allocated is not None:
+                loads = with_overlaps(loads, state.cards)
+            rooms = rooms_of(loads, state.cards)
             pod = None if uid in self._spared else self._allocated_pods.get(uid)
             if pod and (pod.is_leaving or uid in self._evicting):
                 on.leaving.append(Candidate(pod, rooms))

@@ -13,6 +13,7 @@ from extender.core.placer import Placer
 from extender.core.records import ReservedGpus, Stage
 from gpuslice.model.accounts import Charge, Charges
 from gpuslice.model.fit import plus
+from gpuslice.model.mig import extent_of
 from gpuslice.model.request import Request
 
 # Reservations cover one GPU in this many, or one pod's.
@@ -49,7 +50,8 @@ class _Progress:
 
     @property
     def gpus(self) -> set[tuple[str, str]]:
-        return {(node, gpu) for node, own in self.needs.items() for gpu in own}
+        """A MIG placement stands for its physical GPU."""
+        return {(node, extent_of(gpu).gpu) for node, own in self.needs.items() for gpu in own}
 
 
 class Reserver:
@@ -105,6 +107,9 @@ class Reserver:
     @property
     def _most(self) -> int:
         gpus = self._placer.ledger.gpu_arrays()
+        if gpus.table.has_placements:
+            states = (each for each in self._placer.ledger.states().values() if not each.closed)
+            return sum(len({g.parent or g.id for g in each.cards}) for each in states) // _ONE_IN
         return int(gpus.counts @ (gpus.is_open > 0)) // _ONE_IN
 
     def _count(self, uids: list[str]) -> int:
@@ -121,7 +126,17 @@ class Reserver:
         while holders and self._count(holders) + len(gpus) > self._most:
             records.reopen_gpus(holders.pop())
         self._progress[pending_pod.pod.metadata.uid] = found
-        records.reserve_gpus(pending_pod.pod.metadata.uid, found.reserved)
+        # All the placements of a GPU are closed together, since they overlap.
+        closed = {
+            node: own
+            + tuple(
+                g.id
+                for g in self._placer.gpus_on(node)
+                if (node, g.parent) in gpus and g.id not in own
+            )
+            for node, own in found.reserved.items()
+        }
+        records.reserve_gpus(pending_pod.pod.metadata.uid, closed)
 
     def _check(self, uid: str, now: float) -> Notice | None:
         placer, progress = self._placer, self._progress[uid]

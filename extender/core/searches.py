@@ -28,6 +28,9 @@ def fingerprints(gpus: GpuArrays, usable: Sequence[Bools], request: int) -> list
     """By node, a hash of all that a search for that request depends on. Alike nodes share one."""
     mixed = np.full(len(gpus.kind), request % 2**64, np.uint64)
     room = gpus.free_memory, gpus.free_cores, gpus.free_slots, gpus.slots
+    if gpus.table.has_placements:
+        # It matters which placements are free, and not only how many of each kind.
+        mixed += (np.arange(len(mixed)) - gpus.starts.take(gpus.node)).astype(np.uint64) * _ODD
     for column in (*room, gpus.kind, gpus.healthy, gpus.groups[-1], *usable):
         mixed += column.astype(np.uint64)
         mixed *= _ODD

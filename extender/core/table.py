@@ -13,6 +13,7 @@ from extender.core.topology import LEVELS, groups_of, intact_gpus
 from gpuslice.model.allocation import Load
 from gpuslice.model.footprint import Footprint
 from gpuslice.model.inventory import Gpu
+from gpuslice.model.mig import losses
 from gpuslice.model.request import Selector
 from gpuslice.model.sizing import GpuKind
 from gpuslice.model.units import ALL_CORES
@@ -66,7 +67,8 @@ class GpuArrays:
     kind: Ints
     id: Ints
     fragment: Ints
-    # Whether it is one of several well-connected GPUs that are all untouched.
+    # Whether it is one of several well-connected GPUs that are all untouched. For a MIG
+    # placement, how much of the free placements around it taking it would rule out.
     intact: Ints
     # For each level of topology, the first GPU of the node that it is connected to.
     groups: Ints
@@ -149,6 +151,7 @@ class Table:
         self.kinds = kinds
         self.ids: dict[str, int] = {}
         self.has_topology = False
+        self.has_placements = False
         self._cells: Ints = np.zeros((_GPU_FIELDS, 64), np.int32)
         self._nodes: Ints = np.zeros((_NODE_FIELDS, 8), np.int32)
         self.rows: dict[str, int] = {}
@@ -191,6 +194,7 @@ class Table:
         if self._inventories.get(row) is not cards:
             self._inventories[row] = tuple(cards)
             self.has_topology |= any(group != (n,) * LEVELS for n, group in enumerate(groups))
+            self.has_placements |= any(gpu.parent for gpu in cards)
             cells[_CHANGING:].T[:] = [
                 (*group, *self._described(gpu, row))
                 for gpu, group in zip(cards, groups, strict=True)
@@ -201,6 +205,9 @@ class Table:
         is_untouched = [fragment == UNTOUCHED for fragment in fragments]
         nothing = [0] * len(cards)
         intact = intact_gpus(groups, is_untouched) if self.has_topology else nothing
+        if self.has_placements:
+            lost = zip(cards, losses(cards, is_untouched), intact, strict=True)
+            intact = [loss if gpu.parent else other for gpu, loss, other in lost]
         cells[:_CHANGING] = *rooms, fragments, intact, reserved_for or nothing
         cpu, ram = (
             max(has - asked, 0) if has else PLENTY

@@ -1,7 +1,7 @@
 """The least harmful set of victims on one node."""
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.model.allocation import Load, peak_loads
@@ -51,7 +51,7 @@ def harm_of(victims: Sequence[AllocatedPod]) -> tuple[float, int, int]:
     return max(priorities, default=-float("inf")), len(priorities), sum(priorities)
 
 
-def rooms_of(loads: dict[str, Load], gpus: Sequence[Gpu]) -> dict[int, Amounts]:
+def rooms_of(loads: Mapping[str, Load], gpus: Sequence[Gpu]) -> dict[int, Amounts]:
     return {n: taken_by(loads[gpu.id], gpu) for n, gpu in enumerate(gpus) if gpu.id in loads}
 
 

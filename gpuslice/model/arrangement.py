@@ -9,6 +9,7 @@ from gpuslice.model.accounts import charges_of
 from gpuslice.model.allocation import Allocation, Grant, peak_loads
 from gpuslice.model.fit import Amounts, capacity, fits, need_of, plus
 from gpuslice.model.inventory import Gpu
+from gpuslice.model.mig import Extent, extent_of, has_placements
 from gpuslice.model.quota import UNLIMITED, Allowance
 from gpuslice.model.request import ContainerRequest, Request
 
@@ -113,7 +114,8 @@ def arrange(
         loads = peak_loads(allocation(chosen), request.phases)
         return allowance.objection(charges_of(loads, gpus))
 
-    search = Search(demands, free, len(request.phases), in_all)
+    extents = [extent_of(gpu.id) for gpu in gpus] if has_placements(gpus) else ()
+    search = Search(demands, free, len(request.phases), in_all, extents=extents)
     chosen = search.run()
     if chosen and allowance.limits and (objection := objection_to(chosen)):
         # Smaller GPUs, or another vendor's, may be within the quota.
@@ -128,12 +130,14 @@ def arrange(
             len(demands) + search.steps_left,
             accepts=lambda chosen: not objection_to(chosen),
             vendors=[gpu.vendor for gpu in gpus],
+            extents=extents,
         )
         chosen = search.run()
     used = (in_all - search.steps_left) * cost
     if chosen:
         return Arrangement(allocation(chosen), used, True)
-    misfit = reasons.NOT_TOGETHER if len(demands) > 1 else reasons.NO_NUMA_NODE
+    is_numa = len(demands) == 1 and (not extents or containers[0].one_numa_node)
+    misfit = reasons.NO_NUMA_NODE if is_numa else reasons.NOT_TOGETHER
     return Arrangement(objection or misfit, used, search.steps_left > 0)
 
 
@@ -171,8 +175,13 @@ class Search:
         steps: int,
         accepts: Callable[[Choice], bool] | None = None,
         vendors: Sequence[str] = (),
+        extents: Sequence[Extent] = (),
     ):
-        """accepts: has the last word on a choice that fits. It may tell vendors apart."""
+        """accepts: has the last word on a choice that fits. It may tell vendors apart.
+
+        extents: by GPU, if some of them overlap.
+        """
+        self._extents = extents
         self.steps_left = steps
         self._demands = demands
         self._free = free
@@ -247,6 +256,9 @@ class Search:
     def _choices_among(
         self, demand: ContainerDemand, open_gpus: list[int]
     ) -> Iterator[tuple[int, ...]]:
+        if self._extents:
+            yield from self._disjoint(open_gpus, demand.gpus, set().union(*self._chosen))
+            return
         preferred = tuple(open_gpus[: demand.gpus])
         if len(preferred) < demand.gpus:
             return
@@ -258,6 +270,23 @@ class Search:
         for gpus in _draws(list(alike.values()), demand.gpus):
             if {*gpus} != {*preferred}:
                 yield gpus
+
+    def _disjoint(self, gpus: list[int], count: int, beside: set[int]) -> Iterator[tuple[int, ...]]:
+        """A MIG instance lasts as long as its pod, so even an init container's is in the way."""
+        extents = self._extents
+        for other in beside:
+            gpus = [
+                gpu for gpu in gpus if gpu == other or not extents[gpu].overlaps(extents[other])
+            ]
+        for place, first in enumerate(gpus[: max(len(gpus) - count + 1, 0)]):
+            if count == 1:
+                yield (first,)
+                continue
+            for others in self._disjoint(gpus[place + 1 :], count - 1, {first}):
+                yield (first, *others)
+            self.steps_left -= 1
+            if self.steps_left <= 0:
+                return
 
     def _fits(self, demand: ContainerDemand, gpu: int) -> bool:
         need, rooms = demand.options[gpu], self._room[gpu]

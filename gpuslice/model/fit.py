@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpuslice.model.allocation import Load
 from gpuslice.model.inventory import Gpu, Mode
+from gpuslice.model.mig import with_overlaps
 from gpuslice.model.request import ContainerRequest
 from gpuslice.model.sizing import GpuKind, amounts_on_kind
 from gpuslice.model.units import ALL_CORES, MAX_MEMORY_MIB, Memory
@@ -59,6 +60,7 @@ def left_after(
     free: Sequence[Amounts], gpus: Sequence[Gpu], loads: Mapping[str, Load]
 ) -> list[Amounts]:
     """free: on each of the GPUs."""
+    loads = with_overlaps(loads, gpus)
     return [
         plus(room, [taken_by(loads[gpu.id], gpu)], -1) if gpu.id in loads else room
         for gpu, room in zip(gpus, free, strict=True)

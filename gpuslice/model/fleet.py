@@ -7,11 +7,13 @@ from typing import Annotated, cast, get_args
 import msgspec
 
 from gpuslice.model import names
-from gpuslice.model.inventory import MAX_GPUS, Gpu, Isolation, Mode, Vendor
+from gpuslice.model.inventory import MAX_GPUS, MAX_PLACEMENTS, Gpu, Isolation, Mode, Vendor
 from gpuslice.model.label_syntax import DNS_NAME, require, require_labels
+from gpuslice.model.mig_profiles import simulated_placements
 from gpuslice.model.units import MAX_MEMORY_MIB
 
 MAX_NODES = 20_000
+DYNAMIC_MIG = "dynamic-mig"
 _LONGEST_NAME = 253
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NODES)]
@@ -39,25 +41,32 @@ class GpuGroup(msgspec.Struct, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         self.vendor = _choice("vendor", self.vendor, names.VENDORS)
-        self.isolation = _choice("isolation", self.isolation, get_args(Isolation))
+        self.isolation = _choice("isolation", self.isolation, (*get_args(Isolation), DYNAMIC_MIG))
 
 
 def simulated_gpus(groups: Sequence[GpuGroup]) -> tuple[Gpu, ...]:
     if sum(group.count for group in groups) > MAX_GPUS:
         raise ValueError(f"a node has at most {MAX_GPUS} GPUs")
     each_gpu = (group for group in groups for _ in range(group.count))
-    return tuple(
-        Gpu(
+    gpus: list[Gpu] = []
+    placements: list[Gpu] = []
+    for index, group in enumerate(each_gpu):
+        gpu = Gpu(
             id=f"gpu-{index}",
             vendor=cast(Vendor, group.vendor),
             model=group.model,
             memory_mib=group.memory_mib,
             architecture=group.architecture,
             driver_version=group.driver_version,
-            isolation=cast(Isolation, group.isolation),
         )
-        for index, group in enumerate(each_gpu)
-    )
+        if group.isolation == DYNAMIC_MIG:
+            placements += simulated_placements(gpu)
+        else:
+            gpus.append(msgspec.structs.replace(gpu, isolation=cast(Isolation, group.isolation)))
+    if len(placements) > MAX_PLACEMENTS:
+        most = len({each.parent for each in placements[:MAX_PLACEMENTS]})
+        raise ValueError(f"a node has at most {most} GPUs with isolation {DYNAMIC_MIG}")
+    return (*gpus, *placements)
 
 
 class NodeGroup(msgspec.Struct, forbid_unknown_fields=True):
@@ -80,6 +89,8 @@ class NodeGroup(msgspec.Struct, forbid_unknown_fields=True):
         require("memory", self.memory, sizes, "a Kubernetes size, such as 256Gi")
         require_labels("a label's", self.labels)
         simulated_gpus(self.gpus)
+        if self.mode == "dra" and any(each.isolation == DYNAMIC_MIG for each in self.gpus):
+            raise ValueError(f"isolation {DYNAMIC_MIG} needs the mode shares, and not dra")
 
     def names(self) -> list[str]:
         if self.count is None:

@@ -8,11 +8,14 @@ from gpuslice.model.pod import Object
 from gpuslice.model.units import MAX_MEMORY_MIB
 
 MAX_GPUS = 256
+# An A100 or H100 has 18.
+MAX_PLACEMENTS = 32 * 18
 DEFAULT_MAX_CONTAINERS = 32
 
 Mode = Literal["shares", "dra"]
 Isolation = Literal["", "mig", "partition"]
 Vendor = Literal["nvidia", "amd"]
+_PLACEMENTS = "migPlacements"
 _Allocatable = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
 
 
@@ -48,6 +51,8 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True, rename="camel", gc=False):
     isolation: Isolation = ""
     # A MIG instance's part of its GPU's compute.
     compute_percent: Annotated[int, msgspec.Meta(ge=1, le=100)] = 100
+    # Set if it is a placement of dynamic MIG: the id of the GPU on which it would be created.
+    parent: str = ""
 
     @property
     def is_open(self) -> bool:
@@ -86,6 +91,18 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
         """How many GPU containers the node can run."""
         return sum(gpu.max_containers for gpu in self.cards) if self.mode == "shares" else 0
 
+    def spec(self) -> dict[str, Any]:
+        """Placements stand apart, as a reader that knows nothing of overlaps must not see them."""
+        spec = msgspec.structs.asdict(self)
+        spec = dict(zip(self.__struct_encode_fields__, spec.values(), strict=True))
+        if placements := tuple(gpu for gpu in self.cards if gpu.parent):
+            spec["cards"] = tuple(gpu for gpu in self.cards if not gpu.parent)
+            spec[_PLACEMENTS] = placements
+        return spec
+
+
+_Placements = Annotated[tuple[Gpu, ...], msgspec.Meta(max_length=MAX_PLACEMENTS)]
+
 
 class UnreadableInventory(ValueError):
     pass
@@ -97,6 +114,11 @@ class GPUNode(Object):
 
     def inventory(self) -> Inventory:
         try:
-            return msgspec.convert(self.spec, Inventory)
-        except msgspec.ValidationError as error:
+            inventory = msgspec.convert(self.spec, Inventory)
+            if isinstance(self.spec, dict) and (listed := self.spec.get(_PLACEMENTS)):
+                cards = inventory.cards + msgspec.convert(listed, _Placements)
+                inventory = msgspec.structs.replace(inventory, cards=cards)
+                inventory.__post_init__()
+            return inventory
+        except (msgspec.ValidationError, ValueError) as error:
             raise UnreadableInventory(str(error)) from None

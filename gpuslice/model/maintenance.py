@@ -16,7 +16,9 @@ def listed_in(annotations: Mapping[str, str], key: str) -> list[str]:
 
 def is_meant(card: Gpu, name: str) -> bool:
     """An address means every part of that GPU, also after a new layout."""
-    return name.casefold() in (ALL, card.id.casefold(), card.pci_address)
+    return name.casefold() in (ALL, card.id.casefold(), card.pci_address) or (
+        bool(name) and name.casefold() == card.parent.casefold()
+    )
 
 
 def with_cordons(cards: tuple[Gpu, ...], node_annotations: Mapping[str, str]) -> tuple[Gpu, ...]:

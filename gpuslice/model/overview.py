@@ -10,6 +10,7 @@ from gpuslice.model.allocation import IDLE, Load
 from gpuslice.model.fit import Room, free_beside, largest_request
 from gpuslice.model.footprint import Footprint
 from gpuslice.model.inventory import Gpu, Inventory, Mode
+from gpuslice.model.mig import has_placements, layout, overlapping
 from gpuslice.model.node import CORDON, DEFAULT_TOLERATIONS, NodeLimits
 from gpuslice.model.quota import CORES, GPUS, MEMORY, UNLIMITED, Allowance
 from gpuslice.model.readings import NodeReading
@@ -41,6 +42,8 @@ class GpuView(Gpu, frozen=True, kw_only=True, omit_defaults=True):
     used_mib: int | None = msgspec.field(name="usedMiB", default=None)
     # The priority of the pending pod for which it is reserved. Only a higher one gets past that.
     reserved_at: int | None = None
+    # Whether it is a MIG placement that overlaps an allocated one.
+    is_overlapped: bool = msgspec.field(name="overlapped", default=False)
 
     def is_reserved_against(self, priority: int) -> bool:
         """For a pod that is created now."""
@@ -52,6 +55,8 @@ class GpuView(Gpu, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def room(self) -> Room:
+        if self.is_overlapped:
+            return Room(0, 0, 0)
         loads = (Load(t.memory_mib, t.cores, t.containers, t.exclusive) for t in self.tenants)
         return free_beside(sum(loads, IDLE), self)
 
@@ -98,6 +103,19 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
         cause = _why_unschedulable(limits, requested, self.mode, tolerated)
         return replace(self, requested=requested, unschedulable=cause)
 
+    def with_gpus(self, gpus: Iterable[GpuView]) -> "NodeView":
+        """For GPUs whose occupants have changed."""
+        gpus = tuple(gpus)
+        return replace(self, cards=_with_overlaps(gpus, (gpu.id for gpu in gpus if gpu.tenants)))
+
+    def laid_out(self) -> "NodeView":
+        """To be shown or added up. What fits must be judged on the full view."""
+        if not has_placements(self.cards):
+            return self
+        allocated = {gpu.id for gpu in self.cards if gpu.tenants}
+        gpus = [gpu for gpu in self.cards if gpu.tenants or not gpu.is_overlapped]
+        return replace(self, cards=tuple(layout(gpus, allocated)))
+
     def with_use(self, reading: NodeReading) -> "NodeView":
         return replace(self, cards=tuple(_with_use(gpu, reading) for gpu in self.cards))
 
@@ -112,18 +130,26 @@ def node_view(
     """occupants: by GPU id. fault: why a pod's record blocks the node."""
     if isinstance(inventory, str):
         return NodeView(name, problem=inventory)
+    gpus = tuple(
+        GpuView(**asdict(gpu), tenants=tuple(sorted(occupants.get(gpu.id, ()), key=_by_name)))
+        for gpu in inventory.cards
+    )
     return NodeView(
         name,
-        tuple(
-            GpuView(**asdict(gpu), tenants=tuple(sorted(occupants.get(gpu.id, ()), key=_by_name)))
-            for gpu in inventory.cards
-        ),
+        _with_overlaps(gpus, (gpu for gpu, own in occupants.items() if own)),
         inventory.mode,
         fault or inventory.problem,
         inventory.agent,
         inventory.cpu_milli - requested.cpu_milli if inventory.cpu_milli else None,
         inventory.ram_mib - requested.ram_mib if inventory.ram_mib else None,
     )
+
+
+def _with_overlaps(gpus: tuple[GpuView, ...], allocated: Iterable[str]) -> tuple[GpuView, ...]:
+    if not has_placements(gpus):
+        return gpus
+    taken = {index for gpu in allocated for index in overlapping(gpu, gpus)}
+    return tuple(replace(gpu, is_overlapped=n in taken) for n, gpu in enumerate(gpus))
 
 
 def _why_unschedulable(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gpuslice.model.fleet import MAX_NODES, GpuGroup, NodeGroup, simulated_gpus
+from gpuslice.model.fleet import DYNAMIC_MIG, MAX_NODES, GpuGroup, NodeGroup, simulated_gpus
 from gpuslice.model.footprint import Footprint, footprint_in
 from gpuslice.model.inventory import Gpu
 from gpuslice.model.label_syntax import require, require_labels
@@ -38,6 +38,8 @@ class Pool(msgspec.Struct, rename="camel", forbid_unknown_fields=True, dict=True
         if not self.node_selector:
             raise ValueError("nodeSelector is empty; write a label that only its nodes have")
         require_labels("nodeSelector's", self.node_selector)
+        if any(each.isolation == DYNAMIC_MIG for each in self.gpus):
+            raise ValueError(f"a pool cannot have isolation {DYNAMIC_MIG}; list fixed instances")
         if not self.node_gpus:
             raise ValueError("gpus is empty; list the GPUs of one node")
         if len({gpu.vendor for gpu in self.node_gpus}) > 1:

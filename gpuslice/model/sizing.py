@@ -13,11 +13,14 @@ class GpuKind(NamedTuple):
     size: int
     isolation: str = ""
     compute_percent: int = ALL_CORES
+    is_placement: bool = False
 
     @classmethod
     def of(cls, card: Gpu) -> "GpuKind":
         size = max(card.memory_mib, 1)
-        return cls(card.vendor, card.model, size, card.isolation, card.compute_percent)
+        return cls(
+            card.vendor, card.model, size, card.isolation, card.compute_percent, bool(card.parent)
+        )
 
     @property
     def is_instance(self) -> bool:

@@ -60,6 +60,7 @@ def nodes(
         fleet = [
             each.with_use(readings[each.name]) if each.name in readings else each for each in fleet
         ]
+        fleet = [each.laid_out() for each in fleet]
         own = "" if all_namespaces else namespace or current
         quotas = await read_quotas(api, own, everything) if own else None
         # The scopes of a pod that states nothing but its GPU.

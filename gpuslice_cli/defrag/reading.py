@@ -12,6 +12,7 @@ from gpuslice.model.affinity_terms import AffinityTerms
 from gpuslice.model.assignment import assignment_of, inventory_of, loads_by_gpu
 from gpuslice.model.disruption import Budget, Budgets, allocated_pod_of
 from gpuslice.model.inventory import GPUNode, Inventory
+from gpuslice.model.mig import is_placement
 from gpuslice.model.moves import (
     PROTECTED,
     RESTING,
@@ -70,9 +71,9 @@ async def read_snapshot(api: Api, progress: Progress, only_namespace: str) -> Sn
             and name not in unreadable
         ):
             requested = total_of(requests[name])
-            fleet[name] = FleetNode(
-                name, found.cards, node.metadata.labels, node.limits(), requested
-            )
+            # MIG placements overlap, which a plan does not know.
+            if gpus := tuple(gpu for gpu in found.cards if not gpu.parent):
+                fleet[name] = FleetNode(name, gpus, node.metadata.labels, node.limits(), requested)
 
     snapshot, protected = Snapshot([*fleet.values()], [], {}, {}), Budgets(budgets)
     resting = {uid for uid, until in progress.resting.items() if until > time.time()}
@@ -92,6 +93,7 @@ async def read_snapshot(api: Api, progress: Progress, only_namespace: str) -> Sn
         if obstacle := (
             lasting_obstacle(pod)
             or RESTING * (about.uid in resting)
+            or "it has a dynamic MIG instance" * any(map(is_placement, assignment.loads))
             or "its request has been edited" * (not request)
             or PROTECTED * (not protected.allow([allocated_pod_of(pod)]))
         ):

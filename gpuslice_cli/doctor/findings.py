@@ -98,6 +98,7 @@ FIXES = {
         "To share the GPU, run nvidia-smi --compute-mode=DEFAULT on the node. To keep it "
         "exclusive, set the agent's setting containersPerCard to 1."
     ),
+    "dynamic-mig": "See docs/mig.md for what dynamic MIG needs, and what can be in its way.",
     "unhealthy-card": "Mend the cause. The GPU returns by itself, as docs/agent.md says.",
     "unasked-access": (
         "Take privileged or the runtimeClassName out of the pod, and have it ask for a share if it "

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpuslice.model.guarantees import Use, guarantee_of
 from gpuslice.model.inventory import Inventory
+from gpuslice.model.mig import layout
 from gpuslice.model.quota import CORES, MEMORY, ResourceQuota, limits_of
 from gpuslice.model.units import ALL_CORES
 from gpuslice_cli.doctor.findings import Finding, finding
@@ -36,8 +37,11 @@ def fleet_findings(
 ) -> Iterator[Finding]:
     """namespace: only if its guarantee is one of those that add up to too much."""
     # Claims are no part of a guarantee, so neither are the GPUs that only they can get.
-    sizes = [gpu.memory_mib for each in inventories if each.mode == "shares" for gpu in each.cards]
-    fleet, guarantees = Use(sum(sizes), ALL_CORES * len(sizes)), guarantees_in(quotas)
+    nodes = [each.cards for each in inventories if each.mode == "shares"]
+    # The largest MIG instances have the most memory, and each of the smallest is charged all cores.
+    memory = sum(gpu.memory_mib for gpus in nodes for gpu in layout(gpus, ()))
+    cores = ALL_CORES * sum(len(layout(gpus, (), finest=True)) for gpus in nodes)
+    fleet, guarantees = Use(memory, cores), guarantees_in(quotas)
     for amount in (MEMORY, CORES):
         parts = {name: part for name, each in guarantees.items() if (part := each[amount])}
         if (total := sum(parts.values())) > fleet[amount] and namespace in ("", *parts):

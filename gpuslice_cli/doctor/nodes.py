@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpuslice.model import names
 from gpuslice.model.inventory import Inventory
+from gpuslice.model.mig import layout
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import APP, Node, Pod
 
@@ -67,6 +68,6 @@ def _reported(inventory: Inventory, subject: str) -> Iterator[Finding]:
         yield finding(
             "no-driver", f"a node that is labelled as having a GPU is {inventory.problem}", subject
         )
-    for gpu in inventory.cards:
-        if not gpu.healthy:
-            yield finding("unhealthy-card", gpu.problem, f"{subject}/{gpu.id}")
+    unhealthy = [gpu for gpu in inventory.cards if not gpu.healthy]
+    for gpu in layout(unhealthy, ()):
+        yield finding("unhealthy-card", gpu.problem, f"{subject}/{gpu.id}")

@@ -177,7 +177,7 @@ class Forecast:
             else gpu
             for gpu in view.cards
         )
-        self.views[node] = _with_requests(replace(view, cards=tuple(gpus)), pod, requests, 1)
+        self.views[node] = _with_requests(view.with_gpus(gpus), pod, requests, 1)
 
 
 def without_share(view: NodeView, pod: PodDetails) -> NodeView:
@@ -205,7 +205,7 @@ def _keeping(view: NodeView, stays: Callable[[Occupant], bool]) -> NodeView:
     if all(stays(each) for gpu in view.cards for each in gpu.tenants):
         return view
     gpus = (replace(gpu, tenants=tuple(filter(stays, gpu.tenants))) for gpu in view.cards)
-    return replace(view, cards=tuple(gpus))
+    return view.with_gpus(gpus)
 
 
 def _with_requests(view: NodeView, pod: Pod, requests: Quantities, times: int) -> NodeView:

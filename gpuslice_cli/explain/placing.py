@@ -8,6 +8,7 @@ from gpuslice.model.allocation import Load, peak_loads
 from gpuslice.model.arrangement import Options, arrange, largest_first
 from gpuslice.model.fit import Room, excess, need_by_claim, need_of, taken_by
 from gpuslice.model.inventory import Mode
+from gpuslice.model.mig import has_placements, losses, with_overlaps
 from gpuslice.model.overview import GpuView, NodeView
 from gpuslice.model.quota import UNLIMITED, Allowance
 from gpuslice.model.request import ContainerRequest, Request
@@ -82,8 +83,9 @@ class Placing:
             return
         free = [gpu.room for gpu in node.cards]
         while loads := self._arrange(node, free, allowance, tightly):
+            taken = with_overlaps(loads, node.cards)
             for index, gpu in enumerate(node.cards):
-                if load := loads.get(gpu.id):
+                if load := taken.get(gpu.id):
                     free[index] = excess(free[index], taken_by(load, gpu))
             allowance = allowance.after(charges_of(loads, node.cards))
             yield loads
@@ -96,6 +98,15 @@ class Placing:
         self, node: NodeView, free: list[Room], allowance: Allowance, tightly: bool
     ) -> dict[str, Load]:
         order = sorted(range(len(free)), key=free.__getitem__, reverse=not tightly)
+        if has_placements(gpus := node.cards):
+            # As the extender does: the smallest, where it leaves the most for others.
+            lost = losses(gpus, [room.memory_mib > 0 for room in free])
+            costs = {
+                n: (g.memory_mib, g.compute_percent, lost[n])
+                for n, g in enumerate(gpus)
+                if g.parent
+            }
+            order.sort(key=lambda index: costs.get(index, ()))
         usable = [index for index in order if not self._state_of(node, node.cards[index])]
         options: dict[str, Options] = {
             each.name: {n: need for n in usable if (need := self._needs_on(each, node.cards[n]))}

@@ -23,11 +23,14 @@ async def inventory_at(api: Api, node: str) -> Inventory:
 async def gpus_named(api: Api, node: str, typed: Sequence[str] | None) -> list[str]:
     """As the annotation has them."""
     gpus, named = (await inventory_at(api, node)).cards, []
+    # A MIG placement stands for its GPU, since the others would take its slices.
+    whole = list(dict.fromkeys(gpu.parent or gpu.id for gpu in gpus))
     for text in (
         word.casefold() for each in typed or () for word in each.replace(",", " ").split()
     ):
-        exact = [gpu.id for gpu in gpus if gpu.id.casefold() == text]
-        ids = exact or [gpu.id for gpu in gpus if gpu.id.casefold().startswith(text)]
+        exact = [name for name in whole if name.casefold() == text]
+        exact += [gpu.parent for gpu in gpus if gpu.parent and gpu.id.casefold() == text]
+        ids = exact or [name for name in whole if name.casefold().startswith(text)]
         # As nvidia-smi and lspci print them.
         address = text[-12:] if text.count(":") == 2 else f"0000:{text}"
         if any(gpu.pci_address == address for gpu in gpus):
@@ -35,7 +38,7 @@ async def gpus_named(api: Api, node: str, typed: Sequence[str] | None) -> list[s
         elif len(ids) == 1:
             named += ids
         else:
-            choices = ", ".join(ids or [gpu.id for gpu in gpus])
+            choices = ", ".join(ids or whole)
             raise Failure(f"{text!r} names {len(ids)} GPUs of {node}; write one of {choices}")
     if typed and not named:
         raise Failure("a GPU's name is empty; leave it out to mean all GPUs")
@@ -64,9 +67,9 @@ async def uncordon_gpus(api: Api, node: str, named: list[str]) -> None:
             closed: list[str] = []
             for name in listed_in(annotations, key) if named != [ALL] else ():
                 meant = [gpu for gpu in present if is_meant(gpu, name)]
-                others = [gpu.id for gpu in meant if gpu not in opened]
+                others = [gpu.parent or gpu.id for gpu in meant if gpu not in opened]
                 closed += [name] if len(others) == len(meant) and name not in named else others
-            changes[key] = ",".join(closed) or None
+            changes[key] = ",".join(dict.fromkeys(closed)) or None
         return changes
 
     await _annotate(api, node, without_them)

@@ -9,6 +9,7 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.model.decoding import decode
 from gpuslice.model.inventory import GPUNode, Inventory, UnreadableInventory
+from gpuslice.model.mig import layout
 from gpuslice.model.pod import Object
 from gpuslice.program import running
 from nodeagent.loops.reconciler import Reconciler
@@ -47,7 +48,7 @@ class Publisher(Reconciler):
 
     def _is_current(self, node: str) -> bool:
         with contextlib.suppress(KeyError, UnreadableInventory):
-            return self._stored[node].inventory() == self.wanted[node]
+            return self._stored[node].inventory().spec() == self.wanted[node].spec()
         return False
 
     async def _reconcile(self, node: str) -> None:
@@ -81,7 +82,7 @@ class Publisher(Reconciler):
 
 
 def _gpu_node(node: str, node_uid: str, inventory: Inventory) -> dict[str, Any]:
-    gpus = inventory.cards
+    gpus = layout(inventory.cards, ())
     return {
         "apiVersion": "gpuslice.io/v1alpha1",
         "kind": "GPUNode",
@@ -91,7 +92,7 @@ def _gpu_node(node: str, node_uid: str, inventory: Inventory) -> dict[str, Any]:
                 {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}
             ],
         },
-        "spec": inventory,
+        "spec": inventory.spec(),
         # For kubectl's columns, which cannot count or add.
         "status": {
             "gpus": len(gpus),

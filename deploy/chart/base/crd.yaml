@@ -54,7 +54,7 @@ spec:
                 ramMiB: {type: integer, description: The Node's allocatable memory. 0 is unknown.}
                 cards:
                   type: array
-                  items:
+                  items: &gpu
                     type: object
                     required: [id, vendor, model, memoryMiB]
                     properties:
@@ -70,6 +70,7 @@ spec:
                       driverVersion: {type: string}
                       isolation: {type: string, description: "mig or partition, for a part of a GPU."}
                       computePercent: {type: integer, description: A MIG instance's part of its GPU's compute.}
+                      parent: {type: string, description: The GPU of a MIG placement.}
                       numaNode: {type: integer, nullable: true}
                       pciAddress: {type: string}
                       pcieRoot: {type: string, description: The same for GPUs on one PCIe switch.}
@@ -77,6 +78,10 @@ spec:
                       unified: {type: boolean, description: Whether its memory is the host's RAM.}
                       outsideMiB: {type: integer, description: Held by processes that have no share. It cannot be allocated.}
                       enforcement: {type: string, description: "What keeps containers to their limits: mig, driver, dmem, limiter, watchdog or none."}
+                migPlacements:
+                  description: The instances that dynamic MIG can create. Those of one parent overlap.
+                  type: array
+                  items: *gpu
             status:
               description: Totals of spec, for kubectl's columns.
               type: object
