@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
 from gpuslice.model.inventory import Gpu, Inventory
+from gpuslice.model.mig import layout
 from gpuslice.model.pod import Metadata
 from gpuslice.program import running
 from nodeagent.core.claimed import with_pools_divided
@@ -100,6 +101,7 @@ class Runner:
         agent.pod_cache.on_change = agent.configuration.on_change = self._changed.set
         # Until then every pod would pass for an unmanaged process.
         await agent.pod_cache.listing()
+        self._handover.instances.follow_pods()
         self._maintenance.follow()
         evicting = self._maintenance.keep_evicting(agent.api, agent.events, agent.round_seconds)
         async with running(discovery.run(), self._enforcer.run(), evicting):
@@ -135,6 +137,7 @@ class Runner:
     def _update(self) -> None:
         agent, found = self._agent, self._discovery.inventory
         self._maintenance.follow()
+        self._handover.instances.follow_pods()
         mode, changing = mode_now(
             self._settings.mode,
             has_shares=bool(agent.pod_cache.with_shares()),
@@ -168,14 +171,21 @@ class Runner:
         gpus = tuple(
             replace(
                 device,
-                outside_mib=sampler.outside_mib(device),
+                outside_mib=device.memory_mib
+                if devices[device.id].is_blocked
+                else sampler.outside_mib(device),
                 enforcement=self._injector.enforcement_on(devices[device.id]),
             )
             for device in self._maintenance.cordoned(gpus)
         )
-        agent.gpu_metrics.devices = list(devices.values())
-        agent.usage_metrics.cards = gpus
-        agent.usage_metrics.usages = list(sampler.usages.values())
+        in_use = {
+            gpu.id
+            for gpu in gpus
+            if gpu.parent and (sampler.usages[gpu.id].uses or devices[gpu.id].runtime_name)
+        }
+        shown = agent.usage_metrics.cards = layout(gpus, in_use)
+        agent.gpu_metrics.devices = [devices[gpu.id] for gpu in shown]
+        agent.usage_metrics.usages = [sampler.usages[gpu.id] for gpu in shown]
         return gpus
 
     def _announce(self, inventory: Inventory) -> None:

@@ -11,11 +11,17 @@ class _Fields(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 
 
 class DeviceNode(_Fields, frozen=True):
-    """No major or minor: the runtime looks them up, and they change when a module is reloaded."""
+    """No major or minor: the runtime looks them up, and they change when a module is reloaded.
+
+    Only a file that the host may lack has them.
+    """
 
     path: str
     host_path: str = ""
     file_mode: int = 0
+    type: str = ""
+    major: int = 0
+    minor: int = 0
 
 
 class Mount(_Fields, frozen=True):

@@ -50,6 +50,17 @@ class Units(msgspec.Struct, frozen=True):
     order: int
 
 
+class Placement(msgspec.Struct, frozen=True):
+    """The state of a place where dynamic MIG can create an instance."""
+
+    # The uid of the pod whose instance is there now.
+    pod: str = ""
+    # Whether it takes no new pod, as when an instance that we cannot destroy overlaps it.
+    is_blocked: bool = False
+    # Why its instance cannot be created or destroyed.
+    failure: str = ""
+
+
 class Device(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     vendor: Vendor
@@ -69,6 +80,7 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
     # What is offered in its place while MIG is on; and on those, the GPU's id.
     instances: "tuple[Device, ...]" = ()
     parent: str = ""
+    placement: Placement | None = None
     pci_address: str = ""
     pcie_root: str = ""
     numa_node: int | None = None
@@ -88,6 +100,14 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
     gauges: Gauges = Gauges()
     # The kinds of impossible figure that the backend has left out of this reading.
     dropped: tuple[str, ...] = ()
+
+    @property
+    def is_blocked(self) -> bool:
+        return bool(self.placement and self.placement.is_blocked)
+
+    @property
+    def exists(self) -> bool:
+        return not self.placement or bool(self.placement.pod)
 
 
 class PollResult(msgspec.Struct, frozen=True):

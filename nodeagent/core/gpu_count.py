@@ -3,6 +3,7 @@
 from collections import Counter
 
 from gpuslice.model.inventory import Inventory
+from gpuslice.model.mig import layout
 from gpuslice.model.vendors import VENDORS
 
 # Of the devices, which stand for nothing.
@@ -11,5 +12,5 @@ ID_PREFIX = "gpuslice-placeholder-"
 
 def gpu_counts(inventory: Inventory) -> Counter[str]:
     """By resource. A placeholder must not land where the pods that it stands for could not."""
-    gpus = () if inventory.problem else inventory.cards
+    gpus = () if inventory.problem else layout(inventory.cards, ())
     return Counter(VENDORS[gpu.vendor].count for gpu in gpus if gpu.is_open)

@@ -12,15 +12,24 @@ class NodeEvent(NamedTuple):
     bad: bool
 
 
+def _problems(inventory: Inventory) -> dict[str, str]:
+    """By GPU. Its MIG placements count as one."""
+    problems: dict[str, str] = {}
+    for gpu in inventory.cards:
+        name = gpu.parent or gpu.id
+        problems[name] = problems.get(name) or gpu.problem
+    return problems
+
+
 def events_between(before: Inventory, after: Inventory) -> Iterator[NodeEvent]:
-    earlier = {gpu.id: gpu.problem for gpu in before.cards}
-    for gpu in after.cards:
-        if gpu.problem == earlier.get(gpu.id, ""):
+    earlier = _problems(before)
+    for gpu, problem in _problems(after).items():
+        if problem == earlier.get(gpu, ""):
             continue
-        if gpu.problem:
-            yield NodeEvent("GPUUnhealthy", f"GPU {gpu.id} takes no new pods: {gpu.problem}", True)
+        if problem:
+            yield NodeEvent("GPUUnhealthy", f"GPU {gpu} takes no new pods: {problem}", True)
         else:
-            yield NodeEvent("GPURecovered", f"GPU {gpu.id} takes pods again", False)
+            yield NodeEvent("GPURecovered", f"GPU {gpu} takes pods again", False)
     if after.problem and after.problem != before.problem:
         yield NodeEvent("GPUsUnavailable", f"The node takes no GPU pods: {after.problem}", True)
     elif before.problem and not after.problem:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gpuslice.model.inventory import Gpu
+from gpuslice.model.mig import is_placement
 from gpuslice.model.model_match import model_words
 from gpuslice.model.units import MIB, parse_memory
 from nodeagent.core.device import Device
@@ -40,7 +41,9 @@ def offer(devices: Sequence[Device], settings: NodeSettings, ram_mib: int) -> tu
             vendor=device.vendor,
             model=device.model,
             memory_mib=_size(device, settings, ram_each, spare_each),
-            max_containers=1 if device.is_exclusive else settings.containers_per_card,
+            max_containers=1
+            if device.is_exclusive or is_placement(device.id)
+            else settings.containers_per_card,
             healthy=not device.problem,
             problem=device.problem,
             numa_node=device.numa_node,
@@ -52,6 +55,7 @@ def offer(devices: Sequence[Device], settings: NodeSettings, ram_mib: int) -> tu
             driver_version=device.driver_version,
             isolation=device.isolation,
             compute_percent=device.compute_percent,
+            parent=device.parent if is_placement(device.id) else "",
         )
         for device in shown
     )

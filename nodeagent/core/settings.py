@@ -56,6 +56,8 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     sys_dir: str = "/sys"
     proc_dir: str = "/proc"
 
+    dynamic_mig: Texts = []
+
     def __post_init__(self) -> None:
         for field, choices in _CHOICES.items():
             # Helm reads an unquoted off as false.

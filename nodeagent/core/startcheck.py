@@ -1,5 +1,6 @@
 """The last look at an allocation, before a container gets its GPUs."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import assert_never
 
@@ -10,6 +11,7 @@ from gpuslice.model.allocation import IDLE, Allocation, Grant, Load, UnreadableA
 from gpuslice.model.fit import capacity, excess, taken_by
 from gpuslice.model.hami_allocation import HamiAllocation
 from gpuslice.model.inventory import Gpu
+from gpuslice.model.mig import extent_of, is_placement
 from gpuslice.model.pod import Pod
 from gpuslice.model.records import OwnAllocation, Unreadable, held_on, record_of
 
@@ -47,8 +49,12 @@ def has_started(pod: Pod, created: Iterable[str]) -> bool:
 def check_room(pod: Pod, started: Iterable[Pod], cards: Sequence[Gpu]) -> None:
     """Only pods that have started count, so a forged one cannot keep an honest one out."""
     totals = pod_loads(_allocation(pod), pod)
+    placements = list(filter(is_placement, totals))
+    _check_overlaps(placements, placements)
     for neighbour in started:
-        for gpu, load in _held(neighbour, cards).items():
+        held = _held(neighbour, cards)
+        _check_overlaps(placements, held)
+        for gpu, load in held.items():
             if gpu in totals:
                 totals[gpu] += load
     for offered in cards:
@@ -67,6 +73,12 @@ def check_room(pod: Pod, started: Iterable[Pod], cards: Sequence[Gpu]) -> None:
         else:
             continue
         raise Refusal(f"GPU {offered.id} would be overbooked: {what}")
+
+
+def _check_overlaps(placements: Iterable[str], others: Iterable[str]) -> None:
+    for own, other in itertools.product(placements, others):
+        if own != other and extent_of(own).overlaps(extent_of(other)):
+            raise Refusal(f"GPU {own} would be overbooked: it overlaps {other}")
 
 
 def _held(pod: Pod, gpus: Sequence[Gpu]) -> dict[str, Load]:

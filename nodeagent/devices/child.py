@@ -1,7 +1,7 @@
 """The process in which a vendor's library lives. It prints a line for each round of readings.
 
 Before each GPU it prints that GPU's key, so that the agent knows whom to blame for a crash.
-Its first line of input is an Order, and each later one a list of Caps.
+Its first line of input is an Order, and each later one a list of Caps or WantedInstances.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Generic, TypeVar
@@ -19,7 +19,14 @@ import msgspec
 
 from nodeagent.core.device import Device, PollResult
 from nodeagent.devices.caps import CgroupLimiter
-from nodeagent.devices.protocol import Backend, Cap, DriverError, ReaderConfig
+from nodeagent.devices.protocol import (
+    Backend,
+    Cap,
+    DriverError,
+    ReaderConfig,
+    WantedInstance,
+    WantedInstances,
+)
 from nodeagent.host.cgroups import Cgroups
 from nodeagent.host.files import Host
 from nodeagent.host.nvidia_root import find_driver
@@ -64,7 +71,30 @@ class _Call(Generic[T]):
             self._answer = repr(error)
 
 
-def _backend(config: ReaderConfig) -> Backend:
+class _Input:
+    """What the agent has said last."""
+
+    def __init__(self, wanted: WantedInstances | None) -> None:
+        self.caps: list[Cap] = []
+        self._wanted = wanted
+        self.wants_other_instances = threading.Event()
+
+    def wanted(self) -> Sequence[WantedInstance] | None:
+        return self._wanted.instances if self._wanted else None
+
+    def follow(self) -> None:
+        decoder = msgspec.json.Decoder(list[Cap] | WantedInstances)
+        for message in map(decoder.decode, sys.stdin.buffer):
+            if isinstance(message, WantedInstances):
+                self._wanted = message
+                self.wants_other_instances.set()
+            else:
+                self.caps = message
+        # The agent has ended, and the instances are its successor's to change.
+        self._wanted = None
+
+
+def _backend(config: ReaderConfig, told: _Input) -> Backend:
     """Imports only the one that is needed, which keeps the process small."""
     host, settings = Host(Path(config.host_root)), config.settings
     if config.backend == "amd":
@@ -72,22 +102,18 @@ def _backend(config: ReaderConfig) -> Backend:
 
         return AmdBackend(*map(host.path, (settings.sys_dir, settings.rocm_dir, settings.proc_dir)))
     if config.backend == "nvidia":
-        from nodeagent.devices.nvidia import NvidiaBackend
+        from nodeagent.devices.nvidia import MigSetup, NvidiaBackend
 
         driver = find_driver(host, settings)
         if isinstance(driver, str):
             sys.exit(driver)
         ram = ram_bytes(host.path(settings.proc_dir))
         folders = host.path(settings.sys_dir), host.path(settings.proc_dir)
-        return NvidiaBackend(driver.nvml, folders[0], ram, settings.ignored_xids, folders[1])
+        mig = MigSetup(settings, host.path(settings.state_dir, "mig"), told.wanted)
+        return NvidiaBackend(driver.nvml, folders[0], ram, settings.ignored_xids, folders[1], mig)
     from nodeagent.devices.simulated import SimulatedBackend
 
     return SimulatedBackend(settings.simulated_gpus)
-
-
-def _take_caps(caps: list[Cap]) -> None:
-    for line in sys.stdin.buffer:
-        caps[:] = msgspec.json.decode(line, type=list[Cap])
 
 
 def _report(config: ReaderConfig, out: BinaryIO) -> None:
@@ -96,13 +122,13 @@ def _report(config: ReaderConfig, out: BinaryIO) -> None:
     def say(message: PollResult | str) -> None:
         out.write(msgspec.json.encode(message) + b"\n")
 
-    backend = _backend(config)
+    told = _Input(config.wanted)
+    backend = _backend(config, told)
     cgroups = Cgroups(Host(Path(config.host_root)).path(config.settings.sys_dir))
-    caps: list[Cap] = []
-    threading.Thread(target=_take_caps, args=(caps,), daemon=True).start()
+    threading.Thread(target=told.follow, daemon=True).start()
 
     def read(key: str, limiter: CgroupLimiter) -> Device:
-        return limiter.apply(backend.read(key), caps.copy())
+        return limiter.apply(backend.read(key), told.caps)
 
     listing = _Call(backend.list_devices)
     readers: dict[str, _Call[Device]] = {}
@@ -122,7 +148,8 @@ def _report(config: ReaderConfig, out: BinaryIO) -> None:
                 gpus[key] = readers[key].ask(max(0.1, start + patience - time.monotonic()))
             say(PollResult(gpus, {key: text for key, text in keys.items() if text}))
             patience = 1
-        time.sleep(max(0, start + config.every_seconds - time.monotonic()))
+        told.wants_other_instances.wait(max(0, start + config.every_seconds - time.monotonic()))
+        told.wants_other_instances.clear()
         keys = listing.ask(1)
     say(PollResult(problem=keys))
 

@@ -4,18 +4,22 @@ import ctypes
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import pynvml
 
 from gpuslice.model.inventory import MAX_GPUS
 from nodeagent.core.device import Device, Gauges, Process
+from nodeagent.core.mig import is_dynamic
 from nodeagent.core.plausibility import is_size
-from nodeagent.devices.protocol import DriverError
+from nodeagent.core.settings import NodeSettings
+from nodeagent.devices.dynamic_mig import DynamicMig, GpuInstance, Profile
+from nodeagent.devices.protocol import DriverError, WantedInstance
 from nodeagent.host.cgroups import Cgroups
+from nodeagent.host.mig_records import MigRecord
 from nodeagent.host.sysfs import number_in, pci_folder, pcie_root_of, text_in
 
 # By the immediate action in NVIDIA's Xid catalogue. A tenant can raise many of these at will.
@@ -86,6 +90,22 @@ _NO_ANSWER = (
 )
 _EVENTS_PER_POLL = 1000
 _LOAD_SECONDS = 2
+# The plain profiles. The others have media engines or graphics, which a pod cannot ask for.
+_MIG_PROFILES = (
+    pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE,
+    pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV2,
+    pynvml.NVML_GPU_INSTANCE_PROFILE_2_SLICE,
+    pynvml.NVML_GPU_INSTANCE_PROFILE_3_SLICE,
+    pynvml.NVML_GPU_INSTANCE_PROFILE_4_SLICE,
+    pynvml.NVML_GPU_INSTANCE_PROFILE_7_SLICE,
+)
+_MOST_INSTANCES = 64
+
+
+class MigSetup(NamedTuple):
+    settings: NodeSettings
+    records: Path
+    wanted: Callable[[], Sequence[WantedInstance] | None]
 
 
 class NvidiaBackend:
@@ -96,7 +116,12 @@ class NvidiaBackend:
         ram_bytes: int,
         ignored: Collection[int],
         proc: Path = Path("/proc"),
+        mig: MigSetup | None = None,
     ) -> None:
+        self._proc = proc
+        self._mig = mig
+        self._records: dict[str, MigRecord] = {}
+        self._dynamic: dict[str, DynamicMig] = {}
         self._capabilities = proc / "driver/nvidia-caps/mig-minors"
         self._library = library
         self._sys = sys
@@ -128,6 +153,7 @@ class NvidiaBackend:
                 handle = pynvml.nvmlDeviceGetHandleByIndex(int(key))
                 self._known[key] = handle, self._describe(handle)
                 self._listen_to(handle)
+                self._dynamic.pop(self._known[key][1].id, None)
             handle, device = self._known[key]
             if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
                 return self._mig_instances(handle, device)
@@ -159,23 +185,35 @@ class NvidiaBackend:
             raise DriverError(str(error)) from None
 
     def _mig_instances(self, handle: Any, gpu: Device) -> Device:
-        instances = tuple(self._instances(handle, gpu))
+        instances = self._placements(handle, gpu) or tuple(
+            device for _, device in self._instances(handle, gpu)
+        )
         problem = _problem(handle) or ("" if instances else "MIG is on, and has no instance")
         return msgspec.structs.replace(gpu, memory_bytes=0, instances=instances, problem=problem)
 
-    def _instances(self, handle: Any, device: Device) -> Iterator[Device]:
-        """Looked up each time, since a new layout voids their handles."""
+    def _placements(self, handle: Any, gpu: Device) -> tuple[Device, ...]:
+        """Also on a GPU that is no longer listed, until the last of our instances has gone."""
+        if not (mig := self._mig):
+            return ()
+        if gpu.id not in self._records:
+            self._records[gpu.id] = MigRecord(mig.records / f"{gpu.id}.json", self._proc)
+        record, is_listed = self._records[gpu.id], is_dynamic(gpu, mig.settings)
+        if not is_listed and not record.instances:
+            return ()
+        if gpu.id not in self._dynamic:
+            driver = _MigDriver(handle, lambda: dict(self._instances(handle, gpu)))
+            self._dynamic[gpu.id] = DynamicMig(gpu, driver, record)
+        return self._dynamic[gpu.id].update(mig.wanted(), may_create=is_listed)
+
+    def _instances(self, handle: Any, device: Device) -> Iterator[tuple[int, Device]]:
+        """With their GPU instances' ids. Looked up each time, since a new layout voids handles."""
         minors = dict(re.findall(r"(\S+)/access ([0-9]+)", text_in(self._capabilities)))
         celsius = _optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
         gpu = f"gpu{pynvml.nvmlDeviceGetMinorNumber(handle)}"
         slots, seen = pynvml.nvmlDeviceGetMaxMigDeviceCount(handle), set()
-        for slot in range(slots):
-            if not (
-                instance := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)
-            ):
-                continue
+        for number, instance in _mig_devices(handle):
             # The compute instances of one GPU instance share its memory, so only one is offered.
-            if (outer := f"{gpu}/gi{pynvml.nvmlDeviceGetGpuInstanceId(instance)}") in seen:
+            if (outer := f"{gpu}/gi{number}") in seen:
                 continue
             seen.add(outer)
             inner = f"{outer}/ci{pynvml.nvmlDeviceGetComputeInstanceId(instance)}"
@@ -184,7 +222,7 @@ class NvidiaBackend:
             )
             memory = pynvml.nvmlDeviceGetMemoryInfo(instance, pynvml.nvmlMemory_v2)
             slices = pynvml.nvmlDeviceGetAttributes(instance).computeInstanceSliceCount
-            yield msgspec.structs.replace(
+            described = msgspec.structs.replace(
                 device,
                 id=pynvml.nvmlDeviceGetUUID(instance),
                 parent=device.id,
@@ -203,6 +241,7 @@ class NvidiaBackend:
                     processes=_processes(instance),
                 ),
             )
+            yield number, described
 
     def _takes_limits(self, handle: Any) -> bool:
         cgroups = Cgroups(self._sys)
@@ -260,6 +299,81 @@ class NvidiaBackend:
             if xid not in self._harmless and (key := keys.get(_identity(event.device))):
                 incidents[key] = f"Xid {xid}: {_XIDS.get(xid, 'see the kernel log')}"
         return incidents
+
+
+class _MigDriver:
+    def __init__(self, handle: Any, devices: Callable[[], dict[int, Device]]) -> None:
+        self._handle, self._devices = handle, devices
+        # The calls that take a profile want the id in its info, and not its constant.
+        self._infos = {
+            constant: info
+            for constant in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT)
+            if (info := _optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, constant))
+        }
+
+    def profiles(self) -> list[Profile]:
+        slots, found = pynvml.nvmlDeviceGetMaxMigDeviceCount(self._handle), []
+        for info in filter(None, map(self._infos.get, _MIG_PROFILES)):
+            call = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
+            if places := self._listed(call, info.id, pynvml.c_nvmlGpuInstancePlacement_t):
+                name, slices = info.name.removeprefix("MIG "), info.sliceCount
+                sizes = info.memorySizeMB, slices, 100 * slices // slots, places[0].size
+                found.append(Profile(info.id, name, *sizes, tuple(each.start for each in places)))
+        return found
+
+    def instances(self) -> list[GpuInstance]:
+        devices, found = self._devices(), []
+        for profile in self._infos.values():
+            call = pynvml.nvmlDeviceGetGpuInstances
+            for instance in self._listed(call, profile.id, pynvml.c_nvmlGpuInstance_t):
+                info = pynvml.nvmlGpuInstanceGetInfo(instance)
+                place = info.placement.start, info.placement.size
+                found.append(GpuInstance(info.id, info.profileId, *place, devices.get(info.id)))
+        return found
+
+    def create(self, profile: Profile, start: int) -> None:
+        place = pynvml.c_nvmlGpuInstancePlacement_t(start, profile.width)
+        whole = getattr(pynvml, f"NVML_COMPUTE_INSTANCE_PROFILE_{profile.compute_slices}_SLICE")
+        try:
+            instance = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(
+                self._handle, profile.id, ctypes.byref(place)
+            )
+        except pynvml.NVMLError as error:
+            raise DriverError(str(error)) from None
+        try:
+            info = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(
+                instance, whole, pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+            )
+            pynvml.nvmlGpuInstanceCreateComputeInstance(instance, info.id)
+        except pynvml.NVMLError as error:
+            pynvml.nvmlGpuInstanceDestroy(instance)
+            raise DriverError(str(error)) from None
+
+    def destroy(self, instance: GpuInstance) -> None:
+        try:
+            outer = pynvml.nvmlDeviceGetGpuInstanceById(self._handle, instance.number)
+            for number, device in list(_mig_devices(self._handle)):
+                if number == instance.number:
+                    inner = pynvml.nvmlDeviceGetComputeInstanceId(device)
+                    pynvml.nvmlComputeInstanceDestroy(
+                        pynvml.nvmlGpuInstanceGetComputeInstanceById(outer, inner)
+                    )
+            pynvml.nvmlGpuInstanceDestroy(outer)
+        except pynvml.NVMLError as error:
+            is_in_use = error.value == pynvml.NVML_ERROR_IN_USE
+            raise DriverError("a process still uses it" if is_in_use else str(error)) from None
+
+    def _listed(self, call: Callable[..., Any], profile: int, kind: Any) -> list[Any]:
+        found, count = (kind * _MOST_INSTANCES)(), ctypes.c_uint(_MOST_INSTANCES)
+        call(self._handle, profile, found, ctypes.byref(count))
+        return list(found[: count.value])
+
+
+def _mig_devices(handle: Any) -> Iterator[tuple[int, Any]]:
+    """Each with the id of its GPU instance."""
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        if device := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot):
+            yield pynvml.nvmlDeviceGetGpuInstanceId(device), device
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:

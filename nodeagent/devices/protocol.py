@@ -1,7 +1,7 @@
 """What every source of GPUs provides. Any call may block for ever, or crash the process."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -32,6 +32,17 @@ class Cap(msgspec.Struct, frozen=True):
     bytes: int
 
 
+class WantedInstance(NamedTuple):
+    placement: str
+    pod_uid: str
+
+
+class WantedInstances(msgspec.Struct, frozen=True):
+    """The MIG placements of all the node's pods. Where two overlap, the first has its way."""
+
+    instances: tuple[WantedInstance, ...]
+
+
 class ReaderConfig(msgspec.Struct, frozen=True):
     """What a child process is to read, and how."""
 
@@ -41,3 +52,5 @@ class ReaderConfig(msgspec.Struct, frozen=True):
     every_seconds: float
     # GPUs that crashed an earlier child.
     skipped: tuple[str, ...] = ()
+    # None while the pods are not known.
+    wanted: WantedInstances | None = None

@@ -14,7 +14,7 @@ import msgspec
 
 from gpuslice.program import running
 from nodeagent.core.device import PollResult
-from nodeagent.devices.protocol import Cap, ReaderConfig
+from nodeagent.devices.protocol import Cap, ReaderConfig, WantedInstances
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,12 @@ class Reader:
             self._caps = caps
             self._send(caps)
 
-    def _send(self, message: ReaderConfig | list[Cap]) -> None:
+    def set_instances(self, wanted: WantedInstances) -> None:
+        if wanted != self._config.wanted:
+            self._config = msgspec.structs.replace(self._config, wanted=wanted)
+            self._send(wanted)
+
+    def _send(self, message: ReaderConfig | list[Cap] | WantedInstances) -> None:
         if self._input and not self._input.is_closing():
             self._input.write(msgspec.json.encode(message) + b"\n")
 

@@ -26,6 +26,8 @@ class SimulatedBackend:
             architecture=gpu.architecture,
             driver_version=gpu.driver_version,
             isolation=gpu.isolation,
+            compute_percent=gpu.compute_percent,
+            parent=gpu.parent,
         )
 
     def limit(self, key: str, cgroup: Path, size: int) -> None:

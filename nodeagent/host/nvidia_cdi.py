@@ -10,12 +10,13 @@ import msgspec
 import yaml
 
 from gpuslice.errors import Failure
-from nodeagent.core.cdi import Spec
+from nodeagent.core.cdi import DeviceNode, Edits, Spec
 from nodeagent.core.device import Device
 from nodeagent.core.edits import Access
 from nodeagent.core.settings import NodeSettings
 from nodeagent.host.files import Host, write_atomically
 from nodeagent.host.nvidia_root import find_driver
+from nodeagent.host.sysfs import text_in
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,30 @@ class NvidiaCdi:
         return specs
 
     def access(self, device: Device, known: Access | None = None) -> Access:
+        if not device.placement:
+            return self._from_a_spec(device, known)
+        # No spec of the node's knows an instance that has just been created.
+        driver = self._from_a_spec(device, known and Access(Edits(), known.driver)).driver
+        return Access(self._files_of_instance(device), driver)
+
+    def _files_of_instance(self, device: Device) -> Edits:
+        """Nothing makes a new instance's files on the host, so the runtime gets their numbers."""
+        driver = find_driver(self._host, self._settings)
+        if isinstance(driver, str):
+            raise Failure(driver)
+        drivers = text_in(self._host.path(self._settings.proc_dir, "devices"))
+        major = re.search(r"([0-9]+) nvidia-caps$", drivers, re.MULTILINE)
+        minors = [file.rpartition("nvidia-cap")[2] for file in device.files[1:]]
+        if not major or not all(map(str.isdecimal, minors)):
+            raise Failure(f"{self._settings.proc_dir} lists no nvidia-caps (setting procDir)")
+        gpu = DeviceNode(device.files[0], driver.device_root.rstrip("/") + device.files[0], 0o666)
+        keys = (
+            DeviceNode(file, "", 0o666, "c", int(major[1]), int(minor))
+            for file, minor in zip(device.files[1:], minors, strict=True)
+        )
+        return Edits(device_nodes=(gpu, *keys))
+
+    def _from_a_spec(self, device: Device, known: Access | None) -> Access:
         """The node's specs come before what is known, so that a corrected one takes effect."""
         if self._specs is None:
             self._specs = self._node_specs()
@@ -108,7 +133,7 @@ class NvidiaCdi:
         command = [
             *(tool, "cdi", "generate", "--format=json", "--device-name-strategy=uuid"),
             # One GPU at a time, since a broken one fails the whole command.
-            f"--device-id={device.id}",
+            f"--device-id={device.runtime_name or device.id}",
             f"--driver-root={self._host.path(driver.root)}",
             f"--dev-root={self._host.path(driver.device_root)}",
             f"--library-search-path={driver.nvml.parent}",
@@ -138,6 +163,8 @@ class NvidiaCdi:
 
 def _access_in(spec: Spec, device: Device) -> Access | None:
     """Goes by the device file, since a spec's indexes and UUIDs can be from an earlier boot."""
+    if device.placement:
+        return Access(Edits(), spec.container_edits.relocated(str))
     for entry in spec.devices:
         files = [node.path for node in entry.container_edits.device_nodes]
         gpus = [file for file in files if _GPU_FILE.fullmatch(file)]

@@ -14,11 +14,12 @@ from gpuslice.program import forever, running
 from nodeagent.core.device import Device, PollResult
 from nodeagent.core.device_health import DeviceHealth, Incident
 from nodeagent.core.edits import Access
+from nodeagent.core.mig import mig_findings
 from nodeagent.core.offer import is_hidden, offer
 from nodeagent.core.plausibility import OnDropped, checked_poll, ignore_dropped
 from nodeagent.core.plugin_conflicts import find_conflict
 from nodeagent.core.settings import NodeSettings
-from nodeagent.devices.protocol import Cap, ReaderConfig
+from nodeagent.devices.protocol import Cap, ReaderConfig, WantedInstances
 from nodeagent.devices.reader import Reader
 from nodeagent.host.drivers import SIMULATED, drivers_on
 from nodeagent.host.files import Host, write_atomically
@@ -70,6 +71,10 @@ class Discovery:
         for reader in self._readers:
             reader.set_caps(caps)
 
+    def set_instances(self, wanted: WantedInstances) -> None:
+        for reader in self._readers:
+            reader.set_instances(wanted)
+
     def usable(self) -> dict[str, Access]:
         found = {name: self.accesses.of(device) for name, device in self.devices.items()}
         return {name: each for name, each in found.items() if isinstance(each, Access)}
@@ -119,8 +124,9 @@ class Discovery:
         everything = self._health.devices(time.time())
         shown = [device for device in everything if not is_hidden(device, self._settings)]
         readable = [device for device in shown if self._health.can_read(device)]
-        self.accesses.want(readable)
-        if not self.settled.is_set() and not self._has_looked_at(readable):
+        existing = [device for device in readable if device.exists]
+        self.accesses.want(existing)
+        if not self.settled.is_set() and not self._has_looked_at(existing):
             return
         self.devices = {device.id: self._with_access(device) for device in shown}
         gpus = offer([self.devices.get(d.id, d) for d in everything], self._settings, self._ram_mib)
@@ -129,6 +135,7 @@ class Discovery:
             if conflict := find_conflict(self._around.advertised or (), everything, self.devices):
                 findings.append(Finding("rival-plugin", conflict))
             findings += _compute_mode_findings(readable, self._settings)
+            findings += mig_findings(readable, self._settings)
             problem = "; ".join(each.text for each in findings if each.check in _CLOSING)
         else:
             problem = self._why_no_gpus(hidden=len(everything) - len(shown))
@@ -148,7 +155,9 @@ class Discovery:
         )
 
     def _with_access(self, device: Device) -> Device:
-        access = self.accesses.of(device) or "its CDI spec is being prepared"
+        access = self.accesses.of(device)
+        if not access and not device.placement:
+            access = "its CDI spec is being prepared"
         if isinstance(access, str) and not device.problem:
             return msgspec.structs.replace(device, problem=access)
         return device

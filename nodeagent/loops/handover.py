@@ -32,6 +32,7 @@ from nodeagent.host.specs import DRIVER_DEVICE, TICKET_KIND, Specs
 from nodeagent.kubelet.checkpoint import Holder, read_holders
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.limit_injection import LimitInjector
+from nodeagent.loops.mig_instances import MigInstances
 from nodeagent.loops.pod_cache import PodCache
 from nodeagent.metrics import Counters
 
@@ -55,6 +56,7 @@ class Handover:
         self._pod_cache = pod_cache
         self._counters = counters
         self._injector = injector
+        self.instances = MigInstances(discovery, pod_cache)
         self._plugin_folder = host.path(settings.device_plugin_dir)
         self.specs = Specs(host.path(settings.cdi_dir))
         self._written_for: dict[str, Access] | None = None
@@ -99,6 +101,8 @@ class Handover:
             for holder in holders:
                 if not (pod := await self._pod_cache.find(holder.pod_uid, _POD_SECONDS)):
                     raise Refusal("the API server does not list this pod on this node")
+                gpus = [share.gpu for share in self._pod_cache.shares_of(pod)]
+                await self.instances.await_instances(holder.pod_uid, gpus)
                 self._write(holder, pod)
 
     def clean_up(self) -> None:
@@ -138,6 +142,7 @@ class Handover:
         accesses = self._discovery.usable()
         driver, edits = Edits(), Edits()
         for device in devices:
+            self.instances.check(holder.pod_uid, device.id)
             if device.id not in accesses:
                 raise Refusal(f"GPU {device.id} cannot be used: {device.problem}")
             driver += accesses[device.id].driver
