@@ -37,7 +37,12 @@ def dispatch(placer: Placer, now: float) -> Iterator[None]:
             continue
         for is_between_pods in _serve(placer, changes, budget, now):
             yield
-            if is_between_pods and is_due(placer):
+            # A growth that is due waits for its turn in this pass, so it is no cause for another.
+            if (
+                is_between_pods
+                and is_due(placer)
+                and (placer.queue.for_free_room or placer.gangs.changed)
+            ):
                 # Pods that were passed over come first for the new room.
                 placer.queue.for_free_room.add(changes)
                 break
