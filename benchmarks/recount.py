@@ -1,6 +1,8 @@
 """Counts what is allocated from the API alone. It shares no arithmetic with the product."""
 
+import itertools
 import json
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -16,13 +18,40 @@ class Count(NamedTuple):
     capacity: dict[GpuKey, int]
     memory: Counter[GpuKey]
     cores: Counter[GpuKey]
+    # The sizes of the MIG instances that could be created.
+    placements: dict[GpuKey, int]
 
     def overbooked(self) -> list[GpuKey]:
+        instances = [gpu for gpu in self.memory if "@" in gpu[1]]
         return [
             gpu
-            for gpu, capacity in self.capacity.items()
+            for gpu, capacity in (self.capacity | self.placements).items()
             if self.memory[gpu] > capacity or self.cores[gpu] > 100
+        ] + [
+            one
+            for one, other in itertools.permutations(instances, 2)
+            if one[0] == other[0] and overlap(one[1], other[1])
         ]
+
+    def free_placements(self) -> dict[GpuKey, int]:
+        return {
+            (node, gpu): size
+            for (node, gpu), size in self.placements.items()
+            if not any(where == node and overlap(gpu, other) for where, other in self.memory)
+        }
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether two ids of one node, such as gpu-0/3g.40gb@4-7, name a memory slice in common."""
+    return not _slices(one).isdisjoint(_slices(other))
+
+
+def _slices(gpu: str) -> set[tuple[str, int]]:
+    return {
+        (parent, number)
+        for parent, first, last in re.findall(r"(.*)/.*@(\d+)-(\d+)", gpu)
+        for number in range(int(first), int(last) + 1)
+    }
 
 
 async def recount(api: Api) -> Count:
@@ -33,12 +62,14 @@ async def recount(api: Api) -> Count:
 
 
 def count(gpu_nodes: list[Json], pods: list[Json]) -> Count:
-    capacity = {
-        (gpu_node["metadata"]["name"], gpu["id"]): gpu["memoryMiB"]
-        for gpu_node in gpu_nodes
-        for gpu in gpu_node["spec"]["cards"]
-    }
-    result = Count(capacity, Counter(), Counter())
+    def sizes(field: str) -> dict[GpuKey, int]:
+        return {
+            (gpu_node["metadata"]["name"], gpu["id"]): gpu["memoryMiB"]
+            for gpu_node in gpu_nodes
+            for gpu in gpu_node["spec"].get(field, ())
+        }
+
+    result = Count(sizes("cards"), Counter(), Counter(), sizes("migPlacements"))
     for pod in pods:
         ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
         if pod["spec"].get("nodeName") and not ended:

@@ -23,7 +23,7 @@ async def _report(pods: int, seed: int) -> None:
         f"{len(checker.placed)} pods placed, {len(checker.preempted)} evicted, "
         f"{checker.reclaimed} of them for a guarantee; {len(checker.gangs.bound)} gangs bound; "
         f"{checker.reservations} reservations, of at most {checker.most_reserved} GPUs at once; "
-        f"{len(checker.resized)} resizes; "
+        f"{len(checker.resized)} resizes; {len(checker.instances)} MIG placements used; "
         f"{checker.moved} moves; {checker.nodes_asked_for} requests for a node checked; "
         f"{checker.moments} moments checked; {len(checker.findings)} findings"
     )

@@ -5,17 +5,19 @@ Only for which GPUs are reserved does it take the extender's word, and it checks
 
 import asyncio
 import contextlib
+import itertools
 import json
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from typing import NoReturn
 
+from benchmarks.faults.mig import MIG
 from benchmarks.faults.pools import MOVERS, pool_of
 from benchmarks.faults.reservations import reserved_by_leaders
 from benchmarks.faults.resizes import RESIZED, stuck_resizes
 from benchmarks.faults.teams import GangChecker, gang_of, size_of
-from benchmarks.recount import Count, GpuKey, Json, count
+from benchmarks.recount import Count, GpuKey, Json, count, overlap
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.program import running
@@ -44,6 +46,8 @@ class Checker:
         self.moments = 0
         self.placed: set[str] = set()
         self.resized: set[str] = set()
+        # The MIG placements that have been allocated.
+        self.instances: set[GpuKey] = set()
         # By uid, in the order of their evictions.
         self.preempted: dict[str, Json] = {}
         self.gangs = GangChecker()
@@ -118,7 +122,10 @@ class Checker:
     async def _reserved(self) -> set[GpuKey]:
         """Also checks that they are at most a tenth of the GPUs, or one pod's or gang's."""
         views = await reserved_by_leaders(self._metrics_urls)
-        total = sum(len(gpu_node["spec"]["cards"]) for gpu_node in self._gpu_nodes)
+        fleet = count(self._gpu_nodes, [])
+        total = len(
+            {(node, gpu.partition("/")[0]) for node, gpu in fleet.capacity | fleet.placements}
+        )
         for gpus in views:
             self.most_reserved = max(self.most_reserved, len(gpus))
             is_on_one_node = len({node for node, _ in gpus}) == 1
@@ -131,7 +138,9 @@ class Checker:
     def _check(self, pods: list[Json]) -> None:
         self.moments += 1
         allocated, used = count(self._gpu_nodes, pods), self._quota_use(pods)
-        for node, gpu in {*allocated.overbooked(), *(allocated.memory.keys() - allocated.capacity)}:
+        self.instances |= allocated.memory.keys() & allocated.placements
+        unknown = allocated.memory.keys() - allocated.capacity - allocated.placements.keys()
+        for node, gpu in {*allocated.overbooked(), *unknown}:
             self.findings.add(f"{gpu} of {node} was overbooked")
         for (namespace, key), most in self._limits.items():
             if used[namespace, key] > most:
@@ -172,6 +181,8 @@ class Checker:
                 and used[limit] + amount * gpus * size_of(pod) > self._limits[limit]
             ):
                 return False
+        if pod["spec"].get("nodeSelector", {}).get("pool") == MIG:
+            return _has_instances(pod, allocated, closed)
         times = {
             gpu: min(
                 (size - allocated.memory[gpu]) // memory,
@@ -184,6 +195,20 @@ class Checker:
             return sum(times.values()) >= size_of(pod)
         roomy = Counter(node for (node, _), own in times.items() if own > 0)
         return any(own >= gpus for own in roomy.values())
+
+
+def _has_instances(pod: Json, allocated: Count, closed: set[GpuKey]) -> bool:
+    free = [
+        (node, gpu)
+        for (node, gpu), size in allocated.free_placements().items()
+        if size >= _asks(pod, "gpumem")
+        and _may_use(pod, (node, gpu))
+        and (node, gpu.partition("/")[0]) not in closed
+    ]
+    return any(
+        not any(a[0] == b[0] and overlap(a[1], b[1]) for a, b in itertools.combinations(some, 2))
+        for some in itertools.combinations(free, size_of(pod))
+    )
 
 
 def _asks(pod: Json, what: str) -> int:

@@ -60,6 +60,10 @@ class Churn:
         for _ in range(_BACKLOG):
             await self._renew_backlog()
 
+    @staticmethod
+    def seconds_for(pods: int) -> float:
+        return pods / _PER_SECOND
+
     async def run(self, pods: int) -> None:
         """Each takes the place of one chosen at random."""
         for number in range(pods):
@@ -103,12 +107,14 @@ class Churn:
 
     async def ask_for_the_rest(self, allocated: Count) -> None:
         """A pod for exactly what is free on each GPU. It would wait if a share had leaked."""
+        smallest = min(allocated.placements.values(), default=0)
+        instances = {gpu: n for gpu, n in allocated.free_placements().items() if n == smallest}
         pods = [
             self._pod(
                 {"gpumem": free, "gpu-id": gpu},
                 nodeSelector={"pool": pool_of(node), "kubernetes.io/hostname": node},
             )
-            for (node, gpu), size in allocated.capacity.items()
+            for (node, gpu), size in (allocated.capacity | instances).items()
             if (free := size - allocated.memory[node, gpu])
         ]
         for pod in pods:

@@ -39,13 +39,14 @@ def placeholder_findings(pods: list[Json]) -> set[str]:
     live = [pod for pod in pods if pod["status"]["phase"] in ("Pending", "Running")]
     users = [p for p in live if "gpuslice.io/gpumem" in p["metadata"].get("annotations", {})]
     busy = {pod["spec"].get("nodeName", "") for pod in users}
+    busy = {node for node in busy if pool_of(node) in POOLS}
     pending = {
         p["spec"].get("nodeSelector", {}).get("pool") for p in users if "nodeName" not in p["spec"]
     }
     kept = Counter(pod["spec"]["nodeName"] for pod in own if "nodeName" in pod["spec"])
     asked = Counter(p["spec"]["nodeSelector"]["pool"] for p in own if "nodeName" not in p["spec"])
     return {
-        *(f"{node} has shares and no placeholder" for node in busy - {"", *kept}),
+        *(f"{node} has shares and no placeholder" for node in busy - {*kept}),
         *(f"{node} has a stray placeholder" for node, n in kept.items() if n > (node in busy)),
         *(
             f"{pool} has a stray request"

@@ -35,4 +35,6 @@ async def _reserved(url: str) -> set[GpuKey] | None:
     samples = [sample for family in families for sample in family.samples if sample.value]
     if not any(sample.name == _LEADER for sample in samples):
         return None
-    return {(each.labels["node"], each.labels["gpu"]) for each in samples if each.name == _RESERVED}
+    # A GPU with dynamic MIG is reserved whole.
+    reserved = (each.labels for each in samples if each.name == _RESERVED)
+    return {(each["node"], each["gpu"].partition("/")[0]) for each in reserved}

@@ -14,6 +14,7 @@ import yaml
 from benchmarks.faults.checker import Checker, checking
 from benchmarks.faults.churn import Churn
 from benchmarks.faults.injection import Target, Trouble, schedule
+from benchmarks.faults.mig import MIG_NODES, MigChurn
 from benchmarks.faults.moves import Movers
 from benchmarks.faults.pools import GROUPS, POOLS, await_placeholders
 from benchmarks.faults.reservations import count_announced
@@ -50,8 +51,9 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
         cluster.processes["nodes"].kill()
         api = await enter(_second_api_server(cluster))
         pools = FollowedFile(file, read_pools, Pools({}))
-        publisher = await enter(simulate(Fleet(GROUPS), api, api, pools))
+        publisher = await enter(simulate(Fleet([*GROUPS, MIG_NODES]), api, api, pools))
         churn, movers = Churn(api, random.Random(seed)), Movers(api, random.Random(seed))
+        mig = MigChurn(api, random.Random(seed))
         await churn.prepare()
         await movers.prepare()
         replicas = await enter(replicated(cluster, SHORT_LEASE))
@@ -68,7 +70,12 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
             itertools.islice(schedule(random.Random(seed)), rounds), 1
         ):
             await movers.scatter()
-            await asyncio.gather(churn.run(pods_a_round), movers.move_one(), *map(strike, troubles))
+            await asyncio.gather(
+                churn.run(pods_a_round),
+                mig.run(churn.seconds_for(pods_a_round)),
+                movers.move_one(),
+                *map(strike, troubles),
+            )
             await replicas.ready()
             await publisher.up_to_date.wait()
             await churn.await_the_scheduler()

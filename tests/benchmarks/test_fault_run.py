@@ -15,3 +15,4 @@ async def test_each_trouble_once(tmp_path):
     assert checker.moved == ROUNDS_FOR_ALL
     assert checker.nodes_asked_for
     assert len(checker.resized) > 10
+    assert len(checker.instances) > 10

@@ -23,12 +23,11 @@ from gpuslice.kube.events import Events
 from gpuslice.model import names
 from gpuslice.model.resizing import acknowledgement
 from tests.builders import container, inventory, manifest, sidecar
+from tests.mig import h100s
 from tests.unit.extender.scripted_api import ScriptedApi, decode
 
 NODES = {"a": inventory(8000, 16000), "b": inventory(8000)}
-GPU_NODES = [
-    {"metadata": {"name": name}, "spec": msgspec.to_builtins(gpus)} for name, gpus in NODES.items()
-]
+MIG_NODES = {"a": h100s(), "b": inventory(8000)}
 ASKS = [
     {"gpumem": 5000},
     {"gpumem": 3000, "gpucores": 60},
@@ -43,17 +42,34 @@ ASKS = [
         "spec": {"initContainers": [sidecar("side"), container("init")]},
     },
 ]
+MIG_ASKS = [
+    *({"gpumem": mib} for mib in (5000, 15000, 30000, 60000)),
+    {"gpumem": 3000, "gpucores": 50},
+    {"gpumem": 15000, "gpus": 2, "isolation": "required"},
+    *[{"gpumem": 30000, "gang": "pair", "gang_size": 2}] * 2,
+    {"gpumem": 4000, "gang": "pair", "gang_size": 2},
+    {
+        "gpumem": 9000,
+        "annotations": {"gpuslice.io/gpumem.side": 15000, "gpuslice.io/gpumem.init": 30000},
+        "spec": {"initContainers": [sidecar("side"), container("init")]},
+    },
+]
 
 
-def fresh_placer():
+def fresh_placer(nodes):
     placer = Placer(Rules())
-    for name, gpus in NODES.items():
+    for name, gpus in nodes.items():
         placer.ledger.set_inventory(name, gpus)
     return placer
 
 
 class Simulation:
-    def __init__(self, seed):
+    def __init__(self, seed, nodes, asks):
+        self.nodes, self.asks = nodes, asks
+        self.gpu_nodes = [
+            {"metadata": {"name": name}, "spec": msgspec.to_builtins(gpus.spec())}
+            for name, gpus in nodes.items()
+        ]
         self.random = random.Random(seed)
         self.api = ScriptedApi()
         self.tasks = []
@@ -84,19 +100,19 @@ class Simulation:
         if self.checked_version == self.api.version:
             return
         self.checked_version = self.api.version
-        assert count(GPU_NODES, self.api.pods.values()).overbooked() == []
+        assert count(self.gpu_nodes, self.api.pods.values()).overbooked() == []
         self.ever_bound |= {pod.metadata.uid for pod in self.api.unfinished() if pod.spec.node_name}
 
     def create(self):
         for name in self.pick(sorted({f"p{n}" for n in range(8)} - self.api.pods.keys())):
-            pod = manifest(name, **self.random.choice(ASKS))
+            pod = manifest(name, **self.random.choice(self.asks))
             self.created += 1
             pod["metadata"] |= {"namespace": "test", "uid": f"u{self.created}"}
             self.api.store(pod)
 
     def filter(self):
         for pod in self.pick([pod for pod in self.api.unfinished() if not pod.spec.node_name]):
-            nodes = self.random.sample(list(NODES), self.random.randint(1, len(NODES)))
+            nodes = self.random.sample(list(self.nodes), self.random.randint(1, len(self.nodes)))
             if self.random.random() < 0.5:
                 self.placer.prioritize(pod, nodes, now=0)
             else:
@@ -114,11 +130,11 @@ class Simulation:
 
     def filter_again(self):
         for pod in self.pick(self.queue):
-            self.spawn(lambda pod=pod: self.ask(pod, list(NODES)))
+            self.spawn(lambda pod=pod: self.ask(pod, list(self.nodes)))
 
     def bind(self):
         for pod in self.pick(self.queue):
-            node = self.random.choice([*NODES, *[self.chosen.get(pod.metadata.uid, "a")] * 2])
+            node = self.random.choice([*self.nodes, *[self.chosen.get(pod.metadata.uid, "a")] * 2])
             self.spawn(lambda pod=pod, node=node: self.wait_and_bind(pod.metadata, node))
 
     def advance_a_call(self):
@@ -169,7 +185,7 @@ class Simulation:
     def acknowledge(self):
         """As the agents do, and perhaps for an edit that has been overtaken since."""
         shrunk = tuple(acknowledgement(pod.metadata) for pod in self.api.unfinished())
-        for name, gpus in NODES.items():
+        for name, gpus in self.nodes.items():
             self.placer.ledger.set_inventory(name, msgspec.structs.replace(gpus, shrunk=shrunk))
 
     def write_resizes(self):
@@ -209,7 +225,7 @@ class Simulation:
     async def restart(self):
         """The old process's calls stay in the API server, and may still land."""
         await self.stop()
-        self.placer = fresh_placer()
+        self.placer = fresh_placer(self.nodes)
         self.binder, self.handler = (
             Binder(self.api, self.placer, lambda: asyncio.sleep(0)),
             PodHandler(self.placer),
@@ -264,16 +280,22 @@ WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(40))
-async def test_no_gpu_is_ever_overbooked_and_no_share_leaks(seed):
-    simulation = Simulation(seed)
+@pytest.mark.parametrize(
+    ("nodes", "asks", "seed"),
+    [
+        *(pytest.param(NODES, ASKS, seed, id=str(seed)) for seed in range(40)),
+        *(pytest.param(MIG_NODES, MIG_ASKS, seed, id=f"mig-{seed}") for seed in range(15)),
+    ],
+)
+async def test_no_gpu_is_ever_overbooked_and_no_share_leaks(nodes, asks, seed):
+    simulation = Simulation(seed, nodes, asks)
     await simulation.restart()
     for action in simulation.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=1200):
         await simulation.step(action.__get__(simulation))
     await simulation.calm_down()
     await simulation.stop()
 
-    rebuilt = fresh_placer()
+    rebuilt = fresh_placer(nodes)
     for pod in simulation.api.unfinished():
         rebuilt.observe(pod)
     ledger = simulation.placer.ledger
@@ -283,7 +305,10 @@ async def test_no_gpu_is_ever_overbooked_and_no_share_leaks(seed):
     assert (simulation.placer.holds, simulation.placer.writes) == ({}, {})
     assert set(ledger.uids) == set(rebuilt.ledger.uids)
     assert ledger.states() == rebuilt.ledger.states()
-    counted = count(GPU_NODES, simulation.api.pods.values())
-    assert ledger.gpu_arrays(list(NODES)).free_memory.tolist() == [
-        size - counted.memory[gpu] for gpu, size in counted.capacity.items()
+    counted = count(simulation.gpu_nodes, simulation.api.pods.values())
+    free = counted.free_placements() | {
+        gpu: size - counted.memory[gpu] for gpu, size in counted.capacity.items()
+    }
+    assert ledger.gpu_arrays(list(nodes)).free_memory.tolist() == [
+        free.get((node, gpu.id), 0) for node, own in nodes.items() for gpu in own.cards
     ]
