@@ -99,10 +99,13 @@ class StandInHost:
         rows = (f"gpu{gpu}/gi{gi}{ci}/access {n}" for n, (gpu, gi, ci) in enumerate(table, 3))
         self.write("proc/driver/nvidia-caps/mig-minors", "config 1\nmonitor 2\n" + "\n".join(rows))
         instances = self.nvidia.cut(index, *profiles)
+        self.describe_instances(instances)
+        return instances
+
+    def describe_instances(self, instances):
         for name in (name for each in instances for name in capabilities_of(each)):
             self.device_file(name)
         self.write_nvidia_spec()
-        return instances
 
     def write_nvidia_spec(self):
         """In the shape that nvidia-ctk gives it."""

@@ -29,6 +29,12 @@ struct gpu {
     /* If not 0, what NVML says that each process holds. */
     int64_t misreported_bytes;
     int64_t compute_mode;
+    /* An instance's profile id and memory slices, and whether it has no compute instance. */
+    int64_t profile, start, width, lacks_compute;
+    /* How many instances NVML has created on a GPU, and on an instance, which of them it is. */
+    int64_t serial;
+    /* What creating a compute instance answers. -1 kills the next process that tries. */
+    int64_t compute_error;
 };
 
 /* A process that uses GPUs. It is alive while that byte of the file is locked. Work is in ns. */

@@ -27,6 +27,7 @@ class Gpu(ctypes.Structure):
         ("limited_cgroup", ctypes.c_char * 512),
         *_numbers("worked_until parent slot gpu_instance compute_instance slices"),
         *_numbers("misreported_bytes compute_mode"),
+        *_numbers("profile start width lacks_compute serial compute_error"),
     ]
 
     @property

@@ -163,7 +163,8 @@ nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t device, unsigned *to) {
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned slot, nvmlDevice_t *to) {
     GPU;
     for (struct gpu *each = machine->gpus; each < machine->gpus + MAX_GPUS; each++)
-        if (each->parent == gpu - machine->gpus + 1 && each->slot == slot) ANSWER(to, (nvmlDevice_t)each);
+        if (each->parent == gpu - machine->gpus + 1 && each->slot == slot && !each->lacks_compute)
+            ANSWER(to, (nvmlDevice_t)each);
     return NVML_ERROR_NOT_FOUND;
 }
 
@@ -173,6 +174,8 @@ nvmlReturn_t nvmlDeviceGetAttributes(nvmlDevice_t device, nvmlDeviceAttributes_t
     *to = (nvmlDeviceAttributes_t){.gpuInstanceSliceCount = gpu->slices, .memorySizeMB = gpu->total >> 20};
     ANSWER(&to->computeInstanceSliceCount, gpu->slices);
 }
+
+#include "nvml_mig.h"
 
 nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type,
                                          nvmlEccCounterType_t counter, unsigned long long *to) {
