@@ -12,14 +12,17 @@ from extender.core.overview import overview_later
 from extender.core.preemption import Planner
 from extender.core.victim_sets import PreemptionRequest
 from extender.metrics import Metrics
-from gpuslice.model.allocation import read_allocation
+from gpuslice.model.allocation import peak_loads, read_allocation
+from gpuslice.model.arrangement import tightest
 from gpuslice.model.disruption import Budgets
+from gpuslice.model.fit import capacity, left_after
 from gpuslice.model.quota import UNLIMITED
 from gpuslice.model.resizing import resized
 from tests.builders import container, pod
 from tests.mig import H100_MIB, h100s, profile_of
 from tests.unit.extender.cluster import Cluster, ServedCluster
 from tests.unit.extender.teams import TeamCluster
+from tests.unit.extender.test_moves import MOVABLE, Moving
 
 
 def held(each):
@@ -183,3 +186,24 @@ def test_an_instance_keeps_its_size():
     assert (
         resized(cluster.placer.request_of(pod(gpumem=2000)), allocation, node.cards) == allocation
     )
+
+
+def test_a_move_makes_room_and_its_reserved_room_takes_what_it_overlaps():
+    moving = Moving()
+    for node in "ab":
+        moving.placer.ledger.set_inventory(node, h100s())
+    small = moving.put("a", 4000, **MOVABLE)
+    moving.put("b", 30000)
+    assert moving.propose(gpumem="80Gi") == {(small.metadata.uid, "b")}
+    moving.begin(small, "b", "gpu-0/1g.10gb@0-0")
+    moving.pending(pod(gpumem=30000), ["b"])
+    assert held(moving.run(pod(gpumem=15000), ["b"])) == ["gpu-0/1g.20gb@2-3"]
+
+
+def test_the_autoscalers_plan_fills_a_gpu_only_once():
+    gpus, request = h100s().cards, Cluster().placer.request_of(pod(gpumem=30000))
+    free, placed = [*map(capacity, gpus)], []
+    while not isinstance(found := tightest(request, gpus, free), str):
+        placed += (loads := peak_loads(found, request.phases))
+        free = left_after(free, gpus, loads)
+    assert placed == ["gpu-0/3g.40gb@4-7", "gpu-0/3g.40gb@0-3"]

@@ -9,8 +9,10 @@ from benchmarks.recount import count
 from gpuslice.model.fleet import Fleet, simulated_gpus
 from gpuslice.model.inventory import GPUNode, UnreadableInventory
 from gpuslice.model.pools import Pools
+from gpuslice.model.quota import ResourceQuota
+from gpuslice_cli.doctor.guarantees import fleet_findings
 from tests.builders import manifest
-from tests.mig import h100s
+from tests.mig import H100_MIB, h100s
 
 GPU = {"vendor": "nvidia", "model": "H100", "memoryMiB": 81920, "isolation": "dynamic-mig"}
 
@@ -79,3 +81,20 @@ def test_the_recount_sees_an_overlap(one, other, is_overbooked):
 
     node = {"metadata": {"name": "a"}, "spec": msgspec.to_builtins(h100s(2).spec())}
     assert bool(count([node], [holding(one), holding(other)]).overbooked()) == is_overbooked
+
+
+@pytest.mark.parametrize(
+    ("amount", "most"), [("guaranteed-gpumem", H100_MIB), ("guaranteed-gpucores", 700)]
+)
+def test_doctor_adds_up_what_can_be_allocated_at_once(amount, most):
+    def findings(guaranteed):
+        about = {
+            "name": "q",
+            "namespace": "a",
+            "annotations": {f"gpuslice.io/{amount}": str(guaranteed)},
+        }
+        return list(
+            fleet_findings([msgspec.convert({"metadata": about}, ResourceQuota)], [h100s()])
+        )
+
+    assert (len(findings(most)), len(findings(most + 1))) == (0, 1)

@@ -200,3 +200,9 @@ def test_a_pod_does_not_start_on_the_slices_of_another():
     for own, started in ((on(SMALL), [on(HALF)]), (on(SMALL, HALF), [])):
         with pytest.raises(Refusal, match="it overlaps"):
             check_room(own, started, h100s().cards)
+
+
+async def test_simulated_gpus_have_the_placements_of_a_fleet_file(discover):
+    gpu = {"vendor": "nvidia", "model": "NVIDIA H100", "memoryMiB": 81920}
+    discovery = await discover(simulatedGpus=[gpu | {"isolation": "dynamic-mig"}])
+    assert discovery.inventory.cards == h100s().cards
