@@ -35,7 +35,6 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     fault_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 300
     default_environment: bool = True
     simulated_gpus: list[GpuGroup] = []
-    advertise_gpu_count: bool = False
 
     limiter: str = "optional"
     watchdog: str = "evict"
@@ -56,6 +55,8 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     sys_dir: str = "/sys"
     proc_dir: str = "/proc"
 
+    # New settings go last, since the order of the parameters is released.
+    advertise_gpu_count: bool = False
     dynamic_mig: Texts = []
 
     def __post_init__(self) -> None:
