@@ -164,8 +164,8 @@ class Checker:
         limits = self._limits
         return {
             namespace: (
-                limits[namespace, MEMORY] - used[namespace, MEMORY],
-                limits[namespace, CORES] - used[namespace, CORES],
+                limits.get((namespace, MEMORY), 1 << 40) - used[namespace, MEMORY],
+                limits.get((namespace, CORES), 1 << 40) - used[namespace, CORES],
             )
             for namespace, _ in limits
         }
