@@ -15,7 +15,7 @@ def is_dynamic(gpu: Device, settings: NodeSettings) -> bool:
 
 
 def _is_listed(gpu: Device, settings: NodeSettings) -> bool:
-    return gpu.vendor == "nvidia" and any(is_named(gpu, n) for n in listed(settings.dynamic_mig))
+    return any(is_named(gpu, name) for name in listed(settings.dynamic_mig))
 
 
 def mig_findings(devices: Sequence[Device], settings: NodeSettings) -> Iterator[Finding]:

@@ -43,8 +43,8 @@ async def test_the_commands_count_each_slice_once(env):
     ]
     assert await env.metric("gpu_memory_capacity_bytes") == H100_MIB << 20
     assert (await env.answer("defrag"))["moves"] == []
+    edit = {"metadata": {"annotations": {"gpuslice.io/gpumem": "5000"}}}
     with pytest.raises(ApiError, match="MIG instance"):
-        edit = {"metadata": {"annotations": {"gpuslice.io/gpumem": "5000"}}}
         await env.api.patch(paths.named(env.pods, "half"), edit)
 
     await env.create("whole", gpumem="70Gi")
