@@ -86,7 +86,9 @@ def hold_on(placer: Placer, gang: Gang, uid: str, node: str, now: float) -> Atte
     attempt.chosen[uid] = placer.queue.node_numbers.set_of([node])
     attempt.progress_at, attempt.first_arrival_at = now, attempt.first_arrival_at or now
     held = placer.ledger.assignment(uid) if uid in placer.holds else None
-    if (held and held.node == node) or _hold(placer, gang.pending[uid], [node], now).nodes:
+    has_room = (held and held.node == node) or _hold(placer, gang.pending[uid], [node], now).nodes
+    # Filter also answers with room that a plan has only borrowed, and then it holds nothing.
+    if has_room and (attempt.is_binding or uid in placer.holds):
         return attempt
     _abandon(placer, gang, now)
     return None
