@@ -1,6 +1,5 @@
 """gpuslice advise"""
 
-import re
 from typing import Annotated
 
 import typer
@@ -11,20 +10,14 @@ from gpuslice.options import parse_seconds, parse_time
 from gpuslice_cli import kubectl
 from gpuslice_cli.advice import history, resizing
 from gpuslice_cli.advice.applying import apply_advice
+from gpuslice_cli.prometheus import Where, find_prometheus
 from gpuslice_cli.tables import Cell, counted, mib, print_table, remark
 
 _HEADING = ("NAMESPACE", "WORKLOAD", "CONTAINER", "PODS", "ALLOCATED", "PEAK", "GPUMEM", "WHY")
 
 
 def advise(
-    prometheus: Annotated[
-        str,
-        typer.Option(
-            envvar="GPUSLICE_PROMETHEUS",
-            metavar="WHERE",
-            help="A URL, or NAMESPACE/SERVICE:PORT. Default: the Prometheus Operator's.",
-        ),
-    ] = "",
+    prometheus: Where = "",
     since: Annotated[
         int, typer.Option(parser=parse_time, metavar="TIME", help="How far to look back.")
     ] = "7d",  # type: ignore[assignment]
@@ -49,9 +42,8 @@ def advise(
     """Suggest a gpumem for workloads that allocate far too much, or keep hitting their limit."""
 
     async def suggest(api: Api, current: str) -> int:
-        only, where = "" if all_namespaces else namespace or current, prometheus.strip()
-        is_service = not where or re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+:\w+", where)
-        ask = await history.in_cluster(api, where) if is_service else history.at_url(where)
+        only = "" if all_namespaces else namespace or current
+        ask = await find_prometheus(api, prometheus)
         past = await history.read_history(ask, only, since)
         if not past.past and not past.running:
             within = f" in the namespace {only}; try -A" if only else "; does it scrape the agents?"

@@ -1,0 +1,117 @@
+"""Finding Prometheus, and asking it."""
+
+import contextlib
+import re
+from collections.abc import Awaitable, Mapping
+from typing import Annotated, Protocol
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+import typer
+
+from gpuslice.errors import Failure
+from gpuslice.kube import relay
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.watch import list_all
+from gpuslice.model.pod import Object
+
+_SECONDS = 120
+
+Where = Annotated[
+    str,
+    typer.Option(
+        envvar="GPUSLICE_PROMETHEUS",
+        metavar="WHERE",
+        help="A URL, or NAMESPACE/SERVICE:PORT. Default: the Prometheus Operator's.",
+    ),
+]
+
+
+class Ask(Protocol):
+    def __call__(self, query: str, /, **times: str) -> Awaitable[bytes]:
+        """times: either time, or start, end and step. With none, it asks about now."""
+
+
+class Series(msgspec.Struct, gc=False):
+    metric: dict[str, str]
+    value: tuple[float, float] = 0, 0
+    values: list[tuple[float, float]] = []
+
+
+class _Data(msgspec.Struct):
+    result: list[Series]
+
+
+class _Reply(msgspec.Struct):
+    data: _Data
+
+
+def is_url(where: str) -> bool:
+    return bool(where.strip()) and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+:\w+", where.strip())
+
+
+async def find_prometheus(api: Api, where: str) -> Ask:
+    return at_url(where) if is_url(where) else await in_cluster(api, where.strip())
+
+
+def at_url(typed: str) -> Ask:
+    url = (typed.strip() if "://" in typed else f"http://{typed.strip()}").rstrip("/")
+    url = re.sub(r"/(graph|query|api/v1(/query)?)(\?.*)?$", "", url)
+    shown = urlsplit(url).netloc.rpartition("@")[2]
+
+    async def ask(query: str, /, **times: str) -> bytes:
+        timeout = aiohttp.ClientTimeout(total=_SECONDS)
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
+                session.get(
+                    url + _route(times),
+                    params={"query": query, **times},
+                    # Compressing a large answer takes Prometheus longer than working it out.
+                    headers={"Accept-Encoding": "identity"},
+                ) as response,
+            ):
+                if not response.ok:
+                    said = " ".join((await response.text(errors="replace")).split())[:200]
+                    raise Failure(f"Prometheus at {shown} answers {response.status}: {said}")
+                return await response.read()
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise Failure(f"no answer from Prometheus at {shown}: {type(error).__name__}") from None
+
+    return ask
+
+
+async def in_cluster(api: Api, service: str) -> Ask:
+    """service: NAMESPACE/NAME:PORT. With none, the Prometheus Operator's."""
+    if not service:
+        found: list[Object] = []
+        with contextlib.suppress(ApiError):
+            found = await list_all(
+                api, "/api/v1/services", Object, {"labelSelector": "operated-prometheus=true"}
+            )
+        if len(found) != 1:
+            raise Failure("name your Prometheus: --prometheus URL, or NAMESPACE/SERVICE:PORT")
+        service = f"{found[0].metadata.namespace}/{found[0].metadata.name}:9090"
+    address = service.replace("/", "/services/", 1)
+
+    async def ask(query: str, /, **times: str) -> bytes:
+        return await relay.fetch(api, address, _route(times), {"query": query, **times})
+
+    return ask
+
+
+async def series_of(ask: Ask, query: str, **times: str) -> list[Series]:
+    try:
+        return msgspec.json.decode(await ask(query, **times), type=_Reply, strict=False).data.result
+    except msgspec.DecodeError:
+        raise Failure("what answers at that address is not Prometheus") from None
+
+
+def quoted(text: str) -> str:
+    """As a string of PromQL."""
+    return msgspec.json.encode(text.encode(errors="replace").decode()).decode()
+
+
+def _route(times: Mapping[str, str]) -> str:
+    return "/api/v1/query_range" if "step" in times else "/api/v1/query"
