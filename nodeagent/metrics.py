@@ -79,6 +79,19 @@ class Counters:
             yield
 
 
+class IdleCounters:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.warnings = Counter(
+            "gpuslice_idle_warnings", "Warnings that an idle timeout is near.", registry=registry
+        )
+        self.evictions = Counter(
+            "gpuslice_idle_evictions",
+            "Evictions of idle pods, and those that were refused.",
+            ("result",),
+            registry=registry,
+        )
+
+
 class GpuMetrics(Collector):
     """What is unknown has no sample."""
 
@@ -110,8 +123,18 @@ class UsageMetrics(Collector):
         self._chosen = chosen
         self._node = node
         self._stale_seconds = stale_seconds
-        self.usages: list[Usage] = []
+        self._usages: list[Usage] = []
         self.cards: Sequence[Gpu] = ()
+        self.on_change: Callable[[], None] = lambda: None
+
+    @property
+    def usages(self) -> list[Usage]:
+        return self._usages
+
+    @usages.setter
+    def usages(self, usages: list[Usage]) -> None:
+        self._usages = usages
+        self.on_change()
 
     def current(self) -> list[Usage]:
         oldest = time.monotonic() - self._stale_seconds

@@ -8,22 +8,32 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
+from gpuslice.kube import paths
 from gpuslice.kube.client import connect
 from gpuslice.kube.events import Events
 from gpuslice.kube.faults import report_faults_to
+from gpuslice.kube.named_watches import NamedWatches
 from gpuslice.metricchoice import ChosenMetrics
 from gpuslice.program import running
 from gpuslice.serving import Address, serve, status_routes
+from nodeagent.core.idle_clock import activity_of
 from nodeagent.core.report import report
 from nodeagent.hami_metrics import HamiMetrics
 from nodeagent.host.files import Host
+from nodeagent.host.idle_file import IdleFile
 from nodeagent.loops.configuration import Configuration
+from nodeagent.loops.idle.evictor import IdleEvictor
+from nodeagent.loops.idle.metrics import IdleMetrics
+from nodeagent.loops.idle.timers import IdleTimers
 from nodeagent.loops.pod_cache import PodCache
 from nodeagent.loops.publisher import Publisher
-from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
+from nodeagent.metrics import Counters, GpuMetrics, IdleCounters, UsageMetrics
 from nodeagent.runner import AgentContext, Runner
 
 log = logging.getLogger(__name__)
+
+# Each namespace with an idle pod keeps one, and those must not hold up other calls.
+_CONNECTIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,20 @@ async def run_agent(options: Options) -> None:
         registry.register(HamiMetrics(node, gpus, usage))
     runner: Runner | None = None
     pod_cache = PodCache()
+    timers = IdleTimers(NamedWatches(paths.NAMESPACES), stale_seconds)
+    registry.register(IdleMetrics(node, timers))
+
+    def time_idle_pods() -> None:
+        usages = {each.card.id: each for each in usage.current()}
+        activities = (
+            activity_of(pod, own, usages, has_started=bool(pod.container_ids))
+            for pod in pod_cache.with_gpus()
+            if (own := {share.gpu for share in pod_cache.shares_of(pod)})
+        )
+        timers.observe(activities, pod_cache.by_uid)
+
+    # Polling would miss a reading now and then, and with it a burst.
+    usage.on_change = time_idle_pods
 
     def why_not_ready() -> str:
         """A node with no GPU yet is ready: it must not hold up a rollout."""
@@ -66,12 +90,15 @@ async def run_agent(options: Options) -> None:
         return runner.problem
 
     async def tell_readings(_: web.Request) -> web.Response:
-        body = msgspec.json.encode(report(usage.current(), pod_cache.claims))
+        body = msgspec.json.encode(report(usage.current(), pod_cache.claims, timers.idleness_of))
         return web.Response(body=body, content_type="application/json")
 
     app = web.Application()
     app.add_routes([*status_routes(why_not_ready, chosen), web.get("/usage", tell_readings)])
-    async with connect(options.kubeconfig) as api, serve(app, options.metrics_listen):
+    async with (
+        connect(options.kubeconfig, connections=_CONNECTIONS) as api,
+        serve(app, options.metrics_listen),
+    ):
         agent = AgentContext(
             node=node,
             address=options.address,
@@ -89,11 +116,17 @@ async def run_agent(options: Options) -> None:
         )
         report_faults_to(agent.events, registry)
         watches = configuration.run(api, options.round_seconds), pod_cache.run(api, node)
+        idle = IdleEvictor(api, agent.events, timers, IdleCounters(registry))
         async with running(
-            *watches, agent.publisher.run(), agent.events.run(), agent.registration.run()
+            *watches,
+            idle.run(),
+            agent.publisher.run(),
+            agent.events.run(),
+            agent.registration.run(),
         ):
             settings = await configuration.other_than(None)
             while True:
+                timers.keep_in(IdleFile(agent.host.path(settings.state_dir, "idle.json")))
                 runner = Runner(agent, settings)
                 async with running(runner.run()):
                     settings = await configuration.other_than(settings)

@@ -214,7 +214,7 @@ def _proxy_of(configuration: Any) -> str | None:
 
 @contextlib.asynccontextmanager
 async def connect(
-    kubeconfig: Path | None, timeout: float = 30, retries: int = 0
+    kubeconfig: Path | None, timeout: float = 30, retries: int = 0, connections: int = 0
 ) -> AsyncIterator[Api]:
     """Uses the given file, or else the pod's service account; never the user's own context.
 
@@ -224,6 +224,8 @@ async def connect(
     async with contextlib.AsyncExitStack() as stack:
         try:
             target = await from_files(str(kubeconfig), None) if kubeconfig else from_pod()
+            if connections:
+                target.configuration.connection_pool_maxsize = connections
             api = await _open(stack, target, timeout, retries, patience=timeout)
         except BAD_CONFIG as error:
             if kubeconfig:

@@ -27,7 +27,15 @@ class Events:
     ) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s: %s", about.name, message)
         naming = {"generateName": _prefix(about)}
-        self._send("v1", kind, about, naming, reason, message, "Warning" if warning else "Normal")
+        severity = "Warning" if warning else "Normal"
+        self._send(about, self._event("v1", kind, about, naming, reason, message, severity))
+
+    async def record_now(self, kind: str, about: Metadata, reason: str, message: str) -> bool:
+        """A warning that must come before an action. False if it is worth another try."""
+        log.warning("%s: %s", about.name, message)
+        naming = {"generateName": _prefix(about)}
+        event = self._event("v1", kind, about, naming, reason, message, "Warning")
+        return await self._settled(about.namespace or "default", event)
 
     def record_once(
         self, api_version: str, kind: str, about: Metadata, reason: str, message: str
@@ -35,9 +43,13 @@ class Events:
         """A warning that is named by its content, so that no replica or restart repeats it."""
         digest = hashlib.sha256(f"{about.uid} {reason} {message}".encode()).hexdigest()
         naming = {"name": _prefix(about) + digest[:16]}
-        self._send(api_version, kind, about, naming, reason, message, "Warning")
+        self._send(about, self._event(api_version, kind, about, naming, reason, message, "Warning"))
 
-    def _send(
+    def _send(self, about: Metadata, event: dict[str, Any]) -> None:
+        with contextlib.suppress(asyncio.QueueFull):
+            self._queue.put_nowait((about.namespace or "default", event))
+
+    def _event(
         self,
         api_version: str,
         kind: str,
@@ -46,10 +58,10 @@ class Events:
         reason: str,
         message: str,
         severity: str,
-    ) -> None:
+    ) -> dict[str, Any]:
         now = datetime.now(UTC).replace(microsecond=0)
         subject = {"kind": kind, "name": about.name, "namespace": about.namespace, "uid": about.uid}
-        event = {
+        return {
             "metadata": naming,
             "involvedObject": {"apiVersion": api_version, **subject},
             "type": severity,
@@ -60,8 +72,6 @@ class Events:
             "lastTimestamp": now,
             "count": 1,
         }
-        with contextlib.suppress(asyncio.QueueFull):
-            self._queue.put_nowait((about.namespace or "default", event))
 
     async def run(self) -> NoReturn:
         while True:

@@ -147,6 +147,8 @@ async def list_and_watch(
     handler: EventHandler[T],
     fields: str = "",
     before_list: Callable[[], None] = lambda: None,
+    *,
+    seconds: int | None = None,
 ) -> NoReturn:
     query = {"fieldSelector": fields}
     delivery = _Delivery(kind, handler)
@@ -162,7 +164,7 @@ async def list_and_watch(
             if not version:
                 before_list()
                 version = await delivery.of_list(_pages(get, query))
-            async with contextlib.aclosing(_watch(api, path, query, version)) as events:
+            async with contextlib.aclosing(_watch(api, path, query, version, seconds)) as events:
                 async for event in events:
                     version = delivery.of_event(event)
                     failures = 0
@@ -183,14 +185,17 @@ async def list_and_watch(
         failures = min(failures + 1, 10)
 
 
-def _watch(api: Api, path: str, query: Query, version: str) -> AsyncGenerator[bytes, None]:
+def _watch(
+    api: Api, path: str, query: Query, version: str, seconds: int | None
+) -> AsyncGenerator[bytes, None]:
+    seconds = seconds or WATCH_SECONDS
     watching = {
         "watch": "true",
         "resourceVersion": version,
         "allowWatchBookmarks": "true",
-        "timeoutSeconds": str(WATCH_SECONDS),
+        "timeoutSeconds": str(seconds),
     }
-    return api.lines(path, {**query, **watching}, silence=WATCH_SECONDS + 5)
+    return api.lines(path, {**query, **watching}, silence=seconds + 5)
 
 
 class _Delivery(Generic[T]):

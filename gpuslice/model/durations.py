@@ -14,3 +14,12 @@ def parse_duration(text: str) -> int:
         if 1 <= (seconds := sum(float(n) * _UNITS[unit[0]] for n, unit in parts)) < 1e9:
             return int(seconds)
     raise ValueError("is not a time such as 7d, 12h or 30m")
+
+
+def written_duration(seconds: float) -> str:
+    """Such as 1h30m."""
+    left, parts = int(seconds), []
+    for unit in "dhms":
+        count, left = divmod(left, _UNITS[unit])
+        parts.append(f"{count}{unit}" * bool(count))
+    return "".join(parts) or "0s"

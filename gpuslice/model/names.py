@@ -41,7 +41,8 @@ GANG_SIZE = PREFIX + "gang-size"
 
 # Of a pod or its namespace, as an annotation or a label.
 MOVABLE_POD = PREFIX + "movable"
-FOR_NAMESPACES_TOO = (MOVABLE_POD,)
+IDLE_TIMEOUT = PREFIX + "idle-timeout"
+FOR_NAMESPACES_TOO = (MOVABLE_POD, IDLE_TIMEOUT)
 
 # Annotations of a ResourceQuota.
 GUARANTEED_GPUMEM = PREFIX + "guaranteed-gpumem"

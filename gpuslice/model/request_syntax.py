@@ -3,7 +3,10 @@
 import difflib
 from collections.abc import Collection, Iterator, Mapping
 
+from msgspec.structs import replace
+
 from gpuslice.model import names
+from gpuslice.model.idle_timeout import stated_timeout
 from gpuslice.model.pod import Pod
 from gpuslice.model.request import MAX_GPU_CONTAINERS, RequestError
 from gpuslice.model.statements import (
@@ -34,6 +37,8 @@ class NoSuchContainer(RequestError):
 
 
 def annotated_amounts(pod: Pod) -> Iterator[Statement]:
+    if names.IDLE_TIMEOUT in pod.metadata.annotations or names.IDLE_TIMEOUT in pod.metadata.labels:
+        _check_idle_timeout(pod)
     containers: dict[str, None] = {}
     named: set[str] = set()
     for key, text in pod.metadata.annotations.items():
@@ -100,6 +105,13 @@ def wants_limiter(annotations: dict[str, str]) -> bool:
     if word not in ("", "on", "true", "yes", "enabled", "1"):
         raise unclear(names.LIMITER, text, "neither on nor off", names.LIMITER)
     return True
+
+
+def _check_idle_timeout(pod: Pod) -> None:
+    about = pod.metadata
+    # No webhook sees a bound pod's labels change, and its request must stay readable.
+    if fault := stated_timeout(replace(about, labels={}) if pod.spec.node_name else about).fault:
+        raise RequestError(fault)
 
 
 def _container_called(name: str, containers: Collection[str]) -> str:

@@ -35,6 +35,7 @@ EXAMPLES = {
     names.GANG: '"train"',
     names.GANG_SIZE: '"6"',
     names.MOVABLE_POD: '"true" or "false"',
+    names.IDLE_TIMEOUT: '"2h", "30m" or "1d"',
 }
 
 _NO_LETTER_OR_DIGIT = re.compile(r",(?:[^\w,]|_)++,")

@@ -1,7 +1,9 @@
 """The latest readings, as gpuslice top and the web page show them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
+from gpuslice.model.pod import Metadata
 from gpuslice.model.readings import ContainerReading, GpuReading, NodeReading
 from gpuslice.model.units import ALL_CORES, MIB
 from nodeagent.core.claimed import Prepared, with_pools_divided
@@ -12,11 +14,24 @@ from nodeagent.core.vendors import TRAITS
 _FULL = 0.9
 
 
-def report(usages: Iterable[Usage], claims: Mapping[str, Prepared]) -> NodeReading:
-    return {usage.card.id: _of_gpu(usage, claims) for usage in usages}
+class Idleness(NamedTuple):
+    seconds: int | None = None
+    timeout: int | None = None
 
 
-def _of_gpu(usage: Usage, claims: Mapping[str, Prepared]) -> GpuReading:
+IdlenessOf = Callable[[Metadata], Idleness]
+
+
+def report(
+    usages: Iterable[Usage],
+    claims: Mapping[str, Prepared],
+    idleness_of: IdlenessOf = lambda _: Idleness(),
+) -> NodeReading:
+    return {usage.card.id: _of_gpu(usage, claims, idleness_of) for usage in usages}
+
+
+def _of_gpu(usage: Usage, claims: Mapping[str, Prepared], idleness_of: IdlenessOf) -> GpuReading:
+    idleness = {use.share.pod.uid: idleness_of(use.share.pod) for use in usage.uses}
     containers = [
         ContainerReading(
             namespace=share.pod.namespace,
@@ -30,6 +45,8 @@ def _of_gpu(usage: Usage, claims: Mapping[str, Prepared]) -> GpuReading:
             used_cores=None if load is None else round(load * ALL_CORES),
             is_borrowing=(memory or 0) > divided.share.memory,
             is_throttled=_is_throttled(usage, divided),
+            idle_seconds=idleness[share.pod.uid].seconds,
+            idle_timeout_seconds=idleness[share.pod.uid].timeout,
         )
         for (share, memory, load), divided in zip(
             usage.uses, with_pools_divided(usage).uses, strict=True

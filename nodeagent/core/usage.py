@@ -1,7 +1,7 @@
 """Whose processes use a GPU. Amounts are bytes, and None is unknown."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from gpuslice.model.inventory import Gpu
@@ -45,6 +45,8 @@ class Usage(NamedTuple):
     outside: int | None
     # Of what can be allocated. Unified memory can be overdrawn.
     free: int | None
+    # By uid, whether a pod with a share has used compute. One whose use is unknown is left out.
+    busy: Mapping[str, bool] = {}
 
     def is_whole(self, share: Share) -> bool:
         return share.memory >= self.card.memory_mib * MIB
@@ -73,8 +75,10 @@ def attribute(
     # A process shows before the pod's status names its container.
     starting = {share.pod.uid for share in shares if not share.container_id}
     unmanaged, unassigned, is_complete = [], [], True
+    loads: dict[str | None, list[float | None]] = {}
     for pid, process in gauges.processes.items():
         owner = owner_of(pid)
+        loads.setdefault(owner.pod_uid if owner else None, []).append(process.load)
         if not owner:
             is_complete = False
             unassigned.append(process)
@@ -101,7 +105,26 @@ def attribute(
         list(map(use_of, shares)),
         outside - unnoticed if outside is not None and (outside or is_complete) else None,
         None if taken is None else card.memory_mib * MIB + unnoticed - taken,
+        _busy_pods({share.pod.uid for share in shares}, loads, gauges.load),
     )
+
+
+def _busy_pods(
+    uids: set[str], loads: Mapping[str | None, list[float | None]], of_gpu: float | None
+) -> dict[str, bool]:
+    """loads: those of the processes, by their pod's uid, or None if that is unknown."""
+    # A burst, or a process that has ended since, may show only in the GPU's own figure.
+    is_unexplained = of_gpu and not any(map(any, loads.values()))
+    suspects: set[str | None] = set(loads or uids) if is_unexplained else set()
+    has_strays = any(load != 0 for load in loads.get(None, ())) or None in suspects
+    busy = {}
+    for uid in uids:
+        own = loads.get(uid, [])
+        if any(own) or suspects == {uid}:
+            busy[uid] = True
+        elif not (None in own or uid in suspects or has_strays):
+            busy[uid] = False
+    return busy
 
 
 def _total(amounts: Iterable[Number | None], zero: Number) -> Number | None:

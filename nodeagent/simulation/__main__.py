@@ -10,6 +10,9 @@ from gpuslice.program import command, forever, run, start_logging
 from gpuslice.yamlfile import FollowedFile, read_yaml
 from nodeagent.simulation.nodes import simulate
 
+# Each namespace with an idle pod keeps one.
+_CONNECTIONS = 1000
+
 
 def run_nodes(
     fleet: Path,
@@ -23,7 +26,7 @@ def run_nodes(
     async def serve() -> None:
         async with (
             connect(kubelet_kubeconfig) as kubelet_api,
-            connect(agent_kubeconfig) as agent_api,
+            connect(agent_kubeconfig, connections=_CONNECTIONS) as agent_api,
             simulate(read_yaml(fleet, Fleet), kubelet_api, agent_api, pools),
         ):
             ready_file.touch()

@@ -14,6 +14,7 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.model.pod import Container, Metadata, Pod, PodSpec
 from gpuslice.program import running
+from nodeagent.simulation.idling import Idling
 from nodeagent.simulation.shrinks import Shrinks
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class _Container(Container):
 
 class _Spec(PodSpec):
     containers: list[_Container] = []  # type: ignore[assignment]
+    resource_claims: list[Any] = []
 
 
 class _Metadata(Metadata):
@@ -44,8 +46,14 @@ class _Pod(Pod, kw_only=True):
 
 
 class Kubelets:
-    def __init__(self, api: Api, nodes: Names[str], shrinks: Shrinks | None = None) -> None:
-        self._shrinks = shrinks
+    def __init__(
+        self,
+        api: Api,
+        nodes: Names[str],
+        shrinks: Shrinks | None = None,
+        idling: Idling | None = None,
+    ) -> None:
+        self._shrinks, self._idling = shrinks, idling
         self._api = api
         self._nodes = nodes
         self._added: set[str] = set()
@@ -63,6 +71,8 @@ class Kubelets:
     def changed(self, pod: _Pod) -> None:
         if self._shrinks:
             self._shrinks.changed(pod)
+        if self._idling:
+            self._idling.changed(pod, has_claims=bool(pod.spec.resource_claims))
         starting = pod.status.phase == "Pending" and NEVER_START not in pod.metadata.annotations
         if pod.spec.node_name not in self._nodes and pod.spec.node_name not in self._added:
             self._elsewhere[pod.metadata.uid] = pod
@@ -78,13 +88,16 @@ class Kubelets:
     def deleted(self, pod: _Pod) -> None:
         if self._shrinks:
             self._shrinks.deleted(pod)
+        if self._idling:
+            self._idling.deleted(pod)
         self._elsewhere.pop(pod.metadata.uid, None)
         self._due.pop(pod.metadata.uid, None)
         if stopping := self._stopping.pop(pod.metadata.uid, None):
             stopping[1].cancel()
 
     def listed(self, uids: set[str]) -> None:
-        pass
+        if self._idling:
+            self._idling.listed(uids)
 
     async def _work(self) -> NoReturn:
         while True:

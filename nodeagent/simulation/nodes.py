@@ -24,6 +24,7 @@ from nodeagent.loops.publisher import Publisher
 from nodeagent.loops.reconciler import Reconciler
 from nodeagent.loops.slices import SlicePublisher
 from nodeagent.simulation.adoption import Adoption
+from nodeagent.simulation.idling import Idling
 from nodeagent.simulation.kubelets import Kubelets
 from nodeagent.simulation.objects import kubelet_labels, status_of
 from nodeagent.simulation.shrinks import Shrinks
@@ -61,13 +62,15 @@ async def simulate(
         for writer in writers if inventory.cards else ():
             writer.publish(name, inventory)
 
+    idling = Idling(agent_api, publisher.wanted)
     app = web.Application()
-    app.add_routes([usage_route(kubelet_api, publisher.wanted)])
+    app.add_routes([usage_route(kubelet_api, publisher.wanted, idling.idleness_of)])
     async with serve(app, Address("127.0.0.1", 0)) as address:
         await for_each(groups, register, _AT_ONCE)
         cordons = list_and_watch(agent_api, paths.NODES, Object, _Cordons(writers))
-        kubelets = Kubelets(kubelet_api, groups, shrinks := Shrinks(publisher))
+        kubelets = Kubelets(kubelet_api, groups, shrinks := Shrinks(publisher), idling)
         jobs = [*(each.run() for each in writers), kubelets.run(), shrinks.run(), cordons]
+        jobs.append(idling.run())
         if pools:
             adoption = Adoption(
                 kubelet_api, pools, groups.keys(), publisher, inventory_of, kubelets.add_node

@@ -17,9 +17,10 @@ from gpuslice.model.pod import Metadata
 from gpuslice.model.units import ALL_CORES, MIB
 from nodeagent.core.claimed import Prepared, claim_shares
 from nodeagent.core.node_pod import NodePod
-from nodeagent.core.report import report
+from nodeagent.core.report import Idleness, IdlenessOf, report
 from nodeagent.core.shares import Share, shares_of
 from nodeagent.core.usage import Usage, Use
+from nodeagent.simulation.idling import is_idle
 
 # On a pod: it holds that many MiB on each GPU, and all the compute that it can get.
 HOLDS = "simulation.gpuslice.io/holds-mib"
@@ -31,7 +32,9 @@ def held_by(pod: Metadata) -> int | None:
     return int(held) * MIB if held.isdecimal() and len(held) < 10 else None
 
 
-def usage_route(api: Api, inventories: Mapping[str, Inventory]) -> web.RouteDef:
+def usage_route(
+    api: Api, inventories: Mapping[str, Inventory], idleness_of: IdlenessOf = lambda _: Idleness()
+) -> web.RouteDef:
     async def answer(request: web.Request) -> web.Response:
         if (node := request.query.get("node", "")) not in inventories:
             raise web.HTTPNotFound
@@ -49,7 +52,7 @@ def usage_route(api: Api, inventories: Mapping[str, Inventory]) -> web.RouteDef:
             each._replace(container_id="simulated") for each in shares if each.key[:2] in lasting
         ]
         usages = (_usage(gpu, [each for each in shares if each.gpu == gpu.id]) for gpu in gpus)
-        return web.Response(body=msgspec.json.encode(report(usages, claims)))
+        return web.Response(body=msgspec.json.encode(report(usages, claims, idleness_of)))
 
     return web.get("/usage", answer)
 
@@ -72,7 +75,7 @@ def _usage(gpu: Gpu, shares: Sequence[Share]) -> Usage:
 
 
 def _use(share: Share, neighbours: int) -> Use:
-    compute = share.cores / ALL_CORES or 0.5 / neighbours
+    compute = 0 if is_idle(share.pod) else share.cores / ALL_CORES or 0.5 / neighbours
     if (held := held_by(share.pod)) is not None:
         return Use(share, held, compute)
     seed = zlib.crc32(share.pod.name.encode())

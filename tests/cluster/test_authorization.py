@@ -50,11 +50,12 @@ RIGHTS = {
             "pods": "list watch",
             "pods/eviction": "create",
             "events": "create",
-            "gpunodes": "create list patch watch",
+            "gpunodes": "create get list patch watch",
+            "namespaces": "get list watch",
             "resourceclaims": "get",
             "resourceslices": "create delete list patch watch",
         },
-        "gpuslice-system": {},
+        "gpuslice-system": {"pods/proxy": "get"},
     },
 }
 

@@ -75,7 +75,9 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [list, watch, create, patch]}
+  - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [get, list, watch, create, patch]}
+  # For the idle timeouts of its own pods' namespaces.
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   # For the mode dra.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
@@ -84,6 +86,20 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: gpuslice-agent}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-agent}
+subjects:
+  - {kind: ServiceAccount, name: gpuslice-agent, namespace: gpuslice-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: gpuslice-agent, namespace: gpuslice-system}
+rules:
+  # To ask other agents whether the rest of an idle pod's gang is busy.
+  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: gpuslice-agent, namespace: gpuslice-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-agent}
 subjects:
   - {kind: ServiceAccount, name: gpuslice-agent, namespace: gpuslice-system}
 ---

@@ -123,7 +123,7 @@ spec:
       expression: "'^(gpuslice[.]io/(gpumem|gpumem-limit|gpucores|gpus)([.].+)?|(nvidia[.]com/)?gpu(mem|cores))$'"
     - name: read
       expression: >-
-        variables.amountKey + '|^(nvidia[.]com/gpumem-percentage|gpuslice[.]io/(movable|' + variables.options + '))$'
+        variables.amountKey + '|^(nvidia[.]com/gpumem-percentage|gpuslice[.]io/(movable|idle-timeout|' + variables.options + '))$'
     - name: enforced
       expression: >-
         ['gpuslice.io/gpus', 'gpuslice.io/gpumem', 'gpuslice.io/gpucores', 'nvidia.com/gpu', 'nvidia.com/gpumem',
@@ -137,7 +137,8 @@ spec:
       expression: >-
         variables.outerAnnotations.filter(key, key.lowerAscii().contains('gpu') &&
           (key.matches(variables.likeAKey) || key.matches(variables.read)) && !(key in variables.annotations) &&
-          !key.matches(variables.likeAGuarantee) && !(request.kind.kind == 'Namespace' && key in ['gpuslice.io/movable']))
+          !key.matches(variables.likeAGuarantee) &&
+          !(request.kind.kind == 'Namespace' && key in ['gpuslice.io/movable', 'gpuslice.io/idle-timeout']))
         .map(key, ['the annotation ' + key + ' has no effect on a ' + request.kind.kind + '. Put it on the pod or its template', ''])
     - name: guarantees
       expression: >-

@@ -1,0 +1,144 @@
+"""Warns the pods that are near their idle timeout, and then evicts them."""
+
+import logging
+import time
+from typing import NoReturn
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.events import Events
+from gpuslice.kube.eviction import evict
+from gpuslice.model import names
+from gpuslice.model.durations import written_duration
+from gpuslice.model.idle_timeout import stated_timeout
+from gpuslice.model.pod import Metadata, Object
+from gpuslice.program import running
+from nodeagent.core.idle_clock import notice_seconds
+from nodeagent.loops.idle.gangs import least_idle_seconds
+from nodeagent.loops.idle.timers import IdleTimers, Timer
+from nodeagent.metrics import IdleCounters
+
+log = logging.getLogger(__name__)
+
+# A pod could otherwise outlast its eviction by years.
+_LONGEST_GRACE_SECONDS = 600
+_LONGEST_RETRY_SECONDS = 60
+_QUIET_SECONDS = 600
+
+
+class IdleEvictor:
+    def __init__(
+        self, api: Api, events: Events, timers: IdleTimers, counters: IdleCounters
+    ) -> None:
+        self._api, self._events, self._timers, self._counters = api, events, timers, counters
+
+    async def run(self) -> NoReturn:
+        async with running(self._timers.namespaces.run(self._api)):
+            while True:
+                await self._timers.advanced.wait()
+                self._timers.advanced.clear()
+                await self.act()
+
+    async def act(self) -> None:
+        for timer in list(self._timers.by_uid.values()):
+            about = timer.pod.metadata
+            self._name_faults(timer)
+            timer.clock.keep_to(timeouts := self._timers.timeouts_of(about))
+            is_due = timer.clock.unwarned(timeouts) or timer.clock.expired(timeouts)
+            if not is_due or timer.is_evicted or time.monotonic() < timer.retry_at:
+                continue
+            try:
+                is_done = not self._is_idle(timer) or await self._act_on(timer)
+            except ApiError as error:
+                log.warning("the idle pod %s stays for now: %s", timer.pod.full_name, error)
+                is_done = False
+            except Exception:
+                # One pod must not end the agent.
+                log.exception("cannot handle the idle pod %s", timer.pod.full_name)
+                is_done = False
+            if not is_done:
+                pause = min(notice_seconds(min(timeouts)), _LONGEST_RETRY_SECONDS)
+                timer.retry_at = time.monotonic() + pause
+
+    async def _act_on(self, timer: Timer) -> bool:
+        """False if it is to be tried again later."""
+        clock = timer.clock
+        if timer.gang:
+            others = await least_idle_seconds(self._api, timer.pod.metadata, timer.gang)
+            if others is None:
+                log.warning("%s stays, as the use of its gang is unknown", timer.pod.full_name)
+                return False
+            clock.follow_gang(others)
+        # The watch may lag behind a timeout that has been taken back.
+        path = paths.named(paths.NAMESPACES, timer.pod.metadata.namespace)
+        namespace = (await self._api.get(path, Object)).metadata
+        sources = {
+            seconds: source
+            for about, source in ((timer.pod.metadata, "its"), (namespace, "its namespace's"))
+            if (seconds := stated_timeout(about).seconds)
+        }
+        if not self._is_idle(timer):
+            return True
+        if timeout := clock.expired(sources):
+            return await self._evict(timer, _cause(timer, timeout, sources[timeout]))
+        if not (unwarned := clock.unwarned(sources)):
+            return sources.keys() == self._timers.timeouts_of(timer.pod.metadata)
+        timeout, left = min(unwarned), written_duration(max(clock.seconds_left(unwarned), 1))
+        message = (
+            f"{_cause(timer, timeout, sources[timeout])}. "
+            f"It will be evicted in {left} unless it uses its GPU"
+        )
+        if not await self._events.record_now("Pod", timer.pod.metadata, "GPUIdle", message):
+            return False
+        clock.note_warning(unwarned)
+        self._counters.warnings.inc()
+        return True
+
+    async def _evict(self, timer: Timer, cause: str) -> bool:
+        about, now = timer.pod.metadata, time.monotonic()
+        grace = min(timer.pod.spec.termination_grace_period_seconds, _LONGEST_GRACE_SECONDS)
+        # The server gives up too, so that no eviction lands long after its reading.
+        query = {"timeout": f"{self._timers.stale_seconds:.0f}s"}
+        try:
+            await evict(self._api, about, query, grace_seconds=grace)
+        except ApiError as error:
+            if error.status != 404:
+                self._counters.evictions.labels("refused").inc()
+                if timer.refusal_said_at is None or now - timer.refusal_said_at > _QUIET_SECONDS:
+                    timer.refusal_said_at = now
+                    message = f"{cause}. But it cannot be evicted: {error}"
+                    self._events.record("Pod", about, "GPUEvictionRefused", message)
+            return False
+        timer.is_evicted = True
+        self._counters.evictions.labels("evicted").inc()
+        self._events.record("Pod", about, "GPUIdleEvicted", f"{cause}. It is evicted")
+        return True
+
+    def _is_idle(self, timer: Timer) -> bool:
+        return self._timers.by_uid.get(timer.pod.metadata.uid) is timer and timer.clock.is_idle_at(
+            time.monotonic(), self._timers.stale_seconds
+        )
+
+    def _name_faults(self, timer: Timer) -> None:
+        pod = timer.pod.metadata
+        namespace = self._timers.namespaces.get(pod.namespace) or Metadata()
+        faults = stated_timeout(pod).fault, stated_timeout(namespace).fault
+        if faults == timer.faults_said:
+            return
+        timer.faults_said = faults
+        of_pod, of_namespace = faults
+        for kind, about, whose, fault in (
+            ("Pod", pod, "pod", of_pod),
+            ("Pod", pod, "namespace", of_namespace),
+            ("Namespace", namespace, "namespace", of_namespace),
+        ):
+            if fault:
+                message = f"The {whose}'s idle timeout is ignored. {fault}"
+                self._events.record_once("v1", kind, about, "GPUIdleTimeoutUnclear", message)
+
+
+def _cause(timer: Timer, timeout: int, source: str) -> str:
+    return (
+        f"The pod has used no GPU compute for {written_duration(timer.clock.seconds)}, "
+        f"and {source} {names.IDLE_TIMEOUT} is {written_duration(timeout)}"
+    )

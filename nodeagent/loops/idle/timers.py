@@ -1,0 +1,94 @@
+"""An idle clock for each GPU pod of a node, and the timeouts that apply to it."""
+
+import asyncio
+import time
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from gpuslice.kube.named_watches import NamedWatches
+from gpuslice.model.gangs import gang_of
+from gpuslice.model.idle_timeout import stated_timeout
+from gpuslice.model.pod import Metadata, Pod
+from nodeagent.core.idle_clock import Activity, IdleClock
+from nodeagent.core.report import Idleness
+from nodeagent.host.idle_file import IdleFile, SavedClock
+
+# A restart loses at most this much of a clock, or a tenth of it.
+_SAVE_SECONDS = 60
+
+
+@dataclass
+class Timer:
+    pod: Pod
+    # As the pod had it when it arrived, so that it cannot join a busy gang later.
+    gang: str
+    clock: IdleClock
+    is_saved: bool = False
+    is_evicted: bool = False
+    retry_at: float = 0
+    refusal_said_at: float | None = None
+    faults_said: tuple[str, ...] = ()
+
+
+class IdleTimers:
+    def __init__(self, namespaces: NamedWatches, stale_seconds: float) -> None:
+        self.namespaces = namespaces
+        self.stale_seconds = stale_seconds
+        self.by_uid: dict[str, Timer] = {}
+        self.advanced = asyncio.Event()
+        self._file: IdleFile | None = None
+        self._saved: dict[str, SavedClock] = {}
+        self._observed_at = 0.0
+
+    def keep_in(self, file: IdleFile) -> None:
+        if not self._file:
+            self._saved = file.read()
+        elif self._file.path != file.path:
+            self._file.write({})
+            file.write(self._saved)
+        self._file = file
+
+    def observe(self, activities: Iterable[Activity], present: Container[str]) -> None:
+        """For every reading. present: the uids of the node's pods."""
+        self._observed_at = time.monotonic()
+        earlier, self.by_uid = self.by_uid, {}
+        for activity in activities:
+            uid = activity.pod.metadata.uid
+            timer = self.by_uid[uid] = earlier.get(uid) or self._new_timer(activity.pod)
+            timer.pod = activity.pod
+            timer.clock.advance(activity, self.stale_seconds)
+            timer.is_saved |= bool(self.timeouts_of(timer.pod.metadata))
+        used = {timer.pod.metadata.namespace for timer in self.by_uid.values()}
+        idle = {each.pod.metadata.namespace for each in self.by_uid.values() if each.clock.seconds}
+        self.namespaces.want(idle | (used & self.namespaces.wanted))
+        self._save(present)
+        self.advanced.set()
+
+    def timeouts_of(self, pod: Metadata) -> set[int]:
+        abouts = filter(None, (pod, self.namespaces.get(pod.namespace)))
+        return {seconds for about in abouts if (seconds := stated_timeout(about).seconds)}
+
+    def idleness_of(self, pod: Metadata) -> Idleness:
+        timer = self.by_uid.get(pod.uid)
+        is_fresh = time.monotonic() - self._observed_at <= self.stale_seconds
+        seconds = int(timer.clock.seconds) if timer and timer.clock.is_known and is_fresh else None
+        return Idleness(seconds, min(self.timeouts_of(pod), default=None))
+
+    def _new_timer(self, pod: Pod) -> Timer:
+        if saved := self._saved.get(pod.metadata.uid):
+            return Timer(pod, saved.gang, IdleClock(saved.seconds), is_saved=True)
+        gang = gang_of(pod.metadata)
+        return Timer(pod, gang.name if gang else "", IdleClock())
+
+    def _save(self, present: Container[str]) -> None:
+        """A clock that has gone back is written at once, so the file is never ahead."""
+        # After a restart, a pod with a claim has no timer until the claim has been read.
+        wanted = {uid: saved for uid, saved in self._saved.items() if uid in present}
+        for uid, timer in self.by_uid.items():
+            seconds, saved = int(timer.clock.seconds), wanted.get(uid)
+            is_close = saved and 0 <= seconds - saved.seconds < min(seconds / 10, _SAVE_SECONDS)
+            if timer.is_saved and not is_close:
+                wanted[uid] = SavedClock(seconds, timer.gang)
+        if self._file and wanted != self._saved:
+            self._file.write(wanted)
+            self._saved = wanted

@@ -1,0 +1,75 @@
+"""Gives the agent's idle timeout the readings of simulated pods."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import NoReturn
+
+from prometheus_client import CollectorRegistry
+
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice.kube.events import Events
+from gpuslice.kube.named_watches import NamedWatches
+from gpuslice.model.inventory import Inventory
+from gpuslice.model.pod import Metadata, Pod
+from gpuslice.model.records import record_of
+from gpuslice.model.units import truth_in
+from gpuslice.program import running
+from nodeagent.core.idle_clock import Activity
+from nodeagent.core.report import Idleness
+from nodeagent.loops.idle.evictor import IdleEvictor
+from nodeagent.loops.idle.timers import IdleTimers
+from nodeagent.metrics import IdleCounters
+
+# On a pod: it uses no compute. Every other pod always uses some.
+IDLE = "simulation.gpuslice.io/idle"
+_ROUND_SECONDS = 0.5
+_STALE_SECONDS = 5
+
+
+def is_idle(pod: Metadata) -> bool:
+    return IDLE in pod.annotations and bool(truth_in(pod.annotations[IDLE]))
+
+
+class Idling:
+    """It is told of pods by the simulated kubelets' watch."""
+
+    def __init__(self, api: Api, inventories: Mapping[str, Inventory]) -> None:
+        self._api, self._inventories = api, inventories
+        self._timers = IdleTimers(NamedWatches(paths.NAMESPACES), _STALE_SECONDS)
+        self._pods: dict[str, Pod] = {}
+
+    async def run(self) -> NoReturn:
+        events, counters = Events(self._api, "gpuslice-agent"), IdleCounters(CollectorRegistry())
+        evictor = IdleEvictor(self._api, events, self._timers, counters)
+        async with running(events.run(), evictor.run()):
+            while True:
+                await asyncio.sleep(_ROUND_SECONDS)
+                self._observe()
+
+    def changed(self, pod: Pod, *, has_claims: bool) -> None:
+        if is_idle(pod.metadata) and not pod.finished and (has_claims or record_of(pod)):
+            self._pods[pod.metadata.uid] = pod
+        else:
+            self.deleted(pod)
+
+    def deleted(self, pod: Pod) -> None:
+        if self._pods.pop(pod.metadata.uid, None):
+            self._observe()
+
+    def listed(self, uids: set[str]) -> None:
+        self._pods = {uid: pod for uid, pod in self._pods.items() if uid in uids}
+
+    def idleness_of(self, pod: Metadata) -> Idleness:
+        idleness = self._timers.idleness_of(pod)
+        return idleness if is_idle(pod) else idleness._replace(seconds=0)
+
+    def _observe(self) -> None:
+        now = time.monotonic()
+        activities = (
+            Activity(pod, False, now, has_started=pod.status.phase == "Running")
+            for pod in self._pods.values()
+            if pod.spec.node_name in self._inventories
+        )
+        self._timers.observe(activities, self._pods)
