@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,14 +6,16 @@ import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# For make test-unit. make test tries all the examples.
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile("seeded")
 # The Kubernetes programs then spend less of the processor on collecting garbage.
 os.environ.setdefault("GOGC", "300")
 
-# The tests of a folder share a cluster, a node or builds, so they go to one worker. Three are
+# The tests of a folder share a cluster, a node or builds, so they go to one worker. Two are
 # divided between two workers, the second of which begins at the file that is named.
-_SHARING = {"install": "test_dra", "node": "test_health", "cluster": "test_fit"}
-_SHARING |= dict.fromkeys(("chart", "docs", "client", "limiter", "released"), "")
+_SHARING = {"node": "test_health", "cluster": "test_fit"}
+_SHARING |= dict.fromkeys(("install", "chart", "docs", "client", "limiter", "released"), "")
 _WITH_THEIR_OWN = "test_1_29", "test_old_authority"
 _LONGEST_FIRST = "node", "install", "cluster", "benchmarks", "limiter", "commands", "chart", "docs"
 
@@ -25,6 +28,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(f"{folder}-{int(file >= _SHARING[folder])}"))
     order = {folder: place for place, folder in enumerate(_LONGEST_FIRST)}
     items.sort(key=lambda item: order.get(_folder(item), len(order)))
+
+
+def pytest_collection_finish():
+    # What has been imported stays, so the garbage collector need not go through it again.
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
