@@ -7,10 +7,24 @@ import aiohttp
 
 from gpuslice_cli.localcluster.processes import Process
 from tests.debian import debian_source, unpack_from_debian
+from tests.running import run
 
 
 def program(name):
     return unpack_from_debian(debian_source(), "prometheus", "promtool") / "usr/bin" / name
+
+
+async def backfill(folder, lines):
+    """Gives samples in OpenMetrics's text to the Prometheus that will start in that folder."""
+    with (file := folder / "past").open("w") as past:
+        past.writelines(lines)
+        past.write("# EOF\n")
+    # It reads the whole file again for each block.
+    await run(
+        *(program("promtool"), "tsdb", "create-blocks-from", "openmetrics"),
+        *("--max-block-duration=54h", file, folder / "tsdb"),
+    )
+    file.unlink()
 
 
 class Prometheus:
@@ -37,6 +51,7 @@ async def prometheus(folder, port, settings):
     command = (
         *(program("prometheus"), f"--config.file={folder}/prometheus.json"),
         *(f"--storage.tsdb.path={folder}/tsdb", f"--web.listen-address=127.0.0.1:{port}"),
+        "--storage.tsdb.retention.time=1y",
     )
     server = Prometheus(f"http://127.0.0.1:{port}")
     async with Process("prometheus", command, folder / "prometheus.log") as process:

@@ -3,7 +3,7 @@
 import re
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_PART = r"([0-9]{1,6}(?:\.[0-9]+)?)([smhdw]|(?:sec|second|min|minute|hr|hour|day|week)s?)"
+_PART = r"([0-9]{1,9}(?:\.[0-9]+)?)([smhdw]|(?:sec|second|min|minute|hr|hour|day|week)s?)"
 
 
 def parse_duration(text: str) -> int:

@@ -40,7 +40,7 @@ class Scrapes(NamedTuple):
         It is empty if there are none, as when two of them overlap in part.
         """
         found = self.targets.get((node, period), {})
-        for target, scraped in found.items():
+        for target, scraped in sorted(found.items()):
             if scraped.is_complete and scraped.interval:
                 return {target: scraped.interval}
         spans = [span for each in found.values() for span in each.spans]

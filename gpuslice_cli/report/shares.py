@@ -7,7 +7,7 @@ where counts could be wrong: around a resize, and where series overlap.
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gpuslice_cli.advice.history import Key
@@ -99,9 +99,8 @@ async def read_tallies(
         raw = await asyncio.gather(
             *(queries.samples(metric, places, period) for metric in (MEMORY, CORES, LOAD))
         )
-        for key, found in _from_samples(
-            *raw, keys=own, sizes=sizes, interval=scrapes.usual_interval
-        ):
+        timed = _timed(raw[0], own, scrapes, period)
+        for key, found in _from_samples(timed, raw[1], raw[2], sizes):
             tallies[key, period] = found
     return tallies
 
@@ -143,26 +142,37 @@ async def _busy_parts(queries: Queries, sums: Sums, scrapes: Scrapes) -> ByPerio
     return await queries.by_period(f"avg_over_time(ceil({recent})[RANGE:{step}ms]) < 1")
 
 
+def _timed(
+    memory: list[Series], keys: set[Key], scrapes: Scrapes, period: int
+) -> Iterator[tuple[Key, Series, list[float]]]:
+    """Each series that counts, with the time that each of its samples stands for."""
+    by_key: dict[Key, list[Series]] = defaultdict(list)
+    for series in memory:
+        by_key[key_of(series.metric)].append(series)
+    for key in keys:
+        intervals = scrapes.to_count(key.node, period)
+        chosen = [each for each in by_key[key] if target_of(each.metric) in intervals]
+        for series in chosen:
+            yield key, series, [intervals[target_of(series.metric)]] * len(series.values)
+        for series in () if chosen else by_key[key]:
+            yield key, series, lengths_of([at for at, _ in series.values], scrapes.usual_interval)
+
+
 def _from_samples(
-    memory: list[Series],
+    memory: Iterable[tuple[Key, Series, list[float]]],
     cores: list[Series],
     loads: list[Series],
-    *,
-    keys: set[Key],
     sizes: Mapping[Place, float],
-    interval: float,
 ) -> Iterator[tuple[Key, list[Tally]]]:
     cores_of, loads_of = ({labels_of(s): dict(s.values) for s in each} for each in (cores, loads))
     samples: dict[Key, list[tuple[float, float, float, float | None, Labels]]] = defaultdict(list)
-    for series in memory:
-        if (key := key_of(series.metric)) in keys:
-            labels, size = labels_of(series), sizes.get(key[3:])
-            own_cores, own_loads = cores_of.get(labels, {}), loads_of.get(labels, {})
-            lengths = lengths_of([at for at, _ in series.values], interval)
-            samples[key] += (
-                (at, length, _part(amount, own_cores.get(at, 0), size), own_loads.get(at), labels)
-                for (at, amount), length in zip(series.values, lengths, strict=True)
-            )
+    for key, series, lengths in memory:
+        labels, size = labels_of(series), sizes.get(key[3:])
+        own_cores, own_loads = cores_of.get(labels, {}), loads_of.get(labels, {})
+        samples[key] += (
+            (at, length, _part(amount, own_cores.get(at, 0), size), own_loads.get(at), labels)
+            for (at, amount), length in zip(series.values, lengths, strict=True)
+        )
     for key, own in samples.items():
         totals: dict[Labels, list[float]] = defaultdict(lambda: [0.0] * 5)
         reached = -math.inf

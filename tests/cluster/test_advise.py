@@ -6,8 +6,7 @@ import pytest
 
 from tests.cluster.environment import gpus, shares
 from tests.debian import debian_source
-from tests.prometheus import program, prometheus
-from tests.running import run
+from tests.prometheus import backfill, prometheus
 
 pytestmark = pytest.mark.skipif(not debian_source(), reason="Prometheus comes from Debian")
 
@@ -37,7 +36,7 @@ def history(namespace):
     }
 
 
-def as_text(pods):
+def as_lines(pods):
     now, series = int(time.time()), {}
     for pod, (namespace, gpu, share, first, last, used) in pods.items():
         labels = f'{{namespace="{namespace}",pod="{pod}",container="app",node="a",gpu="{gpu}"}}'
@@ -48,24 +47,15 @@ def as_text(pods):
                 minutes, share
             )
         series[f'gpuslice_gpu_memory_capacity_bytes{{node="a",gpu="{gpu}"}}'] = {MINUTES: 24000}
-    lines = (
+    return (
         f"{name} {mib * MIB} {now - (MINUTES - at) * 60}\n"
         for name in sorted(series)
         for at, mib in series[name].items()
     )
-    return "".join(lines) + "# EOF\n"
 
 
 async def test_what_to_shrink_what_to_grow_and_what_that_frees(env, tmp_path):
-    (tmp_path / "past").write_text(as_text(history(env.namespace)))
-    await run(
-        program("promtool"),
-        "tsdb",
-        "create-blocks-from",
-        "openmetrics",
-        tmp_path / "past",
-        tmp_path / "tsdb",
-    )
+    await backfill(tmp_path, as_lines(history(env.namespace)))
     port = env.cluster.ports.take()
     server = await env.stack.enter_async_context(prometheus(tmp_path, port, {}))
     await env.add_nodes(a=gpus(2))

@@ -21,6 +21,7 @@ from tests.cluster.ignored_requests import (
     custom,
     deployment,
     group_of,
+    made,
     pod,
     quota,
     template,
@@ -76,6 +77,19 @@ async def test_each_ignored_request_draws_one_warning_with_the_right_spelling(wa
 
 async def test_what_is_right_or_is_for_another_tool_draws_none(warnings_for):
     assert [said for content in QUIET if (said := await warnings_for(content))] == []
+
+
+async def test_an_idle_timeout_belongs_on_a_pod_or_a_namespace(warnings_for):
+    marks = {"gpuslice.io/idle-timeout": "2h"}
+    both = {"annotations": marks, "labels": marks}
+    for content, count in (
+        (made("v1", "Namespace", {}, both), 0),
+        (pod(ASKS["annotations"] | marks, labels=marks), 0),
+        (deployment(ASKS["annotations"] | marks, labels=marks), 0),
+        (deployment(about={"annotations": marks}), 1),
+    ):
+        said = await warnings_for(content)
+        assert (len(said), said) == (count, ignored_requests_in(content))
 
 
 async def test_the_commands_find_the_same_as_the_api_server(warnings_for):

@@ -1,0 +1,167 @@
+"""gpuslice report, on a real Prometheus that has been given a day with known totals."""
+
+import contextlib
+import csv
+import json
+import random
+import time
+
+import pytest
+
+from gpuslice_cli.localcluster.processes import Ports
+from gpuslice_cli.prometheus import at_url
+from gpuslice_cli.report import shares as reading
+from gpuslice_cli.report.hours import read_report
+from gpuslice_cli.report.printing import as_text
+from gpuslice_cli.report.queries import Periods
+from gpuslice_cli.report.spans import lengths_of
+from tests.cli import gpuslice
+from tests.commands.scripted_history import HOUR, Scraper, Share, lines_of, true_hours
+from tests.debian import debian_source
+from tests.prometheus import backfill, prometheus
+from tests.seeds import seeds
+
+needs_prometheus = pytest.mark.skipif(not debian_source(), reason="Prometheus comes from Debian")
+
+DAY = 24 * HOUR
+# A node's name is in the queries.
+ODD = "twice.a+b"
+MODELS = {"restarts": ("A100", 80), ODD: ("T4", 16), "slow": ("A100", 80), "down": ("A100", 80)}
+MODELS["retuned"] = "T4", 16
+OUTAGE = 20 * HOUR, 21 * HOUR + 1800
+
+
+def minutes(hour, minute):
+    return hour * HOUR + minute * 60
+
+
+SCRAPERS = [
+    Scraper("restarts", "1", 0, minutes(3, 20), 60),
+    # It overlaps with the first.
+    Scraper("restarts", "2", minutes(3, 5) + 7, minutes(9, 30), 60),
+    Scraper("restarts", "3", minutes(9, 30), OUTAGE[0], 60, honours=False),
+    Scraper(ODD, "4", 0, OUTAGE[0], 60),
+    Scraper(ODD, "5", 11, OUTAGE[0], 60),
+    Scraper("slow", "6", 0, OUTAGE[0], 600),
+    Scraper("down", "7", 0, minutes(5, 10), 60),
+    Scraper("down", "7", minutes(7, 40), OUTAGE[0], 60),
+    Scraper("retuned", "8", 0, minutes(4, 20), 30),
+    Scraper("retuned", "8", minutes(4, 20), OUTAGE[0], 120),
+    *(Scraper(node, "9", OUTAGE[1], DAY, 60) for node in MODELS),
+]
+LEADERS = [Scraper("", "a", 0, minutes(6, 3), 120), Scraper("", "b", minutes(6, 0), DAY, 120)]
+SHARES = [
+    Share("quarter", "one", "restarts", HOUR, 5 * HOUR, team="007"),
+    Share("idle", "nb-0", "restarts", 0, DAY, load=lambda at: 0.5 * (at < minutes(8, 40))),
+    Share(
+        "resized",
+        "one",
+        "restarts",
+        minutes(11, 10),
+        minutes(12, 50),
+        lambda at: 0.1 if at < minutes(11, 30) else 0.5,
+        lambda at: 0.3 * (at < minutes(11, 30)),
+    ),
+    *(
+        Share(
+            "jobs", f"cron-2900000{n}-wp8q4", node, minutes(n, 50), minutes(n + 1, 4), team="=1+1"
+        )
+        for n, node in enumerate([ODD, "restarts"] * 5)
+    ),
+    Share("cores", "one", "slow", minutes(1, 10), minutes(9, 30), cores=0.5, team="1e5"),
+    Share("gap", "one", "down", 0, DAY, load=lambda at: None if at < 2 * HOUR else 0),
+    Share("retuned", "one", "retuned", minutes(4, 10), minutes(9, 30)),
+    Share("init", "one", "down", 9 * HOUR, DAY),
+    Share("init", "one", "down", 9 * HOUR, DAY, load=lambda _: None, container="i", counts=False),
+]
+
+
+@pytest.fixture(scope="module")
+async def server(tmp_path_factory):
+    folder, origin = tmp_path_factory.mktemp("report"), int(time.time()) - DAY
+    await backfill(folder, lines_of(origin, MODELS, SHARES, SCRAPERS, LEADERS))
+    with contextlib.closing(Ports()) as ports:
+        async with prometheus(folder, ports.take(), {}) as started:
+            started.origin = origin
+            yield started
+
+
+def assert_true_to(rows, truth):
+    found = {(*row, name): value for row, own in rows.items() for name, value in own.items()}
+    wanted = {(*row, name): value for row, own in truth.items() for name, value in own.items()}
+    assert found == pytest.approx(wanted, rel=0.01, abs=1e-6)
+
+
+@needs_prometheus
+@pytest.mark.parametrize("most_fetched", [0, reading.MOST_FETCHED])
+# Samples fall on the periods' very edges, or between them.
+@pytest.mark.parametrize(("late", "days"), [(0, 2), (1234, 2), (0, 30)])
+async def test_the_totals_and_the_gaps(server, monkeypatch, most_fetched, late, days):
+    monkeypatch.setattr(reading, "MOST_FETCHED", most_fetched)
+    periods = Periods.until(server.origin + DAY + late, days * DAY)
+    report = await read_report(at_url(server.url), periods, "namespace")
+    truth = true_hours(SHARES, SCRAPERS, lambda each: (each.namespace, MODELS[each.node][0]))
+    assert truth["quarter", "A100"]["allocated"] == pytest.approx(1)
+    assert_true_to({row: hours._asdict() for row, hours in report.rows.items()}, truth)
+    gaps = [
+        (gap.start.timestamp() - server.origin, gap.end.timestamp() - server.origin, gap.nodes)
+        for gap in report.gaps
+    ]
+    wanted = [
+        (DAY + late - days * DAY, 0, []),
+        (minutes(5, 10), minutes(7, 40), ["down"]),
+        (*OUTAGE, []),
+        *[(DAY, DAY + late, [])] * bool(late),
+    ]
+    assert gaps == [(pytest.approx(a, abs=60), pytest.approx(b, abs=60), c) for a, b, c in wanted]
+
+
+@needs_prometheus
+async def test_the_command_needs_no_cluster_and_keeps_text_as_text(server):
+    async def report(*words, **options):
+        nowhere = {"GPUSLICE_PROMETHEUS": server.url, "KUBECONFIG": "/nonexistent"}
+        return await gpuslice("report", *words, environment=nowhere, **options)
+
+    (cron, _) = json.loads(await report("--by=Workloads", "-njobs", "-ojson"))["items"]
+    assert (cron["workload"], cron["allocatedGpuHours"]) == ("cron", pytest.approx(70 / 240, 0.01))
+    rows = list(csv.DictReader((await report("--by=label:x.io/team", "-ocsv")).splitlines()))
+    assert {row["label"] for row in rows} == {"", "'007", "'=1+1", "'1e5"}
+    assert ["quarter", "A100", "1.00", "0.80", "0.00", "0.00"] in [
+        line.split() for line in (await report("--since", "2 days")).splitlines()
+    ]
+    assert "No GPU was allocated" in await report('-n"} or vector(1) #\\')
+    assert "monitoring.podLabels to {cost_centre: x.io/cost-centre}" in await report(
+        "--by=label:x.io/cost-centre", status=1
+    )
+    assert "label:team" in await report("--by=label:a)b", status=2)
+
+
+def test_what_a_spreadsheet_would_change_is_marked_as_text():
+    changed = (
+        "=A1",
+        "+1",
+        "-1",
+        "@x",
+        "\t=1",
+        " =1",
+        "007",
+        "1e5",
+        "1-2",
+        "TRUE",
+        "mar-1",
+        "\uff1d1",
+    )
+    assert [as_text(each) for each in changed] == [f"'{each}" for each in changed]
+    plain = ["team-a", "NVIDIA A10", "marketing", "e5", ""]
+    assert list(map(as_text, plain)) == plain
+
+
+@pytest.mark.parametrize("seed", seeds(200, 20))
+def test_samples_stand_for_the_time_that_was_scraped_at_any_interval(seed):
+    chance, times, at, scraped = random.Random(seed), [], 0, 0
+    interval = chance.choice([1, 15, 60, 900])
+    for _ in range(chance.randint(1, 6)):
+        count = chance.randint(6, 50)
+        times += [at + (n + chance.uniform(0, 0.005)) * interval for n in range(count)]
+        at, scraped = at + (count + chance.choice([1, 2, 100])) * interval, scraped + count
+    assert sum(lengths_of(times, 30)) == pytest.approx(scraped * interval, rel=0.002)

@@ -1,0 +1,54 @@
+"""The idle timeout, with the whole agent."""
+
+import json
+
+from gpuslice.kube import paths
+from gpuslice.model import names
+from tests.cluster.environment import grants
+from tests.node.workload import Workload
+from tests.waiting import eventually
+
+
+async def test_only_the_idle_pod_goes_and_its_clock_outlives_the_agent(env):
+    async def set_timeout(text):
+        change = {"metadata": {"annotations": {names.IDLE_TIMEOUT: text}}}
+        await env.api.patch(paths.named(paths.NAMESPACES, env.namespace), change)
+
+    async def is_idle_for(least):
+        async def reached():
+            return await env.agent_metric("pod_idle_seconds", pod="idle") >= least
+
+        await eventually(reached)
+
+    env.host.install_nvidia()
+    cards = [env.host.add_nvidia(load=load)[0] for load in (60, 0, 0)]
+    await env.start_agent(gpus=3)
+    await set_timeout("1h")
+    pods = {}
+    for name, gpu in zip(("busy", "idle", "unread"), cards, strict=True):
+        pods[name] = await Workload.in_pod(env, name, gpumem=4000, gpu_id=gpu.id)
+        assert await pods[name].ask("plain 100") == "0"
+        assert grants(await env.get(name))[0]["gpu"] == gpu.id
+    await is_idle_for(2)
+
+    env.node.stop("agent")
+    cards[2].hides_processes = 1
+    file = env.host.root / "state/idle.json"
+    saved = json.loads(file.read_text())
+    assert saved[(await env.get("idle"))["metadata"]["uid"]]["seconds"] >= 1
+    # As if all three had been idle for long.
+    assert len(saved) == 3
+    file.write_text(json.dumps({uid: each | {"seconds": 1000} for uid, each in saved.items()}))
+    await env.restart_agent()
+    await eventually(env.agent_is_ready)
+    await is_idle_for(1001)
+
+    await set_timeout("2s")
+    assert "its namespace's gpuslice.io/idle-timeout is 2s" in await pods["idle"].event("GPUIdle")
+    await pods["idle"].event("GPUIdleEvicted")
+    await eventually(pods["idle"].is_gone)
+    assert await env.agent_metric("idle_evictions_total", result="evicted") == 1
+    for name in ("busy", "unread"):
+        assert await env.agent_metric("pod_idle_timeout_seconds", pod=name) == 2
+        assert "deletionTimestamp" not in (await env.get(name))["metadata"]
+        assert await env.events(name, "GPUIdle") == []
