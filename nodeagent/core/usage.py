@@ -113,18 +113,12 @@ def _busy_pods(
     uids: set[str], loads: Mapping[str | None, list[float | None]], of_gpu: float | None
 ) -> dict[str, bool]:
     """loads: those of the processes, by their pod's uid, or None if that is unknown."""
-    # A burst, or a process that has ended since, may show only in the GPU's own figure.
-    is_unexplained = of_gpu and not any(map(any, loads.values()))
-    suspects: set[str | None] = set(loads or uids) if is_unexplained else set()
-    has_strays = any(load != 0 for load in loads.get(None, ())) or None in suspects
-    busy = {}
-    for uid in uids:
-        own = loads.get(uid, [])
-        if any(own) or suspects == {uid}:
-            busy[uid] = True
-        elif not (None in own or uid in suspects or has_strays):
-            busy[uid] = False
-    return busy
+    # A burst, or a process that has ended since, may show only in the GPU's own figure. It could
+    # be anyone's, and so could a process with no known owner.
+    if of_gpu and not any(map(any, loads.values())):
+        return dict.fromkeys(uids, True)
+    possible = {uid: loads.get(uid, []) + loads.get(None, []) for uid in uids}
+    return {uid: any(own) for uid, own in possible.items() if any(own) or None not in own}
 
 
 def _total(amounts: Iterable[Number | None], zero: Number) -> Number | None:

@@ -105,11 +105,11 @@ def test_an_unclear_label_refuses_a_new_pod_but_leaves_a_bound_pod_s_request_rea
         ({"a": 0}, 0, {"a": False, "b": False}),
         ({"a": None}, 0, {"b": False}),
         ({"outside": 0.5, "a": 0}, 0.5, {"a": False, "b": False}),
-        ({"unknown": 0.5, "a": 0}, 0.5, {}),
-        # The GPU's own figure shows a burst that no process's does.
-        ({"a": 0}, 0.2, {"a": True, "b": False}),
-        ({"a": 0, "b": 0}, 0.2, {}),
-        ({}, 0.2, {}),
+        ({"unknown": None, "a": 0}, 0, {}),
+        # Use that could be anyone's.
+        ({"unknown": 0.5, "a": 0}, 0.5, {"a": True, "b": True}),
+        ({"a": 0}, 0.2, {"a": True, "b": True}),
+        ({}, 0.2, {"a": True, "b": True}),
     ],
 )
 def test_which_pods_are_busy(loads, of_gpu, busy):
@@ -186,6 +186,23 @@ async def test_a_restart_keeps_the_clock_and_counts_none_of_the_time_between(nod
     node.restart()
     await node.read(False, 2)
     assert node.seconds == 1
+
+
+async def test_a_pod_cannot_join_a_gang_later_even_across_a_restart(node, monkeypatch):
+    async def is_busy(*_):
+        return 0
+
+    monkeypatch.setattr(evictor, "least_idle_seconds", is_busy)
+    member = node(idle_timeout="4s", gang="busy", gang_size=2)
+    await member.read(False, 20)
+    assert (member.warnings, member.evictions) == ([], [])
+
+    late = node(idle_timeout="4s")
+    await late.read(False)
+    late.pod.metadata.annotations |= {names.GANG: "busy", names.GANG_SIZE: "2"}
+    late.restart()
+    await late.read(False, 20)
+    assert late.evictions == [6]
 
 
 async def test_a_pod_has_time_to_start_but_not_for_ever(node):
