@@ -1,4 +1,4 @@
-"""The commands and the web page in a large, busy fleet."""
+"""The commands in a large, busy fleet."""
 
 import os
 import random
@@ -16,7 +16,6 @@ from gpuslice.model import names
 from gpuslice.program import command, run
 from gpuslice_cli.localcluster.cluster import LocalCluster
 from gpuslice_cli.localcluster.processes import python_module
-from tests.browser import chromium
 
 _TURNS = 5
 # Longer than the extender keeps what it has worked out.
@@ -35,18 +34,6 @@ def _seconds(cluster: LocalCluster, *words: str) -> str:
     return f"{words[0]} {statistics.median(times):.2f} s (longest {max(times):.2f})"
 
 
-async def _page_seconds(cluster: LocalCluster) -> str:
-    async with chromium() as browser:
-        page = await browser.new_page()
-        started = time.monotonic()
-        await page.goto(cluster.page_url)
-        await page.wait_for_selector(".node")
-        drawn = time.monotonic()
-        await page.click("text=Next")
-        await page.wait_for_selector("text=Page 2 of")
-        return f"page {drawn - started:.2f} s, its next {time.monotonic() - drawn:.2f} s"
-
-
 async def _measure(count: int) -> None:
     chance = random.Random(1)
     async with fleet.cluster_of(count) as cluster:
@@ -59,7 +46,7 @@ async def _measure(count: int) -> None:
         cluster.processes["extender"].start()
         await cluster.extender_ready()
         figures = [_seconds(cluster, *words) for words in asked]
-        print(f"{count} nodes:", *figures, await _page_seconds(cluster), sep="\n  ", flush=True)
+        print(f"{count} nodes:", *figures, sep="\n  ", flush=True)
         cluster.processes["extender"].kill()
         print("With the extender down:", *(_seconds(cluster, *each) for each in asked), sep="\n  ")
 

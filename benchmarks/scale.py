@@ -61,7 +61,7 @@ async def fill(cluster: LocalCluster, nodes: list[str], chance: random.Random) -
     await for_each(pods, lambda pod: cluster.api.call("POST", PODS, pod), 16)
 
 
-def _requests(nodes: list[str], chance: random.Random, pods: Iterable[int]) -> list[bytes]:
+def filter_requests(nodes: list[str], chance: random.Random, pods: Iterable[int]) -> list[bytes]:
     """Each pod takes a hold, and has the nodes in another order."""
     orders = [msgspec.Raw(msgspec.json.encode(chance.sample(nodes, len(nodes)))) for _ in range(50)]
     requests = []
@@ -107,11 +107,11 @@ async def measure(count: int, turns: int = TURNS, calls: int = _CALLS) -> list[f
             restarts.append(f"{time.monotonic() - started:.1f}")
         url = cluster.extender_url
         await settle(cluster)
-        few = _requests(nodes[-_FEW:], chance, (number % _FEW for number in range(calls)))
+        few = filter_requests(nodes[-_FEW:], chance, (number % _FEW for number in range(calls)))
         floor = statistics.median(await _filters(url, few))
         filters, parses = [], []
         for turn in range(turns):
-            requests = _requests(nodes, chance, range(turn * calls, (turn + 1) * calls))
+            requests = filter_requests(nodes, chance, range(turn * calls, (turn + 1) * calls))
             filters.append(await _filters(url, requests))
             parses.append(_parses(requests))
         peak = fleet.megabytes(extender, "VmHWM")

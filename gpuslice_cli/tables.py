@@ -5,9 +5,6 @@ from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len
 
-from gpuslice.model.words import counted as counted
-from gpuslice.model.words import mib as mib
-from gpuslice.model.words import quantity as quantity
 from gpuslice_cli.terminal import console, indented, printable
 
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import settings
 
 
-def seeds(count, quick):
-    """make test runs the first few, and make test-slow runs the others."""
-    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(count)]
+def seeds(count, quick, after=()):
+    """make test runs the first few, and make test-slow runs the others. after: other arguments."""
+    return [pytest.param(*after, n, marks=[pytest.mark.slow] * (n >= quick)) for n in range(count)]
 
 
 def examples(count):

@@ -74,6 +74,9 @@ MOVED = {
         "Answer": "gpuslice.explain.answer:Answer",
     },
     "gpuslice.explain.obstacles": {"Node": "gpuslice.model.node:Node"},
+    "gpuslice_cli.tables": {
+        name: f"gpuslice.model.words:{name}" for name in ("counted", "mib", "quantity")
+    },
 }
 
 # Names of a module, and members of its classes.

@@ -78,7 +78,13 @@ class SpreadConstraint(Fields):
     when_unsatisfiable: str = ""
 
 
-class PodSpec(Fields):
+class _WithClaims(Fields, kw_only=True):
+    """By keyword, so that the released fields of PodSpec's subclasses keep their positions."""
+
+    resource_claims: Sequence[Any] = ()
+
+
+class PodSpec(_WithClaims):
     containers: list[Container] = []
     init_containers: list[Container] = []
     node_name: str = ""
@@ -92,7 +98,6 @@ class PodSpec(Fields):
     overhead: dict[str, Quantity] | None = None
     affinity: dict[str, Affinity] = {}
     topology_spread_constraints: list[SpreadConstraint] = []
-    resource_claims: Sequence[Any] = ()
 
 
 class PodStatus(Fields):

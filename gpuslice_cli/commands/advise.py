@@ -6,12 +6,13 @@ import typer
 
 from gpuslice.errors import Failure
 from gpuslice.kube.client import Api
+from gpuslice.model.words import counted, mib
 from gpuslice.options import parse_seconds, parse_time
 from gpuslice_cli import kubectl
 from gpuslice_cli.advice import history, resizing
 from gpuslice_cli.advice.applying import apply_advice
 from gpuslice_cli.prometheus import Where, find_prometheus
-from gpuslice_cli.tables import Cell, counted, mib, print_table, remark
+from gpuslice_cli.tables import Cell, print_table, remark
 
 _HEADING = ("NAMESPACE", "WORKLOAD", "CONTAINER", "PODS", "ALLOCATED", "PEAK", "GPUMEM", "WHY")
 

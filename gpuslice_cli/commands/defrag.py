@@ -10,6 +10,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.model import names
 from gpuslice.model.moves import MOST_MOVES, MovesConfigMap
+from gpuslice.model.words import counted
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import namespace_names
 from gpuslice_cli.defrag.applying import apply
@@ -17,7 +18,7 @@ from gpuslice_cli.defrag.planning import DefragPlan, plan_defrag
 from gpuslice_cli.defrag.reading import Snapshot, read_snapshot
 from gpuslice_cli.defrag.room import Place
 from gpuslice_cli.fleet.source import home_namespace
-from gpuslice_cli.tables import counted, print_table, remark, short_id
+from gpuslice_cli.tables import print_table, remark, short_id
 from gpuslice_cli.terminal import say
 
 

@@ -7,12 +7,13 @@ import typer
 from rich.text import Text
 
 from gpuslice.kube.client import Api, ApiError
+from gpuslice.model.words import counted
 from gpuslice_cli import kubectl
 from gpuslice_cli.doctor.examination import examine
 from gpuslice_cli.doctor.findings import FIXES, Finding
 from gpuslice_cli.doctor.selftests import outcomes_of, summary_of
 from gpuslice_cli.selftest.results import last_results
-from gpuslice_cli.tables import counted, remark
+from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import console, indented, printable
 
 _NAMED = 5

@@ -11,6 +11,7 @@ from gpuslice.errors import Failure
 from gpuslice.explain.answer import MOST_REPLICAS, Answer
 from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube.client import Api
+from gpuslice.model.words import counted
 from gpuslice.yamlfile import read_documents
 from gpuslice_cli import kubectl
 from gpuslice_cli.explain.ignored_requests import ignored_requests_in
@@ -20,7 +21,7 @@ from gpuslice_cli.explain.together import judge_together
 from gpuslice_cli.explain.workloads import OVER_QUOTA, Contents, contents_of, label_of
 from gpuslice_cli.explain.written_gangs import Admitted, admit, judge_gangs, running_together
 from gpuslice_cli.fleet.source import Source, resource_aliases
-from gpuslice_cli.tables import counted, remark
+from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import console
 
 _DOES_NOT_FIT = 3

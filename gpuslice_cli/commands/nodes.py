@@ -12,11 +12,12 @@ from gpuslice.model.limit_ranges import NO_RANGES
 from gpuslice.model.overview import GpuView, NodeView, Occupant
 from gpuslice.model.quota import UNLIMITED
 from gpuslice.model.units import ALL_CORES
+from gpuslice.model.words import counted, mib
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.quotas import read_quotas, read_ranges
 from gpuslice_cli.fleet.source import Source, remark_on_use
-from gpuslice_cli.tables import Cell, counted, mib, print_table, remark, short_id
+from gpuslice_cli.tables import Cell, print_table, remark, short_id
 
 _HEADING = ("NODE", "GPU", "MODEL", "SIZE", "ALLOCATED", "USED", "FREE", "FITS", "HEALTH", "PODS")
 _NAMED_PODS = 3

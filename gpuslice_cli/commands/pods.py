@@ -7,6 +7,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
 from gpuslice.model.pod_details import PodDetails
+from gpuslice.model.words import mib
 from gpuslice_cli import kubectl
 from gpuslice_cli.fleet.pod_gpus import (
     ContainerShare,
@@ -16,7 +17,7 @@ from gpuslice_cli.fleet.pod_gpus import (
     may_have_gpus,
 )
 from gpuslice_cli.fleet.source import Source
-from gpuslice_cli.tables import Cell, mib, percent, print_table, remark, short_id
+from gpuslice_cli.tables import Cell, percent, print_table, remark, short_id
 
 _HEADING = (
     "NAMESPACE",

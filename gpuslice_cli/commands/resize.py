@@ -9,12 +9,13 @@ from gpuslice.kube.client import Api
 from gpuslice.model import names
 from gpuslice.model.allocation import read_allocation
 from gpuslice.model.pod import Pod
+from gpuslice.model.words import mib
 from gpuslice.options import parse_seconds
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import pod_names
 from gpuslice_cli.fleet.named_pod import find_pod
 from gpuslice_cli.fleet.resizing import ask_for, await_resize
-from gpuslice_cli.tables import mib, remark
+from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import say
 
 

@@ -8,12 +8,13 @@ from rich.text import Text
 
 from gpuslice.kube.client import Api
 from gpuslice.model.selftest import Result
+from gpuslice.model.words import counted
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
 from gpuslice_cli.selftest.fleet import must_know, try_nodes
 from gpuslice_cli.selftest.manifests import Options
 from gpuslice_cli.selftest.results import last_results
-from gpuslice_cli.tables import counted, remark
+from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import console, indented, printable
 
 _MARKS = {"passed": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-", "yellow")}

@@ -14,11 +14,12 @@ from gpuslice.errors import Failure
 from gpuslice.kube.client import Api
 from gpuslice.model.overview import NodeView
 from gpuslice.model.readings import ContainerReading
+from gpuslice.model.words import counted, mib
 from gpuslice.options import parse_seconds
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.source import Source, remark_on_use
-from gpuslice_cli.tables import Cell, counted, lines_of, mib, percent, print_table, remark, short_id
+from gpuslice_cli.tables import Cell, lines_of, percent, print_table, remark, short_id
 from gpuslice_cli.terminal import console, printable
 
 _HEADING = (

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpuslice.model.pod import Object
 from gpuslice.model.selftest import LastTest, Result, stored_in
+from gpuslice.model.words import counted
 from gpuslice_cli.doctor.findings import Finding, finding
-from gpuslice_cli.tables import counted
 
 
 def selftest_findings(gpu_node: Object) -> Iterator[Finding]:

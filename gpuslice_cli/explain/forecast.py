@@ -22,8 +22,8 @@ from gpuslice.model.pod_details import PodDetails
 from gpuslice.model.quota import UNLIMITED
 from gpuslice.model.request import Request
 from gpuslice.model.resources import Quantities, requests_of, total_of
+from gpuslice.model.words import counted
 from gpuslice_cli.fleet.quotas import Charged, NamespaceQuotas, usage_of
-from gpuslice_cli.tables import counted
 
 _SHOWN = 3
 

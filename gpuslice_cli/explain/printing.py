@@ -5,8 +5,9 @@ from rich.text import Text
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import NearGpu
 from gpuslice.model.pod_details import PodDetails
+from gpuslice.model.words import mib
 from gpuslice_cli.fleet.pod_gpus import PodGpu
-from gpuslice_cli.tables import mib, percent, print_table, print_wrapped, remark, short_id
+from gpuslice_cli.tables import percent, print_table, print_wrapped, remark, short_id
 from gpuslice_cli.terminal import console, printable
 
 _ENFORCERS = {

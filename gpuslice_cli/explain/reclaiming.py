@@ -14,6 +14,7 @@ from gpuslice.model.overview import NodeView
 from gpuslice.model.pod import Metadata, Object
 from gpuslice.model.pod_details import PodDetails, SpecDetails
 from gpuslice.model.quota import MEMORY
+from gpuslice.model.words import counted, quantity
 from gpuslice_cli.explain.victims import Clearing
 from gpuslice_cli.fleet.guarantees import (
     ANNOTATIONS,
@@ -23,7 +24,6 @@ from gpuslice_cli.fleet.guarantees import (
     shares_on,
 )
 from gpuslice_cli.fleet.source import list_if_allowed
-from gpuslice_cli.tables import counted, quantity
 
 _RECLAIMING = "GPUReclaiming"
 _WAITING = re.compile(r"Waiting for ([0-9]{1,9}) borrowers? to end")

@@ -21,9 +21,9 @@ from gpuslice.kube.client import Api
 from gpuslice.model import names
 from gpuslice.model.gangs import KUEUE_GROUP, POD_GROUP, PodGroup
 from gpuslice.model.pod_details import PodDetails
+from gpuslice.model.words import counted
 from gpuslice_cli.explain.templates import Tree, merged_metadata, tree_at
 from gpuslice_cli.explain.workloads import Workload, as_admitted, is_pod_group, label_of
-from gpuslice_cli.tables import counted
 
 # Admission names a gang after the pod's controller, which a dry run's pod does not have.
 _BY_CONTROLLER = "gpuslice-fit"

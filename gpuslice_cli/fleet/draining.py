@@ -14,8 +14,8 @@ from gpuslice.model.holdings import holdings
 from gpuslice.model.inventory import Inventory
 from gpuslice.model.maintenance import is_meant
 from gpuslice.model.pod import Metadata
+from gpuslice.model.words import counted
 from gpuslice_cli.fleet.cordons import inventory_at
-from gpuslice_cli.tables import counted
 from gpuslice_cli.terminal import say
 
 _POLL_SECONDS = 0.5

@@ -11,8 +11,8 @@ from gpuslice.model import names
 from gpuslice.model.guarantees import Guarantee, Use, guarantee_of, smallest
 from gpuslice.model.overview import NodeView
 from gpuslice.model.quota import MEMORY, ResourceQuota
+from gpuslice.model.words import counted, quantity
 from gpuslice_cli.fleet.source import list_if_allowed
-from gpuslice_cli.tables import counted, quantity
 
 # In the order of the amounts.
 ANNOTATIONS = names.GUARANTEED_GPUMEM, names.GUARANTEED_GPUCORES

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Iterator
 
 from gpuslice.model.durations import written_duration
+from gpuslice.model.words import counted
 from gpuslice_cli.kubectl import print_json
 from gpuslice_cli.report.hours import Hours, Report
-from gpuslice_cli.tables import counted, print_table, remark
+from gpuslice_cli.tables import print_table, remark
 
 _FIGURES = tuple(f"{name}GpuHours" for name in Hours._fields)
 _MOST_NAMED = 5

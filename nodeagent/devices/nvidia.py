@@ -131,6 +131,7 @@ class NvidiaBackend:
         self._version = ""
         self._known: dict[str, tuple[Any, Device]] = {}
         self._discrete: set[str] = set()
+        self._read_at: dict[str, float] = {}
 
     def list_devices(self) -> dict[str, str]:
         try:
@@ -170,7 +171,7 @@ class NvidiaBackend:
                 is_exclusive=mode in _EXCLUSIVE_MODES,
                 problem=_problem(handle)
                 or _PROHIBITED * (mode == pynvml.NVML_COMPUTEMODE_PROHIBITED),
-                gauges=_gauges(handle, memory),
+                gauges=_gauges(handle, memory, self._window_of(key)),
             )
         except pynvml.NVMLError as error:
             self._known.pop(key, None)
@@ -183,6 +184,12 @@ class NvidiaBackend:
             pynvml.nvmlDeviceSetMemoryLimits_v1(self._known[key][0], limits)
         except pynvml.NVMLError as error:
             raise DriverError(str(error)) from None
+
+    def _window_of(self, key: str) -> float:
+        """In seconds, back to the last reading at least. A missed burst would pass for idleness."""
+        now = time.monotonic()
+        before, self._read_at[key] = self._read_at.get(key, now), now
+        return max(now - before, _LOAD_SECONDS)
 
     def _mig_instances(self, handle: Any, gpu: Device) -> Device:
         instances = self._placements(handle, gpu) or tuple(
@@ -428,7 +435,7 @@ def _problem(handle: Any) -> str:
     return ""
 
 
-def _gauges(handle: Any, memory: Any) -> Gauges:
+def _gauges(handle: Any, memory: Any, window: float) -> Gauges:
     at = time.monotonic()
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
@@ -437,30 +444,31 @@ def _gauges(handle: Any, memory: Any) -> Gauges:
         load=rates and rates.gpu / 100,
         celsius=_optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         watts=milliwatts and milliwatts / 1000,
-        processes=_processes(handle),
+        processes=_processes(handle, window),
         at=at,
     )
 
 
-def _processes(handle: Any) -> dict[int, Process] | None:
+def _processes(handle: Any, window: float = _LOAD_SECONDS) -> dict[int, Process] | None:
     """A failure here is no fault of the GPU's."""
     try:
         listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
         listed += _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
     except pynvml.NVMLError:
         return None
-    loads = _loads(handle) if listed else None
+    loads = _loads(handle, window) if listed else None
     return {
         each.pid: Process(each.usedGpuMemory, None if loads is None else loads.get(each.pid, 0))
         for each in listed
     }
 
 
-def _loads(handle: Any) -> dict[int, float] | None:
-    """Each process's latest sample. An idle one has none."""
-    since = int((time.time() - _LOAD_SECONDS) * 1e6)
+def _loads(handle: Any, window: float) -> dict[int, float] | None:
+    """Each process's latest sample of work. An idle one has none."""
+    since = int((time.time() - window) * 1e6)
     try:
         samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)
     except pynvml.NVMLError as error:
         return {} if error.value in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND) else None
-    return {each.pid: each.smUtil / 100 for each in sorted(samples, key=lambda s: s.timeStamp)}
+    ordered = sorted(samples, key=lambda each: (each.smUtil > 0, each.timeStamp))
+    return {each.pid: each.smUtil / 100 for each in ordered}

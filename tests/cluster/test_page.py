@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 
 import aiohttp
@@ -12,6 +13,7 @@ from playwright.async_api import expect
 from gpuslice.kube import paths
 from gpuslice.model import names
 from gpuslice.program import for_each
+from nodeagent.simulation.idling import IDLE
 from nodeagent.simulation.usage import HOLDS
 from tests.browser import chromium, relayed_page
 from tests.builders import inventory, make_gpu, on_claim
@@ -27,6 +29,7 @@ from tests.cluster.pages import (
 )
 
 pytestmark = needs_chromium
+KEPT = {"app": "kept"}
 BY_HAND = {"schedulerName": "by-hand"}
 
 
@@ -60,7 +63,7 @@ async def test_it_shows_gpus_pods_use_and_pending_pods_as_text(env, page):
     await env.create("pending", gpumem=4000, model="<script>alert(2)</script>")
     url = await env.stack.enter_async_context(relayed_page(await env.user("gpuslice-viewer")))
     await page.goto(url)
-    await expect(page.locator(".node p").first).to_have_text(f"2 \N{MULTIPLICATION SIGN} {MARKUP}")
+    await expect(page.locator(".about").first).to_have_text(f"2 \N{MULTIPLICATION SIGN} {MARKUP}")
     await expect(page.locator("#waiting li")).to_contain_text(
         "no GPU with model <script>alert(2)</script>"
     )
@@ -117,13 +120,11 @@ async def test_a_large_fleet_is_searched_sorted_and_paged(env, page):
     specs = {f"n-{n}": inventory(*[24000] * 8) for n in range(300)}
     specs["n-0"] = inventory(make_gpu(healthy=False, problem=MARKUP), *[24000] * 7)
     specs["n-250"] = inventory(make_gpu(81920, model="H100"))
-    await add_gpu_nodes(env, specs | {"n-299": {"cards": [{"id": MARKUP}]}})
+    await add_gpu_nodes(env, specs | {"n-299": {"cards": 2 * inventory(24000).cards}})
     await page.goto(env.cluster.page_url)
     await expect(page.locator("#totals")).to_contain_text("2,385on 300 nodes, 1 closed")
     await expect(page.locator("h3")).to_have_text(["n-299", *(f"n-{n}" for n in range(24))])
-    await expect(page.locator(".bad").first).to_contain_text(
-        "GPUNode cannot be read: Object missing"
-    )
+    await expect(page.locator(".bad").first).to_contain_text("GPUNode cannot be read: two GPUs")
     await expect(page.locator(".bad").nth(1)).to_have_text(f"Unhealthy: {MARKUP}")
     assert "GPUNode cannot be read" in await env.gpuslice("nodes")
 
@@ -223,13 +224,21 @@ async def test_it_shows_every_capability_to_everyone(env, page):
     await env.add_nodes(a=gpus(size=10240), b=gpus(size=10240, model=MARKUP * 4))
     guarantee = {"metadata": {"annotations": {names.GUARANTEED_GPUMEM: "4Gi"}}}
     await env.api.patch(await env.quota("team", {names.GPUMEM: "100Gi"}), guarantee)
+    budget = {"maxUnavailable": 0, "selector": {"matchLabels": KEPT}}
+    await env.add("policy/v1", "PodDisruptionBudget", "kept", spec=budget)
     await env.claim("room", memory="2Gi")
     long_name = "over-" + "x" * 200
     await asyncio.gather(
         env.running("claimant", spec=on_claim("room")),
         env.running(long_name, {HOLDS: 7168}, gpumem=6144, spec=on_node("a")),
         env.running("growing", gpumem=2048, spec=on_node("a")),
-        env.running("small", gpumem=1024, spec=on_node("b")),
+        env.running(
+            "small",
+            {IDLE: "true", names.IDLE_TIMEOUT: "4s"},
+            labels=KEPT,
+            gpumem=1024,
+            spec=on_node("b"),
+        ),
     )
     await env.api.patch(f"{env.pods}/growing", {"metadata": {"annotations": {names.GPUMEM: "5Gi"}}})
     await env.create("whole", gpus=1, spec=on_node("b"))
@@ -244,6 +253,7 @@ async def test_it_shows_every_capability_to_everyone(env, page):
     await expect(lines.filter(has_text="/room")).to_contain_text("claimof claimant")
     await expect(lines.filter(has_text=long_name)).to_contain_text("over its limit7 GiB of 6 GiB")
     await expect(page.locator(".bar .over")).to_have_count(1)
+    await expect(lines.filter(has_text="small")).to_contain_text(re.compile(r"idle for \w+ of 4s"))
     await expect(lines.filter(has_text="growing")).to_contain_text("resize pending")
     await expect(row(page, "resizes", "growing")).to_have_text(
         [f"{home}/growing", "2 GiB", "5 GiB", "Its GPU has too little memory free"]

@@ -77,7 +77,8 @@ def select_nodes(
     for node, gpus in pages[page - 1]:
         if view := view_of(node.name):
             ids = {gpu.id for gpu in gpus}
-            views.append(replace(view, cards=tuple(gpu for gpu in view.cards if gpu.id in ids)))
+            own = (gpu for gpu in view.laid_out().cards if gpu.id in ids)
+            views.append(replace(view, cards=tuple(own)))
         yield
     namespaces = set[str]().union(*(node.namespaces for node in fleet))
     models = set[str]().union(*(node.models for node in fleet))

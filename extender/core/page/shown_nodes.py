@@ -1,5 +1,6 @@
 """A node's view with all that the page says of it, its GPUs and their pods."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -9,9 +10,13 @@ from msgspec.structs import asdict, replace
 from extender.core.page.query import Query, natural
 from extender.core.placer import Placer
 from gpuslice.model.bounds import Bounds
+from gpuslice.model.durations import written_duration
 from gpuslice.model.overview import GpuView, NodeView, Occupant
 from gpuslice.model.readings import ContainerReading, NodeReading
 from gpuslice.model.selftest import LastTest
+
+# A shorter pause between two batches is nothing to act on.
+_NOTABLY_IDLE_SECONDS = 300
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -112,3 +117,11 @@ def _marks_of_use(occupant: Occupant, read: Sequence[ContainerReading]) -> Itera
             yield Mark(f"{subject}{'is ' * bool(subject)}over its limit", "bad")
         elif each.is_borrowing:
             yield Mark(f"{subject}borrows", "warn")
+        idle, timeout = each.idle_seconds or 0, each.idle_timeout_seconds
+        if idle >= min(_NOTABLY_IDLE_SECONDS, (timeout or math.inf) / 2):
+            text = f"{each.pod} " * occupant.is_claim + f"idle for {written_duration(idle)}"
+            yield (
+                Mark(f"{text} of {written_duration(timeout)}", "warn")
+                if timeout
+                else Mark(text, "soft")
+            )

@@ -7,6 +7,7 @@ from extender.core.ledger import NodeState
 from extender.core.placer import Placer
 from gpuslice.model.assignment import loads_by_gpu
 from gpuslice.model.inventory import Gpu, Inventory
+from gpuslice.model.mig import layout
 from gpuslice.model.overview import NodeView
 
 # A pod or a claim on one GPU: its namespace, the names by which it is found, and its MiB.
@@ -60,6 +61,7 @@ class NodeSummary(NamedTuple):
 
     @classmethod
     def of_view(cls, node: NodeView) -> "NodeSummary":
+        node = node.laid_out()
         holders = {
             gpu.id: [(t.namespace, f"{t.namespace}/{t.name}", t.memory_mib) for t in gpu.tenants]
             for gpu in node.cards
@@ -101,4 +103,6 @@ class Summaries:
         if not isinstance(inventory, Inventory):
             return NodeSummary.of(node, (), {}, True, "shares")
         is_closed = state.unreadable or bool(inventory.problem)
-        return NodeSummary.of(node, state.cards, holders, is_closed, inventory.mode)
+        return NodeSummary.of(
+            node, layout(state.cards, holders), holders, is_closed, inventory.mode
+        )

@@ -58,7 +58,7 @@ function drawGpu(gpu, showsModel, nodeState) {
 
 function drawSelftest({ outcome, time, failures }) {
   const text = joined(" ", `Self-test ${outcome}`, time && `${age(time)} ago`);
-  return make("p", outcome === "failed" ? "bad" : "soft", joined(": ", text, failures.join(", ")));
+  return make("span", outcome === "failed" ? "bad" : "", joined(": ", text, failures.join(", ")));
 }
 
 export function drawNode(node) {
@@ -69,10 +69,9 @@ export function drawNode(node) {
   return make(
     "article", "node",
     make("h3", "", node.name),
-    about && make("p", "soft", about),
+    make("p", "row soft", make("span", "about", about), drawSelftest(node.selftest)),
     node.problem && make("p", "bad", `Takes no pods: ${node.problem}`),
     node.unschedulable && make("p", "warn", sentence(node.unschedulable)),
-    drawSelftest(node.selftest),
     ...gpus.map((gpu) => drawGpu(gpu, models.size > 1, state)),
   );
 }

@@ -24,6 +24,7 @@ from gpuslice.model import names
 from gpuslice.model.resizing import acknowledgement
 from tests.builders import container, inventory, manifest, sidecar
 from tests.mig import h100s
+from tests.seeds import seeds
 from tests.unit.extender.scripted_api import ScriptedApi, decode
 
 NODES = {"a": inventory(8000, 16000), "b": inventory(8000)}
@@ -283,8 +284,8 @@ WEIGHTS = {
 @pytest.mark.parametrize(
     ("nodes", "asks", "seed"),
     [
-        *(pytest.param(NODES, ASKS, seed, id=str(seed)) for seed in range(40)),
-        *(pytest.param(MIG_NODES, MIG_ASKS, seed, id=f"mig-{seed}") for seed in range(15)),
+        *seeds(40, quick=10, after=(NODES, ASKS)),
+        *seeds(15, quick=4, after=(MIG_NODES, MIG_ASKS)),
     ],
 )
 async def test_no_gpu_is_ever_overbooked_and_no_share_leaks(nodes, asks, seed):

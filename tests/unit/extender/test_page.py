@@ -1,0 +1,108 @@
+"""What the page shows, held against the full views that the commands use."""
+
+import asyncio
+import random
+
+import pytest
+
+from extender.core.cluster_state import Rules
+from extender.core.fleetpage import select
+from extender.core.gangs.planning import Counted
+from extender.core.overview import node_view_now, overview_later
+from extender.core.page.query import Query, natural
+from extender.core.page.selection import select_nodes
+from extender.core.page.summaries import Summaries
+from extender.core.placer import Placer
+from extender.web.view_cache import PART, ViewCache
+from gpuslice.model.allocation import Load
+from gpuslice.model.assignment import Assignment
+from gpuslice.model.bounds import Bounds
+from gpuslice.model.disruption import AllocatedPod
+from gpuslice.model.quota import MEMORY, Allowance, Limit
+from tests.builders import inventory, make_gpu
+from tests.seeds import seeds
+
+
+def finished(work):
+    list(counted := Counted(work))
+    return counted.result
+
+
+def change(placer, chance):
+    node, uid = f"n-{chance.randrange(12)}", f"p{chance.randrange(40)}"
+    if node not in placer.ledger.inventories or chance.random() < 0.1:
+        gpus = (
+            make_gpu(size, model=f"M{size}", cordoned=chance.random() < 0.2, max_containers=2)
+            for size in chance.choices([8000, 24000], k=3)
+        )
+        placer.ledger.set_inventory(node, inventory(*gpus, problem="no" * (chance.random() < 0.2)))
+    elif uid in placer.ledger.uids:
+        placer.forget(uid)
+    else:
+        team, loads = chance.choice("xy"), {f"gpu-{chance.randrange(3)}": Load(2000, 0, 1)}
+        placer.allocated_pods.put(AllocatedPod(uid, team, uid, 0, "", {}, 0, True, False))
+        placer.ledger.allocate(uid, Assignment(node, loads))
+
+
+@pytest.mark.parametrize("seed", seeds(30, quick=5))
+def test_the_totals_are_those_of_the_full_views_while_the_fleet_changes(seed):
+    chance, placer = random.Random(seed), Placer(Rules())
+    summaries = Summaries(placer)
+    for _ in range(30):
+        for _ in range(5):
+            change(placer, chance)
+        query = Query(
+            *map(chance.choice, (["", "x"], ["", "M8000"], [""], ["", "p1", "n-1", "m24"]))
+        )
+        left = chance.choice([0, 3000, 10**6])
+        bounds = Bounds(Allowance([(Limit("q", "k", "", MEMORY, left, ()), left)]))
+        fleet = finished(summaries.read())
+        work = select_nodes(fleet, query, lambda node: node_view_now(placer, (), node), bounds)
+        totals = finished(work).totals
+
+        gpus = [
+            (node, gpu, [t for t in gpu.tenants if query.shows(t.namespace, t.name, *about)])
+            for node in overview_later(placer)()
+            for gpu in node.cards
+            if query.model in ("", gpu.model)
+            and (about := (node.name, gpu.model))
+            and query.finds(*about, *(each.name for each in gpu.tenants))
+        ]
+        shown = [gpu for _, gpu, own in gpus if own or not query.namespace]
+        assert (totals.cards, totals.capacity) == (len(shown), sum(g.memory_mib for g in shown))
+        assert totals.booked == sum(each.memory_mib for *_, own in gpus for each in own)
+        largest = (bounds.largest_on(node, gpu)[0] for node, gpu, _ in gpus)
+        assert totals.largest_fit == max(largest, default=0)
+
+    views = overview_later(placer)()
+    listed = [each.name for each in select(views, "", "", " N-", 1).nodes]
+    assert listed == sorted(placer.ledger.inventories, key=lambda name: int(name[2:]))
+
+
+def test_numbers_in_names_are_sorted_by_their_value():
+    ordered = ["a", "a-1", "a-2-b9", "a-2-b10", "a-10", "b"]
+    assert sorted(ordered[::-1], key=natural) == ordered
+
+
+@pytest.mark.parametrize("text", ["", "0", "-3", "x", "1.5", "\N{SUPERSCRIPT TWO}"])
+def test_a_page_that_is_no_number_is_the_first(text):
+    assert Query.of({"page": text, "teamsPage": text}) == Query()
+
+
+@pytest.mark.parametrize(("viewers", "views"), [(1, 1), (50, 1), (10, 10), (50, 25)])
+async def test_renewing_views_takes_the_same_part_of_the_time_for_any_number(viewers, views):
+    now, builds, cost = 0.0, [], 0.1
+
+    async def build(key, effort):
+        builds.append((now, key))
+        effort.seconds = cost
+        return key
+
+    cache = ViewCache(build, lambda: now)
+    while now < 600:
+        keys = [viewer % views for viewer in range(viewers)]
+        assert [each for each, _ in await asyncio.gather(*map(cache.get, keys))] == keys
+        now += 3
+    renewed = [key for at, key in builds if at > 10]
+    assert 0.6 * PART < len(renewed) * cost / 600 <= 1.1 * PART
+    assert set(renewed) == set(range(views))
