@@ -27,6 +27,11 @@ _OPEN_PAGES = 10
 # As in page.js.
 _REFRESH_SECONDS = 3
 _PENDING_A_PAGE = 20
+# Playwright's own waits look too seldom, or are refused by the page's security policy.
+_UNTIL_DRAWN = """async ([selector, count]) => {
+  while (document.querySelectorAll(selector).length !== count)
+    await new Promise(requestAnimationFrame);
+}"""
 
 
 class Outcome(NamedTuple):
@@ -61,11 +66,11 @@ async def _views(cluster: LocalCluster, nodes: list[str], turns: int) -> list[li
             await settle(cluster)
             started = time.monotonic()
             await page.goto(cluster.page_url)
-            await page.wait_for_function("document.querySelector('#waiting li')")
+            await page.evaluate(_UNTIL_DRAWN, ["#waiting li", _PENDING_A_PAGE])
             first.append(time.monotonic() - started)
             started = time.monotonic()
             await page.fill("[name=q]", f"default/{nodes[-1 - turn]}-3")
-            await page.wait_for_function("document.querySelectorAll('.node').length === 1")
+            await page.evaluate(_UNTIL_DRAWN, [".node", 1])
             search.append(time.monotonic() - started)
             await page.close()
     return [first, search]

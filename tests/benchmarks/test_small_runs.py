@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from benchmarks import backlog, borrowing, cpu, defrag, gang, preemption, scale, throughput
+from benchmarks import backlog, borrowing, cpu, defrag, gang, page, preemption, scale, throughput
 from benchmarks.backlog import Pending
 from benchmarks.node_hours.days import Trial, outcome
 from benchmarks.prefill import PrefilledPod
@@ -13,6 +13,7 @@ from benchmarks.worst_pods import turns
 from benchmarks.worst_pods.cases import CASES, LIST_CHARACTERS
 from gpuslice.model import names
 from tests.benchmarks.workload import write_trace
+from tests.cluster.pages import needs_chromium
 
 BY_LABEL = {case.label: case for case in CASES}
 
@@ -111,3 +112,11 @@ def test_moves_bring_the_node_hours_nearer_to_their_bound(tmp_path):
     )
     assert moved.bound == unmoved.bound <= moved.node_hours < unmoved.node_hours
     assert moved.moves > unmoved.moves == 0
+
+
+@pytest.mark.slow
+@needs_chromium
+async def test_page():
+    outcome = await page.measure(25, 25, 1, 0.2)
+    assert [len(each) for each in outcome] == [1] * 4
+    assert min(outcome.alone + outcome.watched) > 0

@@ -5,9 +5,14 @@ import re
 
 import aiohttp
 import pytest
+from playwright.async_api import expect
 
+from gpuslice.kube import paths, relay
+from gpuslice.kube.watch import list_all
+from gpuslice.model.pod import Object
 from tests.browser import relayed_page
 from tests.chart.helm import DEPLOY, WITH_OPERATORS
+from tests.cluster.pages import page_in_a_new_browser
 from tests.install.installation import NAMESPACE
 from tests.node.workload import Workload
 from tests.prometheus import program, prometheus
@@ -169,9 +174,25 @@ async def test_the_commands_reach_the_extender_and_the_agent_through_the_api_ser
 
     await eventually(is_borrowing)
     assert "the limiter, and the watchdog" in await env.gpuslice("why", "pod", kubeconfig=viewer)
-    async with relayed_page(viewer) as url, aiohttp.request("GET", f"{url}fleet") as response:
-        (node,) = (await response.json())["fleet"]["nodes"]
+    async with relayed_page(viewer) as url, page_in_a_new_browser() as page:
+        await page.goto(f"{url}?q={env.namespace}/pod")
+        await expect(page.locator(".node li")).to_contain_text("borrows2.9 GiB of 1,000 MiB")
+        async with aiohttp.request("GET", f"{url}fleet") as response:
+            (node,) = (await response.json())["fleet"]["nodes"]
     assert node["cards"][0]["tenants"][0]["usedMiB"] == 3000
+
+    # The standby would add a remark if it could not reach the leader.
+    selector = {"labelSelector": "app.kubernetes.io/name=gpuslice-extender"}
+    replicas = await list_all(env.api, paths.namespaced(NAMESPACE, "pods"), Object, selector)
+    serving = [each.metadata.name for each in replicas if not each.metadata.deletion_timestamp]
+    assert len(serving) == 2
+
+    async def shows_the_leaders_view(name):
+        view = json.loads(await relay.fetch(env.api, f"{NAMESPACE}/pods/{name}:9400", "/fleet"))
+        return view["remark"] == view["trouble"] == ""
+
+    for name in serving:
+        await eventually(lambda name=name: shows_the_leaders_view(name))
 
     await env.use_stand_ins(installation, scheduler={"replicas": 0})
     env.stack.push_async_callback(installation.install, None, "--wait")

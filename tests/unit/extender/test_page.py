@@ -81,7 +81,7 @@ def test_the_totals_are_those_of_the_full_views_while_the_fleet_changes(seed):
 
 def test_numbers_in_names_are_sorted_by_their_value():
     ordered = ["a", "a-1", "a-2-b9", "a-2-b10", "a-10", "b"]
-    assert sorted(ordered[::-1], key=natural) == ordered
+    assert sorted(set(ordered), key=natural) == ordered
 
 
 @pytest.mark.parametrize("text", ["", "0", "-3", "x", "1.5", "\N{SUPERSCRIPT TWO}"])
