@@ -1,7 +1,7 @@
 # kube-scheduler's --config. docs/scheduler.md says why each line is there.
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
-leaderElection: {leaderElect: true, retryPeriod: 500ms}
+leaderElection: {leaderElect: true, retryPeriod: 250ms}
 profiles:
   - schedulerName: default-scheduler
   - schedulerName: gpuslice
