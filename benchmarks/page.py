@@ -1,11 +1,10 @@
 """The web page on a large fleet with a backlog: its speed, and what it costs placement."""
 
 import asyncio
-import contextlib
 import itertools
 import random
+import statistics
 import time
-from collections.abc import AsyncIterator
 from typing import Annotated, NamedTuple, NoReturn
 
 import aiohttp
@@ -14,10 +13,10 @@ import typer
 
 from benchmarks import fleet
 from benchmarks.decisions import PODS
-from benchmarks.processes import settle
-from benchmarks.progress import until
+from benchmarks.processes import paused, settle
 from benchmarks.scale import fill, filter_requests
 from benchmarks.spread import TURNS, ratios, spread
+from gpuslice.errors import Failure
 from gpuslice.model import names
 from gpuslice.program import command, for_each, run, running
 from gpuslice_cli.localcluster.cluster import LocalCluster
@@ -76,23 +75,14 @@ async def _views(cluster: LocalCluster, nodes: list[str], turns: int) -> list[li
     return [first, search]
 
 
-@contextlib.asynccontextmanager
-async def _open_pages(session: aiohttp.ClientSession, url: str) -> AsyncIterator[None]:
-    """Each shows another view. They make a browser's calls, whose drawing would take our cores."""
-    answers = [0] * _OPEN_PAGES
-
-    async def look(number: int) -> NoReturn:
-        query = {"page": number + 1, "pendingPage": number + 1, "pendingSize": _PENDING_A_PAGE}
-        await asyncio.sleep(number * _REFRESH_SECONDS / _OPEN_PAGES)
-        while True:
-            async with session.get(f"{url}/fleet", params=query, raise_for_status=True) as reply:
-                await reply.read()
-            answers[number] += 1
-            await asyncio.sleep(_REFRESH_SECONDS)
-
-    async with running(*map(look, range(_OPEN_PAGES))):
-        await until(lambda: min(answers) > 1, 60)
-        yield
+async def _look(session: aiohttp.ClientSession, url: str, number: int) -> NoReturn:
+    """Each shows another view. It makes a browser's calls, whose drawing would take our cores."""
+    query = {"page": number + 1, "pendingPage": number + 1, "pendingSize": _PENDING_A_PAGE}
+    await asyncio.sleep(number * _REFRESH_SECONDS / _OPEN_PAGES)
+    while True:
+        async with session.get(f"{url}/fleet", params=query, raise_for_status=True) as reply:
+            await reply.read()
+        await asyncio.sleep(_REFRESH_SECONDS)
 
 
 async def _rate(
@@ -109,26 +99,39 @@ async def _rate(
     return count / (time.monotonic() - started)
 
 
-async def measure(count: int, pending: int, turns: int, seconds: float) -> Outcome:
+async def measure(count: int, pending: int, turns: int, rounds: int) -> Outcome:
     nodes, chance = fleet.group(count).names(), random.Random(1)
     async with fleet.cluster_of(count) as cluster, aiohttp.ClientSession() as session:
-        await fill(cluster, nodes, chance)
-        await _add_backlog(cluster, pending, chance)
-        # For the agents' readings.
-        cluster.processes["nodes"].start()
+        # It goes on afterwards, for the agents' readings.
+        with paused(cluster.processes["nodes"]):
+            await fill(cluster, nodes, chance, ends_nodes=False)
+            await _add_backlog(cluster, pending, chance)
         outcome = Outcome(*await _views(cluster, nodes, turns), [], [])  # type: ignore[call-arg]
         requests = filter_requests(nodes, chance, (number % 199 for number in range(400)))
+
+        async def rate(pages: int, seconds: float) -> float:
+            async with running(*(_look(session, cluster.page_url, n) for n in range(pages))):
+                return await _rate(session, cluster.extender_url, requests, seconds)
+
+        await rate(_OPEN_PAGES, 2 * _REFRESH_SECONDS)
         for _ in range(turns):
-            outcome.alone.append(await _rate(session, cluster.extender_url, requests, seconds))
-            async with _open_pages(session, cluster.page_url):
-                outcome.watched.append(
-                    await _rate(session, cluster.extender_url, requests, seconds)
-                )
+            # The machine's speed drifts within a minute, so the two alternate quickly. The views
+            # stay open over the gaps, and all their renewal counts against the time with pages.
+            pairs = [
+                (await rate(0, _REFRESH_SECONDS), await rate(_OPEN_PAGES, 2 * _REFRESH_SECONDS))
+                for _ in range(rounds)
+            ]
+            outcome.alone.append(statistics.mean(alone for alone, _ in pairs))
+            outcome.watched.append(statistics.mean(watched for _, watched in pairs))
+        async with session.get(f"{cluster.page_url}/fleet") as reply:
+            shown = (await reply.json())["fleet"]["nodes"]
+        if "usedMiB" not in shown[0]["cards"][0]:
+            raise Failure("the agents were not read")
     return outcome
 
 
-async def _report(nodes: int, pending: int, turns: int, seconds: float) -> None:
-    own = await measure(nodes, pending, turns, seconds)
+async def _report(nodes: int, pending: int, turns: int, rounds: int) -> None:
+    own = await measure(nodes, pending, turns, rounds)
     print(f"first view: {spread(own.first_view)} s\nsearch: {spread(own.search)} s")
     print(f"placements a second with no page open: {spread(own.alone, 0)}")
     print(f"with {_OPEN_PAGES} pages, over that: {spread(ratios(own.watched, own.alone), 3)}")
@@ -138,9 +141,9 @@ def main(
     nodes: Annotated[int, typer.Option()] = 5000,
     pending: Annotated[int, typer.Option()] = 5000,
     turns: int = TURNS,
-    seconds: Annotated[float, typer.Option(help="Of each measurement of the rate.")] = 20,
+    rounds: Annotated[int, typer.Option(min=1, help="Alternations in each turn.")] = 5,
 ) -> None:
-    run(_report(nodes, pending, turns, seconds), stopped_status=130)
+    run(_report(nodes, pending, turns, rounds), stopped_status=130)
 
 
 if __name__ == "__main__":

@@ -47,9 +47,11 @@ def _prefilled_pods(node: str, chance: random.Random) -> list[dict[str, Any]]:
     return pods
 
 
-async def fill(cluster: LocalCluster, nodes: list[str], chance: random.Random) -> None:
+async def fill(
+    cluster: LocalCluster, nodes: list[str], chance: random.Random, *, ends_nodes: bool = True
+) -> None:
     """Straight through the API, with its guards off: the scheduler would take half an hour."""
-    for name in ("kube-scheduler", "kube-controller-manager", "nodes", "extender"):
+    for name in ("kube-scheduler", "kube-controller-manager", "extender", *["nodes"] * ends_nodes):
         cluster.processes[name].kill()
     await cluster.api.call("DELETE", _GUARD)
     await cluster.api.patch(

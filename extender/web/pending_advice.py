@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import itertools
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
@@ -32,10 +32,11 @@ from gpuslice.model.resources import requests_of
 from gpuslice.model.sizing import GpuKind
 from gpuslice.program import for_each
 
-# A smaller fleet is weighed whole. Of a larger one, the emptiest nodes that the pod could go to.
-_MOST_NODES = 16
+# A small fleet is weighed whole. Of a larger one, the emptiest nodes that the pod could go to.
+_SMALL_FLEET = 20
+_MOST_NODES = 8
 # And some that it could not, so that a selector or a taint is named as the cause.
-_OTHER_NODES = 4
+_OTHER_NODES = 2
 _AT_ONCE = 16
 _READING_SECONDS = 2
 # A pod's claims can change while the pod does not.
@@ -129,7 +130,7 @@ class Adviser:
             if shape not in self._explained:
                 self._explained[shape] = yield from self._explain(pod, wanted)
             answer.take(self._explained[shape])
-            if len(self._fleet) > _MOST_NODES + _OTHER_NODES:
+            if len(self._fleet) > _SMALL_FLEET:
                 answer.remarks.append(
                     "Only the emptiest nodes were weighed; gpuslice why weighs all"
                 )
@@ -164,19 +165,22 @@ class Adviser:
 
     def _likeliest(self, pod: PodDetails, wanted: Wanted) -> list[str]:
         fleet, facts, constraints = self._fleet, self._placer.facts, NodeConstraints.of(pod)
-        if len(fleet) <= _MOST_NODES + _OTHER_NODES:
+        if len(fleet) <= _SMALL_FLEET:
             return sorted(each.name for each in fleet)
         models = _models_for(wanted.requests, self._placer.ledger.kinds)
-        of_mode = [each for each in fleet if each.mode == wanted.mode]
-        suited = [each.name for each in of_mode if not models.isdisjoint(each.models)]
+
+        def suited(*, of_any_model: bool = False) -> Iterator[str]:
+            of_mode = (each for each in fleet if each.mode == wanted.mode)
+            return (n.name for n in of_mode if of_any_model or not models.isdisjoint(n.models))
+
         admitting = (
             name
-            for name in suited
+            for name in suited()
             if name in facts.limits
             and constraints.admit(name, facts.labels[name], facts.limits[name])
         )
-        others = [*suited[:_OTHER_NODES], *(each.name for each in of_mode[:_OTHER_NODES])]
-        return sorted({*itertools.islice(admitting, _MOST_NODES), *others})
+        others = (islice(each, _OTHER_NODES) for each in (suited(), suited(of_any_model=True)))
+        return sorted(set(islice(admitting, _MOST_NODES)).union(*others))
 
 
 def _models_for(requests: Iterable[Request], kinds: Iterable[GpuKind]) -> set[str]:

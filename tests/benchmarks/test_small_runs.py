@@ -117,6 +117,6 @@ def test_moves_bring_the_node_hours_nearer_to_their_bound(tmp_path):
 @pytest.mark.slow
 @needs_chromium
 async def test_page():
-    outcome = await page.measure(25, 25, 1, 0.2)
+    outcome = await page.measure(25, 25, 1, 1)
     assert [len(each) for each in outcome] == [1] * 4
     assert min(outcome.alone + outcome.watched) > 0

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from extender.core.page.query import Query, natural
 from extender.core.placer import Placer
 from gpuslice.model.pod import Pod
 from gpuslice.model.request import Request, RequestError
 from gpuslice.model.sizing import GpuKind
 from gpuslice.model.teams import Demand
+
+_Asks = tuple[Request | None, Demand]
 
 
 class PendingSummary(NamedTuple):
@@ -34,32 +38,39 @@ class PendingSummaries:
         self._known: dict[str, PendingSummary] = {}
 
     def read(self) -> Generator[None, None, list[PendingSummary]]:
-        known = {}
+        known, by_shape = {}, dict[bytes, _Asks]()
         for uid, pod in list(self._unbound.items()):
             if (before := self._known.get(uid)) and before.pod is pod:
                 known[uid] = before
             elif pod.has_slot or pod.spec.resource_claims:
-                known[uid] = self._summary(pod)
+                # A backlog is mostly replicas, and reading a request is what takes the time.
+                own = [(c.name, c.restart_policy, c.resources.limits) for c in pod.all_containers]
+                written = pod.metadata.annotations, own, len(pod.spec.containers)
+                if (shape := msgspec.json.encode(written)) not in by_shape:
+                    by_shape[shape] = self._asks_of(pod)
+                known[uid] = _summary(pod, *by_shape[shape])
                 yield
         self._known = known
         return list(known.values())
 
-    def _summary(self, pod: Pod) -> PendingSummary:
-        about, request, demand = pod.metadata, None, Demand()
-        queued = self._placer.waiting.get(about.uid)
+    def _asks_of(self, pod: Pod) -> _Asks:
+        queued = self._placer.waiting.get(pod.metadata.uid)
         try:
-            if queued and queued.pod.metadata.annotations == about.annotations:
-                request = queued.request
-            elif pod.has_slot:
-                request = self._placer.request_of(pod)
+            if queued and queued.pod.metadata.annotations == pod.metadata.annotations:
+                request: Request | None = queued.request
+            else:
+                request = self._placer.request_of(pod) if pod.has_slot else None
         except RequestError:
-            demand = Demand(unclear_pods=1)
-        texts = [pod.full_name]
-        if request:
-            demand = Demand() if about.deletion_timestamp else Demand.of(pod, request)
-            for each in request.containers:
-                texts += each.selector.models + each.selector.model_parts
-        return PendingSummary(pod, request, demand, "\n".join(texts), natural(pod.full_name))
+            return None, Demand(unclear_pods=1)
+        return request, Demand.of(pod, request) if request else Demand()
+
+
+def _summary(pod: Pod, request: Request | None, demand: Demand) -> PendingSummary:
+    name, texts = pod.full_name, list[str]()
+    for each in request.containers if request else ():
+        texts += each.selector.models + each.selector.model_parts
+    demand = Demand() if pod.metadata.deletion_timestamp else demand
+    return PendingSummary(pod, request, demand, "\n".join([name, *texts]), natural(name))
 
 
 def select_pending(

@@ -77,8 +77,8 @@ def select_nodes(
     for node, gpus in pages[page - 1]:
         if view := view_of(node.name):
             ids = {gpu.id for gpu in gpus}
-            own = (gpu for gpu in view.laid_out().cards if gpu.id in ids)
-            views.append(replace(view, cards=tuple(own)))
+            kept = (gpu for gpu in view.laid_out().cards if gpu.id in ids)
+            views.append(replace(view, cards=tuple(kept)))
         yield
     namespaces = set[str]().union(*(node.namespaces for node in fleet))
     models = set[str]().union(*(node.models for node in fleet))
