@@ -30,7 +30,9 @@ def judge_edit(pod: PodWithEnv, before: PodWithEnv, context: Context) -> list[st
 
 def resize_patch(pod: PodWithEnv, before: PodWithEnv, unix_time: float) -> list[dict[str, str]]:
     """Marks an edit as a resize. The token says when, and no two are the same."""
-    if names.ALLOCATION not in before.metadata.annotations or not _is_resize(pod, before):
+    # An edit that removes the allocation is refused later, in clearer words than a failed patch.
+    has_allocation = all(names.ALLOCATION in each.metadata.annotations for each in (pod, before))
+    if not has_allocation or not _is_resize(pod, before):
         return []
     token = f"{int(unix_time)}-{before.metadata.resource_version}"
     return [

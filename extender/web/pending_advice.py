@@ -50,6 +50,8 @@ class PendingRow(msgspec.Struct):
     since: str | None
     # The scheduler's own words, which cover volumes and affinity between pods too.
     reason: str
+    # The same, or why it has said nothing.
+    scheduler: str
     # None if the pod could not be read.
     why: Answer | None
 
@@ -111,12 +113,14 @@ class Adviser:
                 self._fleet, key=lambda n: (-n.most_free, n.allocated - n.capacity)
             )
         for seen in pods:
-            about, reason, answer = seen.metadata, "", None
+            about = seen.metadata
+            row = PendingRow(about.namespace, about.name, about.creation_timestamp, "", "", None)
             if details := self._reader.by_uid.get(about.uid):
-                reason = details.pod.schedulers_words
-                answer = yield from self._answer(details.pod, details.wanted)
-            since = about.creation_timestamp
-            rows.append(PendingRow(about.namespace, about.name, since, reason, answer))
+                pod = details.pod
+                row.reason = pod.refusal or pod.condition("PodScheduled").message
+                row.scheduler = pod.schedulers_words
+                row.why = yield from self._answer(pod, details.wanted)
+            rows.append(row)
         return rows
 
     def _answer(self, pod: PodDetails, wanted: Wanted) -> Generator[None, None, Answer]:

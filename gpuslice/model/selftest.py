@@ -1,24 +1,13 @@
 """What gpuslice selftest last found on a node, which its GPUNode keeps."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
 
 import msgspec
 
 from gpuslice.model.pod import Object
+from gpuslice.model.selftest_check import Check, Outcome
 
 ANNOTATION = "gpuslice.io/selftest"
-
-Outcome = Literal["passed", "failed", "skipped"]
-
-
-@dataclass(frozen=True)
-class Check:
-    check: str
-    outcome: Outcome
-    detail: str
-    remedy: str = ""
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):

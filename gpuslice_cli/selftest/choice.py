@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpuslice.model.overview import GpuView, NodeView
-from gpuslice.model.selftest import Check
+from gpuslice.model.selftest_check import Check
 from gpuslice_cli.selftest.checks import MOST_CONTEXT, SHARES, Share
 
 # Beside other pods there must also be room for what a failed limiter would let the pods take.

@@ -8,7 +8,8 @@ from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.model.overview import NodeView
-from gpuslice.model.selftest import Check, Result
+from gpuslice.model.selftest import Result
+from gpuslice.model.selftest_check import Check
 from gpuslice_cli.fleet.source import Source
 from gpuslice_cli.selftest.choice import choices_on
 from gpuslice_cli.selftest.manifests import LABELS, Options

@@ -10,7 +10,8 @@ from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
 from gpuslice.model.inventory import Gpu
 from gpuslice.model.pod import Object
-from gpuslice.model.selftest import ANNOTATION, Check, Outcome, Result, stored_in
+from gpuslice.model.selftest import ANNOTATION, Result, stored_in
+from gpuslice.model.selftest_check import Check, Outcome
 
 
 def result_of(node: str, gpu: Gpu | None, checks: Sequence[Check]) -> Result:

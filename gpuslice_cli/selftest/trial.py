@@ -15,7 +15,7 @@ from gpuslice.kube.watch import list_all
 from gpuslice.model.overview import NodeView
 from gpuslice.model.pod import Object
 from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.selftest import Check, Outcome
+from gpuslice.model.selftest_check import Check, Outcome
 from gpuslice_cli.doctor.objects import Pod
 from gpuslice_cli.fleet.source import Source
 from gpuslice_cli.selftest import manifests

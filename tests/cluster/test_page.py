@@ -272,6 +272,11 @@ async def test_it_shows_every_capability_to_everyone(env, page):
     await expect(page.locator(".node").nth(1)).to_contain_text(f"d ago: {MARKUP}")
     assert await accessibility_findings(page) == []
 
+    await page.get_by_label("Model").select_option(MARKUP * 4)
+    await expect(page.locator("section:visible h2")).to_have_text(
+        ["Pending pods", "Pending gangs", "Reservations", "Teams", "GPUs"]
+    )
+    await page.get_by_label("Model").select_option("")
     await page.get_by_label("Search").fill("claimant")
     await expect(page.locator("h3")).to_have_text(["claims"])
     await expect(page.locator("section:visible h2")).to_have_text(["GPUs"])

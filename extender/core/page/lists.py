@@ -6,7 +6,7 @@ import msgspec
 
 from extender.core.autoscaling.scale_up import ScalePlan
 from extender.core.gangs.members import Gang
-from extender.core.page.pending import PendingSummary
+from extender.core.page.pending import PendingSummary, could_use
 from extender.core.page.query import Query, natural
 from extender.core.placer import Placer
 from extender.core.resizes import STILL_IN_USE
@@ -14,6 +14,7 @@ from gpuslice.model import reasons
 from gpuslice.model.allocation import pod_loads
 from gpuslice.model.gangs import MAX_GANG_SIZE
 from gpuslice.model.guarantees import Use
+from gpuslice.model.pod import Metadata
 from gpuslice.model.teams import Amounts, Demand, Team
 from gpuslice.model.words import counted
 
@@ -79,10 +80,14 @@ def teams(
 
 
 def gangs(placer: Placer, query: Query) -> list[PendingGang]:
-    found = []
+    found, of_model = [], [each for each in placer.ledger.kinds if each.model == query.model]
     for (namespace, name), gang in placer.gangs.by_name.items():
-        members = (each.pod.full_name for each in gang.pending.values() if query.text)
-        if gang.pending and gang.is_waiting and query.shows(namespace, name, *members):
+        pending = gang.pending.values()
+        if (
+            (pending and gang.is_waiting)
+            and query.shows(namespace, name, *(each.pod.full_name for each in pending))
+            and (not query.model or any(could_use(each.request, of_model) for each in pending))
+        ):
             bound = len(gang.bound) + gang.succeeded
             count = bound + len(gang.pending)
             found.append(PendingGang(namespace, name, gang.size, count, bound, _awaited_by(gang)))
@@ -102,7 +107,7 @@ def _awaited_by(gang: Gang) -> str:
 
 
 def reservations(placer: Placer, query: Query) -> list[Reservation]:
-    found = (r for r in _reservations(placer) if query.shows(r.namespace, r.name, *r.nodes))
+    found = (r for r in _reservations(placer) if _shows(placer, query, r, r.nodes))
     return sorted(found, key=_by_name)
 
 
@@ -128,7 +133,7 @@ def resizes(placer: Placer, query: Query) -> list[PendingResize]:
     found = []
     for resize in placer.resizes.by_uid.values():
         pod, about, node = resize.pod, resize.pod.metadata, resize.pod.spec.node_name
-        if query.shows(about.namespace, about.name, node):
+        if _shows(placer, query, about, [node]):
             has, wanted = (
                 Amounts(*Use.of(pod_loads(each, pod).values()))
                 for each in (resize.has, resize.wanted or resize.has)
@@ -154,6 +159,11 @@ def requested_nodes(plan: ScalePlan, query: Query) -> list[RequestedNodes]:
             row.pods += len(pods)
             row.unanswered |= not plan.unanswered.isdisjoint(pods)
     return [found[pool] for pool in sorted(found, key=natural)]
+
+
+def _shows(placer: Placer, query: Query, pod: Reservation | Metadata, nodes: list[str]) -> bool:
+    models = {gpu.model for node in nodes for gpu in placer.gpus_on(node)}
+    return query.model in ("", *models) and query.shows(pod.namespace, pod.name, *nodes, *models)
 
 
 def _by_name(row: PendingGang | Reservation | PendingResize) -> str:

@@ -83,7 +83,7 @@ def select_pending(
         for each in pending
         if query.namespace in ("", each.pod.metadata.namespace)
         and query.text in each.text
-        and (not query.model or not each.request or _could_use(each.request, of_model))
+        and (not query.model or could_use(each.request, of_model))
     ]
     found.sort(key=lambda each: (each.pod.metadata.creation_timestamp or "", each.natural_name))
     if order := _ORDERS.get(query.pod_order):
@@ -91,5 +91,6 @@ def select_pending(
     return found[::-1] if query.pod_order == "newest" else found
 
 
-def _could_use(request: Request, kinds: Sequence[GpuKind]) -> bool:
-    return any(kind.suits(each.selector) for kind in kinds for each in request.containers)
+def could_use(request: Request | None, kinds: Sequence[GpuKind]) -> bool:
+    """What a claim could use is not known."""
+    return not request or any(k.suits(each.selector) for k in kinds for each in request.containers)

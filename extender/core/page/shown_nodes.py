@@ -39,6 +39,8 @@ class ShownGpu(GpuView, frozen=True, kw_only=True):
 
 
 class ShownNode(NodeView, frozen=True, kw_only=True):
+    # With no default, so that it is written also for a node that has none.
+    cards: tuple[GpuView, ...]
     selftest: LastTest
 
 

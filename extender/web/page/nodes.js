@@ -62,7 +62,7 @@ function drawSelftest({ outcome, time, failures }) {
 }
 
 export function drawNode(node) {
-  const gpus = node.cards ?? [];
+  const gpus = node.cards;
   const models = new Set(gpus.map((gpu) => gpu.model));
   const about = joined(" · ", models.size === 1 && `${gpus.length} × ${gpus[0].model}`, node.mode === "dra" && "claims");
   const state = [`closed: ${node.problem}`, node.unschedulable];

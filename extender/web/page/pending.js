@@ -14,7 +14,7 @@ function drawPod(pod, common) {
     ["It would fit if you", why.changes.join("; or ")],
     ["There is room on", why.fitsOn.join(", ")],
     ["Autoscaling", why.nodeRequest?.message],
-    ["The scheduler says", pod.reason],
+    ["The scheduler says", pod.scheduler],
     ["Note", why.remarks.filter((each) => !common.includes(each)).join(". ")],
   ];
   const asks = why?.asks.length && `asks for ${why.asks.join("; ")}`;

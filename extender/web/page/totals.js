@@ -3,7 +3,7 @@ import { counted, percent, size, sum } from "./page.js?module=words";
 
 export function drawTotals({ totals, nodes, pages }, pendingCount, namespace) {
   const measured = nodes
-    .flatMap((node) => (node.cards ?? []).flatMap((gpu) => gpu.tenants ?? []))
+    .flatMap((node) => node.cards.flatMap((gpu) => gpu.tenants ?? []))
     .filter((each) => each.usedMiB !== undefined && each.matches);
   const [used, allocated] = [sum(measured, "usedMiB"), sum(measured, "memoryMiB")];
   const closed = totals.closed ? `, ${totals.closed} closed` : "";
