@@ -6,6 +6,7 @@ from hypothesis import settings
 
 def seeds(count, quick, after=()):
     """make test runs the first few, and make test-slow runs the others. after: other arguments."""
+    quick = max(examples(quick), 1)
     return [pytest.param(*after, n, marks=[pytest.mark.slow] * (n >= quick)) for n in range(count)]
 
 

@@ -20,6 +20,7 @@ from gpuslice.model.quota import UNLIMITED
 from gpuslice.model.resizing import resized
 from tests.builders import container, pod
 from tests.mig import H100_MIB, h100s, profile_of
+from tests.seeds import seeds
 from tests.unit.extender.cluster import Cluster, ServedCluster
 from tests.unit.extender.teams import TeamCluster
 from tests.unit.extender.test_moves import MOVABLE, Moving
@@ -93,7 +94,7 @@ def test_one_container_with_several_instances(mib, most):
     assert_disjoint(gpus)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(10, quick=10))
 def test_a_pod_is_refused_only_if_no_placement_is_free(seed):
     chance, cluster, running = random.Random(seed), ServedCluster(a=(node := h100s(2))), []
     outcomes = set()
@@ -131,7 +132,7 @@ def test_preemption_clears_the_fewest_small_instances(mib, victims):
     assert held(cluster.run(large)) == list(plan.loads)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(10, quick=10))
 def test_gangs_and_preemptors_overlap_nothing(seed):
     chance, cluster = random.Random(seed), TeamCluster(a=h100s(2), b=h100s())
     for _ in range(30):

@@ -22,6 +22,7 @@ from gpuslice.model.fit import fits, free_beside, need_of
 from gpuslice.model.request import ContainerRequest, Selector
 from gpuslice.model.units import Memory
 from tests.builders import inventory, make_gpu, pod, prefers
+from tests.seeds import seeds
 from tests.unit.extender.cluster import ServedCluster, uids
 from tests.unit.extender.test_placement import several
 from tests.unit.extender.test_quota import MEMORY, limits
@@ -127,7 +128,7 @@ def test_a_pod_of_several_containers_still_sees_the_node_that_it_prefers():
     assert cluster.placer.commit(asking, "n599", 0)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(6, quick=6))
 def test_on_a_mixed_node_a_pod_is_placed_whenever_some_gpus_keep_it_within_its_quota(seed):
     chance, outcomes = random.Random(seed), set()
     for _ in range(40):

@@ -12,6 +12,7 @@ from gpuslice.model.allocation import Allocation, Grant
 from gpuslice.model.disruption import Budget, Budgets
 from gpuslice.model.quota import UNLIMITED
 from tests.builders import inventory, pod
+from tests.seeds import seeds
 from tests.unit.extender.cluster import Cluster
 
 SIZE = 24000
@@ -36,7 +37,7 @@ def budget_of(allowed):
     return Budgets([msgspec.convert(content, Budget)])
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(10, quick=10))
 def test_the_victims_are_the_best_set_that_makes_room(seed):
     chance, evictions = random.Random(seed), 0
     for _ in range(30):

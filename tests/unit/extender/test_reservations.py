@@ -13,6 +13,7 @@ from gpuslice.model import reasons
 from gpuslice.model.disruption import Budgets
 from gpuslice.model.quota import UNLIMITED
 from tests.builders import inventory, make_gpu, pod
+from tests.seeds import seeds
 from tests.unit.extender.cluster import ServedCluster, uids
 from tests.unit.extender.test_placement import several
 from tests.unit.extender.test_quota import MEMORY, limits
@@ -148,7 +149,7 @@ def test_a_service_does_not_keep_room_idle_however_many_pods_wait():
     assert outcomes(cluster.wait(LONG)) == [Outcome.LAPSED]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", seeds(5, quick=5))
 @pytest.mark.parametrize("asks", [{"gpus": 1}, {"gpus": 4}, {"gpumem": 2000, "gpucores": 100}])
 def test_a_large_pod_runs_among_a_stream_of_small_ones_of_any_length(seed, asks):
     chance, cluster = random.Random(seed), ServedCluster(a=inventory(*[10000] * 4))

@@ -14,6 +14,7 @@ from extender.core.autoscaling.setbacks import ANSWER_SECONDS, PAUSE_SECONDS
 from gpuslice.model.pod import Pod
 from gpuslice.model.pools import Pools
 from gpuslice.model.quota import MEMORY, Limit
+from tests.seeds import seeds
 from tests.unit.extender.pools import ClusterWithNodes, result_of, stored
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -222,7 +223,7 @@ def test_placeholders_that_are_still_right_stay():
     assert changes_for(scaling.plan(), scaling.pools, [], {"p"}).created == [keeping]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(20, quick=20))
 def test_no_plan_exceeds_a_gpu_a_quota_or_the_cap(seed):
     chance = random.Random(seed)
     count, cap, quota = chance.choice([1, 2, 8]), chance.randint(1, 12), chance.randrange(60000)

@@ -10,6 +10,7 @@ from nodeagent.core.startcheck import Refusal, check_room
 from nodeagent.devices.protocol import WantedInstance, WantedInstances
 from tests.builders import pod
 from tests.mig import h100s
+from tests.seeds import seeds
 from tests.standins.host import capabilities_of
 from tests.standins.mig import CAPS_MAJOR, MigGpu
 from tests.waiting import eventually
@@ -88,7 +89,7 @@ async def test_other_gpus_are_left_alone(mig, discover, settings, is_in_mig_mode
     assert bool(finding) == bool(agent.findings())
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", seeds(3, quick=3))
 async def test_the_instances_follow_the_pods(mig, agent, seed):
     chance, wanted = random.Random(seed), {}
     gpus = {gpu.id.partition("/")[2]: gpu for gpu in agent.discovery.inventory.cards}

@@ -27,6 +27,7 @@ from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.loops.adviser import Adviser
 from tests.limiter.container import Program
+from tests.seeds import seeds
 from tests.standins.compiler import cuda_caller
 from tests.standins.host import GIB, MI300X, MIB, RX_7900_XTX, STRIX_HALO
 from tests.unit.nodeagent.shares import GPU, share
@@ -236,7 +237,7 @@ def spoiled(chance, true):
     return chance.choice(list(choices.items()))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(10, quick=10))
 def test_no_run_of_impossible_figures_evicts_a_pod(tmp_path, seed):
     """One pod borrows what nobody needs. With no grace period, one wrong verdict would show."""
     chance, settings = random.Random(seed), NodeSettings(grace_seconds=0)

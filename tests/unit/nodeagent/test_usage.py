@@ -11,6 +11,7 @@ from nodeagent.core.device import Gauges, Process
 from nodeagent.core.unmanaged_memory import UnmanagedMemory
 from nodeagent.core.usage import NO_POD, Owner, attribute, owner_in
 from nodeagent.limiter.formats import Account
+from tests.seeds import seeds
 from tests.unit.nodeagent.shares import GPU, share
 
 UID, ID = "0b1d4a7e-61c2-4f7b-9d11-3c5e8f2a6b90", "3f" * 32
@@ -88,7 +89,7 @@ def test_an_x_server_or_a_single_spike_does_not_count():
     assert set(published([200, 4, 9000, 255])) == {0}
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", seeds(5, quick=5))
 def test_an_unsteady_or_growing_unmanaged_process_causes_few_writes(seed):
     chance = random.Random(seed)
     unsteady = published([chance.randrange(5000, 6000) for _ in range(1000)] + [0] * 60)
