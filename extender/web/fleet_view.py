@@ -52,6 +52,8 @@ class FleetView(msgspec.Struct, rename="camel"):
     waiting_page: int
     waiting_pages: int
     lists: dict[str, Listing[Any]]
+    # Whether the use is still to come.
+    awaits_agents: bool = False
     # Of the oldest figure, when the answer is sent.
     age_seconds: float = 0
     # Why the figures may be out of date, or incomplete.
@@ -65,6 +67,7 @@ class FleetViews:
     ) -> None:
         self._api, self._placer, self._sources, self._tolerated = api, placer, sources, tolerated
         self._forgetting: asyncio.TimerHandle | None = None
+        self._additions: set[asyncio.Task[None]] = set()
         self._forget()
 
     async def build(self, query: Query, effort: Effort, *, is_connected: bool) -> FleetView:
@@ -78,12 +81,25 @@ class FleetViews:
         pending, listed = await effort.work_on(self._lists(query, selection))
         pods = [each.pod for each in pending.items]
         if is_connected:
-            await asyncio.gather(
-                self._reader.read(pods, effort), self._read_agents(selection.nodes, effort)
-            )
+            await self._reader.read(pods, effort)
         rows = await effort.work_on(Adviser(placer, fleet, view_of, self._reader).rows(pods))
-        await effort.work_on(self._show_nodes(selection, NodeShower(placer, query, bounds)))
-        return FleetView(selection, rows, pending.count, pending.page, pending.pages, listed)
+        view = FleetView(selection, rows, pending.count, pending.page, pending.pages, listed)
+        nodes, shower = selection.nodes, NodeShower(placer, query, bounds)
+
+        async def add_use() -> None:
+            if is_connected:
+                await self._read_agents(nodes, effort)
+            selection.nodes = await effort.work_on(self._show(nodes, shower))
+            view.awaits_agents = False
+
+        if query.is_hurried and any(n.agent and n.name not in self._readings for n in nodes):
+            selection.nodes = await effort.work_on(self._show(nodes, shower))
+            view.awaits_agents = True
+            self._additions.add(task := asyncio.create_task(add_use()))
+            task.add_done_callback(self._additions.discard)
+        else:
+            await add_use()
+        return view
 
     def _forget(self) -> None:
         self._summaries = Summaries(self._placer)
@@ -130,9 +146,13 @@ class FleetViews:
         found = await relay.readings(self._api, due)
         self._readings |= {name: (time.monotonic(), found.get(name, {})) for name in due}
 
-    def _show_nodes(self, selection: Selection, shower: NodeShower) -> Generator[None, None, None]:
-        for index, node in enumerate(selection.nodes):
+    def _show(
+        self, nodes: Sequence[NodeView], shower: NodeShower
+    ) -> Generator[None, None, list[NodeView]]:
+        shown: list[NodeView] = []
+        for node in nodes:
             _, reading = self._readings.get(node.name, (0, {}))
             selftest = self._sources.selftests.get(node.name, LastTest())
-            selection.nodes[index] = shower.show(node, reading, selftest)
+            shown.append(shower.show(node, reading, selftest))
             yield
+        return shown

@@ -41,6 +41,8 @@ class Query(NamedTuple):
     # In the order of LISTS.
     list_pages: tuple[int, ...] = (1,) * len(LISTS)
     pending_a_page: int = _MOST_PENDING
+    # Whether an answer without the use will do, until the agents have answered.
+    is_hurried: bool = False
 
     @classmethod
     def of(cls, parameters: Mapping[str, str]) -> "Query":
@@ -62,6 +64,7 @@ class Query(NamedTuple):
             number("page"),
             tuple(number(f"{name}Page") for name in LISTS),
             min(number("pendingSize", _MOST_PENDING), _MOST_PENDING),
+            "hurried" in parameters,
         )
 
     def page_of(self, name: str) -> int:

@@ -7,6 +7,7 @@ import { drawTotals } from "./page.js?module=totals";
 import { duration } from "./page.js?module=words";
 
 const REFRESH_MS = 3000;
+const AGENTS_MS = 700;
 const TIMEOUT_MS = 8000;
 const TYPING_MS = 150;
 const PENDING_A_PAGE = 20;
@@ -60,10 +61,12 @@ async function refresh(isAsked) {
   clearTimeout(timer);
   request?.abort();
   const { signal } = (request = new AbortController());
+  let pause = REFRESH_MS;
   try {
     if (isAsked || !(document.hidden || whyPaused())) {
       const query = wanted();
       query.set("pendingSize", PENDING_A_PAGE);
+      query.set("hurried", "");
       const response = await fetch(`fleet?${query}`, { signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]) });
       if (!response.ok) throw new Error(await response.text());
       const view = await response.json();
@@ -72,13 +75,14 @@ async function refresh(isAsked) {
         readAt = Date.now() - view.ageSeconds * 1000;
       }
       trouble = view.trouble;
+      if (view.awaitsAgents) pause = AGENTS_MS;
     }
   } catch (error) {
     if (signal.aborted) return;
     trouble = ["TimeoutError", "TypeError"].includes(error.name) ? "the extender does not answer" : error.message;
   }
   drawStatus();
-  timer = setTimeout(refresh, REFRESH_MS);
+  timer = setTimeout(refresh, pause);
 }
 
 function choose(name, value) {
