@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
 
 from gpuslice.kube import paths
 from gpuslice.model import names
@@ -11,6 +12,7 @@ from gpuslice.model.moves import MovesConfigMap
 from tests.autoscaling.environment import HOME
 from tests.builders import manifest
 from tests.cluster.environment import grants
+from tests.cluster.proxy import faulty_proxy
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("autoscaling")
@@ -71,6 +73,27 @@ async def test_defrag_shows_its_plan_and_then_empties_nodes(env):
     assert [each["cause"] for each in again["unmovable"]] == [
         "it has replaced a moved pod within the last hour"
     ] * 2
+
+
+async def test_a_move_of_defrag_is_tried_again_if_its_record_got_no_answer(env):
+    proxy = await env.stack.enter_async_context(faulty_proxy(env.cluster))
+    await env.restart_extender(f"--kubeconfig={proxy.kubeconfig}")
+    for _ in range(2):
+        await env.ready_node()
+    await env.deployment("web", 2, **SCATTERED, movable="true")
+    lost = []
+
+    async def lose_the_first_record(send):
+        reply = await send()
+        if not lost and names.MOVES_CONFIG_MAP.encode() in reply.body and b"loads" in reply.body:
+            lost.append(reply)
+            return web.Response(status=504)
+        return reply
+
+    proxy.meddle = lose_the_first_record
+    await defrag(env, "--apply")
+    assert lost
+    assert len(set(map(node_of, await env.replicas("web", 2)))) == 1
 
 
 async def test_only_pods_that_may_move_do(env):

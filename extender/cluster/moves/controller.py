@@ -10,7 +10,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from extender.cluster.binder import can_be_bound
-from extender.cluster.moves.mover import Mover
+from extender.cluster.moves.mover import INTERRUPTED, Mover
 from extender.cluster.moves.record import MoveRecord
 from extender.cluster.pacing import in_slices, result_in_slices
 from extender.cluster.requeue import Requeuer
@@ -225,6 +225,6 @@ class MoveController:
         failure = await mover.carry_out(moves, "by gpuslice defrag", is_worth_it)
         if wanted.uid in placer.moves.by_uid:
             self._progress_at = time.monotonic()
-        elif wanted.uid not in mover.spared:
+        elif wanted.uid not in mover.spared and failure != INTERRUPTED:
             return failure
         return ""

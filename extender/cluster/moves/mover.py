@@ -21,6 +21,8 @@ from gpuslice.model.pod import Metadata
 
 log = logging.getLogger(__name__)
 
+# By a change of leader or a busy API server. Such a move can be tried again.
+INTERRUPTED = "it was interrupted"
 _AGAIN_SECONDS = 2
 # After a refused eviction.
 _SPARED_SECONDS = 30
@@ -81,7 +83,8 @@ class Mover:
                 self._events.record("Pod", _about(move), "GPUMoving", message, warning=False)
         except (ApiError, CannotPlace) as error:
             log.warning("cannot move %s/%s: %s", stored[0].namespace, stored[0].name, error)
-            return str(error)
+            is_final = isinstance(error, ApiError) and error.refused and error.status != 429
+            return str(error) if is_final else INTERRUPTED
         finally:
             for move in moves:
                 if not move.is_evicted:
