@@ -1,11 +1,9 @@
 """What the agent costs on a real node with eight stand-in GPUs: when idle, and per container."""
 
 import asyncio
-import contextlib
 import re
 import shutil
 import statistics
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,16 +12,13 @@ from typing import Any
 import grpc
 from google.protobuf import wrappers_pb2
 
-from gpuslice.errors import Failure
+from benchmarks.node import node_env
 from gpuslice.program import command, run
 from nodeagent.host.specs import DRIVER_DEVICE, TICKET_KIND
 from nodeagent.kubelet.checkpoint import read_holders
 from nodeagent.kubelet.plugin import sockets_in
 from nodeagent.kubelet.proto import deviceplugin_pb2 as api
 from tests.node import image
-from tests.node.environment import NodeEnv
-from tests.node.programs import why_no_node
-from tests.node.realnode import real_node
 from tests.node.workload import Workload
 
 _RUNNING_PODS = 32
@@ -146,13 +141,8 @@ async def _measure(env: Any) -> None:
 
 
 async def _main() -> None:
-    if reason := why_no_node():
-        raise Failure(reason)
-    with tempfile.TemporaryDirectory() as name:
-        async with real_node(Path(name)) as node, contextlib.AsyncExitStack() as stack:
-            env = NodeEnv(node, stack, Path(name) / "host")
-            await env.open()
-            await _measure(env)
+    async with node_env() as env:
+        await _measure(env)
 
 
 def benchmark() -> None:

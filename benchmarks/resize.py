@@ -1,22 +1,17 @@
 """How long a growth takes from the edit to the running process, on a real node."""
 
 import asyncio
-import contextlib
 import statistics
-import tempfile
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from benchmarks.node import node_env
 from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.model import names
 from gpuslice.program import command, run
-from tests.node.environment import NodeEnv
-from tests.node.programs import why_no_node
-from tests.node.realnode import real_node
 from tests.node.workload import Workload
 
 _FIRST_MIB, _STEP_MIB = 1000, 10
@@ -45,13 +40,8 @@ async def _growths(env: Any, count: int) -> list[float]:
 
 
 async def _report(count: int) -> None:
-    if reason := why_no_node():
-        raise Failure(reason)
-    with tempfile.TemporaryDirectory() as name:
-        async with real_node(Path(name)) as node, contextlib.AsyncExitStack() as stack:
-            env = NodeEnv(node, stack, Path(name) / "host")
-            await env.open()
-            times = await _growths(env, count)
+    async with node_env() as env:
+        times = await _growths(env, count)
     median, p99 = statistics.median(times), statistics.quantiles(times, n=100)[98]
     print(f"{count} growths: median {median:.3f} s, p99 {p99:.3f} s, longest {max(times):.3f} s")
 
