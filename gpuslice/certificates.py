@@ -1,4 +1,4 @@
-"""Self-signed server certificates."""
+"""Self-signed certificates."""
 
 import ipaddress
 from collections.abc import Iterable
@@ -33,7 +33,12 @@ class KeyPair(NamedTuple):
         return max(certificate.not_valid_after_utc - now, timedelta(0)) if usable else timedelta(0)
 
 
-def issue(hosts: Iterable[str], now: datetime, lifetime: timedelta) -> KeyPair:
+def issue(
+    hosts: Iterable[str], now: datetime, lifetime: timedelta, *, for_clients_too: bool = False
+) -> KeyPair:
+    uses = [ExtendedKeyUsageOID.SERVER_AUTH]
+    if for_clients_too:
+        uses.append(ExtendedKeyUsageOID.CLIENT_AUTH)
     key = ec.generate_private_key(ec.SECP256R1())
     serial = x509.random_serial_number()
     # Clients find a trusted certificate by its subject, and may trust two of ours at once.
@@ -43,7 +48,7 @@ def issue(hosts: Iterable[str], now: datetime, lifetime: timedelta) -> KeyPair:
         .not_valid_before(now - _CLOCK_SKEW)
         .not_valid_after(now + lifetime)
         .add_extension(x509.SubjectAlternativeName(map(_general_name, hosts)), critical=False)
-        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
         .sign(key, hashes.SHA256())
     )
     # The API server cannot sign tokens with an elliptic key in PKCS #8.

@@ -29,8 +29,8 @@ class ControlPlane:
         """also_at: where pods look for the API server, in a network of the caller's own."""
         self._folder = folder
         self.has_dra = False
-        self._etcd = f"http://{LOOPBACK}:{ports.take()}"
-        self._etcd_peer = f"http://{LOOPBACK}:{ports.take()}"
+        self._etcd = f"https://{LOOPBACK}:{ports.take()}"
+        self._etcd_peer = f"https://{LOOPBACK}:{ports.take()}"
         self._api_port, self._scheduler_port = (
             also_at.port if also_at else ports.take(),
             ports.take(),
@@ -43,6 +43,12 @@ class ControlPlane:
         self.certificate, self._key = folder / "tls.crt", folder / "tls.key"
         self.certificate.write_bytes(self._pair.certificate)
         self._key.write_bytes(self._pair.key)
+
+        # Every user of the machine reaches loopback, so etcd serves only who holds this key.
+        etcd_pair = issue([LOOPBACK], datetime.now(UTC), LIFETIME, for_clients_too=True)
+        self._etcd_certificate, self._etcd_key = folder / "etcd.crt", folder / "etcd.key"
+        self._etcd_certificate.write_bytes(etcd_pair.certificate)
+        self._etcd_key.write_bytes(etcd_pair.key)
 
         # The stock programs run as the users that Kubernetes has roles for.
         users = {
@@ -74,8 +80,16 @@ class ControlPlane:
         return path
 
     def etcd(self) -> list[str]:
+        tls = {
+            "cert-file": self._etcd_certificate,
+            "key-file": self._etcd_key,
+            "trusted-ca-file": self._etcd_certificate,
+            "client-cert-auth": "true",
+        }
         return flags(
             {
+                **tls,
+                **{f"peer-{name}": value for name, value in tls.items()},
                 "data-dir": self._folder / "etcd",
                 "listen-client-urls": self._etcd,
                 "advertise-client-urls": self._etcd,
@@ -90,6 +104,9 @@ class ControlPlane:
         return self._serving(self._api_port) + flags(
             {
                 "etcd-servers": self._etcd,
+                "etcd-cafile": self._etcd_certificate,
+                "etcd-certfile": self._etcd_certificate,
+                "etcd-keyfile": self._etcd_key,
                 "advertise-address": LOOPBACK,
                 "endpoint-reconciler-type": "none",
                 "service-cluster-ip-range": "10.96.0.0/16",

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import signal
+import ssl
 import subprocess
 import sys
 from pathlib import Path
 
+import aiohttp
 import pytest
 
 from gpuslice.kube import paths
@@ -35,6 +38,23 @@ def processes_using(folder):
         if f"{folder}/gpuslice-local" in command:
             found[int(entry.name)] = command
     return found
+
+
+def url_in(process, option):
+    return re.search(f"--{option}=(\\S+)", " ".join(process.command))[1]
+
+
+async def status_of(method, url, trust):
+    """None if the server ends the connection instead."""
+    connector = aiohttp.TCPConnector(ssl=trust)
+    try:
+        async with (
+            aiohttp.ClientSession(connector=connector) as session,
+            session.request(method, url, json={"key": "a2V5", "value": "dmFsdWU="}) as reply,
+        ):
+            return reply.status
+    except aiohttp.ClientError:
+        return None
 
 
 @pytest.fixture
@@ -87,6 +107,25 @@ async def test_it_serves_until_sigterm_and_leaves_nothing(start, tmp_path):
     assert processes_using(tmp_path) == {}
     assert not (tmp_path / "ready.json").exists()
     assert (tmp_path / "users-own").read_text() == "not to be read"
+
+
+async def test_only_who_can_read_its_folder_can_change_the_control_plane(tmp_path):
+    async with local_cluster(Fleet([]), tmp_path) as cluster:
+        assert cluster.folder.stat().st_mode & 0o777 == 0o700
+        etcd, plane = cluster.processes["etcd"], cluster.plane
+        for method, url in (
+            ("POST", url_in(etcd, "listen-client-urls") + "/v3/kv/put"),
+            ("GET", url_in(etcd, "listen-peer-urls") + "/members"),
+        ):
+            assert await status_of(method, url, trust=False) is None
+            owner = ssl.create_default_context(cafile=cluster.folder / "etcd.crt")
+            owner.load_cert_chain(cluster.folder / "etcd.crt", cluster.folder / "etcd.key")
+            assert await status_of(method, url, owner) == 200
+        for method, url in (
+            ("GET", f"{plane.api_url}/api/v1/secrets"),
+            ("PUT", f"{plane.scheduler_url}/debug/flags/v"),
+        ):
+            assert await status_of(method, url, trust=False) == 403
 
 
 async def test_kill_9_leaves_nothing_and_the_folder_serves_again_with_options(start, tmp_path):
