@@ -1,7 +1,1 @@
 """What the extender, the node agent and the command line share."""
-
-import sys
-
-from gpuslice.aliases.importer import Finder
-
-sys.meta_path.insert(0, Finder())

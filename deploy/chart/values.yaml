@@ -3,7 +3,7 @@
 image:
   registry: ""
   repository: gpuslice
-  # Default: the chart's appVersion. A digest may follow: 0.1.0@sha256:...
+  # Default: the chart's appVersion. A digest may follow: 0.2.0@sha256:...
   tag: ""
   pullPolicy: IfNotPresent
 # Secrets in the release's namespace: {my-registry: true}

@@ -17,20 +17,18 @@ log = logging.getLogger(__name__)
 
 VERB = "admit-last"
 _OURS = frozenset((names.SLOT, names.STEERED))
-# Release 0.1.0 writes no record and has no such route, so what it has admitted must not match.
+# A pod that was only steered has no record, and one from a backup may have a slot without one.
 _IS_NOT_ADMITTED = f"""\
 !object.metadata.?annotations[?'{names.ADMISSION}'].hasValue() &&
-!has(object.spec.resourceClaims) &&
 !(object.spec.?schedulerName.orValue('') != 'default-scheduler' &&
   (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
     container.?resources.?limits.orValue({{}}).exists(key, key in {sorted(_OURS)})))"""
 
 
 def reaches_the_last_webhook(pod: PodWithEnv) -> bool:
-    """If it is left as it is."""
+    """Tells whether the copy is called for this pod, if nothing changes the pod."""
     return not (
         names.ADMISSION in pod.metadata.annotations
-        or pod.spec.resource_claims
         or any(each.resources.names_any(_OURS) for each in pod.all_containers)
     )
 

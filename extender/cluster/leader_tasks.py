@@ -59,9 +59,7 @@ class LeaderTasks:
         direct = DirectBinder(api, placer, self.binder, self._events, metrics)
         self.requeuer = Requeuer(api, placer, metrics, self.pods.unbound, direct.bind)
         self.gangs = GangScheduler(api, placer, self.requeuer)
-        self.preemptor = Preemptor(
-            api, placer, self.requeuer, self._events, metrics, self._confirm, self.pods.unbound
-        )
+        self.preemptor = Preemptor(api, placer, self.requeuer, self._events, metrics, self._confirm)
         self._nodes = NodeHandler(placer.facts)
         self._move_record = record = MoveRecord(
             api, election.namespace, placer.moves, self._confirm

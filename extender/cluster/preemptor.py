@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Container, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NoReturn
 
 from extender.cluster.binder import can_be_bound
@@ -48,7 +48,6 @@ class Preemptor:
         events: Events,
         metrics: Metrics,
         confirm: Callable[[], Awaitable[None]],
-        unbound: Container[str],
     ) -> None:
         self._api = api
         self._placer = placer

@@ -218,9 +218,9 @@ def _hami_cautions(pod: Pod, scheduler: str, variables: Iterable[str]) -> list[s
         if name.startswith(_VARIABLE_PREFIXES)
         and (instead := hami_options.VARIABLES.get(name.rstrip("_0123456789")))
     ]
-    if any(hami_options.PRIORITY in each.resources.limits for each in pod.all_containers):
+    if any(names.HAMI_PRIORITY in each.resources.limits for each in pod.all_containers):
         cautions.append(
-            f"{hami_options.PRIORITY} is not supported by gpuslice, and has no effect: "
+            f"{names.HAMI_PRIORITY} is not supported by gpuslice, and has no effect: "
             f"state {names.GPUCORES}, or a priorityClassName"
         )
     if pod.spec.scheduler_name == hami_options.SCHEDULER != scheduler:

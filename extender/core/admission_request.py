@@ -132,7 +132,7 @@ class NewPod:
         apps = app_containers(pod, self._context.conventions.sidecars, self._authored)
         has_plain = any(not each.container for each in amounts)
         if before is NO_RECORD and has_plain and self.slots:
-            # In a backup of a pod that release 0.1.0 admitted, a sidecar may have the app's slot.
+            # In a backup of a pod with no admission record, a sidecar may have the app's slot.
             first = pod.spec.containers[0].name
             if first not in apps and first in (self._authored or [first]):
                 self.slots = [name for name in self.slots if name != first]

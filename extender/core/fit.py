@@ -6,7 +6,7 @@ import numpy as np
 
 from extender.core.table import Bools, Floats, GpuArrays, Ints
 from extender.core.topology import LEVELS
-from gpuslice.model.arrangement import Room
+from gpuslice.model.fit import Amounts
 from gpuslice.model.reasons import NO_ROOM, RESERVED, Shortfalls
 from gpuslice.model.request import ContainerRequest, Selector
 from gpuslice.model.sizing import amounts_on_kind
@@ -73,7 +73,7 @@ class Fit:
             self.on_gpu = self.on_gpu & limits.unreserved
         self.on_node: Bools = cards.count_by_node(self.on_gpu) >= container.gpus
 
-    def rooms(self, span: slice) -> list[Room]:
+    def rooms(self, span: slice) -> list[Amounts]:
         count, amounts = span.stop - span.start, (self.memory, self.cores, self.slots)
         lists = ([a] * count if isinstance(a, int) else a[span].tolist() for a in amounts)
         return list(zip(*lists, strict=True))

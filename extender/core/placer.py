@@ -99,11 +99,6 @@ class Placer(ClusterState):
             gpu for gpu, n in numbers.items() if self.queue.pods[n].position < pending_pod.position
         }
 
-    def might_preempt(self, pod: Pod) -> bool:
-        return pod.spec.preemption_policy != "Never" and self.allocated_pods.any_below(
-            pod.spec.priority
-        )
-
     def refresh_policy(self) -> Iterator[None]:
         """The steps that bring the packed policy up to date, if that is due."""
         self.ledger.states()

@@ -80,12 +80,6 @@ class Planner:
         self._evicting = evicting
         self._known: dict[str, _Occupancy] = {}
 
-    def least_priority_on(self, node: str) -> float:
-        allocated_pods = filter(
-            None, map(self._allocated_pods.get, self._ledger.assignments_on(node))
-        )
-        return min((pod.priority for pod in allocated_pods), default=float("inf"))
-
     def search(
         self, preemptor: PreemptionRequest, nodes: Iterable[str], enough: int
     ) -> Iterator[Plan | None]:

@@ -68,7 +68,7 @@ class NodeRules:
         free = {name: limits.allocatable.get(name, 0) for name in self.requests}
         if view.requested is not None:
             return {name: max(free[name] - view.requested.get(name, 0), 0) for name in free}
-        # The extender is of an older release, or has not seen the Node yet.
+        # The extender has not seen the Node yet.
         known = free if limits.allocatable else {}
         for name, left, unit in ((CPU, view.free_cpu_milli, 1), (MEMORY, view.free_ram_mib, MIB)):
             if left is not None and name in self.requests:

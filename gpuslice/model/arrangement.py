@@ -20,7 +20,6 @@ _TYPICAL_GPU_MIB = 40_000
 _GPUS_A_STEP = 8
 _STEPS_FOR_TIGHTEST = 100
 
-Room = Amounts
 # By the GPU's index, what one container would take of it. The best GPU comes first.
 Options = dict[int, Amounts]
 Choice = list[tuple[int, ...]]
@@ -170,7 +169,7 @@ class Search:
     def __init__(
         self,
         demands: Sequence[ContainerDemand],
-        free: Sequence[Room],
+        free: Sequence[Amounts],
         phases: int,
         steps: int,
         accepts: Callable[[Choice], bool] | None = None,

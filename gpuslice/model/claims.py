@@ -156,7 +156,7 @@ def portions(claim: str, claimed: Claimed, pods: Iterable[PodWithEnv]) -> Iterat
 def _arrival(pod: PodWithEnv) -> tuple[str, str, str]:
     """When it was bound, so that a pod which waited long takes nothing from one that runs."""
     created, scheduled = pod.metadata.creation_timestamp or "", pod.condition("PodScheduled")
-    # Pods of release 0.1.0 keep the order that they had.
+    # A pod with no admission record has its place by its creation.
     is_by_binding = names.ADMISSION in pod.metadata.annotations and scheduled.status == "True"
     return (is_by_binding and scheduled.last_transition_time) or created, created, pod.full_name
 

@@ -34,15 +34,11 @@ class PodClaim(Fields):
     resource_claim_template_name: str | None = None
 
 
-class _BeforeClaims(PodSpec):
+class SpecWithEnv(PodSpec):
     containers: list[ContainerWithEnv] = []  # type: ignore[assignment]
     init_containers: list[ContainerWithEnv] = []  # type: ignore[assignment]
     runtime_class_name: str = ""
     tolerations: list[dict[str, Any]] = []
-
-
-class SpecWithEnv(_BeforeClaims):
-    # Declared in a class of its own, since msgspec would otherwise put it before those above.
     resource_claims: list[PodClaim] = []
 
 

@@ -9,7 +9,7 @@ from gpuslice.model.pod import Container, Pod
 from gpuslice.model.units import ALL_CORES, MAX_MEMORY_MIB
 from gpuslice.model.vendors import VENDORS
 
-_NOT_COUNTS = frozenset((*names.SHARE_LIMITS, hami_options.PRIORITY))
+_NOT_COUNTS = frozenset((*names.SHARE_LIMITS, names.HAMI_PRIORITY))
 # HAMi multiplies a memory limit by its setting memoryFactor, which we cannot read.
 _MEMORY_FACTORS = frozenset((*range(2, 11), 1000, 1024))
 

@@ -10,7 +10,6 @@ from gpuslice.model.vendors import VENDORS
 SCHEDULER = "hami-scheduler"
 OPT_OUT = ("hami.io/webhook", "ignore")
 CORDON = "hami.io/device-cordon"
-PRIORITY = names.HAMI_PRIORITY
 BIND_PHASE = "hami.io/bind-phase"
 
 _NUMA = "nvidia.com/numa-bind"

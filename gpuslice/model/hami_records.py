@@ -2,14 +2,12 @@
 
 import re
 
-from gpuslice.model.allocation import Allocation, Grant, UnreadableAllocation
+from gpuslice.model.allocation import Grant, UnreadableAllocation
 from gpuslice.model.footprint import number_in
-from gpuslice.model.pod import Container, Pod
+from gpuslice.model.pod import Container
 from gpuslice.model.units import ALL_CORES, MAX_MEMORY_MIB
-from gpuslice.model.vendors import AMD, BY_RECORD, NVIDIA
+from gpuslice.model.vendors import BY_RECORD
 
-NVIDIA_RECORD = NVIDIA.record
-AMD_RECORD = AMD.record
 RECORDS = {vendor.name: key for key, vendor in BY_RECORD.items()}
 
 # Id, type, MiB and cores. A MIG slice's id is its GPU's, with a suffix in brackets.
@@ -18,35 +16,12 @@ _DEVICE = re.compile(r"([^,\[]{1,128}+)(?:\[[^,]*\])?,[^,]*+,([0-9]{1,10}),([0-9
 _NO_DEVICE = ",,0,0"
 
 
-def read_hami_allocation(pod: Pod) -> Allocation | None:
-    """The record as it is written, whoever wrote it."""
-    grants: dict[str, list[Grant]] = {}
-    for key in BY_RECORD:
-        if text := pod.metadata.annotations.get(key, "").strip():
-            entries = entries_in(text)
-            for container, entry in zip(_owners(pod, key, entries), entries, strict=True):
-                for device in devices_in(entry):
-                    grants.setdefault(container.name, []).append(grant_of(key, device, container))
-    return Allocation(1, grants) if grants else None
-
-
 def entries_in(record: str) -> list[str]:
     return record.removesuffix(";").split(";")
 
 
 def devices_in(entry: str) -> list[str]:
     return [device for device in entry.split(":") if device and device != _NO_DEVICE]
-
-
-def _owners(pod: Pod, key: str, entries: list[str]) -> list[Container]:
-    """Older releases have no entries for init containers, and the oldest no empty ones."""
-    count_key = BY_RECORD[key].count
-    asking = [each for each in pod.spec.containers if count_key in each.resources.limits]
-    for containers in (pod.all_containers, pod.spec.containers, asking):
-        if len(containers) == len(entries):
-            return containers
-    # Counted as one lasting container, which is never too little.
-    return pod.spec.containers[:1] * len(entries)
 
 
 def grant_of(key: str, device: str, container: Container) -> Grant:

@@ -53,7 +53,7 @@ ALLOCATION = PREFIX + "allocation"
 MOVED_LIMITS = PREFIX + "moved-limits"
 WOKEN = PREFIX + "woken"
 WRITTEN = (ALLOCATION, MOVED_LIMITS, WOKEN)
-# Not under PREFIX, where release 0.1.0 would take it for a misspelt request.
+# Not under PREFIX, where an unknown key counts as a misspelt request.
 ADMISSION = "admission.gpuslice.io/record"
 # Admission gives each edit of a bound pod's amounts a token. The second has the last that is done.
 RESIZE = "admission.gpuslice.io/resize"

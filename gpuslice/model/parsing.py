@@ -57,7 +57,7 @@ def stated_by(pod: Pod, warn: Warn) -> tuple[list[Statement], str, list[str]]:
     record, slots = admission_record(pod), slots_of(pod)
     amounts = read_amounts(pod, gpu_limits(pod, record), warn, record.defaults)
     if record is NO_RECORD and (slots or pod.spec.node_name):
-        # Release 0.1.0 admitted it, which took the first container and no percentage annotation.
+        # Admitted with no record: the first container has the amounts, and no percentage counts.
         amounts = [each for each in amounts if not each.is_weak]
         main = "".join(each.name for each in pod.spec.containers[:1])
     else:

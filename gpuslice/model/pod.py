@@ -78,13 +78,7 @@ class SpreadConstraint(Fields):
     when_unsatisfiable: str = ""
 
 
-class _WithClaims(Fields, kw_only=True):
-    """By keyword, so that the released fields of PodSpec's subclasses keep their positions."""
-
-    resource_claims: Sequence[Any] = ()
-
-
-class PodSpec(_WithClaims):
+class PodSpec(Fields):
     containers: list[Container] = []
     init_containers: list[Container] = []
     node_name: str = ""
@@ -98,6 +92,7 @@ class PodSpec(_WithClaims):
     overhead: dict[str, Quantity] | None = None
     affinity: dict[str, Affinity] = {}
     topology_spread_constraints: list[SpreadConstraint] = []
+    resource_claims: Sequence[Any] = ()
 
 
 class PodStatus(Fields):

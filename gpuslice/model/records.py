@@ -15,9 +15,9 @@ from gpuslice.model.allocation import (
 )
 from gpuslice.model.hami_allocation import HamiAllocation, estimate_from_limits, read_within_limits
 from gpuslice.model.hami_limits import could_be_from_hami
-from gpuslice.model.hami_records import AMD_RECORD, NVIDIA_RECORD
 from gpuslice.model.inventory import Gpu
 from gpuslice.model.pod import Pod
+from gpuslice.model.vendors import AMD, NVIDIA
 
 
 class OwnAllocation(msgspec.Struct, frozen=True):
@@ -50,7 +50,7 @@ def record_of(pod: Pod) -> Record:
 
 def has_hami_annotation(pod: Pod) -> bool:
     annotations = pod.metadata.annotations
-    return NVIDIA_RECORD in annotations or AMD_RECORD in annotations
+    return NVIDIA.record in annotations or AMD.record in annotations
 
 
 def held_on(pod: Pod, gpus: Sequence[Gpu]) -> dict[str, Load]:

@@ -20,7 +20,7 @@ class UnknownGpu(Exception):
 
 
 def unfinished_resize(pod: Metadata) -> str:
-    """Its token, or nothing. An edit that release 0.1.0 has ignored has none, and stays ignored."""
+    """Returns the resize's token, or nothing. An edit with no token is no resize."""
     token = pod.annotations.get(names.RESIZE, "")
     return "" if token == pod.annotations.get(names.RESIZED) else token
 

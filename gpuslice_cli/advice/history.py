@@ -6,10 +6,6 @@ from typing import Any, NamedTuple
 from gpuslice.model.units import ALL_CORES, MIB
 from gpuslice_cli.prometheus import Ask, quoted, series_of
 
-# Release 0.1.0 had these two here.
-from gpuslice_cli.prometheus import at_url as at_url
-from gpuslice_cli.prometheus import in_cluster as in_cluster
-
 _BY = "namespace, pod, container, node, gpu"
 _POINTS = 200
 _NEAR_LIMIT = 0.95

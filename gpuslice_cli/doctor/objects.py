@@ -3,7 +3,7 @@
 import msgspec
 
 from gpuslice.model.environment import ContainerWithEnv
-from gpuslice.model.pod import Fields, Metadata, Object, Quantity
+from gpuslice.model.pod import Fields, Object, Quantity
 from gpuslice.model.pod_details import PodDetails, SpecDetails
 
 APP = "app.kubernetes.io/name"
@@ -43,8 +43,6 @@ class _Spec(SpecDetails):
 
 class Pod(PodDetails):
     spec: _Spec = msgspec.field(default_factory=_Spec)
-    # Stated again, since it is released as a positional parameter.
-    metadata: Metadata = msgspec.field(default_factory=Metadata)
 
     @property
     def subject(self) -> str:

@@ -81,10 +81,6 @@ class Contents(NamedTuple):
     skipped: list[Skipped]
 
 
-def workloads_in(path: Path, documents: list[Any]) -> list[Workload]:
-    return [each for group in contents_of(path, documents).groups for each in group]
-
-
 def contents_of(path: Path, documents: list[Any]) -> Contents:
     _check_size(path, documents)
     contents, subject = Contents([], [], []), ""

@@ -34,6 +34,8 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     ignored_xids: list[int] = []
     fault_seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 300
     default_environment: bool = True
+    advertise_gpu_count: bool = False
+    dynamic_mig: Texts = []
     simulated_gpus: list[GpuGroup] = []
 
     limiter: str = "optional"
@@ -54,10 +56,6 @@ class NodeSettings(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_f
     rocm_dir: str = "/opt/rocm"
     sys_dir: str = "/sys"
     proc_dir: str = "/proc"
-
-    # New settings go last, since the order of the parameters is released.
-    advertise_gpu_count: bool = False
-    dynamic_mig: Texts = []
 
     def __post_init__(self) -> None:
         for field, choices in _CHOICES.items():

@@ -28,8 +28,6 @@ from nodeagent.host.sysfs import (
 
 log = logging.getLogger(__name__)
 
-TOPOLOGY = KFD_TOPOLOGY
-
 _STRIX_HALO = 110501
 _MI300A = 0x74A0
 # gfx902, 909, 90c, 1013, 1033, 1035 to 1037, 1103, and 1150 to 1153.
@@ -98,7 +96,7 @@ class AmdBackend:
         self._smi: dict[int, _Smi] = {}
 
     def list_devices(self) -> dict[str, str]:
-        folders = sorted((self._sys / TOPOLOGY).glob("[0-9]*"), key=lambda each: int(each.name))
+        folders = sorted((self._sys / KFD_TOPOLOGY).glob("[0-9]*"), key=lambda each: int(each.name))
         if not folders:
             raise DriverError("the amdgpu module is not loaded")
         by_address: dict[str, list[_Node]] = {}

@@ -13,7 +13,7 @@ from gpuslice.model.footprint import number_in
 from gpuslice.model.pod_details import PodDetails
 from gpuslice_cli.explain.inquire import inquire
 from gpuslice_cli.explain.together import judge_together
-from gpuslice_cli.explain.workloads import as_admitted, workloads_in
+from gpuslice_cli.explain.workloads import as_admitted, contents_of
 from gpuslice_cli.fleet.source import Source
 from nodeagent.core.slices import slices_of
 from tests.builders import container, manifest, on_claim
@@ -176,7 +176,7 @@ async def scheduler_binds(env, name, is_expected):
 async def try_pod(env, pod):
     """Gives whether it fits, on which fit, why and the scheduler must agree. It stays if so."""
     source, name = Source(env.api), pod["metadata"]["name"]
-    (workload,) = workloads_in(Path("pod"), [pod])
+    ((workload,),) = contents_of(Path("pod"), [pod]).groups
     admitted, _ = await as_admitted(env.api, workload, env.namespace)
     (by_fit,) = await judge_together(source, [(admitted, 1)], [])
     # The gate keeps it pending for why.

@@ -2,7 +2,7 @@
 
 from gpuslice.kube import paths
 from gpuslice.kube.faults import REASON
-from gpuslice.model.hami_records import AMD_RECORD, NVIDIA_RECORD
+from gpuslice.model.vendors import AMD, NVIDIA
 from tests.builders import container
 from tests.cluster.environment import gpus, grants
 from tests.cluster.test_hami import OPT_OUT, SHARE
@@ -22,22 +22,22 @@ async def fault(env, name):
 
 async def as_hamis(env, name, record, **spec):
     spec |= {"nodeName": "a", "schedulerName": "hami-scheduler"}
-    await env.create(name, {NVIDIA_RECORD: record}, limits=SHARE, spec=spec, labels=OPT_OUT)
+    await env.create(name, {NVIDIA.record: record}, limits=SHARE, spec=spec, labels=OPT_OUT)
 
 
 async def test_a_record_on_a_pod_that_hami_cannot_have_placed_counts_for_nothing(env):
     await env.add_nodes(a=gpus(), b=gpus(vendor="amd"))
     await env.quota("team", {"limits.gpuslice.io/gpumem": "48k"})
     for name, node, key, record in (
-        ("nonsense", "a", NVIDIA_RECORD, "nonsense"),
-        ("formed", "a", NVIDIA_RECORD, WHOLE),
-        ("amd", "b", AMD_RECORD, "any,MI300X,24000,304:;"),
+        ("nonsense", "a", NVIDIA.record, "nonsense"),
+        ("formed", "a", NVIDIA.record, WHOLE),
+        ("amd", "b", AMD.record, "any,MI300X,24000,304:;"),
     ):
         await env.create(name, {key: record}, spec={"nodeName": node})
     await env.run("later")
-    await annotate(env, "later", {NVIDIA_RECORD: WHOLE, AMD_RECORD: "nonsense"})
+    await annotate(env, "later", {NVIDIA.record: WHOLE, AMD.record: "nonsense"})
     await env.run("ours", gpumem=1000, vendor="nvidia")
-    await annotate(env, "ours", {NVIDIA_RECORD: WHOLE})
+    await annotate(env, "ours", {NVIDIA.record: WHOLE})
     for name in ("nonsense", "formed", "amd", "later", "ours"):
         assert "HAMi's record is ignored" in await fault(env, name)
     assert await env.metric("gpu_memory_allocated_bytes") == 1000 * MIB

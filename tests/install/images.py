@@ -15,7 +15,7 @@ from tests.debian import SUITE, bootstrap
 
 ROOT = Path(__file__).parents[2]
 REGISTRY = "registry.test:5000/team"
-NAME = f"{REGISTRY}/gpuslice:0.1.0"
+NAME = f"{REGISTRY}/gpuslice:0.2.0"
 _SOURCES = ("extender", "gpuslice", "gpuslice_cli", "nodeagent")
 _NVIDIA_TOOLS = ("nvidia-ctk", "nvidia-cdi-hook")
 

@@ -15,7 +15,6 @@ from . import (
     kubernetes_names,
     limiter_layout,
     metrics,
-    python_names,
     samples,
     services,
 )
@@ -32,8 +31,7 @@ def freeze(version, scratch):
     from .write_samples import write_samples
 
     files = {
-        "python.txt": python_names.freeze(),
-        "names.txt": facts.dump(kubernetes_names.freeze()),
+        "names.txt": facts.dump(kubernetes_names.current()),
         "commands.txt": facts.dump(commands.current()),
         "values.txt": facts.dump(chart_values.current()),
         "metrics.txt": facts.dump(metrics.current()),

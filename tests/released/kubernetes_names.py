@@ -1,33 +1,30 @@
-"""The constants that name annotations, resources and other things in a cluster."""
+"""The names of annotations, resources and other things in a cluster, wherever they are defined."""
 
 import importlib
+import pkgutil
 import re
 
-from .python_names import modules, own_names
-
+_PACKAGES = ("gpuslice", "extender", "nodeagent", "gpuslice_cli")
 _QUALIFIED = re.compile(r"[a-z0-9.]+\.(io|com)/[\w./=-]*")
 
 
-def freeze():
-    facts = {}
-    for module in modules():
-        is_all_names = module.__name__ == "gpuslice.model.names"
-        for name, value in own_names(module).items():
-            if texts := [t for t in _texts(value) if is_all_names or _QUALIFIED.fullmatch(t)]:
-                facts[f"{module.__name__}.{name}"] = texts
-    return facts
+def current():
+    found = set()
+    for module in _modules():
+        is_all_names = module.__name__.endswith(".names")
+        for name, value in vars(module).items():
+            if name.isupper() and not name.startswith("_"):
+                found.update(t for t in _texts(value) if is_all_names or _QUALIFIED.fullmatch(t))
+    return dict.fromkeys(sorted(found), ())
 
 
-def current(constants):
-    facts = {}
-    for constant in constants:
-        path, _, name = constant.rpartition(".")
-        facts[constant] = _texts(getattr(importlib.import_module(path), name, None))
-    return facts
+def _modules():
+    for package in map(importlib.import_module, _PACKAGES):
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if found.module_finder.find_spec(found.name).origin.endswith(".py"):
+                yield importlib.import_module(found.name)
 
 
 def _texts(value):
-    if isinstance(value, str):
-        return [value]
-    is_collection = isinstance(value, tuple | list | dict | set | frozenset)
-    return sorted(each for each in value if isinstance(each, str)) if is_collection else []
+    values = value if isinstance(value, tuple | list | dict | set | frozenset) else [value]
+    return [each for each in values if isinstance(each, str)]

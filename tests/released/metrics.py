@@ -2,18 +2,19 @@
 
 from prometheus_client import CollectorRegistry
 
-from extender.core.placer import Placer, Rules
+from extender.core.cluster_state import Rules
+from extender.core.placer import Placer
 from extender.metrics import Metrics
 from gpuslice.metricchoice import ChosenMetrics
 from nodeagent.hami_metrics import HamiMetrics
-from nodeagent.metrics import CardMetrics, Counters, UsageMetrics
+from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
 
 
 def current():
     extender = Metrics(Placer(Rules("packed")), as_hami=True).registry
     agent = CollectorRegistry()
     Counters(agent)
-    cards, usage = CardMetrics("node"), UsageMetrics("node", 1, ChosenMetrics(agent, None))
+    cards, usage = GpuMetrics("node"), UsageMetrics("node", 1, ChosenMetrics(agent, None))
     for collector in (cards, usage, HamiMetrics("node", cards, usage)):
         agent.register(collector)
     return of_registry("extender", extender) | of_registry("agent", agent)

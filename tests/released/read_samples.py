@@ -9,7 +9,7 @@ from gpuslice.model.allocation import read_allocation
 from gpuslice.model.inventory import GPUNode
 from gpuslice.model.pod import Pod
 from nodeagent.core.cdi import Spec
-from nodeagent.core.roster import Incident
+from nodeagent.core.device_health import Incident
 from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles

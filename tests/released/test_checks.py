@@ -1,8 +1,6 @@
 """The checks find what would break a user, and let additions pass."""
 
 import enum
-import importlib
-import itertools
 import json
 from typing import Annotated
 
@@ -19,96 +17,16 @@ from tests.released import (
     kubernetes_names,
     limiter_layout,
     metrics,
-    python_names,
     read_samples,
 )
 
 RELEASE = facts.FROZEN / "0.1.0"
-SOURCE = """\
-from os import getcwd
-LIMIT = 3
-def place(pod, node, now=0, *, force=False): pass
-class Base:
-    def close(self): pass
-class Ledger(Base):
-    def __init__(self, size):
-        self.pods = {}
-    async def add(self, pod): pass
-"""
-_numbers = itertools.count()
-
-
-@pytest.fixture
-def after(tmp_path, monkeypatch):
-    """What the check finds once the module has that source."""
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def package(**modules):
-        (folder := tmp_path / f"sample{next(_numbers)}").mkdir()
-        for name, source in {"__init__": "", **modules}.items():
-            (folder / f"{name}.py").write_text(source)
-        importlib.invalidate_caches()
-        return folder.name
-
-    def check(**modules):
-        old, new = package(core=SOURCE), package(**modules)
-        found = python_names.breaks(python_names.freeze([old]).replace(old, new))
-        return [each.removeprefix(f"{new}.core").lstrip(". ") for each in found]
-
-    return check
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "found"),
-    [
-        ("LIMIT", "MOST", "LIMIT is gone"),
-        ("def place", "def put", "place is gone"),
-        ("def place", "async def place", "place is now async"),
-        ("pod, node", "node, pod", "place has moved the parameter pod"),
-        ("now=0", "at=0", "place has lost the parameter now"),
-        ("now=0", "at=0, now=0", "place has moved the parameter now"),
-        ("now=0, *", "*, now=0", "place has moved the parameter now"),
-        ("now=0", "now", "place now requires now"),
-        ("force=False", "force=False, why", "place now requires why"),
-        ("size", "size, clock", "Ledger now requires clock"),
-        ("Ledger(Base)", "Ledger", "Ledger.close is gone"),
-        ("self.pods", "self._pods", "Ledger.pods is gone"),
-        ("self.pods = {}", "pass\n    def pods(self): pass", "Ledger.pods is now a method"),
-        ("self, pod", "self, uid", "Ledger.add has lost the parameter pod"),
-    ],
-)
-def test_a_change_of_python_that_breaks_callers(after, old, new, found):
-    assert found in after(core=SOURCE.replace(old, new))
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("from os import getcwd", "NEW = 1"),
-        ("now=0, *, force=False", "now=0, force=False, why=''"),
-        ("node,", "node=None,"),
-        ("self.pods = {}", "pass\n    @property\n    def pods(self): pass"),
-        (
-            "class Base:",
-            "class Root:\n    def close(self): pass\nclass Base(Root):\n    pass\nif 0:",
-        ),
-    ],
-)
-def test_a_change_of_python_that_does_not(after, old, new):
-    assert after(core=SOURCE.replace(old, new)) == []
-
-
-def test_a_renamed_module_needs_an_alias(after):
-    assert after(renamed=SOURCE)[0].startswith("cannot be imported")
-    assert after(renamed=SOURCE, core="from .renamed import *") == []
 
 
 def test_a_changed_annotation(monkeypatch):
-    monkeypatch.setattr(names, "GPUMEM", "gpuslice.io/memory")
+    monkeypatch.setattr(names, "DRAIN", "gpuslice.io/empty")
     frozen = facts.load((RELEASE / "names.txt").read_text())
-    assert facts.breaks(frozen, kubernetes_names.current(frozen)) == [
-        "gpuslice.model.names.GPUMEM has lost gpuslice.io/gpumem"
-    ]
+    assert facts.breaks(frozen, kubernetes_names.current()) == ["gpuslice.io/drain is gone"]
 
 
 def test_changed_options():

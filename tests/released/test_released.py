@@ -11,7 +11,6 @@ from tests.released import (
     kubernetes_names,
     limiter_layout,
     metrics,
-    python_names,
     read_samples,
     services,
 )
@@ -36,13 +35,8 @@ def assert_none(breaks):
     assert not breaks, "\n".join(breaks)
 
 
-def test_python_names(release):
-    assert_none(python_names.breaks((release / "python.txt").read_text()))
-
-
 def test_annotation_and_resource_names(release):
-    names = frozen(release, "names")
-    assert_none(facts.breaks(names, kubernetes_names.current(names)))
+    assert_none(facts.breaks(frozen(release, "names"), kubernetes_names.current()))
 
 
 def test_commands(release):

@@ -8,7 +8,6 @@ from extender.core.placer import Placer
 from gpuslice.model.assignment import loads_by_gpu
 from gpuslice.model.inventory import Gpu, Inventory
 from gpuslice.model.mig import layout
-from gpuslice.model.overview import NodeView
 
 # A pod or a claim on one GPU: its namespace, the names by which it is found, and its MiB.
 Holder = tuple[str, str, int]
@@ -58,15 +57,6 @@ class NodeSummary(NamedTuple):
         figures = capacity, allocated, closed, most_free
         found_by = frozenset(models), frozenset(namespaces), "\n".join([*models, *texts]).lower()
         return cls(name, gpus, holders, is_closed, mode, *figures, *found_by)
-
-    @classmethod
-    def of_view(cls, node: NodeView) -> "NodeSummary":
-        node = node.laid_out()
-        holders = {
-            gpu.id: [(t.namespace, f"{t.namespace}/{t.name}", t.memory_mib) for t in gpu.tenants]
-            for gpu in node.cards
-        }
-        return cls.of(node.name, node.cards, holders, bool(node.problem), node.mode)
 
 
 class Summaries:

@@ -7,8 +7,7 @@ import msgspec
 import pytest
 
 from benchmarks.recount import overlap
-from extender.core.fleetpage import select
-from extender.core.overview import overview_later
+from extender.core.page.query import Query
 from extender.core.preemption import Planner
 from extender.core.victim_sets import PreemptionRequest
 from extender.metrics import Metrics
@@ -24,6 +23,7 @@ from tests.seeds import seeds
 from tests.unit.extender.cluster import Cluster, ServedCluster
 from tests.unit.extender.teams import TeamCluster
 from tests.unit.extender.test_moves import MOVABLE, Moving
+from tests.unit.extender.test_page import selected
 
 
 def held(each):
@@ -177,7 +177,7 @@ def test_metrics_and_the_page_count_each_slice_once():
     assert sums["gpuslice_gpu_memory_allocated_bytes"] == 40 << 30
     assert sums["gpuslice_gpu_containers"] == 1
     assert cluster.placer.ledger.use_of("test") == (40960, 100)
-    totals = select(overview_later(cluster.placer)(), "", "", "", 1).totals
+    totals = selected(cluster.placer, Query()).totals
     assert (totals.capacity, totals.booked, totals.largest_fit) == (2 * H100_MIB, 40960, H100_MIB)
 
 

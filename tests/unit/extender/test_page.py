@@ -8,7 +8,6 @@ import msgspec
 import pytest
 
 from extender.core.cluster_state import Rules
-from extender.core.fleetpage import select
 from extender.core.gangs.planning import Counted
 from extender.core.overview import node_view_now, overview_later
 from extender.core.page.pending import PendingSummaries
@@ -35,6 +34,11 @@ from tests.waiting import eventually
 def finished(work):
     list(counted := Counted(work))
     return counted.result
+
+
+def selected(placer, query):
+    fleet = finished(Summaries(placer).read())
+    return finished(select_nodes(fleet, query, lambda node: node_view_now(placer, (), node)))
 
 
 def change(placer, chance):
@@ -83,8 +87,7 @@ def test_the_totals_are_those_of_the_full_views_while_the_fleet_changes(seed):
         largest = (bounds.largest_on(node, gpu)[0] for node, gpu, _ in gpus)
         assert totals.largest_fit == max(largest, default=0)
 
-    views = overview_later(placer)()
-    listed = [each.name for each in select(views, "", "", " N-", 1).nodes]
+    listed = [each.name for each in selected(placer, Query.of({"q": " N-"})).nodes]
     assert listed == sorted(placer.ledger.inventories, key=lambda name: int(name[2:]))
 
 

@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from gpuslice.model.assignment import assignment_of, loads_by_gpu
-from gpuslice.model.hami_records import AMD_RECORD, NVIDIA_RECORD
 from gpuslice.model.holdings import holdings
 from gpuslice.model.records import Unreadable, record_of
+from gpuslice.model.vendors import AMD, NVIDIA
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import shares_of
 from nodeagent.core.startcheck import Refusal, check_room, has_started
@@ -25,7 +25,7 @@ def bound(annotations, limits=None, **spec):
 
 
 def nvidia(record, limits=None, **spec):
-    return bound({NVIDIA_RECORD: record}, limits, **spec)
+    return bound({NVIDIA.record: record}, limits, **spec)
 
 
 def ours(gpu, memory):
@@ -60,7 +60,7 @@ def counted(pod):
         nvidia(WHOLE, {"nvidia.com/gpu": 0, "nvidia.com/gpumem": 4000}),
         nvidia(WHOLE, {"nvidia.com/priority": 1}),
         nvidia(WHOLE, AMD_SHARE),
-        bound({AMD_RECORD: "nonsense"}, SHARE),
+        bound({AMD.record: "nonsense"}, SHARE),
         nvidia(WHOLE, SHARE, schedulerName="gpuslice"),
         nvidia(WHOLE, SHARE | {"gpuslice.io/share": 1}),
         nvidia(WHOLE, {"nvidia.com/gpu": 1}, schedulerName="default-scheduler"),
@@ -116,7 +116,7 @@ def test_init_containers_count_by_their_peak():
      ("gpu-0,MI300X,4000,76:;", ["gpu-2", "gpu-3"]), ("nonsense", ["gpu-2"])],
 )  # fmt: skip
 def test_amd_ids(record, gpus):
-    assert counted(bound({AMD_RECORD: record}, AMD_SHARE)) == dict.fromkeys(gpus, (4000, 25))
+    assert counted(bound({AMD.record: record}, AMD_SHARE)) == dict.fromkeys(gpus, (4000, 25))
 
 
 def test_our_own_unreadable_record_is_empty_for_nobody():

@@ -1,1 +1,0 @@
-"""Keeps released import paths and names working. Our own code uses none of them."""
