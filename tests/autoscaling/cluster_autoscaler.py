@@ -3,6 +3,8 @@
 The paths are in its folder cluster-autoscaler. Each function takes objects as they are stored.
 """
 
+from datetime import datetime
+
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 # config/flags/flags.go: expendable-pods-priority-cutoff
 CUTOFF = -10
@@ -36,6 +38,27 @@ def causes_scale_up(pod):
     is_nominated = "nominatedNodeName" in pod["status"]
     return is_unschedulable(pod) and not (
         is_expendable(pod) or is_nominated or is_of_a_daemon_set(pod)
+    )
+
+
+def created(pod):
+    return datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp()
+
+
+def waits_for_more_pods(unschedulable, now):
+    """core/static_autoscaler.go: allPodsAreNew. It then adds no node at all, and removes none."""
+    with_gpus = [
+        pod
+        for pod in unschedulable
+        if any(
+            "nvidia.com/gpu" in c["resources"].get("requests", {})
+            for c in pod["spec"]["containers"]
+        )
+    ]
+    return any(
+        now < min(map(created, pods)) + seconds
+        for pods, seconds in ((unschedulable, 2), (with_gpus, 30))
+        if pods
     )
 
 

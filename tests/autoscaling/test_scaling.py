@@ -78,6 +78,18 @@ async def test_the_objects_meet_the_rules_of_the_cluster_autoscaler(env):
     await env.keeps(node)
 
 
+async def test_later_shares_do_not_restart_the_cluster_autoscalers_wait(env):
+    spec = {"containers": [container(resources={"requests": {"cpu": "1"}})]}
+    await env.create("first", **QUARTER, spec=spec)
+    (asking,) = await env.asks_for(1)
+    for name in ("second", "third"):
+        await env.create(name, **QUARTER, spec=spec)
+        await env.told(name, "Requested")
+    pending = [*await env.asks_for(1), *await env.all()]
+    waits = [rules.waits_for_more_pods(pending, rules.created(asking) + age) for age in (29, 30)]
+    assert waits == [True, False]
+
+
 async def test_a_placeholder_carries_what_its_pods_require_and_then_makes_way(env):
     zone = {"key": "zone", "operator": "In", "values": ["a", "b"]}
     required = {"nodeSelectorTerms": [{"matchExpressions": [zone]}]}

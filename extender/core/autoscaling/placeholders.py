@@ -6,8 +6,8 @@ pending ones off that node, so that the autoscaler does not take it for free.
 
 import hashlib
 import itertools
-from collections import Counter
-from collections.abc import Container, Iterable
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -45,6 +45,17 @@ class Changes(NamedTuple):
     released: list[Pod]
 
 
+class _Ask(NamedTuple):
+    """One node that is to be asked for."""
+
+    pool: str
+    spec: Manifest
+    # How its placeholder's name begins: by all but its amounts, and then by those too.
+    kind: str
+    stem: str
+    is_fresh: bool
+
+
 def has_landed(placeholder: Pod) -> bool:
     return placeholder.metadata.name.startswith(_ASKS) and bool(placeholder.spec.node_name)
 
@@ -53,12 +64,15 @@ def changes_for(
     plan: ScalePlan, pools: Pools, present: Iterable[Pod], full: Container[str]
 ) -> Changes:
     """full: the pools that have all the nodes that they may have."""
-    asking = [(node.pool, _asking_spec(node, pools)) for node in plan.wanted]
-    specs = {f"{_ASKS}{pool}-{_digest(spec)}": (pool, spec) for pool, spec in asking}
-    lacking = Counter(f"{_ASKS}{pool}-{_digest(spec)}" for pool, spec in asking)
+    lacking: dict[str, list[_Ask]] = defaultdict(list)
+    for planned in plan.wanted:
+        ask = _ask_for(planned, pools, plan.fresh)
+        lacking[ask.kind].append(ask)
     unkept, taken = set(plan.kept), set[str]()
     changes = Changes([], [], [])
-    for pod in sorted(present, key=lambda each: each.metadata.name):
+    for pod in sorted(
+        present, key=lambda p: (p.metadata.creation_timestamp or "", p.metadata.name)
+    ):
         name, node = pod.metadata.name, pod.spec.node_name
         taken.add(name)
         if pod.finished or pod.metadata.deletion_timestamp:
@@ -67,18 +81,41 @@ def changes_for(
             unkept.remove(node)
         elif node:
             changes.released.append(pod)
-        elif lacking[stem := name.rpartition("-")[0]] > 0:
-            lacking[stem] -= 1
+        elif served := _served_by(name, asks := lacking[name.rsplit("-", 2)[0]]):
+            asks.remove(served)
         else:
             changes.withdrawn.append(pod)
     for node in sorted(unkept):
         spec = _spec(pools) | {"nodeName": node, "tolerations": [{"operator": "Exists"}]}
         changes.created.append(_pod(_keeping_name(node), spec, {}))
-    for stem, (pool, spec) in specs.items():
-        free = (name for n in itertools.count() if (name := f"{stem}-{n}") not in taken)
-        for name in itertools.islice(free, 0 if pool in full else lacking[stem]):
-            changes.created.append(_pod(name, spec, {names.POOL: pool}))
+    free_names: dict[str, Iterator[str]] = {}
+    for ask in itertools.chain.from_iterable(lacking.values()):
+        if ask.pool not in full:
+            free = free_names.setdefault(ask.stem, _names_from(ask.stem, taken))
+            changes.created.append(_pod(next(free), ask.spec, {names.POOL: ask.pool}))
     return changes
+
+
+def _ask_for(node: PlannedNode, pools: Pools, fresh: Container[str]) -> _Ask:
+    spec = _asking_spec(node, pools)
+    amounts = spec["containers"][0]["resources"]
+    # After a request that went unanswered, the amounts may be what kept the node away.
+    rules = spec if node.only_for else spec | {"containers": pools.image}
+    kind = f"{_ASKS}{node.pool}-{_digest(rules)}"
+    is_fresh = all(demand.uid in fresh for demand in node.pods)
+    return _Ask(node.pool, spec, kind, f"{kind}-{_digest(amounts)}", is_fresh)
+
+
+def _served_by(name: str, asks: list[_Ask]) -> _Ask | None:
+    """A placeholder outlasts changes of its amounts, because a new one would make the cluster
+    autoscaler wait another 30 seconds before it adds or removes any node."""
+    stem = name.rpartition("-")[0]
+    exact = (ask for ask in asks if ask.stem == stem)
+    return next(itertools.chain(exact, (ask for ask in asks if not ask.is_fresh)), None)
+
+
+def _names_from(stem: str, taken: Container[str]) -> Iterator[str]:
+    return (name for n in itertools.count() if (name := f"{stem}-{n}") not in taken)
 
 
 def _asking_spec(node: PlannedNode, pools: Pools) -> Manifest:

@@ -45,6 +45,8 @@ class ScalePlan:
     unanswered: set[str] = field(default_factory=set)
     # By uid, a new node that is ready for the pod.
     ready: dict[str, str] = field(default_factory=dict)
+    # The uids of the pods that have only just begun to ask, so that more of a burst may follow.
+    fresh: set[str] = field(default_factory=set)
 
 
 class ScaleUp:
@@ -85,7 +87,8 @@ class ScaleUp:
         allowance_of = functools.cache(self._placer.ledger.quotas.allowance)
         packing = Packing(pools, arriving, self._nodes_left(pools, now), allowance_of)
 
-        plan = ScalePlan()
+        fresh = {uid for uid, (since, _) in known.items() if now < since + 2 * PATIENCE_SECONDS}
+        plan = ScalePlan(fresh=fresh)
         yield from self._pack(demands, packing, plan, pools, now)
         yield from packing.tighten()
         self._conclude(packing, plan, now)

@@ -62,6 +62,25 @@ def affinity(*terms):
     return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": written}}}}
 
 
+def test_a_placeholders_amounts_follow_a_burst_and_an_unanswered_request_but_nothing_else():
+    scaling, present = Scaling(), []
+
+    def cpu_asked(after):
+        changes = changes_for(scaling.plan(after), scaling.pools, present, ())
+        present[:] = [each for each in present if each not in changes.withdrawn]
+        present.extend(msgspec.convert(changes.created, list[Pod]))
+        return [each.spec.containers[0].resources.requests["cpu"] for each in present]
+
+    assert cpu_asked(0) == []
+    for _ in range(2):
+        scaling.submit(owner="job", gpumem=2000, cpu=1)
+        cpu_asked(1)
+    assert [cpu_asked(1), cpu_asked(1)] == [["1000m"], ["2000m"]]
+    scaling.submit(owner="job", gpumem=2000, cpu=1)
+    assert [cpu_asked(20), cpu_asked(20)] == [["2000m"]] * 2
+    assert [cpu_asked(ANSWER_SECONDS), cpu_asked(1)] == [["2000m"], ["1000m"]]
+
+
 def test_the_largest_go_first_where_that_saves_a_node():
     scaling = Scaling()
     for size in (3000, 3000, 7000, 7000):
