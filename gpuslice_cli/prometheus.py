@@ -1,7 +1,9 @@
 """Finding Prometheus, and asking it."""
 
 import contextlib
+import functools
 import re
+import sys
 from collections.abc import Awaitable, Mapping
 from typing import Annotated, Protocol
 from urllib.parse import urlsplit
@@ -15,6 +17,7 @@ from gpuslice.kube import relay
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_all
 from gpuslice.model.pod import Object
+from gpuslice_cli.terminal import printable
 
 _SECONDS = 120
 
@@ -45,6 +48,8 @@ class _Data(msgspec.Struct):
 
 class _Reply(msgspec.Struct):
     data: _Data
+    # Thanos says here that some of its stores have not answered.
+    warnings: list[str] | None = None
 
 
 def is_url(where: str) -> bool:
@@ -103,9 +108,17 @@ async def in_cluster(api: Api, service: str) -> Ask:
 
 async def series_of(ask: Ask, query: str, **times: str) -> list[Series]:
     try:
-        return msgspec.json.decode(await ask(query, **times), type=_Reply, strict=False).data.result
+        reply = msgspec.json.decode(await ask(query, **times), type=_Reply, strict=False)
     except msgspec.DecodeError:
         raise Failure("what answers at that address is not Prometheus") from None
+    for warning in reply.warnings or ():
+        _warn_once(warning[:300])
+    return reply.data.result
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    print(f"warning: Prometheus may have left data out: {printable(warning)}", file=sys.stderr)
 
 
 def quoted(text: str) -> str:

@@ -44,7 +44,7 @@ async def read_report(ask: Ask, periods: Periods, by: str, namespace: str = "") 
     queries = Queries(ask, periods)
     info, capacities, sums = await asyncio.gather(
         queries.by_period(f"count_over_time({INFO}[RANGE])"),
-        queries.by_period(f"max by (node, gpu) ({CAPACITY})"),
+        queries.by_period(f"max by (node, gpu) ({CAPACITY} SHIFT)"),
         read_sums(queries),
     )
     if not info and not sums.counts:

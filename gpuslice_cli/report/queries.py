@@ -68,19 +68,25 @@ class Queries:
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def by_period(self, query: str) -> dict[Labels, dict[int, float]]:
-        """In the query, RANGE stands for one period."""
-        periods, query = self.periods, query.replace("RANGE", self.periods.range)
+        """In the query, RANGE stands for one period. A selector with no range must end in SHIFT."""
+        periods = self.periods
+        # Thanos and its like move a query's times back to multiples of its step. So it is asked at
+        # those times, and looks ahead to the periods' ends.
+        shift_ms = periods.start_ms % periods.length_ms
+        query = re.sub(r"\[RANGE(.*?)\]", rf"[{periods.range}\1] SHIFT", query)
+        query = query.replace("SHIFT", f"offset -{shift_ms}ms" if shift_ms else "")
+        aligned = periods._replace(start_ms=periods.start_ms - shift_ms)
         parts = (
             self._series(
                 query,
-                start=f"{periods.end_of(first):.3f}",
-                end=f"{periods.end_of(min(first + _PERIODS_PER_QUERY, periods.total) - 1):.3f}",
+                start=f"{aligned.end_of(first):.3f}",
+                end=f"{aligned.end_of(min(first + _PERIODS_PER_QUERY, periods.total) - 1):.3f}",
                 step=f"{periods.length_ms}ms",
             )
             for first in range(0, periods.total, _PERIODS_PER_QUERY)
         )
         found: dict[Labels, dict[int, float]] = {}
-        origin, length = periods.end_of(0), periods.seconds
+        origin, length = aligned.end_of(0), periods.seconds
         for part in await asyncio.gather(*parts):
             for series in part:
                 found.setdefault(labels_of(series), {}).update(

@@ -117,6 +117,26 @@ async def test_the_totals_and_the_gaps(server, monkeypatch, most_fetched, late, 
 
 
 @needs_prometheus
+async def test_behind_thanos_the_totals_are_the_same_and_a_partial_answer_is_named(server, capsys):
+    direct = at_url(server.url)
+
+    async def thanos(query, /, **times):
+        """As the middleware stepAlign of its query frontend, with one store down."""
+        if step := int(times.get("step", "0").removesuffix("ms")):
+            for key in ("start", "end"):
+                times[key] = f"{round(float(times[key]) * 1000) // step * step / 1000:.3f}"
+        reply = json.loads(await direct(query, **times))
+        return json.dumps(reply | {"warnings": ["store-1: connection refused"]}).encode()
+
+    # Half a period past a multiple of the period, which is 6 hours.
+    end = (server.origin + DAY) // (6 * HOUR) * 6 * HOUR + 9 * HOUR
+    report = await read_report(thanos, Periods.until(end, 30 * DAY), "namespace")
+    truth = true_hours(SHARES, SCRAPERS, lambda each: (each.namespace, MODELS[each.node][0]))
+    assert_true_to({row: hours._asdict() for row, hours in report.rows.items()}, truth)
+    assert capsys.readouterr().err.count("left data out: store-1: connection refused") == 1
+
+
+@needs_prometheus
 async def test_the_command_needs_no_cluster_and_keeps_text_as_text(server):
     async def report(*words, **options):
         nowhere = {"GPUSLICE_PROMETHEUS": server.url, "KUBECONFIG": "/nonexistent"}
