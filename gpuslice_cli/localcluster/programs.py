@@ -14,7 +14,9 @@ from subprocess import PIPE
 from gpuslice.errors import Failure
 from gpuslice_cli.localcluster.processes import Process, python_module
 
-KUBERNETES = "1.34"
+VERSION_VARIABLE = "GPUSLICE_KUBERNETES"
+_CHOSEN = os.environ.get(VERSION_VARIABLE, "").strip().removeprefix("v")
+KUBERNETES = _CHOSEN or "1.34"
 SERVERS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 FOLDER_VARIABLE = "GPUSLICE_BIN_DIR"
 
@@ -28,7 +30,7 @@ def cache_folder() -> Path:
 async def find_programs(folder: Path | None, progress: Progress) -> dict[str, str]:
     """By name, the path of each server and, if there is one, of kubectl."""
     folder = folder or (Path(named) if (named := os.environ.get(FOLDER_VARIABLE)) else None)
-    if not folder and not all(map(shutil.which, SERVERS)):
+    if not folder and (_CHOSEN or not all(map(shutil.which, SERVERS))):
         folder = await fetch_kubernetes(KUBERNETES, progress)
     search = folder and str(folder.absolute())
     found = {
@@ -40,6 +42,8 @@ async def find_programs(folder: Path | None, progress: Progress) -> dict[str, st
 
 
 async def fetch_kubernetes(version: str, progress: Progress) -> Path:
+    if not re.fullmatch(r"1\.[0-9]{2}(\.[0-9]+)?", version):
+        raise Failure(f"{VERSION_VARIABLE} is {version[:40]!r}; write a version such as 1.34")
     packages = f"kubernetes-server {version}.*", f"kubernetes-client {version}.*", "etcd"
     return await fetch(f"kubernetes-{version}", packages, progress) / "bin"
 

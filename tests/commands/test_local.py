@@ -16,6 +16,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import connect
 from gpuslice.model.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
+from gpuslice_cli.localcluster.programs import KUBERNETES, fetch_kubernetes, minor_version
 from tests.builders import manifest
 from tests.cluster.environment import scrape
 from tests.waiting import eventually
@@ -62,9 +63,9 @@ def start(tmp_path):
     (tmp_path / "fleet.yaml").write_text(FLEET)
     started = []
 
-    def start(*more):
+    def start(*more, **variables):
         command = [BIN / "gpuslice", "local", "--fleet=fleet.yaml", "--dir=.", *more]
-        environment = os.environ | {"KUBECONFIG": str(tmp_path / "users-own")}
+        environment = os.environ | {"KUBECONFIG": str(tmp_path / "users-own"), **variables}
         started.append(
             subprocess.Popen(
                 command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
@@ -191,3 +192,21 @@ def test_bad_arguments(start, argument, message):
     local = start(argument)
     errors = local.communicate()[1]
     assert (local.returncode, message in errors, errors.count("\n")) == (1, True, 1)
+
+
+async def test_a_variable_chooses_the_version_of_kubernetes(start, tmp_path):
+    """The tests of the chart need this version too, so it is no further download."""
+    usual = await fetch_kubernetes(KUBERNETES, print)
+    variables = {"GPUSLICE_KUBERNETES": " v1.29", "PATH": f"{usual}:{os.environ['PATH']}"}
+    start(**variables, GPUSLICE_BIN_DIR="")
+
+    def api_servers():
+        return [text for text in processes_using(tmp_path).values() if "kube-apiserver" in text]
+
+    (command,) = await eventually(api_servers, seconds=300)
+    assert await minor_version(command.partition("\0")[0]) == 29
+
+
+def test_a_version_that_is_none_is_refused(start):
+    errors = start(GPUSLICE_KUBERNETES="latest", GPUSLICE_BIN_DIR="").communicate()[1]
+    assert "GPUSLICE_KUBERNETES is 'latest'; write a version such as 1.34" in errors

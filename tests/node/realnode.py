@@ -54,6 +54,8 @@ KUBELET = {
     "address": "127.0.0.1",
     "cgroupDriver": "cgroupfs",
     "failSwapOn": False,
+    # From Kubernetes 1.35 on, it would refuse to start on cgroup v1.
+    "failCgroupV1": False,
     "oomScoreAdj": 0,
     "makeIPTablesUtilChains": False,
     "localStorageCapacityIsolation": False,
