@@ -7,6 +7,7 @@ import numpy as np
 from extender.core.table import Bools, Floats, GpuArrays, Ints
 from extender.core.topology import LEVELS
 from gpuslice.model.fit import Amounts
+from gpuslice.model.kueue import NO_EXACT_INSTANCE
 from gpuslice.model.reasons import NO_ROOM, RESERVED, Shortfalls
 from gpuslice.model.request import ContainerRequest, Selector
 from gpuslice.model.sizing import amounts_on_kind
@@ -98,7 +99,10 @@ class Fit:
         checks = [
             (words.unmatched, self._limits.matching(container.selector)),
             (words.too_small, gpus.size >= container.memory.mib),
-            (words.no_instance, gpus.size >= self.memory),
+            (
+                NO_EXACT_INSTANCE if container.is_exact else words.no_instance,
+                gpus.size >= self.memory,
+            ),
             *(
                 (quota, self._unless([each == quota for each in objections]))
                 for quota in sorted(set(objections) - {""})

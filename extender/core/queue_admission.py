@@ -15,6 +15,7 @@ from gpuslice.model.gangs import KUEUE_COUNT
 from gpuslice.model.guarantees import Use
 from gpuslice.model.pod import Pod
 from gpuslice.model.request import Request, RequestError
+from gpuslice.model.units import ALL_CORES
 
 
 def with_charge(pod: Pod, settled: Settled, context: Context) -> Settled:
@@ -45,7 +46,7 @@ def with_charge(pod: Pod, settled: Settled, context: Context) -> Settled:
         for each in request.containers
         if each.cores is None
     }
-    settled = Settled(request, limits, record)
+    settled = Settled(request, limits, replace(record, queued=True))
     return _with_limits(settled, request) if is_read else settled
 
 
@@ -59,10 +60,10 @@ def _why_no_charge(request: Request) -> str:
             )
         if each.memory_limit not in (None, each.memory):
             return f"{start} memory that it borrows. Remove {names.GPUMEM_LIMIT}"
-        if each.selector.isolated:
+        if each.selector.isolated and each.cores != ALL_CORES:
             return (
-                f"{start} a whole MIG instance or partition, whose size is not known yet. "
-                f"Remove {names.ISOLATION}, and choose such nodes with a ResourceFlavor"
+                f"{start} a whole MIG instance or partition, unless the container asks for all "
+                f"of it. State its exact size, and {names.GPUCORES}: {ALL_CORES}"
             )
     return ""
 

@@ -51,6 +51,8 @@ class Placing:
                 distance += 1
             elif needs[0] > size >= container.memory.mib:
                 other, memory, distance = "a MIG instance that does not suit it", 0, 2
+                if container.is_exact:
+                    other = f"in a queue, it must ask for exactly {size}Mi and {ALL_CORES} cores"
             elif needs[0] > size:
                 other, distance = "too small even when empty", distance + 2
             elif slots and not distance:

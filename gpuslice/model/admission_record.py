@@ -31,6 +31,8 @@ class AdmissionRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     gang: str = ""
     # The MiB and the cores that Kueue has charged for the limits in the pod's template.
     charged: tuple[int, int] | None = None
+    # Whether the pod is in one of Kueue's queues.
+    queued: bool = False
 
     def is_placeholder(self, container: str, key: str, value: Quantity) -> bool:
         text = self.placeholders.get(container, {}).get(key)

@@ -24,6 +24,11 @@ POD_SET = "kueue.x-k8s.io/podset"
 # An annotation that names the kind of the pod's workload.
 PARENT = "kueue.x-k8s.io/pod-suspending-parent"
 
+NO_EXACT_INSTANCE = (
+    "a pod in one of Kueue's queues gets a MIG instance or a partition only if it asks for exactly "
+    f"its memory and for {names.GPUCORES}: 100"
+)
+
 _SPELLINGS = (
     (names.GPUS, names.GPUMEM, names.GPUCORES),
     *((each.count, each.memory, each.cores) for each in VENDORS.values()),

@@ -35,7 +35,11 @@ def read_request(
     """None if the pod asks gpuslice for nothing. Raises RequestError if it is unclear."""
     if not is_for_gpuslice(pod, manage_whole_gpus):
         return None
-    return merge(pod, *stated_by(pod, warn), warn)
+    request = merge(pod, *stated_by(pod, warn), warn)
+    if request and admission_record(pod).queued:
+        exact = (replace(container, is_exact=True) for container in request.containers)
+        return replace(request, containers=tuple(exact))
+    return request
 
 
 def is_for_gpuslice(pod: Pod, manage_whole_gpus: bool) -> bool:

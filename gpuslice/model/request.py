@@ -96,6 +96,8 @@ class ContainerRequest(msgspec.Struct, frozen=True, cache_hash=True):
     cores: int | None = None
     selector: Selector = ANY_GPU
     one_numa_node: bool = False
+    # Whether it must get no more than it states, because Kueue charges only that.
+    is_exact: bool = False
 
 
 class Request(msgspec.Struct, frozen=True, cache_hash=True):

@@ -46,9 +46,12 @@ def amounts_on_kind(container: ContainerRequest, kind: GpuKind) -> tuple[int, in
 
 def _would_have(container: ContainerRequest, kind: GpuKind) -> bool:
     """Unasked, an instance passes neither for a whole GPU nor for one of several."""
+    cores = container.cores or 0
+    if container.is_exact:
+        is_asked = container.selector.isolated or container.selector.ids or container.gpus == 1
+        return bool(is_asked) and (container.memory.mib, cores) == (kind.size, ALL_CORES)
     if not kind.is_instance:
         return True
-    cores = container.cores or 0
     if container.selector.isolated or container.selector.ids:
         return cores <= kind.compute_percent or cores == ALL_CORES
     return bool(container.memory.mib) and container.gpus == 1 and cores <= kind.compute_percent

@@ -47,6 +47,21 @@ async def test_a_size_that_fills_a_gpu_takes_no_cores_unasked(env):
     assert grants(pod) == [{"gpu": "gpu-0", "memoryMiB": 4096, "cores": 0}]
 
 
+@pytest.mark.parametrize("labels", [{kueue.MANAGED: "true"}, OF_A_JOB], ids=str)
+async def test_a_share_is_not_rounded_up_to_an_instance(env, labels):
+    await env.add_nodes(a=gpus(2, 9984, isolation="mig"))
+    await env.create("rounded", limits={names.GPUMEM: "6Gi"}, labels=labels)
+    await env.refusal("rounded", kueue.NO_EXACT_INSTANCE)
+    (near, _) = (await env.answer("why", "rounded"))["nearest"]
+    assert "exactly 9984Mi and 100 cores" in near["other"]
+
+    whole = {names.GPUMEM: "9984Mi", names.GPUCORES: 100}
+    (grant,) = grants(await env.run("exact", limits=whole, labels=labels, isolation="required"))
+    assert (grant["memoryMiB"], grant["cores"]) == (9984, 100)
+    await env.add_nodes(b=gpus())
+    assert grants(await env.bound("rounded")) == [{"gpu": "gpu-0", "memoryMiB": 6144, "cores": 0}]
+
+
 @pytest.mark.parametrize("order", ORDERS)
 async def test_no_webhook_adds_to_what_a_template_was_charged(env, injector, order):
     pod = labelled(manifest("p", limits=HAMI), OF_A_JOB)

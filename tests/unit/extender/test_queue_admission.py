@@ -18,13 +18,13 @@ from gpuslice.model.pod import Pod
 from gpuslice.model.request import RequestError
 from gpuslice.model.units import MIB
 from gpuslice_cli.localcluster import manifests
-from tests.builders import container, inventory, manifest, sidecar
+from tests.builders import container, inventory, make_gpu, manifest, sidecar
 from tests.seeds import examples
 from tests.unit.extender.admitting import admitted
 
 (CONFIGURATION,) = manifests.load(manifests.DEPLOY / "examples/kueue/configuration.yaml")
 GATED = Context(scheduling_gates=[kueue.GATE])
-GPUS = inventory(*[8192] * 8).cards
+GPUS = inventory(*[make_gpu(8192, isolation="mig")] * 2, *[8192] * 6).cards
 SIZE = {names.GPUMEM: "4Gi"}
 
 
@@ -66,7 +66,7 @@ def optional(choices):
     return st.fixed_dictionaries({}, optional=values)
 
 
-ours = {names.GPUS: [1, 2], names.GPUMEM: ["1Gi", "3Gi", "8Gi", 2000], names.GPUCORES: [0, 30]}
+ours = {names.GPUS: [1, 2], names.GPUMEM: ["1Gi", "3Gi", "8Gi", 2000], names.GPUCORES: [0, 30, 100]}
 hami = {"nvidia.com/gpu": [1, 2], "nvidia.com/gpumem": [1024, 3072], "nvidia.com/gpucores": [20]}
 limits = st.one_of(
     optional(ours).map(lambda own: SIZE | own),
