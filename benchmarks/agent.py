@@ -14,7 +14,7 @@ from google.protobuf import wrappers_pb2
 
 from benchmarks.node import node_env
 from gpuslice.program import command, run
-from nodeagent.host.specs import DRIVER_DEVICE, TICKET_KIND
+from nodeagent.host.specs import DRIVER_DEVICE, SHARE_KIND
 from nodeagent.kubelet.checkpoint import read_holders
 from nodeagent.kubelet.plugin import sockets_in
 from nodeagent.kubelet.proto import deviceplugin_pb2 as api
@@ -100,7 +100,7 @@ async def _starts(env: Any) -> tuple[list[float], list[float], list[float]]:
 
         for number in range(_STARTS):
             holder = holders[number % len(holders)]
-            next(file for file in env.specs() if holder.ticket in file.name).unlink()
+            next(file for file in env.specs() if holder.device in file.name).unlink()
             shutil.rmtree(env.host.root / "state/containers" / holder.pod_uid)
             plain.append(await create())
             slots = api.SlotIds(ids=holder.slots)
@@ -109,7 +109,7 @@ async def _starts(env: Any) -> tuple[list[float], list[float], list[float]]:
             _, second = await call(agent, f"{_PLUGIN}/PreStartContainer", slots.SerializeToString())
             calls.append(first + second)
             with_gpu.append(
-                calls[-1] + await create(DRIVER_DEVICE, f"{TICKET_KIND}={holder.ticket}")
+                calls[-1] + await create(DRIVER_DEVICE, f"{SHARE_KIND}={holder.device}")
             )
     return calls, with_gpu, plain
 

@@ -83,7 +83,14 @@ def extender(
         DefaultPolicy, typer.Option(case_sensitive=False, help="For pods that name none.")
     ] = DefaultPolicy.PACKED,
     manage_whole_gpu_pods: Annotated[
-        bool, typer.Option(help="Also take pods with only nvidia.com/gpu or amd.com/gpu.")
+        bool | None,
+        typer.Option(
+            help="Take pods with only nvidia.com/gpu or amd.com/gpu. "
+            "Default: those that no vendor's plugin could serve."
+        ),
+    ] = None,
+    tickets: Annotated[
+        bool, typer.Option(help="Let pods with no controller wait for the agent. Needs a profile.")
     ] = False,
     scheduler_name: Annotated[
         str, typer.Option(parser=parse_name, metavar="NAME", help="Where GPU pods are sent.")
@@ -201,7 +208,7 @@ def extender(
         kubeconfig=kubeconfig,
         rules=Rules(
             policy.value,
-            manage_whole_gpu_pods,
+            bool(manage_whole_gpu_pods),
             hold_seconds,
             preemption,
             reserve_after_seconds,
@@ -210,6 +217,8 @@ def extender(
             moves_per_minute,
         ),
         scheduler_name=scheduler_name,
+        manage_whole_gpus=manage_whole_gpu_pods,
+        has_tickets=tickets,
         election=Election(namespace, host, scheduler_lease, address),
         client_auth=client_auth_for(verbs, Credentials(tls_cert, tls_key, client_ca, client_name)),
         hami_metrics=hami_metrics,
@@ -227,7 +236,7 @@ def extender(
             parse_patterns("--take-over-schedulers", take_over_schedulers or ()),
             parse_aliases(resource_aliases or ()),
         ),
-        pools=_pools(autoscaling_config, manage_whole_gpu_pods),
+        pools=_pools(autoscaling_config, bool(manage_whole_gpu_pods)),
     )
     run(run_extender(settings))
 

@@ -7,16 +7,17 @@ from datetime import timedelta
 from pathlib import Path
 
 from extender.cluster.certificate import CertificateKeeper
-from extender.cluster.claims import ClaimHandler
 from extender.cluster.event_handlers import GpuNodeHandler, QuotaHandler
 from extender.cluster.leader_tasks import NOT_READY, LeaderTasks
 from extender.cluster.leadership import Election
 from extender.cluster.limit_ranges import LimitRangeHandler
 from extender.cluster.policy_refresh import keep_refreshing, refresh_policy
+from extender.cluster.tickets import TicketOffice
 from extender.core.admission import Additions
 from extender.core.admission_request import NO_CONTEXT, Conventions
 from extender.core.cluster_state import Rules
 from extender.core.placer import Placer
+from extender.core.whole_gpu_pods import is_left_without_a_plugin
 from extender.memory import collect_seldom, keep_sweeping
 from extender.metrics import Metrics
 from extender.web.client_auth import ClientAuth
@@ -24,6 +25,7 @@ from extender.web.fleet import FleetRoutes
 from extender.web.fleet_view import PageSources
 from extender.web.json_routes import application
 from extender.web.shutdown import GracefulShutdown
+from extender.web.uninstall_webhook import uninstall_route
 from extender.web.validating_webhook import ValidatingWebhook
 from extender.web.verbs import Verbs
 from extender.web.webhook import webhook_route
@@ -34,6 +36,7 @@ from gpuslice.kube.faults import report_faults_to
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.metricchoice import ChosenMetrics
 from gpuslice.model.inventory import GPUNode
+from gpuslice.model.pod_details import PodDetails
 from gpuslice.model.pools import Pools
 from gpuslice.model.quota import ResourceQuota
 from gpuslice.program import running
@@ -46,6 +49,9 @@ class Settings:
     kubeconfig: Path | None
     rules: Rules
     scheduler_name: str
+    # None: those that no vendor's plugin could serve.
+    manage_whole_gpus: bool | None
+    has_tickets: bool
     election: Election
     client_auth: ClientAuth
     hami_metrics: bool
@@ -102,10 +108,21 @@ async def run_extender(settings: Settings) -> None:
         )
         fleet = page.routes() if settings.has_page else []
         verbs = Verbs(placer, leader_tasks).routes(metrics)
+        claims = leader_tasks.claims
+        office = TicketOffice(api, placer.ledger, settings.election.namespace, quotas.counts_claims)
+
+        async def takes_whole_gpus(pod: PodDetails) -> bool:
+            if settings.manage_whole_gpus is not None:
+                return settings.manage_whole_gpus
+            await leader_tasks.nodes.synced.wait()
+            return is_left_without_a_plugin(pod, placer, claims.extended_resources())
+
         webhook = functools.partial(
             webhook_route,
             api,
-            manage_whole_gpus=settings.rules.manage_whole_gpus,
+            takes_whole_gpus=takes_whole_gpus,
+            extended_resources=claims.extended_resources,
+            tickets=office if settings.has_tickets else None,
             scheduler=settings.scheduler_name,
             metrics=metrics,
             additions=settings.additions,
@@ -115,6 +132,7 @@ async def run_extender(settings: Settings) -> None:
         )
         webhooks = webhook(has_last_webhook=lambda: keeper.has_last_webhook), webhook(is_last=True)
         validating = ValidatingWebhook(api, settings.election.namespace).routes(metrics)
+        validating.append(uninstall_route(claims.ticket_holders, settings.scheduler_name, metrics))
         shutdown = GracefulShutdown(settings.linger_seconds)
         # In this order, so that binds in progress finish before the watches stop.
         for part in (
@@ -122,7 +140,6 @@ async def run_extender(settings: Settings) -> None:
                 leader_tasks.run(),
                 list_and_watch(api, paths.QUOTAS, ResourceQuota, quotas),
                 list_and_watch(api, paths.GPU_NODES, GPUNode, nodes),
-                ClaimHandler(placer.ledger).run(api),
                 limit_ranges.run(),
                 fault_events.run(),
                 keeper.run(),

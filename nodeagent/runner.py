@@ -1,7 +1,10 @@
 """The agent's work under one set of settings."""
 
 import asyncio
+import contextlib
 import logging
+import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -9,10 +12,11 @@ from msgspec.structs import replace
 
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
+from gpuslice.model import names, reasons
 from gpuslice.model.inventory import Gpu, Inventory
 from gpuslice.model.mig import layout
 from gpuslice.model.pod import Metadata
-from gpuslice.program import running
+from gpuslice.program import running, wait_at_most
 from nodeagent.core.claimed import with_pools_divided
 from nodeagent.core.gpu_count import gpu_counts
 from nodeagent.core.mode import mode_now
@@ -37,9 +41,16 @@ from nodeagent.loops.registration import Registration
 from nodeagent.loops.resizing import Resizing
 from nodeagent.loops.sampler import Sampler
 from nodeagent.loops.slices import SlicePublisher
+from nodeagent.loops.tickets import Tickets
 from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
 
 log = logging.getLogger(__name__)
+
+# The kubelet looks for new plugins every second.
+_REGISTRATION_SECONDS = 5
+# What a Binding that was under way may take to land, and the most that we wait for the kubelet.
+_BINDING_SECONDS = 2
+_LEAVING_SECONDS = 20
 
 
 @dataclass
@@ -60,6 +71,7 @@ class AgentContext:
     gpu_metrics: GpuMetrics
     usage_metrics: UsageMetrics
     registration: Registration = field(default_factory=Registration)
+    announced: Inventory = field(default_factory=lambda: Inventory(cards=()))
 
 
 class Runner:
@@ -85,7 +97,14 @@ class Runner:
             *(agent.api, agent.node, settings, self._records, self._handover.specs),
             *(discovery, pod_cache, counters, injector, agent.events),
         )
-        self._dra = DraPlugin(host.path(settings.plugin_registry_dir), agent.node, self._claims)
+        registry, tickets = (
+            host.path(settings.plugin_registry_dir),
+            Tickets(agent.api, self._handover),
+        )
+        self._dra = DraPlugin(registry, agent.node, self._claims)
+        self._tickets = DraPlugin(registry, agent.node, tickets, names.TICKET_DRIVER)
+        self._started_at = time.monotonic()
+        self._is_leaving = False
         self._slices = SlicePublisher(agent.api, agent.publisher, agent.node)
         self._changed = asyncio.Event()
         self._failure = ""
@@ -99,6 +118,7 @@ class Runner:
         agent, discovery = self._agent, self._discovery
         discovery.on_update.append(self._changed.set)
         agent.pod_cache.on_change = agent.configuration.on_change = self._changed.set
+        self._plugin.on_change = self._tickets.on_change = self._changed.set
         # Until then every pod would pass for an unmanaged process.
         await agent.pod_cache.listing()
         self._handover.instances.follow_pods()
@@ -106,6 +126,7 @@ class Runner:
         evicting = self._maintenance.keep_evicting(agent.api, agent.events, agent.round_seconds)
         async with running(discovery.run(), self._enforcer.run(), evicting):
             await discovery.settled.wait()
+            self._started_at = time.monotonic()
             self._refresh_inventory()
             if self._settings.mode == "dra":
                 self._records.begin()
@@ -113,8 +134,33 @@ class Runner:
             has_claims = self._settings.mode == "dra" or self._records.ever_used
             for_claims = (self._dra.run(), self._slices.run()) if has_claims else ()
             self._plugin.attach(agent.host.path(self._settings.device_plugin_dir), self._handover)
-            async with running(*for_claims, self._gpu_count.run()):
+            async with running(*for_claims, self._serve_tickets(), self._gpu_count.run()):
                 await self._follow_changes()
+
+    @contextlib.asynccontextmanager
+    async def lingering(self) -> AsyncIterator[None]:
+        """On a signal, closes the node and stays for the pods that are on their way to it."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            agent, self._is_leaving = self._agent, True
+            if agent.announced.slots:
+                deadline = time.monotonic() + _LEAVING_SECONDS
+                self._announce(agent.announced)
+                await wait_at_most(_REGISTRATION_SECONDS, agent.publisher.up_to_date)
+                await asyncio.sleep(_BINDING_SECONDS)
+                while self._is_awaited() and time.monotonic() < deadline:
+                    await asyncio.sleep(0.1)
+            raise
+
+    def _is_awaited(self) -> bool:
+        return not self._plugin.problem and self._handover.expects_pods()
+
+    async def _serve_tickets(self) -> NoReturn:
+        """An older kubelet would log an error for the socket again and again."""
+        while not self._agent.configuration.has_dra:
+            await asyncio.sleep(self._agent.round_seconds)
+        await self._tickets.run()
 
     async def _follow_changes(self) -> NoReturn:
         while True:
@@ -149,6 +195,7 @@ class Runner:
             shrunk=self._resizing.shrunk,
             mode=mode,
             agent=agent.address,
+            tickets=not self._tickets.problem,
             problem=found.problem or changing,
             drained=self._maintenance.drained,
             **agent.configuration.allocatable._asdict(),
@@ -190,8 +237,15 @@ class Runner:
 
     def _announce(self, inventory: Inventory) -> None:
         agent = self._agent
-        before = agent.publisher.wanted.get(agent.node, Inventory(cards=()))
-        agent.publisher.publish(agent.node, inventory)
+        is_registering = self._plugin.problem or agent.configuration.has_dra > inventory.tickets
+        is_new = time.monotonic() < self._started_at + _REGISTRATION_SECONDS
+        if is_registering and is_new and not self._is_leaving:
+            # What the last agent wrote stands meanwhile, so that tickets stay on for the cluster.
+            return
+        before, agent.announced = agent.announced, inventory
+        is_away = inventory.slots and (self._is_leaving or self._plugin.problem)
+        problem = inventory.problem or (reasons.AGENT_IS_AWAY if is_away else "")
+        agent.publisher.publish(agent.node, replace(inventory, problem=problem))
         self._slices.publish(agent.node, inventory)
         for events in events_between(before, inventory):
             # kubectl describe node looks for the name in place of the uid.

@@ -27,6 +27,7 @@ from nodeagent.loops.idle.metrics import IdleMetrics
 from nodeagent.loops.idle.timers import IdleTimers
 from nodeagent.loops.pod_cache import PodCache
 from nodeagent.loops.publisher import Publisher
+from nodeagent.loops.rejected_pods import keep_removing_rejected_pods
 from nodeagent.metrics import Counters, GpuMetrics, IdleCounters, UsageMetrics
 from nodeagent.runner import AgentContext, Runner
 
@@ -120,6 +121,7 @@ async def run_agent(options: Options) -> None:
         async with running(
             *watches,
             idle.run(),
+            keep_removing_rejected_pods(api, node, options.round_seconds),
             agent.publisher.run(),
             agent.events.run(),
             agent.registration.run(),
@@ -128,7 +130,7 @@ async def run_agent(options: Options) -> None:
             while True:
                 timers.keep_in(IdleFile(agent.host.path(settings.state_dir, "idle.json")))
                 runner = Runner(agent, settings)
-                async with running(runner.run()):
+                async with running(runner.run()), runner.lingering():
                     settings = await configuration.other_than(settings)
                 log.info("the settings have changed")
                 await agent.registration.detach()

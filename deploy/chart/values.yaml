@@ -16,8 +16,11 @@ proxy:
 
 # For pods that name none: packed, binpack or spread.
 policy: packed
-# Also take pods that have only nvidia.com/gpu or amd.com/gpu.
-manageWholeGpuPods: false
+# Which pods with only nvidia.com/gpu or amd.com/gpu to take: all (true), none (false), or those
+# that no vendor's device plugin could serve (auto).
+manageWholeGpuPods: auto
+# On Kubernetes 1.34 and later, let a pod with no controller wait for the agent after a reboot.
+tickets: true
 # Evict for pods of higher priority.
 preemption: true
 # Once a pod has been pending this long, the GPUs nearest to fitting it are reserved. 0: never.

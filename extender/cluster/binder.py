@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import NoReturn
 
 from extender.cluster.requeue import touch
+from extender.cluster.tickets import issue_ticket
 from extender.core.placer import CannotPlace, Placer
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
@@ -52,6 +53,7 @@ async def can_be_bound(api: Api, placer: Placer, pod: Pod, node: str, gpus: Iter
     stand_in = Allocation(1, {pod.all_containers[-1].name: [Grant(gpu, 1, 0) for gpu in gpus]})
     any_version = Metadata(name=about.name, namespace=about.namespace, uid=uid)
     try:
+        await issue_ticket(api, pod)
         await send_binding(api, any_version, node, stand_in, is_dry_run=True)
     except ApiError as error:
         if _is_denial(error):
@@ -107,6 +109,7 @@ class Binder:
                     await self._confirm()
                 allocation = self._placer.commit(pod, node, time.monotonic())
                 try:
+                    await issue_ticket(self._api, pod)
                     await send_binding(self._api, pod.metadata, node, allocation)
                 except ApiError as error:
                     pod = await self._after_failure(target, error)

@@ -26,7 +26,7 @@ from gpuslice.model.pod import Pod
 log = logging.getLogger(__name__)
 
 # The ledger counts these itself.
-_RESOURCES = {"cpu", "memory", names.SLOT}
+_RESOURCES = {"cpu", "memory", names.SLOT, names.STEERED}
 
 
 class DirectBinder:
@@ -81,7 +81,7 @@ class DirectBinder:
         pending_pod, node = placer.waiting[uid], assignment.node
         arriving = sum(each in placer.records.by_uid for each in placer.ledger.assignments_on(node))
         holds = (
-            pending_pod.pod.spec.scheduler_name == placer.rules.scheduler_name
+            placer.rules.is_our_profile(pending_pod.pod)
             and all(placer.ledger.states()[node].allocatable)
             and placer.facts.still_suits(pending_pod.pod, node, pending_pod.since, arriving)
         )

@@ -152,12 +152,20 @@ class QuotaHandler:
         self._ledger = ledger
         self._aliases = aliases
         self._namespaces: dict[str, str] = {}
+        # By uid, the namespaces of the quotas on the number of ResourceClaims.
+        self._on_claims: dict[str, str] = {}
         # By namespace, and then by the quota's uid.
         self._guarantees: dict[str, dict[str, Guarantee]] = {}
         self.synced = asyncio.Event()
 
+    def counts_claims(self, namespace: str) -> bool:
+        return namespace in self._on_claims.values()
+
     def changed(self, quota: ResourceQuota) -> None:
         about = quota.metadata
+        self._on_claims.pop(about.uid, None)
+        if quota.counts_claims:
+            self._on_claims[about.uid] = about.namespace
         self._namespaces[about.uid] = about.namespace
         self._ledger.set_limits(about.namespace, about.uid, limits_of(quota, self._aliases))
         fault = fault_of(quota)
@@ -179,6 +187,7 @@ class QuotaHandler:
 
     def _remove(self, uid: str) -> None:
         namespace = self._namespaces.pop(uid, "")
+        self._on_claims.pop(uid, None)
         self._ledger.set_limits(namespace, uid, [])
         self._set_guarantee(namespace, uid, None)
 

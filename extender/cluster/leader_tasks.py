@@ -5,8 +5,10 @@ import logging
 from collections.abc import Callable
 from typing import NoReturn
 
+from extender.cluster.agents import AgentHandler
 from extender.cluster.autoscaler import Autoscaler
 from extender.cluster.binder import Binder
+from extender.cluster.claims import ClaimHandler
 from extender.cluster.direct_binding import DirectBinder
 from extender.cluster.event_handlers import PodHandler
 from extender.cluster.gangs import GangScheduler
@@ -27,6 +29,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
 from gpuslice.kube.watch import list_and_watch
+from gpuslice.model.environment import PodWithEnv
 from gpuslice.model.node import Node
 from gpuslice.model.pod import Metadata
 from gpuslice.model.pools import Pools
@@ -60,7 +63,9 @@ class LeaderTasks:
         self.requeuer = Requeuer(api, placer, metrics, self.pods.unbound, direct.bind)
         self.gangs = GangScheduler(api, placer, self.requeuer)
         self.preemptor = Preemptor(api, placer, self.requeuer, self._events, metrics, self._confirm)
-        self._nodes = NodeHandler(placer.facts)
+        self._own_pods = paths.namespaced(election.namespace, "pods")
+        self._agents, self.claims = AgentHandler(placer.ledger), ClaimHandler(placer.ledger)
+        self.nodes = NodeHandler(placer.facts, self._agents)
         self._move_record = record = MoveRecord(
             api, election.namespace, placer.moves, self._confirm
         )
@@ -69,6 +74,7 @@ class LeaderTasks:
         budgets = self.preemptor.budgets.by_uid
         self._jobs = [MoveController(api, placer, record, mover, *tools, budgets).run]
         self._jobs.append(Resizer(api, placer, *tools, metrics, self._confirm).run)
+        self._jobs.append(lambda: self._agents.keep_waking(api, self.claims.ticket_holders))
         self._autoscaler = None
         if pools:
             self._autoscaler = Autoscaler(
@@ -78,7 +84,7 @@ class LeaderTasks:
                 election.namespace,
                 *tools,
                 metrics.autoscaling,
-                self._nodes.synced,
+                self.nodes.synced,
             )
             self._jobs.append(self._autoscaler.run)
         # Set by the service, once it has read the cluster.
@@ -94,8 +100,12 @@ class LeaderTasks:
         return self._autoscaler.plan if self._autoscaler else ScalePlan()
 
     async def run(self) -> None:
-        nodes = list_and_watch(self._api, paths.NODES, Node, self._nodes)
-        async with running(self.leadership.run(self._lead), self._events.run(), nodes):
+        nodes = list_and_watch(self._api, paths.NODES, Node, self.nodes)
+        agents = list_and_watch(
+            self._api, self._own_pods, PodWithEnv, self._agents, paths.UNFINISHED
+        )
+        watches = nodes, agents, self.claims.run(self._api)
+        async with running(self.leadership.run(self._lead), self._events.run(), *watches):
             # A list that begins after the claim needs no catching up.
             await self.leadership.decided.wait()
             await self._pod_watch.run()

@@ -3,12 +3,15 @@
 import asyncio
 import time
 
+from extender.cluster.agents import AgentHandler
 from extender.core.node_facts import NodeFacts
+from gpuslice.model import names
 from gpuslice.model.node import Node
 
 
 class NodeHandler:
-    def __init__(self, facts: NodeFacts) -> None:
+    def __init__(self, facts: NodeFacts, agents: AgentHandler) -> None:
+        self._agents = agents
         self._facts = facts
         self._uids: dict[str, str] = {}
         self.synced = asyncio.Event()
@@ -16,6 +19,8 @@ class NodeHandler:
     def changed(self, node: Node) -> None:
         self._uids[node.metadata.name] = node.metadata.uid
         self._facts.put_node(node, time.monotonic())
+        slots = self._facts.limits[node.metadata.name].allocatable.get(names.SLOT)
+        self._agents.set_slots(node.metadata.name, bool(slots))
 
     def deleted(self, node: Node) -> None:
         self._remove(node.metadata.name)
@@ -28,3 +33,4 @@ class NodeHandler:
     def _remove(self, name: str) -> None:
         self._uids.pop(name, None)
         self._facts.remove_node(name)
+        self._agents.set_slots(name, True)

@@ -8,6 +8,7 @@ import msgspec
 from extender.core.admission_request import NO_CONTEXT, Context, NewPod, Settled
 from extender.core.gang_admission import cannot_hold_back, has_own_marks, is_member, name_gang
 from extender.core.queue_admission import with_charge
+from extender.core.ticket_admission import MOST_CONTAINERS, ticket_patch
 from gpuslice.model import hami_options, names
 from gpuslice.model.admission_record import moved_limits
 from gpuslice.model.environment import ContainerWithEnv, PodWithEnv
@@ -67,10 +68,12 @@ def admit(
     scheduler: str,
     variables: Iterable[str] = (),
     context: Context = NO_CONTEXT,
+    ticket: str = "",
 ) -> Admitted:
     """For a new pod. Raises RequestError to refuse it. Admitting the result changes nothing.
 
     variables: the names in its containers' environments.
+    ticket: a name for its ticket, if it can have one.
     """
     warnings: list[str] = []
     annotations = dict(pod.metadata.annotations)
@@ -80,15 +83,22 @@ def admit(
 
     patch: Patch = []
     request, own, has_alias = None, pod.spec.scheduler_name, _has_alias(pod, context)
+    goes_to_us = own in (scheduler, scheduler + names.TICKET_PROFILE) or _is_replaced(own, context)
+    has_ticket = False
     if is_for_gpuslice(pod, manage_whole_gpus or has_alias):
         new = NewPod(pod, context)
         gang = name_gang(pod, annotations, context.controller)
         settled = with_charge(pod, new.settle(warnings.append, gang=gang), context)
         request = settled.request
         is_recorded = names.ADMISSION in annotations or has_own_marks(pod.metadata)
-        if request or context.ranges or is_recorded or has_alias:
+        if request or context.ranges or is_recorded or has_alias or pod.ticket:
             slots = [*new.slots, *settled.record.slots]
-            patch += rewrite(pod, settled, context, annotations, slots)
+            # An author who writes the limit keeps the device plugin.
+            has_ticket = bool(ticket and request and goes_to_us and not new.slots)
+            has_ticket = has_ticket and len(slots) <= MOST_CONTAINERS
+            patch += rewrite(
+                pod, settled, context, annotations, slots, ticket if has_ticket else ""
+            )
             warnings += in_new_pod(pod, context.conventions.aliases, asks=bool(request))
 
     in_gang = is_member(pod.metadata, asks=bool(request))
@@ -102,9 +112,12 @@ def admit(
         warnings += _cautions(pod, request) + _hami_cautions(pod, scheduler, variables)
         for key in hami_options.WRITTEN:
             annotations.pop(key, None)
-        if own != scheduler and _is_replaced(own, context):
-            patch.append(_add("/spec/schedulerName", scheduler))
-        elif own != scheduler:
+        profile = scheduler + names.TICKET_PROFILE if has_ticket else scheduler
+        if has_ticket:
+            patch += _have_steered(pod, patch)
+        if own != profile and goes_to_us:
+            patch.append(_add("/spec/schedulerName", profile))
+        elif own != profile:
             warnings.append(
                 f"the pod keeps the scheduler {own}; it gets a GPU only if that scheduler calls "
                 "the gpuslice extender. The value takeOverSchedulers sends such pods to gpuslice"
@@ -142,9 +155,14 @@ def readmit(pod: Pod, before: Pod, context: Context = NO_CONTEXT) -> Admitted:
 
 
 def rewrite(
-    pod: Pod, settled: Settled, context: Context, annotations: dict[str, str], slots: list[str]
+    pod: Pod,
+    settled: Settled,
+    context: Context,
+    annotations: dict[str, str],
+    slots: list[str],
+    ticket: str = "",
 ) -> Patch:
-    """Moves the GPU limits into those annotations, and gives those containers a slot.
+    """Moves the GPU limits into those annotations, and gives those containers a slot or the ticket.
 
     A kubelet that once had the vendor's plugin lists the resource as 0, and fails the pod. And when
     a node appears, kube-scheduler does not retry a pod with a resource that it lacks, even one that
@@ -163,12 +181,14 @@ def rewrite(
         pod, lambda each: each.name in touched or each.resources.names_any(ours)
     ):
         wanted: dict[str, Quantity] = {**placeholders.get(container.name, {})}
-        if container.name in slots:
+        if container.name in slots and not ticket:
             wanted[names.SLOT] = "1"
         for field, amounts in container.resources.by_field():
             new = {key: amounts[key] for key in amounts if key not in ours} | wanted
             if new != amounts:
                 patch.append(_add(f"{path}/resources/{field}", new))
+    if ticket or pod.spec.resource_claims:
+        patch += ticket_patch(pod, _containers(pod, lambda _: True), ticket, slots)
     return patch
 
 

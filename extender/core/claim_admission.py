@@ -20,10 +20,13 @@ def admit_on_claim(
     if not claims:
         return None
     users = {
-        container.name: use.name
-        for container in pod.containers_with_env
-        for use in container.resources.claims
-        if use.name in claims
+        container.name: name
+        for container in pod.all_containers
+        for name in (
+            *(use.name for use in container.resources.claims),
+            *(resource for resource in container.resources.limits if "/" in resource),
+        )
+        if name in claims
     }
     new = NewPod(pod, context)
     has_limits = new.slots or any(own.keys() & names.LIMIT_AMOUNTS for own in new.limits.values())
@@ -59,7 +62,8 @@ def admit_on_claim(
     annotations.pop(names.ALLOCATION, None)
     patch = rewrite(pod, settled, context, annotations, [])
     warnings += in_new_pod(pod, context.conventions.aliases, asks=False)
-    own, replaced = pod.spec.scheduler_name, (scheduler, *context.conventions.taken_over_schedulers)
+    own, profiles = pod.spec.scheduler_name, (scheduler, scheduler + names.TICKET_PROFILE)
+    replaced = (*profiles, *context.conventions.taken_over_schedulers)
     if own != "default-scheduler" and matches(own, replaced):
         # Two schedulers could give the same device to two claims.
         patch.append({"op": "add", "path": "/spec/schedulerName", "value": "default-scheduler"})

@@ -42,6 +42,9 @@ class Rules:
     # 0: no pod is moved.
     moves_per_minute: int = 30
 
+    def is_our_profile(self, pod: Pod) -> bool:
+        return pod.spec.scheduler_name.removesuffix(names.TICKET_PROFILE) == self.scheduler_name
+
 
 class ClusterState:
     def __init__(self, rules: Rules) -> None:

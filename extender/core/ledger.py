@@ -50,6 +50,9 @@ class Ledger:
 
     def __init__(self) -> None:
         self.inventories: dict[str, Inventory | str] = {}
+        # Those that offer shares, and take no pod with a ticket.
+        self.nodes_without_tickets: set[str] = set()
+        self._agents_away: set[str] = set()
         self._assignments: dict[str, Assignment] = {}
         self._assignments_by_node: dict[str, dict[str, Assignment]] = {}
         # By node and then by uid, what ResourceClaims have. They count in either mode.
@@ -159,11 +162,21 @@ class Ledger:
             del self.inventories[node]
         else:
             self.inventories[node] = inventory
+        if isinstance(inventory, Inventory) and inventory.slots and not inventory.tickets:
+            self.nodes_without_tickets.add(node)
+        else:
+            self.nodes_without_tickets.discard(node)
         for assignment in self.assignments_on(node).values():
             self._charge(assignment, 1)
             self._ease(assignment)
         self._stale.add(node)
         self.note_room(node)
+
+    def set_agent_away(self, node: str, is_away: bool) -> None:
+        if is_away != (node in self._agents_away):
+            self._agents_away ^= {node}
+            self._stale.add(node)
+            self.note_room(node)
 
     def is_valid(self, assignment: Assignment) -> bool:
         """Whether an assignment that is in the ledger is on open GPUs, and overdraws nothing."""
@@ -269,7 +282,7 @@ class Ledger:
         promised = loads = [totals.get(device.id, IDLE) for device in inventory.cards]
         if reserved:
             promised = [totals.get(c.id, IDLE) + reserved.get(c.id, IDLE) for c in inventory.cards]
-        closed = min(faults) if faults else _why_closed(inventory)
+        closed = min(faults) if faults else _why_closed(inventory, node in self._agents_away)
         allocatable = Footprint(inventory.cpu_milli, inventory.ram_mib)
         return NodeState(
             inventory.cards,
@@ -283,9 +296,11 @@ class Ledger:
         )
 
 
-def _why_closed(inventory: Inventory) -> str:
+def _why_closed(inventory: Inventory, is_agent_away: bool) -> str:
     if inventory.mode != "shares":
         return reasons.DRA_MODE
     if inventory.problem:
         return reasons.node_problem(inventory.problem)
+    if is_agent_away and any(gpu.healthy for gpu in inventory.cards):
+        return reasons.node_problem(reasons.AGENT_IS_AWAY)
     return "" if inventory.cards else reasons.NO_INVENTORY

@@ -257,7 +257,7 @@ class Placer(ClusterState):
         hide the very node that the pod prefers."""
         pod = asking.pod
         most = None if pod.has_soft_preferences else SHORTLIST
-        is_ours = most and pod.spec.scheduler_name == self.rules.scheduler_name
+        is_ours = most and self.rules.is_our_profile(pod)
         best = list(ranking.best(1 if is_ours else most))
         if is_ours and best and (self.unannounced or self.facts.could_outvote(pod, best[0])):
             best = list(ranking.best(most))

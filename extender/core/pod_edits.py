@@ -109,7 +109,7 @@ def _judge_request(pod: PodWithEnv, before: PodWithEnv, context: Context) -> lis
     warnings: list[str] = []
     request, slots = _read(pod, warnings), slots_of(before)
     is_same = request == _read(before, [])
-    if pod.spec.node_name and not slots and pod.spec.resource_claims:
+    if pod.spec.node_name and not slots and pod.uses_claims:
         if is_same and new.get(names.ADMISSION) == old.get(names.ADMISSION):
             return []
         raise RequestError(

@@ -73,7 +73,7 @@ class PodReader:
     async def read(self, pods: Iterable[Pod], effort: Effort) -> None:
         self.by_uid = dict(list(self.by_uid.items())[-_MOST_KEPT:])
         due = list(filter(self._is_due, pods))
-        effort.count_calls(sum(1 + len(pod.spec.resource_claims) for pod in due))
+        effort.count_calls(sum(1 + len(pod.claims) for pod in due))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_READING_SECONDS):
                 await for_each(due, self._read, _AT_ONCE)

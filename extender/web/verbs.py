@@ -14,6 +14,7 @@ from extender.web.json_routes import BadRequest, route
 from extender.web.nodenames import node_names
 from gpuslice.kube.client import ApiError
 from gpuslice.model import pod as k8s
+from gpuslice.model import reasons
 from gpuslice.model.request import RequestError
 
 log = logging.getLogger(__name__)
@@ -75,9 +76,14 @@ class Verbs:
         if why := await self._leader_tasks.why_not_placing(call.pod.metadata):
             return "error", {"Error": why}
         await self._leader_tasks.requeuer.dispatch()
-        verdict = await self._leader_tasks.gangs.filter(call.pod, call.node_names)
+        nodes, barred = call.node_names, {}
+        if call.pod.ticket and (lacking := self._placer.ledger.nodes_without_tickets):
+            barred = dict.fromkeys(lacking.intersection(nodes), reasons.NO_TICKETS)
+            nodes = [node for node in nodes if node not in lacking]
+        verdict = await self._leader_tasks.gangs.filter(call.pod, nodes)
+        refusals = verdict.refusals | barred if barred else verdict.refusals
         # Never FailedNodes: the scheduler would try to preempt there, fail, and spin.
-        reply = {"NodeNames": verdict.nodes, "FailedAndUnresolvableNodes": verdict.refusals}
+        reply = {"NodeNames": verdict.nodes, "FailedAndUnresolvableNodes": refusals}
         return "ok" if verdict.nodes else "no_fit", reply
 
     async def _prioritize(self, call: Candidates) -> tuple[str, object]:

@@ -1,7 +1,7 @@
 """The API server's admission protocol."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,16 +11,19 @@ from extender.cluster.claims import gpu_claims_of
 from extender.cluster.last_webhook import VERB as LAST_VERB
 from extender.cluster.last_webhook import reaches_the_last_webhook
 from extender.cluster.limit_ranges import LimitRangeHandler
+from extender.cluster.tickets import TicketOffice
 from extender.core.admission import Additions, Admitted, admit, readmit
 from extender.core.admission_request import NO_CONTEXT, Context, Conventions
 from extender.core.claim_admission import admit_on_claim
 from extender.core.pod_edits import judge_edit, resize_patch
+from extender.core.ticket_admission import can_take_a_ticket
 from extender.metrics import Metrics
 from extender.web.json_routes import route
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model.environment import PodWithEnv, SpecWithEnv
+from gpuslice.model.environment import PodWithEnv
 from gpuslice.model.inventory import Gpu
 from gpuslice.model.pod import Fields, Metadata
+from gpuslice.model.pod_details import PodDetails
 from gpuslice.model.request import RequestError
 from gpuslice.model.request_syntax import NoSuchContainer
 
@@ -29,17 +32,8 @@ class _Metadata(Metadata):
     managed_fields: msgspec.Raw = NO_CONTEXT.managed_fields
 
 
-class _Gate(Fields):
-    name: str = ""
-
-
-class _Spec(SpecWithEnv):
-    scheduling_gates: list[_Gate] = []
-
-
-class _Pod(PodWithEnv):
+class _Pod(PodDetails):
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
-    spec: _Spec = msgspec.field(default_factory=_Spec)
 
 
 class _Request(Fields):
@@ -61,7 +55,9 @@ def review_of(response: dict[str, Any]) -> tuple[str, object]:
 def webhook_route(
     api: Api,
     *,
-    manage_whole_gpus: bool,
+    takes_whole_gpus: Callable[[PodDetails], Awaitable[bool]],
+    extended_resources: Callable[[], Mapping[str, bool]],
+    tickets: TicketOffice | None,
     scheduler: str,
     metrics: Metrics,
     additions: Additions,
@@ -74,6 +70,11 @@ def webhook_route(
     """is_last: for the copy of the webhook that the API server calls after all others."""
     ranges = limit_ranges or LimitRangeHandler(api, conventions.aliases)
 
+    async def ticket_for(pod: _Pod, namespace: str, context: Context) -> str:
+        if tickets and can_take_a_ticket(pod, context.scheduling_gates):
+            return await tickets.name_for(namespace)
+        return ""
+
     async def judge(request: _Request) -> Admitted:
         pod, namespace = request.object, request.namespace
         context = Context(
@@ -81,21 +82,22 @@ def webhook_route(
             await ranges.ranges_for(namespace, pod),
             pod.metadata.managed_fields,
             pod.metadata.controller,
-            has_claims=bool(pod.spec.resource_claims),
-            scheduling_gates=[gate.name for gate in pod.spec.scheduling_gates],
+            has_claims=pod.uses_claims,
+            scheduling_gates=[gate.get("name", "") for gate in pod.spec.scheduling_gates],
             gpus_of=gpus_of,
         )
         if before := request.old_object:
             patch = readmit(pod, before, context).patch + resize_patch(pod, before, time.time())
             return Admitted(patch, judge_edit(pod, before, context))
-        claims = await gpu_claims_of(api, namespace, pod)
+        claims = await gpu_claims_of(api, namespace, pod, extended_resources())
         try:
             return admit_on_claim(pod, claims, scheduler, context) or admit(
                 pod,
-                manage_whole_gpus=manage_whole_gpus,
+                manage_whole_gpus=await takes_whole_gpus(pod),
                 scheduler=scheduler,
                 variables=pod.variables,
                 context=context,
+                ticket=await ticket_for(pod, namespace, context),
             )
         except NoSuchContainer:
             if has_last_webhook and has_last_webhook() and reaches_the_last_webhook(pod):

@@ -47,7 +47,7 @@ class UnknownSize(Exception):
 
 def gang_holding(pod: PodDetails) -> GangName | None:
     """The extender is not asked about a pod that has only claims, so it cannot hold that back."""
-    return None if pod.spec.resource_claims and not pod.has_slot else gang_of(pod.metadata)
+    return None if pod.uses_claims and not pod.has_slot else gang_of(pod.metadata)
 
 
 def gang_cause(text: str, *remedies: str) -> Explanation:

@@ -14,10 +14,10 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.model import names
 from gpuslice.model.claim_spec import Choice, ClaimSpec, ClaimTemplate, WrittenClaim, is_our_class
 from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.environment import PodClaim
 from gpuslice.model.footprint import number_in
 from gpuslice.model.inventory import Mode
 from gpuslice.model.parsing import read_request
+from gpuslice.model.pod import Container, PodClaim
 from gpuslice.model.pod_details import PodDetails
 from gpuslice.model.request import ContainerRequest, Request, RequestError
 from gpuslice.model.units import MIB, WHOLE_GPU, Memory
@@ -53,6 +53,8 @@ async def wanted_by(api: Api, pod: PodDetails, unapplied: Sequence[dict[str, Any
         try:
             for entry in pod.spec.resource_claims:
                 await claims.read(entry)
+            for container in pod.all_containers:
+                await claims.read_limits(container)
         except msgspec.ValidationError as error:
             raise Failure(f"cannot read the claim {entry.name}: {error}") from None
         if claimed := claims.wanted():
@@ -115,6 +117,15 @@ class _Claims:
             if await self._add(entry.name, name, spec):
                 self._usage.update(_usage_of(spec))
 
+    async def read_limits(self, container: Container) -> None:
+        """Reads the limits for which the scheduler will make a claim."""
+        for resource, count in container.resources.limits.items():
+            if resource.startswith(names.CLASS_RESOURCE) and number_in(count):
+                choice = Choice(resource.removeprefix(names.CLASS_RESOURCE), int(number_in(count)))
+                spec = ClaimSpec.of(choice)
+                if await self._add(container.name, f"of container {container.name}", spec):
+                    self._usage.update(_usage_of(spec))
+
     async def _add(self, own_name: str, name: str, spec: ClaimSpec) -> bool:
         """Whether the claim is for our GPUs."""
         ours = {each for each in sorted(spec.classes) if await self._is_ours(each)}
@@ -137,7 +148,7 @@ class _Claims:
         if name == names.DRIVER:
             return True
         try:
-            found = await self._find(f"{paths.DRA}/deviceclasses", "DeviceClass", name)
+            found = await self._find(paths.DEVICE_CLASSES, "DeviceClass", name)
         except ApiError as error:
             if error.status != 403:
                 raise

@@ -12,6 +12,7 @@ POD_GROUPS = "/apis/scheduling.x-k8s.io/v1alpha1/podgroups"
 GPU_NODES = "/apis/gpuslice.io/v1alpha1/gpunodes"
 DRA = "/apis/resource.k8s.io/v1"
 CLAIMS = f"{DRA}/resourceclaims"
+DEVICE_CLASSES = f"{DRA}/deviceclasses"
 SLICES = f"{DRA}/resourceslices"
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpuslice"
 # The API server calls webhooks in the order of their configurations' names.
@@ -33,8 +34,12 @@ def lease(namespace: str, name: str) -> str:
     return named(namespaced(namespace, "leases", "/apis/coordination.k8s.io/v1"), name)
 
 
+def claims(namespace: str) -> str:
+    return namespaced(namespace, "resourceclaims", DRA)
+
+
 def claim(namespace: str, name: str) -> str:
-    return named(namespaced(namespace, "resourceclaims", DRA), name)
+    return named(claims(namespace), name)
 
 
 def pod(namespace: str, name: str) -> str:

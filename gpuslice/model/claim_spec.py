@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from gpuslice.model import names
-from gpuslice.model.pod import Fields, Quantity
+from gpuslice.model.pod import Fields, Object, Quantity
 
 
 class _Capacity(Fields):
@@ -42,6 +42,10 @@ class _Devices(Fields):
 class ClaimSpec(Fields):
     devices: _Devices = msgspec.field(default_factory=_Devices)
 
+    @classmethod
+    def of(cls, choice: Choice) -> "ClaimSpec":
+        return cls(_Devices([DeviceRequest("gpu", choice)]))
+
     @property
     def classes(self) -> set[str]:
         requests = self.devices.requests or ()
@@ -54,6 +58,20 @@ class WrittenClaim(Fields):
 
 class ClaimTemplate(Fields):
     spec: WrittenClaim
+
+
+class DeviceClass(Object):
+    spec: dict[str, Any] = {}
+
+    @property
+    def is_ours(self) -> bool:
+        return is_our_class({"spec": self.spec})
+
+    @property
+    def resource_names(self) -> list[str]:
+        """Returns the limits for which the scheduler makes a claim of this class."""
+        stated = self.spec.get("extendedResourceName")
+        return [names.CLASS_RESOURCE + self.metadata.name, *([stated] if stated else ())]
 
 
 def is_our_class(device_class: dict[str, Any] | None) -> bool:

@@ -16,7 +16,7 @@ from gpuslice.model.footprint import number_in
 from gpuslice.model.inventory import Gpu
 from gpuslice.model.overview import Occupant
 from gpuslice.model.parsing import read_request
-from gpuslice.model.pod import Fields, Object, Quantity
+from gpuslice.model.pod import Fields, Metadata, Object, Quantity
 from gpuslice.model.request import ContainerRequest, RequestError
 from gpuslice.model.units import ALL_CORES, MAX_MEMORY_MIB, MIB, WHOLE_GPU
 
@@ -78,6 +78,7 @@ class _Allocation(Fields):
 class _Consumer(Fields):
     resource: str = ""
     name: str = ""
+    uid: str = ""
 
 
 class _Status(Fields):
@@ -93,6 +94,15 @@ class ResourceClaim(Object):
         """Those of our driver."""
         allocation = self.status.allocation or _Allocation()
         return [each for each in allocation.devices.results if each.driver == names.DRIVER]
+
+    @property
+    def ticket_holder(self) -> Metadata | None:
+        """Returns the pod whose ticket this is, if it is one."""
+        results = (self.status.allocation or _Allocation()).devices.results
+        if self.status.reserved_for and results and results[0].driver == names.TICKET_DRIVER:
+            pod = self.status.reserved_for[0]
+            return Metadata(pod.name, self.metadata.namespace, pod.uid)
+        return None
 
     @property
     def pod_names(self) -> list[str]:

@@ -4,34 +4,16 @@ from typing import Any
 
 import msgspec
 
-from gpuslice.model.pod import Container, Fields, Pod, PodSpec, PodStatus, Resources
+from gpuslice.model.pod import Container, Fields, Pod, PodClaim, PodSpec, PodStatus
 
 
 class Variable(Fields):
     name: str
 
 
-class _ClaimUse(Fields):
-    name: str
-    request: str = ""
-
-
-class _Resources(Resources):
-    claims: list[_ClaimUse] = []
-
-
 class ContainerWithEnv(Container):
-    resources: _Resources = msgspec.field(default_factory=_Resources)
     env: list[Variable] = []
     env_from: list[msgspec.Raw] = []
-
-
-class PodClaim(Fields):
-    """The pod's own name for a claim, and what that stands for."""
-
-    name: str
-    resource_claim_name: str | None = None
-    resource_claim_template_name: str | None = None
 
 
 class SpecWithEnv(PodSpec):
@@ -39,7 +21,6 @@ class SpecWithEnv(PodSpec):
     init_containers: list[ContainerWithEnv] = []  # type: ignore[assignment]
     runtime_class_name: str = ""
     tolerations: list[dict[str, Any]] = []
-    resource_claims: list[PodClaim] = []
 
 
 class Condition(Fields):
@@ -73,11 +54,16 @@ class PodWithEnv(Pod):
     @property
     def claim_names(self) -> dict[str, str]:
         """By the pod's own name for it, each ResourceClaim that has been named or made."""
-        entries = self.spec.resource_claims + self.status.resource_claim_statuses
+        entries = self.claims + self.status.resource_claim_statuses
+        if made := self.status.extended_resource_claim_status:
+            entries.append(PodClaim("", made.resource_claim_name))
         return {each.name: each.resource_claim_name for each in entries if each.resource_claim_name}
 
     def users_of(self, claim: str, request: str) -> list[str]:
         """The containers that get the devices of that request."""
+        made = self.status.extended_resource_claim_status
+        if made and made.resource_claim_name == claim:
+            return [m.container_name for m in made.request_mappings if m.request_name == request]
         claims = self.claim_names
         return [
             container.name

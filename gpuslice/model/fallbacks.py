@@ -62,10 +62,12 @@ def _essentials_of_pod(pod: dict[str, Any]) -> dict[str, Any]:
 
     def containers(field: str) -> list[dict[str, Any]]:
         return [
-            _only(each, "name", "restartPolicy")
-            | {"resources": {"limits": _only(_at(each, "resources", "limits"), *_LIMITS)}}
+            _only(each, "name", "restartPolicy") | {"resources": resources(each.get("resources"))}
             for each in spec.get(field) or ()
         ]
+
+    def resources(written: Any) -> dict[str, Any]:
+        return {"limits": _only(_at(written, "limits"), *_LIMITS)} | _only(written, "claims")
 
     return {
         "metadata": _only(about, "name", "namespace", "uid", "resourceVersion", "labels")
@@ -75,6 +77,7 @@ def _essentials_of_pod(pod: dict[str, Any]) -> dict[str, Any]:
         | _only(spec, "activeDeadlineSeconds", "resourceClaims")
         | {field: containers(field) for field in ("containers", "initContainers")},
         "status": _only(status, "phase", "qosClass", "resourceClaimStatuses")
+        | _only(status, "extendedResourceClaimStatus")
         | _only(status, "containerStatuses", "initContainerStatuses"),
     }
 

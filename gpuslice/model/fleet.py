@@ -78,6 +78,7 @@ class NodeGroup(msgspec.Struct, forbid_unknown_fields=True):
     pods: Count = 256
     labels: dict[str, str] = {}
     mode: str = "shares"
+    tickets: bool = False
 
     def __post_init__(self) -> None:
         self.mode = _choice("mode", self.mode, get_args(Mode))

@@ -64,7 +64,7 @@ def ceiling_of(container: Container, vendor: str) -> Ceiling | None:
 def could_be_from_hami(pod: Pod) -> bool:
     """Whether anything but its limits rules out that HAMi placed the pod."""
     scheduler, limits = pod.spec.scheduler_name, [c.resources.limits for c in pod.all_containers]
-    if scheduler == names.SCHEDULER or any(names.SLOT in each for each in limits):
+    if scheduler == names.SCHEDULER or pod.has_slot:
         return False
     # HAMi can extend the default scheduler. A bare count there is for the vendor's own plugin.
     return (

@@ -78,6 +78,8 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
     shrunk: tuple[str, ...] = ()
     # Where it tells its readings: NAMESPACE/pods/NAME:PORT.
     agent: str = ""
+    # Whether its kubelet has taken the agent's driver for tickets.
+    tickets: bool = False
     # The Node's allocatable CPU and RAM, which spares the extender a watch on Nodes. 0 is unknown.
     cpu_milli: _Allocatable = msgspec.field(name="cpuMilli", default=0)
     ram_mib: _Allocatable = msgspec.field(name="ramMiB", default=0)

@@ -73,6 +73,8 @@ NODE_REQUESTED = PREFIX + "NodeRequested"
 AUTOSCALING_CONFIG_MAP = "gpuslice-autoscaling"
 MOVES_CONFIG_MAP = "gpuslice-moves"
 
+AGENT_LABEL = ("app.kubernetes.io/name", "gpuslice-agent")
+
 # The webhook for new pods.
 WEBHOOK = "pods.gpuslice.io"
 # On the webhook's configuration of a local cluster: where the extender serves its page.
@@ -82,6 +84,13 @@ RESOURCE_ALIASES = PREFIX + "resource-aliases"
 
 # The DRA driver and its DeviceClass.
 DRIVER = "gpu.gpuslice.io"
+# Before the name of a DeviceClass, a limit that asks for its devices.
+CLASS_RESOURCE = "deviceclass.resource.kubernetes.io/"
+# A pod's own name for its ticket. The claim's name begins with it too.
+TICKET = "gpuslice-ticket"
+TICKET_DRIVER = "ticket.gpuslice.io"
+# After the scheduler's name, that of its profile for pods with a ticket.
+TICKET_PROFILE = "-tickets"
 
 VENDORS = tuple(vendors.VENDORS)
 POLICIES = ("binpack", "spread", "packed")

@@ -82,7 +82,7 @@ class PodWithRules(PodDetails):
         """Whether more than a node's labels, taints and resources decide if it may run there."""
         spec = self.spec
         return bool(
-            spec.resource_claims
+            self.uses_claims
             or spec.workload_ref
             or self.has_host_port
             or any(not volume.keys() <= _VOLUMES for volume in spec.volumes)
@@ -115,6 +115,10 @@ def needs_a_node_of_its_own(pod: Pod) -> bool:
 
 
 def node_requests_of(pod: Pod) -> Quantities:
-    """What kube-scheduler checks against a node's allocatable amounts."""
-    requests = requests_of(pod).items()
-    return {name: amount for name, amount in requests if amount and name not in _NOT_OF_THE_NODE}
+    """Returns what a node's allocatable amounts must cover. A ticket needs the agent's slots."""
+    requests = {**requests_of(pod), **({names.SLOT: 1} if pod.ticket else {})}.items()
+    return {
+        name: amount
+        for name, amount in requests
+        if amount and name not in _NOT_OF_THE_NODE and not name.startswith(names.CLASS_RESOURCE)
+    }

@@ -46,7 +46,7 @@ def is_for_gpuslice(pod: Pod, manage_whole_gpus: bool) -> bool:
     """Whether it says more than a vendor's own device plugin would understand, or need not."""
     if hami_options.OPT_OUT in pod.metadata.labels.items():
         return bool(slots_of(pod))
-    if manage_whole_gpus:
+    if manage_whole_gpus or pod.ticket:
         return True
     for key in pod.metadata.annotations:
         if key in _OTHER_ANNOTATIONS or (
@@ -86,7 +86,7 @@ def slots_of(pod: Pod) -> list[str]:
     return [
         each.name
         for each in pod.all_containers
-        if each.resources.limits.get(names.SLOT, "0") not in ("0", 0)
+        if each.resources.limits.get(names.SLOT, "0") not in ("0", 0) or each.has_ticket
     ]
 
 

@@ -42,9 +42,23 @@ class Object(Fields, kw_only=True):
     metadata: Metadata = msgspec.field(default_factory=Metadata)
 
 
+class ClaimUse(Fields, omit_defaults=True):
+    name: str
+    request: str = ""
+
+
+class PodClaim(Fields, omit_defaults=True):
+    """The pod's own name for a claim, and what that stands for."""
+
+    name: str
+    resource_claim_name: str | None = None
+    resource_claim_template_name: str | None = None
+
+
 class Resources(Fields):
     limits: dict[str, Quantity] = {}
     requests: dict[str, Quantity] = {}
+    claims: Sequence[ClaimUse] = ()
 
     def names_any(self, keys: frozenset[str]) -> bool:
         return not (keys.isdisjoint(self.limits) and keys.isdisjoint(self.requests))
@@ -67,6 +81,16 @@ class Container(Fields):
     def is_sidecar(self) -> bool:
         """Of an init container."""
         return self.restart_policy == "Always"
+
+    @property
+    def has_ticket(self) -> bool:
+        claims = self.resources.claims
+        return bool(claims) and any(use.name == names.TICKET for use in claims)
+
+    @property
+    def has_slot(self) -> bool:
+        """Tells whether the kubelet asks the agent for its GPUs, by either route."""
+        return names.SLOT in self.resources.limits or self.has_ticket
 
 
 class Affinity(Fields):
@@ -92,12 +116,25 @@ class PodSpec(Fields):
     overhead: dict[str, Quantity] | None = None
     affinity: dict[str, Affinity] = {}
     topology_spread_constraints: list[SpreadConstraint] = []
-    resource_claims: Sequence[Any] = ()
+    resource_claims: Sequence[PodClaim] = ()
+
+
+class _Mapping(Fields):
+    container_name: str
+    request_name: str
+
+
+class MadeClaim(Fields):
+    """The claim that the scheduler has made for the limits that stand for a DeviceClass."""
+
+    resource_claim_name: str
+    request_mappings: list[_Mapping] = []
 
 
 class PodStatus(Fields):
     phase: str = ""
     qos_class: str = ""
+    extended_resource_claim_status: MadeClaim | None = None
 
 
 class Pod(Object):
@@ -118,7 +155,29 @@ class Pod(Object):
 
     @property
     def has_slot(self) -> bool:
-        return any(names.SLOT in each.resources.limits for each in self.all_containers)
+        return any(each.has_slot for each in self.all_containers)
+
+    @property
+    def ticket(self) -> str:
+        """Returns the name of the ResourceClaim that is the pod's ticket, or nothing."""
+        for entry in self.spec.resource_claims:
+            if entry.name == names.TICKET:
+                return entry.resource_claim_name or ""
+        return ""
+
+    @property
+    def claims(self) -> list[PodClaim]:
+        """Returns the claims that the pod's author has named."""
+        return [entry for entry in self.spec.resource_claims if entry.name != names.TICKET]
+
+    @property
+    def uses_claims(self) -> bool:
+        """Tells whether it names a claim, or the scheduler makes one for it."""
+        return bool(self.claims or self.status.extended_resource_claim_status) or any(
+            resource.startswith(names.CLASS_RESOURCE)
+            for container in self.all_containers
+            for resource in container.resources.limits
+        )
 
     @property
     def has_soft_preferences(self) -> bool:

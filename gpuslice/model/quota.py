@@ -49,6 +49,10 @@ class _Spec(Fields):
 class ResourceQuota(Object):
     spec: _Spec = msgspec.field(default_factory=_Spec)
 
+    @property
+    def counts_claims(self) -> bool:
+        return "count/resourceclaims.resource.k8s.io" in self.spec.hard
+
 
 class Limit(NamedTuple):
     quota: str

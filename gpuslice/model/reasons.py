@@ -10,6 +10,8 @@ from gpuslice.model.units import WHOLE_GPU
 
 NO_INVENTORY = "no GPUs reported by a gpuslice agent"
 DRA_MODE = "GPUs are offered through ResourceClaims only"
+AGENT_IS_AWAY = "its agent is down or is being replaced"
+NO_TICKETS = "takes no pod with a ticket claim"
 NOT_TOGETHER = "the pod's containers fit on the GPUs one by one, but not together"
 NO_NUMA_NODE = "no NUMA node has enough GPUs with room"
 NO_ROOM = "not enough GPU room is free, and many pods are pending"

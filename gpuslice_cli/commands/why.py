@@ -72,7 +72,7 @@ def why(
 
 async def _gpus_of(api: Api, pod: PodDetails) -> tuple[list[PodGpu], str]:
     namespace, pods = pod.metadata.namespace, [pod]
-    if pod.spec.resource_claims:
+    if pod.uses_claims:
         # Its part of a claim depends on the others.
         beside = {"fieldSelector": f"spec.nodeName={pod.spec.node_name}"}
         pods = await list_all(api, paths.namespaced(namespace, "pods"), PodDetails, beside)

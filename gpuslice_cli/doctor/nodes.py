@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpuslice.model import names
+from gpuslice.model import names, reasons
 from gpuslice.model.inventory import Inventory
 from gpuslice.model.mig import layout
 from gpuslice_cli.doctor.findings import Finding, finding
-from gpuslice_cli.doctor.objects import APP, Node, Pod
+from gpuslice_cli.doctor.objects import Node, Pod
 
 # What the vendors' operators, Node Feature Discovery, GKE and HAMi's users put on GPU nodes.
 _GPU_LABEL = re.compile(
@@ -23,7 +23,7 @@ def node_findings(
     pods: Sequence[Pod],
     has_daemon_set: bool,
 ) -> Iterator[Finding]:
-    agents = {p.spec.node_name: p for p in pods if p.metadata.labels.get(APP) == "gpuslice-agent"}
+    agents = {p.spec.node_name: p for p in pods if names.AGENT_LABEL in p.metadata.labels.items()}
     for node in nodes:
         name = node.metadata.name
         inventory, subject = inventories.get(name), f"node/{name}"
@@ -50,6 +50,8 @@ def _why_no_agent(
         return f"the agent of a GPU node does not work: {agent.why_not_ready}"
     if not inventory:
         return "the agent has published no GPUs" if agent else "a GPU node has no agent"
+    if not agent and inventory.problem == reasons.AGENT_IS_AWAY:
+        return "a GPU node has no agent"
     # An agent need not be a pod. But while one runs, the kubelet lists its slots.
     is_open = not inventory.problem and any(gpu.healthy for gpu in inventory.cards)
     if (

@@ -47,6 +47,7 @@ def _may_get_gpus(container: PodContainer) -> bool:
     limits = container.resources.limits
     return (
         not container.resources.claims
+        and not any(key.startswith(names.CLASS_RESOURCE) for key in limits)
         and not any(number_in(limits[key]) for key in _ASKING.intersection(limits))
         and not any(
             each.name == "NVIDIA_VISIBLE_DEVICES" and each.value in ("void", "none")

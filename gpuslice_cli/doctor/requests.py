@@ -35,11 +35,10 @@ def pod_request_findings(pods: Sequence[Pod], aliases: Collection[str]) -> Itera
         if pod.spec.node_name and pod.spec.scheduler_name not in (
             "default-scheduler",
             names.SCHEDULER,
+            names.SCHEDULER + names.TICKET_PROFILE,
         ):
             continue
-        for problem in ignored_requests.in_pod(
-            pod, aliases, has_claims=bool(pod.spec.resource_claims)
-        ):
+        for problem in ignored_requests.in_pod(pod, aliases, has_claims=pod.uses_claims):
             yield finding(_CHECK, problem, pod.subject)
 
 

@@ -59,7 +59,7 @@ async def blame_rollout(
         if (each.revision or ())[:2] == new[:2]
         and each.spec.node_name
         and not (each.finished or each.metadata.deletion_timestamp)
-        and (each.has_slot or each.spec.resource_claims)
+        and (each.has_slot or each.uses_claims)
     ]
     if forecast:
         old = await _in_the_way(api, subject, forecast, old)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
 from gpuslice.model.claims import ResourceClaim, portions
 from gpuslice.model.hami_allocation import HamiAllocation
 from gpuslice.model.holdings import holdings
@@ -56,7 +55,7 @@ async def gpus_of(
 ) -> tuple[dict[str, list[PodGpu]], str]:
     """By the pod's full name; and a remark on what is missing."""
     claims: list[ResourceClaim] = []
-    if any(pod.spec.resource_claims for pod in pods):
+    if any(pod.uses_claims for pod in pods):
         with contextlib.suppress(ApiError):
             claims = await source.claims(namespace)
     wanted = {pod.spec.node_name for pod in pods if may_have_gpus(pod)}
@@ -109,7 +108,7 @@ async def gpus_of(
 
 
 def may_have_gpus(pod: PodDetails) -> bool:
-    return record_of(pod) is not None or pod.has_slot or bool(pod.spec.resource_claims)
+    return record_of(pod) is not None or pod.has_slot or pod.uses_claims
 
 
 def gpu_containers_of(pod: PodDetails, gpus: Sequence[PodGpu]) -> list[str]:
@@ -119,7 +118,7 @@ def gpu_containers_of(pod: PodDetails, gpus: Sequence[PodGpu]) -> list[str]:
     return [
         each.name
         for each in pod.containers_with_env
-        if names.SLOT in each.resources.limits or (each.resources.claims and not pod.has_slot)
+        if each.has_slot or (each.resources.claims and not pod.has_slot)
     ]
 
 

@@ -142,7 +142,7 @@ class LocalCluster:
             "webhook-listen": self._webhook,
             "webhook-host": LOOPBACK,
         }
-        command = python_module("extender", ALWAYS, *flags(settings), *options)
+        command = python_module("extender", ALWAYS, "--tickets", *flags(settings), *options)
         return await self.spawn("extender", command)
 
     async def _succeeds(self, path: str) -> bool:
@@ -178,7 +178,7 @@ class LocalCluster:
             forged = {"metadata": {"annotations": {names.ALLOCATION: "{}"}}}
             await self.api.patch(paths.named(pods, "probe"), forged, _DRY_RUN)
         except ApiError as error:
-            return error.refused and names.SLOT.encode() in admitted
+            return error.refused and names.ADMISSION.encode() in admitted
         finally:
             await self.api.call("DELETE", paths.named(pods, "probe"))
         return False

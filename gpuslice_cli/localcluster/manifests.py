@@ -44,7 +44,7 @@ async def create(api: Api, manifests: Iterable[Manifest], namespace: str = "") -
 def base_for_local_use(
     webhook_url: str, page_url: str = "", aliases: Mapping[str, str] = {}
 ) -> list[Manifest]:
-    """deploy/base, with the webhook on loopback, whole-GPU pods managed, and simulated agents."""
+    """deploy/base, with the webhook on loopback and simulated agents."""
     manifests = load_folder("base")
     for manifest in manifests:
         if (manifest["kind"], manifest["metadata"]["name"]) == (
@@ -58,7 +58,7 @@ def base_for_local_use(
                 names.RESOURCE_ALIASES: json.dumps(aliases),
             }
             asks = manifest["webhooks"][0]["matchConditions"][0]
-            widened = ", ".join(map(repr, (names.SLOT, *names.COUNT_LIMITS, *aliases)))
+            widened = ", ".join(map(repr, (names.SLOT, *aliases)))
             asks["expression"] = asks["expression"].replace(repr(names.SLOT), widened)
         for variable in manifest.get("spec", {}).get("variables", ()):
             if variable["name"] == "aliases" and aliases:

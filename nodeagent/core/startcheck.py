@@ -39,7 +39,7 @@ def has_started(pod: Pod, created: Iterable[str]) -> bool:
         case OwnAllocation() | HamiAllocation():
             holders = record.allocation.containers
         case Unreadable():
-            slotted = (c.name for c in pod.all_containers if names.SLOT in c.resources.limits)
+            slotted = (c.name for c in pod.all_containers if c.has_slot)
             holders = record.estimate.allocation.containers if record.estimate else slotted
         case _:
             assert_never(record)

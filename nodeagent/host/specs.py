@@ -7,7 +7,7 @@ import msgspec
 from nodeagent.core.cdi import Edits, spec_of
 from nodeagent.host.files import write_atomically
 
-TICKET_KIND = "gpuslice.io/share"
+SHARE_KIND = "gpuslice.io/share"
 # NVIDIA's driver takes some 60 mounts. Runtimes parse every spec for every container, so those
 # stand once, here, and not in each container's spec.
 DRIVER_DEVICE = "gpuslice.io/driver=nvidia"
@@ -21,12 +21,12 @@ class Specs:
     def write_driver(self, edits: Edits) -> None:
         self._write("gpuslice-driver.json", DRIVER_DEVICE, edits)
 
-    def write(self, pod_uid: str, ticket: str, edits: Edits) -> None:
-        self._write(f"gpuslice_{pod_uid}_{ticket}.json", f"{TICKET_KIND}={ticket}", edits)
+    def write(self, pod_uid: str, device_name: str, edits: Edits) -> None:
+        self._write(f"gpuslice_{pod_uid}_{device_name}.json", f"{SHARE_KIND}={device_name}", edits)
         self.pods.add(pod_uid)
 
-    def withdraw(self, pod_uid: str, ticket: str) -> None:
-        (self._folder / f"gpuslice_{pod_uid}_{ticket}.json").unlink(missing_ok=True)
+    def withdraw(self, pod_uid: str, device_name: str) -> None:
+        (self._folder / f"gpuslice_{pod_uid}_{device_name}.json").unlink(missing_ok=True)
 
     def remove(self, pod_uid: str) -> None:
         for file in self._folder.glob(f"*gpuslice_{pod_uid}_*"):

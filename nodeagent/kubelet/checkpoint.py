@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from gpuslice.errors import Failure
 from gpuslice.model import names
-from nodeagent.host.specs import DRIVER_DEVICE, TICKET_KIND
+from nodeagent.host.specs import DRIVER_DEVICE, SHARE_KIND
 from nodeagent.kubelet.proto.deviceplugin_pb2 import ContainerResponse
 
 FILE = "kubelet_internal_checkpoint"
@@ -21,7 +21,8 @@ class Holder(NamedTuple):
     pod_uid: str
     container: str
     slots: frozenset[str]
-    ticket: str
+    # The name of its CDI device.
+    device: str
     # What Allocate gave it besides.
     has_driver: bool
     variables: frozenset[str]
@@ -60,14 +61,14 @@ def read_holders(folder: Path) -> list[Holder]:
 def _holder(entry: _Entry) -> Holder:
     response = ContainerResponse.FromString(entry.AllocResp or b"")
     devices = [device.name for device in response.cdi_devices]
-    tickets = [name.partition("=")[2] for name in devices if name.startswith(f"{TICKET_KIND}=")]
-    if len(tickets) != 1:
-        raise ValueError(f"container {entry.ContainerName} has no ticket")
+    ours = [name.partition("=")[2] for name in devices if name.startswith(f"{SHARE_KIND}=")]
+    if len(ours) != 1:
+        raise ValueError(f"container {entry.ContainerName} has no CDI device of ours")
     return Holder(
         entry.PodUID,
         entry.ContainerName,
         frozenset(slot for slots in entry.DeviceIDs.values() for slot in slots),
-        tickets[0],
+        ours[0],
         DRIVER_DEVICE in devices,
         frozenset(response.envs),
     )

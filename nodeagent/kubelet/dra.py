@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -15,10 +16,6 @@ from nodeagent.kubelet.proto import dra_pb2 as api
 from nodeagent.kubelet.proto import registration_pb2 as registration
 
 log = logging.getLogger(__name__)
-
-_INFO = registration.PluginInfo(
-    type="DRAPlugin", name=names.DRIVER, supported_versions=["v1.DRAPlugin"]
-)
 
 
 class PreparedDevice(NamedTuple):
@@ -37,7 +34,11 @@ class ClaimBackend(Protocol):
 class DraPlugin:
     """The kubelet watches the folder, and calls whatever socket appears there."""
 
-    def __init__(self, folder: Path, node: str, backend: ClaimBackend) -> None:
+    def __init__(
+        self, folder: Path, node: str, backend: ClaimBackend, driver: str = names.DRIVER
+    ) -> None:
+        self._driver = driver
+        self.on_change: Callable[[], None] = lambda: None
         self._folder = folder
         self._node = node
         self._backend = backend
@@ -47,9 +48,9 @@ class DraPlugin:
         while True:
             server = grpc.aio.server(handlers=self._handlers())
             # The kubelet backs off for up to 2 minutes from a name whose socket it found dead.
-            socket = self._folder / f"{names.DRIVER}-{secrets.token_hex(4)}.sock"
+            socket = self._folder / f"{self._driver}-{secrets.token_hex(4)}.sock"
             try:
-                for dead in self._folder.glob(f"{names.DRIVER}-*.sock"):
+                for dead in self._folder.glob(f"{self._driver}-*.sock"):
                     dead.unlink(missing_ok=True)
                 server.add_insecure_port(f"unix:{socket}")
                 await server.start()
@@ -76,12 +77,16 @@ class DraPlugin:
         return [grpc.method_handlers_generic_handler(*each) for each in services.items()]
 
     async def _info(self, *_: object) -> bytes:
-        return _INFO.SerializeToString()
+        return registration.PluginInfo(
+            type="DRAPlugin", name=self._driver, supported_versions=["v1.DRAPlugin"]
+        ).SerializeToString()
 
     async def _hear(self, outcome: registration.Outcome, _: object) -> bytes:
         refusal = f"the kubelet refuses the DRA driver, which needs 1.34: {outcome.error}"
         self.problem = "" if outcome.registered else refusal
-        log.log(logging.WARNING if self.problem else logging.INFO, self.problem or "DRA registered")
+        level = logging.WARNING if self.problem else logging.INFO
+        log.log(level, "%s: %s", self._driver, self.problem or "registered")
+        self.on_change()
         return b""
 
     async def _prepare(self, request: api.Claims, _: object) -> bytes:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
@@ -31,7 +31,7 @@ _LISTING_SECONDS = 5
 
 
 class PluginBackend(Protocol):
-    def ticket(self) -> tuple[list[str], dict[str, str]]:
+    def allocate(self) -> tuple[list[str], dict[str, str]]:
         """The CDI devices and the variables for one more container."""
 
     async def prepare(self, slots: Collection[str]) -> None:
@@ -55,6 +55,7 @@ class DevicePlugin:
         self._hung_up = asyncio.Event()
         self._is_listed = False
         self.problem = UNREGISTERED
+        self.on_change: Callable[[], None] = lambda: None
 
     def advertise(self, slots: frozenset[str]) -> None:
         if slots != self._slots:
@@ -76,7 +77,8 @@ class DevicePlugin:
     def _set_problem(self, problem: str) -> None:
         if problem != self.problem:
             log.log(logging.WARNING if problem else logging.INFO, problem or "registered")
-        self.problem = problem
+            self.problem = problem
+            self.on_change()
 
     async def _serve_one_kubelet(self) -> None:
         kubelet = self._folder / "kubelet.sock"
@@ -139,7 +141,7 @@ class DevicePlugin:
         """Never fails, since that would fail the pod for good."""
         response = api.AllocateResponse()
         for _ in request.containers:
-            devices, variables = self._backend.ticket()
+            devices, variables = self._backend.allocate()
             cdi_devices = [api.CdiDevice(name=name) for name in devices]
             response.containers.add(envs=variables, cdi_devices=cdi_devices)
         return response.SerializeToString()

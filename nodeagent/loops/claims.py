@@ -22,7 +22,7 @@ from nodeagent.core.settings import NodeSettings
 from nodeagent.core.shares import Share
 from nodeagent.core.startcheck import Refusal
 from nodeagent.host.claim_records import ClaimRecords
-from nodeagent.host.specs import TICKET_KIND, Specs
+from nodeagent.host.specs import SHARE_KIND, Specs
 from nodeagent.kubelet.dra import PreparedDevice
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.limit_injection import LimitInjector
@@ -74,7 +74,7 @@ class Claims:
             self._write_limits()
             return [
                 PreparedDevice(
-                    each.request, device_name(each.gpu), f"{TICKET_KIND}={_ticket(claim, index)}"
+                    each.request, device_name(each.gpu), f"{SHARE_KIND}={_cdi_name(claim, index)}"
                 )
                 for index, each in enumerate(claim.cards)
             ]
@@ -138,7 +138,7 @@ class Claims:
             for index, (each, device) in enumerate(zip(claim.cards, devices, strict=True)):
                 edits = usable[each.gpu].driver + usable[each.gpu].card + common
                 edits += self._injector.claim_edits(claim, each, device)
-                self._specs.write(claim.uid, _ticket(claim, index), edits)
+                self._specs.write(claim.uid, _cdi_name(claim, index), edits)
         except OSError as error:
             raise Failure(f"cannot write its files: {error} (settings cdiDir, stateDir)") from None
 
@@ -194,7 +194,7 @@ def _users_of(pod: NodePod, claim: Prepared) -> set[str]:
     return {name for request in requests for name in pod.users_of(claim.name, request)}
 
 
-def _ticket(claim: Prepared, index: int) -> str:
+def _cdi_name(claim: Prepared, index: int) -> str:
     return f"c{claim.uid}-{index}"
 
 

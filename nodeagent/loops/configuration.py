@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -52,6 +53,7 @@ class Configuration:
         self.allocatable = NOTHING
         # As the kubelet reports it: containerd://1.7.24
         self.runtime = ""
+        self.has_dra = False
         self.annotations: dict[str, str] = {}
         self.taints: set[str] = set()
         self.on_change: Callable[[], None] = lambda: None
@@ -84,6 +86,8 @@ class Configuration:
         status = node.status or _Status()
         self.allocatable = footprint_in(status.allocatable)
         self.runtime = status.node_info.get("containerRuntimeVersion", "")
+        minor = re.match(r"v1\.([0-9]+)", status.node_info.get("kubeletVersion", ""))
+        self.has_dra = bool(minor and int(minor[1]) >= 34)
         self.taints = {taint.key for taint in (node.spec or _Spec()).taints}
         self.on_change()
         self._changed.set()

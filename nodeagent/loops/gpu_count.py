@@ -31,7 +31,7 @@ class GpuCountAdvertiser:
             async with running(*(plugin.run() for plugin in self._plugins.values())):
                 await self._changed.wait()
 
-    def ticket(self) -> tuple[list[str], dict[str, str]]:
+    def allocate(self) -> tuple[list[str], dict[str, str]]:
         return [], dict(variable.split("=", 1) for variable in NO_OTHER_GPUS.env)
 
     async def prepare(self, slots: Collection[str]) -> None:

@@ -1,8 +1,8 @@
 """Gives each container its GPUs.
 
-The kubelet's Allocate names no pod, so it gets a ticket: a CDI name with no spec behind it yet.
-Just before the container starts, the kubelet has recorded who holds the ticket, and the spec is
-written.
+The kubelet's Allocate names no pod, so it gets a CDI name with no spec behind it yet. Just before
+the container starts, the kubelet has recorded who holds that name, and the spec is written. For a
+pod with a ticket, the kubelet asks once for all of its containers.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from nodeagent.core.settings import NodeSettings
 from nodeagent.core.startcheck import Refusal, check_room, grants_of, has_started
 from nodeagent.core.vendors import TRAITS
 from nodeagent.host.files import Host
-from nodeagent.host.specs import DRIVER_DEVICE, TICKET_KIND, Specs
+from nodeagent.host.specs import DRIVER_DEVICE, SHARE_KIND, Specs
 from nodeagent.kubelet.checkpoint import Holder, read_holders
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.limit_injection import LimitInjector
@@ -60,6 +60,8 @@ class Handover:
         self._plugin_folder = host.path(settings.device_plugin_dir)
         self.specs = Specs(host.path(settings.cdi_dir))
         self._written_for: dict[str, Access] | None = None
+        # Of the pods with a ticket, as their specs were written.
+        self._allocations: dict[str, str | None] = {}
         self._holders: list[Holder] = []
         self._read_at_change = -1
 
@@ -74,20 +76,14 @@ class Handover:
                 self._holders = read_holders(self._plugin_folder)
         holders = [each for each in self._holders if not self._pod_cache.is_gone(each.pod_uid)]
         held = frozenset().union(*(each.slots for each in holders))
-        arriving = self._pod_cache.by_uid.keys() - {each.pod_uid for each in holders}
-        needed = sum(
-            names.SLOT in container.resources.limits
-            for uid in arriving
-            for container in self._pod_cache.by_uid[uid].all_containers
-        )
         # A kubelet that has just restarted still counts the slots of pods that are gone.
         recorded = frozenset().union(*(each.slots for each in self._holders))
-        kept = held | _first_slots(needed, but=recorded)
+        kept = held | _first_slots(self._slots_to_come(), but=recorded)
         return kept | _first_slots(inventory.slots - len(kept) if is_open else 0, but=kept)
 
-    def ticket(self) -> tuple[list[str], dict[str, str]]:
+    def allocate(self) -> tuple[list[str], dict[str, str]]:
         devices = self._discovery.devices.values()
-        given = [f"{TICKET_KIND}=t{secrets.token_hex(12)}"]
+        given = [f"{SHARE_KIND}=t{secrets.token_hex(12)}"]
         if all(TRAITS[device.vendor].mounts_driver for device in devices):
             given.insert(0, DRIVER_DEVICE)
         # The pod's env and envFrom override what is given here, unlike what CDI sets.
@@ -100,11 +96,23 @@ class Handover:
             if not holders:
                 raise Refusal("the kubelet has no record of who holds this slot")
             for holder in holders:
-                if not (pod := await self._pod_cache.find(holder.pod_uid, _POD_SECONDS)):
-                    raise Refusal("the API server does not list this pod on this node")
-                gpus = [share.gpu for share in self._pod_cache.shares_of(pod)]
-                await self.instances.await_instances(holder.pod_uid, gpus)
+                self._write(holder, await self._pod_with_instances(holder.pod_uid))
+
+    async def prepare_ticket(self, pod_uid: str) -> dict[str, str]:
+        """Returns the CDI device of each container that has the ticket."""
+        with self._counters.handover():
+            pod = await self._pod_with_instances(pod_uid)
+            holders = _ticket_holders(pod)
+            self._allocations[pod_uid] = pod.metadata.annotations.get(names.ALLOCATION)
+            for holder in holders:
                 self._write(holder, pod)
+            return {holder.container: f"{SHARE_KIND}={holder.device}" for holder in holders}
+
+    def expects_pods(self) -> bool:
+        """Tells whether the kubelet has yet to admit a pod that needs a slot."""
+        with contextlib.suppress(Failure):
+            self._holders = read_holders(self._plugin_folder)
+        return self._slots_to_come() > 0
 
     def clean_up(self) -> None:
         """Removes the files of pods that are gone, and renews the specs after a driver change."""
@@ -115,21 +123,46 @@ class Handover:
                 self.specs.remove(uid)
             for uid in list(filter(self._pod_cache.is_gone, self._injector.files.pods)):
                 self._injector.files.remove(uid)
-            if (accesses := self._discovery.usable()) != self._written_for:
-                self._written_for = accesses
-                self._renew()
+            self._renew()
         except (OSError, Failure) as error:
             log.warning("cannot tidy the CDI specs: %s", error)
 
+    def _slots_to_come(self) -> int:
+        pods = self._pod_cache.by_uid
+        return sum(
+            names.SLOT in container.resources.limits
+            for uid in pods.keys() - {each.pod_uid for each in self._holders}
+            for container in pods[uid].all_containers
+        )
+
+    async def _pod_with_instances(self, uid: str) -> NodePod:
+        if not (pod := await self._pod_cache.find(uid, _POD_SECONDS)):
+            raise Refusal("the API server does not list this pod on this node")
+        gpus = [share.gpu for share in self._pod_cache.shares_of(pod)]
+        await self.instances.await_instances(uid, gpus)
+        return pod
+
     def _renew(self) -> None:
-        for holder in read_holders(self._plugin_folder):
-            pod = self._pod_cache.by_uid.get(holder.pod_uid)
+        """A container restarts with no word to us if it has a ticket, or the kubelet is new."""
+        accesses, pods = self._discovery.usable(), self._pod_cache.by_uid
+        is_new_driver = accesses != self._written_for
+        holders = read_holders(self._plugin_folder) if is_new_driver else []
+        allocations = {
+            uid: pod.metadata.annotations.get(names.ALLOCATION)
+            for uid, pod in pods.items()
+            if pod.ticket and uid in self.specs.pods
+        }
+        for uid, allocation in allocations.items():
+            if is_new_driver or allocation != self._allocations.get(uid, allocation):
+                holders += _ticket_holders(pods[uid])
+        self._written_for, self._allocations = accesses, allocations
+        for holder in holders:
+            pod = pods.get(holder.pod_uid)
             if pod and self._has_started(pod):
                 try:
                     self._write(holder, pod)
                 except Refusal:
-                    # A kubelet that has just restarted starts containers without asking.
-                    self.specs.withdraw(holder.pod_uid, holder.ticket)
+                    self.specs.withdraw(holder.pod_uid, holder.device)
 
     def _write(self, holder: Holder, pod: NodePod) -> None:
         gpus = self._discovery.inventory.cards
@@ -156,13 +189,22 @@ class Handover:
             if holder.has_driver:
                 self.specs.write_driver(driver + NO_OTHER_GPUS)
             self.specs.write(
-                holder.pod_uid, holder.ticket, edits if holder.has_driver else driver + edits
+                holder.pod_uid, holder.device, edits if holder.has_driver else driver + edits
             )
         except OSError as error:
             raise Failure(f"cannot write the CDI spec: {error} (setting cdiDir)") from None
 
     def _has_started(self, pod: NodePod) -> bool:
         return pod.metadata.uid in self.specs.pods or has_started(pod, pod.container_ids)
+
+
+def _ticket_holders(pod: NodePod) -> list[Holder]:
+    uid = pod.metadata.uid
+    return [
+        Holder(uid, each.name, frozenset(), f"t{uid}-{each.name}", False, frozenset())
+        for each in pod.all_containers
+        if each.has_ticket
+    ]
 
 
 def _first_slots(count: int, but: Collection[str]) -> frozenset[str]:

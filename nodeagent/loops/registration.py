@@ -4,7 +4,7 @@ The kubelet fails, for good, a pod that it admits while the plugin is away.
 """
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,6 +26,7 @@ class Registration:
         self._slots: frozenset[str] = frozenset()
         self._moved = asyncio.Event()
         self._attached = asyncio.Event()
+        self.on_change: Callable[[], None] = lambda: None
         self._preparing = 0
         self._prepared = asyncio.Event()
 
@@ -43,6 +44,7 @@ class Registration:
         self._attached.set()
         if folder != self._folder:
             self._folder, self._plugin = folder, DevicePlugin(folder, self)
+            self._plugin.on_change = lambda: self.on_change()
             self._plugin.advertise(self._slots)
             self._moved.set()
 
@@ -61,10 +63,10 @@ class Registration:
             async with running(self._plugin.run()):
                 await self._moved.wait()
 
-    def ticket(self) -> tuple[list[str], dict[str, str]]:
-        """A detached backend serves too: a ticket names no GPU, and admission cannot wait."""
+    def allocate(self) -> tuple[list[str], dict[str, str]]:
+        """A detached backend serves too: its answer names no GPU, and admission cannot wait."""
         assert self._backend
-        return self._backend.ticket()
+        return self._backend.allocate()
 
     async def prepare(self, slots: Collection[str]) -> None:
         await wait_at_most(_CHANGE_SECONDS, self._attached)

@@ -33,7 +33,6 @@ class _Container(Container):
 
 class _Spec(PodSpec):
     containers: list[_Container] = []  # type: ignore[assignment]
-    resource_claims: list[Any] = []
 
 
 class _Metadata(Metadata):
@@ -72,7 +71,7 @@ class Kubelets:
         if self._shrinks:
             self._shrinks.changed(pod)
         if self._idling:
-            self._idling.changed(pod, has_claims=bool(pod.spec.resource_claims))
+            self._idling.changed(pod, has_claims=pod.uses_claims)
         starting = pod.status.phase == "Pending" and NEVER_START not in pod.metadata.annotations
         if pod.spec.node_name not in self._nodes and pod.spec.node_name not in self._added:
             self._elsewhere[pod.metadata.uid] = pod

@@ -48,7 +48,11 @@ async def simulate(
         allocatable = footprint_in({"cpu": group.cpu, "memory": group.memory})._asdict()
         gpus = tuple(replace(each, enforcement="none") for each in simulated_gpus(group.gpus))
         return Inventory(
-            cards=gpus, mode=cast(Mode, group.mode), agent=f"http://{address}", **allocatable
+            cards=gpus,
+            tickets=group.tickets,
+            mode=cast(Mode, group.mode),
+            agent=f"http://{address}",
+            **allocatable,
         )
 
     async def register(name: str) -> None:

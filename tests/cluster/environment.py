@@ -45,7 +45,10 @@ def shares(pod):
 def slots(pod):
     containers = pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
     return {
-        c["name"] for c in containers if "gpuslice.io/share" in c["resources"].get("limits", {})
+        c["name"]
+        for c in containers
+        if "gpuslice.io/share" in c["resources"].get("limits", {})
+        or {"name": "gpuslice-ticket", "request": c["name"]} in c["resources"].get("claims", ())
     }
 
 
@@ -163,9 +166,10 @@ class ClusterEnv:
         assert bool(process.returncode) == fails, errors
         return out.decode(), errors.decode()
 
-    async def add_nodes(self, mode="shares", **gpus_by_node):
+    async def add_nodes(self, mode="shares", tickets=False, **gpus_by_node):
         groups = [
-            {"name": name, "mode": mode, "gpus": [gpus]} for name, gpus in gpus_by_node.items()
+            {"name": name, "mode": mode, "tickets": tickets, "gpus": [gpus]}
+            for name, gpus in gpus_by_node.items()
         ]
         for name in gpus_by_node:
             self.stack.push_async_callback(self.remove_node, name)

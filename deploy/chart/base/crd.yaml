@@ -51,6 +51,7 @@ spec:
                   type: array
                   items: {type: string}
                 agent: {type: string, description: Where the agent tells its readings.}
+                tickets: {type: boolean, description: Whether a pod can get its GPUs through a ticket claim here.}
                 cpuMilli: {type: integer, description: The Node's allocatable CPU. 0 is unknown.}
                 ramMiB: {type: integer, description: The Node's allocatable memory. 0 is unknown.}
                 cards:

@@ -64,12 +64,54 @@ spec:
       reason: Forbidden
       message: >-
         Kueue cannot charge a share that the webhook has not seen. Remove the label hami.io/webhook
+    # The webhook gives a new ticket to every pod that comes with one under its usual name.
+    - expression: >-
+        oldObject != null || object.spec.?resourceClaims.orValue([]).all(claim,
+          claim.name == 'gpuslice-ticket' ?
+          object.metadata.?labels[?'hami.io/webhook'].orValue('') != 'ignore' &&
+            claim.?resourceClaimName.orValue('').startsWith('gpuslice-ticket-') :
+          !claim.?resourceClaimName.orValue('').startsWith('gpuslice-ticket-'))
+      reason: Forbidden
+      message: >-
+        A ticket serves only the pod that gpuslice gave it to. Remove it from resourceClaims, and
+        state gpuslice.io/gpumem
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: gpuslice-allocation}
 spec:
   policyName: gpuslice-allocation
+  validationActions: [Deny]
+---
+# The kubelet gives a claim only to the pods that it is reserved for. So this holds also for a pod
+# that the webhook has not seen.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: gpuslice-tickets}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        resources: [resourceclaims/status]
+        operations: [UPDATE]
+  matchConditions:
+    - name: is-a-ticket
+      expression: request.name.startsWith('gpuslice-ticket-')
+  validations:
+    - expression: >-
+        request.userInfo.username == 'system:serviceaccount:gpuslice-system:gpuslice-extender' ||
+        object.?status.?reservedFor.orValue([]).all(pod,
+          oldObject.?status.?reservedFor.orValue([]).exists(holder, holder.uid == pod.uid))
+      reason: Forbidden
+      message: a ticket serves only the pod that gpuslice gave it to
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: gpuslice-tickets}
+spec:
+  policyName: gpuslice-tickets
   validationActions: [Deny]
 ---
 # A pod's token names the node that it runs on.

@@ -15,8 +15,11 @@ rules:
   # To tell whether the scheduler's offer of a node still holds.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   # To count claims, and to tell whether a pod's claim is for a GPU.
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates, deviceclasses], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, deviceclasses], verbs: [get, list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get]}
+  # To make tickets. Kubernetes asks for resourceclaims/binding from 1.36 on.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
   # For the size of a gang.
   - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
   # To preempt.
@@ -78,7 +81,7 @@ rules:
   - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [get, list, watch, create, patch]}
   # For the idle timeouts of its own pods' namespaces.
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
-  # For the mode dra.
+  # For tickets, and for the mode dra.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
 ---

@@ -32,8 +32,8 @@ webhooks:
     objectSelector:
       matchExpressions: [{key: hami.io/webhook, operator: NotIn, values: [ignore]}]
     matchConditions:
-      # With --manage-whole-gpu-pods, add 'nvidia.com/gpu' and 'amd.com/gpu' to the second list,
-      # and likewise the names in --resource-aliases.
+      # With --no-manage-whole-gpu-pods, take 'nvidia.com/gpu' and 'amd.com/gpu' out of the second
+      # list. Add the names in --resource-aliases to it.
       # With --scheduler-name, put that name in the first line.
       - name: asks-for-a-gpu
         expression: >-
@@ -47,7 +47,8 @@ webhooks:
             container.?resources.?limits.orValue({}).exists(key, key in [
               'gpuslice.io/share', 'gpuslice.io/gpus', 'gpuslice.io/gpumem', 'gpuslice.io/gpucores',
               'nvidia.com/gpumem', 'nvidia.com/gpumem-percentage', 'nvidia.com/gpucores',
-              'amd.com/gpumem', 'amd.com/gpucores']))
+              'nvidia.com/gpu', 'amd.com/gpu', 'amd.com/gpumem', 'amd.com/gpucores'])) ||
+          object.spec.?resourceClaims.orValue([]).exists(claim, claim.name == 'gpuslice-ticket')
   # Admission moves a vendor's count limit into an annotation. Applying the pod's manifest again
   # would put it back, which the API server refuses, so it is taken out of that update too.
   - name: reapplied-pods.gpuslice.io
@@ -78,6 +79,18 @@ webhooks:
     matchConditions:
       - name: by-an-agent
         expression: request.userInfo.username == 'system:serviceaccount:gpuslice-system:gpuslice-agent'
+  # helm uninstall begins by creating this ConfigMap, and stops if pods still hold tickets.
+  - name: uninstall.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    clientConfig:
+      service: {name: gpuslice-webhook, namespace: gpuslice-system, path: /uninstall}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [configmaps], operations: [CREATE]}
+    objectSelector:
+      matchLabels: {app.kubernetes.io/name: gpuslice-uninstall}
   # An edited request must keep within the LimitRanges, and must not cut into a neighbour's part.
   # On a pod that has its share, the webhook marks the edit as a resize.
   - name: edited-pods.gpuslice.io
@@ -92,7 +105,7 @@ webhooks:
     matchConditions:
       - name: changes-the-request
         expression: >-
-          (has(object.spec.resourceClaims) ||
+          (has(object.spec.resourceClaims) || object.?status.?extendedResourceClaimStatus.hasValue() ||
             (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
               container.?resources.?limits.orValue({}).exists(key, key in ['gpuslice.io/share', 'gpuslice.io/steered']))) &&
           [object, oldObject].exists(pod, pod.metadata.?annotations.orValue({}).exists(key,

@@ -15,6 +15,19 @@ profiles:
     pluginConfig:
       - name: PodTopologySpread
         args: {defaultingType: List}
+  - schedulerName: gpuslice-tickets
+    percentageOfNodesToScore: 100
+    plugins:
+      multiPoint:
+        disabled: [{name: DynamicResources}]
+      score:
+        disabled:
+          - name: NodeResourcesFit
+          - name: NodeResourcesBalancedAllocation
+          - name: ImageLocality
+    pluginConfig:
+      - name: PodTopologySpread
+        args: {defaultingType: List}
 extenders:
   - urlPrefix: http://127.0.0.1:8888
     filterVerb: filter

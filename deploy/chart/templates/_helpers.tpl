@@ -135,10 +135,10 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
-{{/* The cluster's own scheduler keeps all other pods, so this one has only our profile. */}}
+{{/* The cluster's own scheduler keeps all other pods, so this one has only our profiles. */}}
 {{- define "gpuslice.schedulerConfig" -}}
 {{- $config := .Files.Get "files/scheduler-config.yaml" | fromYaml -}}
-{{- $_ := set $config "profiles" (list (last $config.profiles)) -}}
+{{- $_ := set $config "profiles" (rest $config.profiles) -}}
 {{- $_ := merge $config.leaderElection (dict "resourceName" "gpuslice-scheduler" "resourceNamespace" .Release.Namespace) -}}
 {{- $_ := set $config "clientConnection" (dict "qps" 200 "burst" 400) -}}
 {{- toYaml $config -}}

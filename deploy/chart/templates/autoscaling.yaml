@@ -1,5 +1,5 @@
 {{- with $pools := include "gpuslice.pools" . | fromJson }}
-{{- if not $.Values.manageWholeGpuPods }}
+{{- if ne (toString $.Values.manageWholeGpuPods) "true" }}
 {{- fail "autoscaling.pools needs manageWholeGpuPods: true, or a pod with only nvidia.com/gpu would get no GPU" }}
 {{- end }}
 {{- range $pools }}{{ if .cpu }}{{ $_ := set . "cpu" (toString .cpu) }}{{ end }}{{ end }}

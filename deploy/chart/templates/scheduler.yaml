@@ -65,8 +65,11 @@ spec:
             {{- end }}
             {{- end }}
             - --policy={{ .Values.policy }}
-            {{- if .Values.manageWholeGpuPods }}
-            - --manage-whole-gpu-pods
+            {{- if kindIs "bool" .Values.manageWholeGpuPods }}
+            - --{{ ternary "" "no-" .Values.manageWholeGpuPods }}manage-whole-gpu-pods
+            {{- end }}
+            {{- if dig "tickets" true .Values.AsMap }}
+            - --tickets
             {{- end }}
             {{- if $hasPools }}
             - --autoscaling-config=/etc/gpuslice/autoscaling/pools.json

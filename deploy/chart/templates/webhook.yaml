@@ -7,15 +7,15 @@
 {{- if .webhooks }}
 {{- $newPods := first .webhooks }}
 {{- $resources := list "gpuslice.io/share" }}
-{{- if $.Values.manageWholeGpuPods }}
-{{- $resources = concat $resources (list "nvidia.com/gpu" "amd.com/gpu") }}
-{{- end }}
 {{- with include "gpuslice.present" $.Values.resourceAliases | fromJson }}
 {{- $resources = concat $resources (keys . | sortAlpha) }}
 {{- $_ := set $object.metadata "annotations" (dict "gpuslice.io/resource-aliases" (toJson .)) }}
 {{- end }}
 {{- $asks := first $newPods.matchConditions }}
 {{- $_ := replace "gpuslice.io/share" (join "', '" $resources) $asks.expression | set $asks "expression" }}
+{{- if eq (toString $.Values.manageWholeGpuPods) "false" }}
+{{- $_ := replace "'nvidia.com/gpu', 'amd.com/gpu', " "" $asks.expression | set $asks "expression" }}
+{{- end }}
 {{- with include "gpuslice.keys" $.Values.ignoredNamespaces | fromJsonArray }}
 {{- $ignoring := dict "name" "is-not-ignored" "expression" (printf "!(request.namespace in %s)" (toJson .)) }}
 {{- $_ := append $newPods.matchConditions $ignoring | set $newPods "matchConditions" }}

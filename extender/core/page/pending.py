@@ -48,7 +48,7 @@ class PendingSummaries:
         for uid, pod in list(self._unbound.items()):
             if (before := self._known.get(uid)) and before.pod is pod:
                 known[uid] = before
-            elif pod.has_slot or pod.spec.resource_claims:
+            elif pod.has_slot or pod.uses_claims:
                 if (shape := _shape_of(pod)) not in self._by_shape:
                     self._by_shape[shape] = self._asks_of(pod)
                 known[uid] = _summary(pod, *self._by_shape[shape])

@@ -28,7 +28,7 @@ async def least_idle_seconds(api: Api, pod: Metadata, gang: str) -> float | None
     for other in await list_all(api, paths.namespaced(pod.namespace, "pods"), PodWithEnv, query):
         about = other.metadata
         is_member = about.uid != pod.uid and gang_of(about) == (pod.namespace, gang)
-        if is_member and (record_of(other) or other.spec.resource_claims):
+        if is_member and (record_of(other) or other.uses_claims):
             members.setdefault(other.spec.node_name, set()).add(about.name)
     least, nodes = math.inf, sorted(members)
     for first in range(0, len(nodes), _AT_ONCE):

@@ -53,7 +53,7 @@ class Backend:
         self.name, self.prepared, self.may_finish = name, [], asyncio.Event()
         self.may_finish.set()
 
-    def ticket(self):
+    def allocate(self):
         return [self.name], {}
 
     async def prepare(self, slots):
