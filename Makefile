@@ -86,9 +86,9 @@ compiled: $(INSTALLED)
 	@$(BIN)/python -m compileall -q gpuslice gpuslice_cli extender nodeagent benchmarks tests
 
 clean:
-	rm -rf .venv build dist *.egg-info nodeagent/limiter/*.so
+	rm -rf .venv build dist *.egg-info nodeagent/*/*.so
 
-$(INSTALLED): pyproject.toml constraints.txt $(wildcard nodeagent/limiter/*.[ch])
+$(INSTALLED): pyproject.toml constraints.txt $(wildcard nodeagent/*/*.[ch])
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpuslice needs Python 3.11 or later: make PYTHON=python3.11")'
 	@echo "Installing gpuslice and its Python packages into .venv (about a minute, once)"
 	@$(PYTHON) -m venv .venv

@@ -25,6 +25,7 @@ from nodeagent.core.settings import NodeSettings
 from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
+from nodeagent.host.preload_files import PreloadFiles
 from nodeagent.kubelet.dra import DraPlugin
 from nodeagent.loops.adviser import Adviser
 from nodeagent.loops.claims import Claims
@@ -82,8 +83,9 @@ class Runner:
         discovery = self._discovery = Discovery(
             host, settings, agent.round_seconds, lambda: node.runtime, counters.drop
         )
-        files = LimiterFiles(host, settings.state_dir, settings.sys_dir)
-        injector = self._injector = LimitInjector(files, settings, agent.events)
+        files = LimiterFiles(host, settings.state_dir, settings.sys_dir, settings.proc_dir)
+        preload = PreloadFiles(host, settings.state_dir, settings.sys_dir)
+        injector = self._injector = LimitInjector(files, preload, settings, agent.events)
         self._sampler = Sampler(host.path(settings.proc_dir), settings, pod_cache)
         self._resizing = Resizing(files, pod_cache, stale)
         self._adviser = Adviser(files, settings, stale, counters.drop)
@@ -94,8 +96,15 @@ class Runner:
         self._gpu_count = GpuCountAdvertiser(host.path(settings.device_plugin_dir))
         self._records = ClaimRecords(host.path(settings.state_dir, "claims"))
         self._claims = Claims(
-            *(agent.api, agent.node, settings, self._records, self._handover.specs),
-            *(discovery, pod_cache, counters, injector, agent.events),
+            agent.api,
+            agent.node,
+            self._records,
+            self._handover.specs,
+            discovery,
+            pod_cache,
+            counters,
+            injector,
+            agent.events,
         )
         registry, tickets = (
             host.path(settings.plugin_registry_dir),

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.model.allocation import Grant
-from gpuslice.model.environment import ContainerWithEnv
 from nodeagent.core.cdi import DeviceNode, Edits
 from nodeagent.core.device import Device
 from nodeagent.core.shares import limit_mib
@@ -32,25 +31,6 @@ def common_environment(devices: Iterable[Device]) -> dict[str, str]:
         set(each.environment.items()) for each in devices if TRAITS[each.vendor].needs_environment
     ]
     return dict(sorted(set.intersection(*needs))) if needs else {}
-
-
-def missing_defaults(
-    defaults: Mapping[str, str], container: ContainerWithEnv, given: Iterable[str]
-) -> dict[str, str]:
-    """CDI replaces a variable, so it sets only those that the pod surely does not."""
-    if container.env_from:
-        return {}
-    taken = {*given, *(variable.name for variable in container.env)}
-    return {name: value for name, value in defaults.items() if name not in taken}
-
-
-def claim_defaults(devices: Iterable[Device], users: Sequence[ContainerWithEnv]) -> dict[str, str]:
-    """For all containers of a claim. What one of them may set itself is left to the limiter."""
-    defaults = for_all = common_environment(devices)
-    for container in users:
-        for_all = missing_defaults(for_all, container, ())
-    rest = ",".join(f"{name}={value}" for name, value in defaults.items() if name not in for_all)
-    return for_all | ({"GPUSLICE_DEFAULTS": rest} if rest else {})
 
 
 def share_variables(grants: Sequence[Grant]) -> dict[str, str]:

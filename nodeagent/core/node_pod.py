@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpuslice.model.environment import ContainerWithEnv, PodWithEnv, StatusWithClaims
+from gpuslice.model.environment import PodWithEnv, StatusWithClaims
 from gpuslice.model.pod import Fields
 
 
@@ -27,9 +27,6 @@ class _Status(StatusWithClaims):
 
 class NodePod(PodWithEnv):
     status: _Status = msgspec.field(default_factory=_Status)
-
-    def container(self, name: str) -> ContainerWithEnv:
-        return next(each for each in self.containers_with_env if each.name == name)
 
     @property
     def container_ids(self) -> dict[str, str]:

@@ -16,6 +16,7 @@ from nodeagent.core.cdi import Edits, Mount
 from nodeagent.core.device import Device
 from nodeagent.core.shares import Share
 from nodeagent.core.vendors import TRAITS
+from nodeagent.host.container_roots import ContainerRoots
 from nodeagent.host.files import Host, write_atomically
 from nodeagent.host.selinux import Labeller
 from nodeagent.limiter import formats
@@ -34,15 +35,18 @@ IN_CONTAINER = "/.gpuslice"
 Parts = dict[str, list[int]]
 
 
-def built_library() -> Path:
-    spec = importlib.util.find_spec("nodeagent.limiter.libgpuslice")
+def built_library(module: str = "nodeagent.limiter.libgpuslice") -> Path:
+    spec = importlib.util.find_spec(module)
     if not spec or not spec.origin:
         raise Failure("gpuslice was installed with no C compiler at hand")
     return Path(spec.origin)
 
 
 class LimiterFiles:
-    def __init__(self, host: Host, state_dir: str, sys_dir: str = "/sys") -> None:
+    def __init__(
+        self, host: Host, state_dir: str, sys_dir: str = "/sys", proc_dir: str = "/proc"
+    ) -> None:
+        self._roots = ContainerRoots(host.path(proc_dir))
         self._host = host
         self._labeller = Labeller(host.path(sys_dir))
         self._shared = host.path(state_dir, "limiter")
@@ -56,13 +60,10 @@ class LimiterFiles:
         """A running container keeps the copy that it started with."""
         try:
             write_atomically(self._shared / LIBRARY, built_library().read_bytes(), 0o755)
-            write_atomically(self._shared / "ld.so.preload", f"{IN_CONTAINER}/{LIBRARY}\n".encode())
             # New files take their folder's type, but the level of the process that makes them.
             self._labeller.share(self._shared.parent, self._shared, self._shared / LIBRARY)
         except OSError as error:
             raise Failure(f"{error} (setting stateDir)") from None
-        if os.statvfs(self._shared).f_flag & os.ST_NOEXEC:
-            raise Failure(f"{self._shared} does not allow programs to run (setting stateDir)")
 
     def prepare(self, shares: Sequence[Share], devices: Sequence[Device]) -> Edits:
         """For one container. Its processes may have these files mapped, so none is replaced."""
@@ -75,17 +76,21 @@ class LimiterFiles:
         limits = _created(folder / "limits", _allowances(shares, devices), 0o644)
         return Edits(
             mounts=(
-                *self._library_mounts(),
+                self._library_mount(),
                 self._mount(limits, f"{IN_CONTAINER}/limits"),
                 *(self._mount(path, f"{IN_CONTAINER}/{to}", "rw") for to, path in writable.items()),
             )
         )
 
     def mounts_for_claim(self, namespace: str, device: Device) -> Edits:
-        mounts = self._library_mounts()
-        for name, access in (("containers", "ro"), ("ledgers", "rw")):
-            folder = self._open_folder(self._claimants / namespace / name)
-            mounts.append(self._mount(folder, f"{IN_CONTAINER}/{name}", access))
+        """All containers of a claim get these. The runtime makes each a tmpfs of its own."""
+        folder = self._open_folder(self._claimants / namespace / "containers")
+        own = "nosuid", "nodev", "noexec", "mode=777", "size=4m"
+        mounts = [
+            self._library_mount(),
+            self._mount(folder, f"{IN_CONTAINER}/containers"),
+            Mount("tmpfs", f"{IN_CONTAINER}/ledgers", own, "tmpfs"),
+        ]
         if TRAITS[device.vendor].has_fair_queue:
             fair_queue = self._fair_queue(device)
             mounts.append(self._mount(fair_queue, f"{IN_CONTAINER}/{fair_queue.name}", "rw"))
@@ -95,13 +100,13 @@ class LimiterFiles:
         self, shares: Sequence[Share], devices: Sequence[Device], is_limited: bool
     ) -> None:
         """Only once. The limiter waits for the last of these files."""
-        folder, ledger = self._folder(shares[0]), self._ledger(shares[0])
+        folder = self._folder(shares[0])
         self.pods.add(shares[0].pod.uid)
         if (limits := folder / "limits").exists():
             return
         self._open_folder(folder.parent)
         self._open_folder(folder)
-        links = {"ledger": f"ledgers/{ledger.name}"}
+        links = {"ledger": _own_ledger(shares[0])}
         for position, device in enumerate(devices):
             if TRAITS[device.vendor].has_fair_queue:
                 links[f"seats-{position}"] = self._fair_queue(device).name
@@ -109,11 +114,6 @@ class LimiterFiles:
             (folder / name).unlink(missing_ok=True)
             (folder / name).symlink_to(f"{IN_CONTAINER}/{target}")
             self._labeller.share(folder / name)
-        if is_limited:
-            # Tenants can put links in the folder of ledgers, so no file is opened there to write.
-            write_atomically(folder / "new", bytes(ACCOUNT_BYTES * len(shares)), 0o666)
-            self._labeller.share(folder / "new")
-            (folder / "new").replace(self._open_folder(ledger.parent) / ledger.name)
         write_atomically(folder / "new", _allowances(shares, devices) * is_limited)
         self._labeller.share(folder / "new")
         (folder / "new").replace(limits)
@@ -123,10 +123,10 @@ class LimiterFiles:
 
     def account(self, share: Share) -> Account | None:
         """None if the container has no limiter."""
+        if not (ledger := self._ledger(share)):
+            return None
         try:
-            content = _read_plain_file(
-                self._ledger(share), ACCOUNT_BYTES, share.position * ACCOUNT_BYTES
-            )
+            content = _read_plain_file(ledger, ACCOUNT_BYTES, share.position * ACCOUNT_BYTES)
         except OSError:
             return None
         return formats.decode_account(content)
@@ -179,12 +179,11 @@ class LimiterFiles:
         of_claims = self._claimants / share.pod.namespace / "containers"
         return (of_claims if share.claim else self._containers) / share.pod.uid / share.container
 
-    def _ledger(self, share: Share) -> Path:
-        if share.claim:
-            return (
-                self._claimants / share.pod.namespace / f"ledgers/{share.pod.uid}_{share.container}"
-            )
-        return self._folder(share) / "ledger"
+    def _ledger(self, share: Share) -> Path | None:
+        if not share.claim:
+            return self._folder(share) / "ledger"
+        root = self._roots.of(share.container_id)
+        return root and root / IN_CONTAINER.lstrip("/") / _own_ledger(share)
 
     def _open_folder(self, folder: Path) -> Path:
         """To any user of a container. The topmost keeps the host's users out."""
@@ -197,16 +196,17 @@ class LimiterFiles:
         name = f"seats-{hashlib.sha256(device.id.encode()).hexdigest()[:16]}"
         return _created(self._shared / name, bytes(FAIR_QUEUE_BYTES))
 
-    def _library_mounts(self) -> list[Mount]:
-        return [
-            # Unlike LD_PRELOAD, this outlasts an emptied environment, and musl ignores it.
-            self._mount(self._shared / "ld.so.preload", "/etc/ld.so.preload"),
-            self._mount(self._shared / LIBRARY, f"{IN_CONTAINER}/{LIBRARY}"),
-        ]
+    def _library_mount(self) -> Mount:
+        return self._mount(self._shared / LIBRARY, f"{IN_CONTAINER}/{LIBRARY}")
 
     def _mount(self, file: Path, to: str, access: str = "ro") -> Mount:
         self._labeller.share(file)
         return Mount(self._host.name_of(str(file)), to, ("bind", access, "nosuid", "nodev"))
+
+
+def _own_ledger(share: Share) -> str:
+    """Returns where the limiter of a claim's container keeps its ledger, beside the library."""
+    return f"ledgers/{share.pod.uid}_{share.container}"
 
 
 def _allowances(shares: Sequence[Share], devices: Sequence[Device]) -> bytes:

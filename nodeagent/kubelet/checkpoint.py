@@ -23,9 +23,8 @@ class Holder(NamedTuple):
     slots: frozenset[str]
     # The name of its CDI device.
     device: str
-    # What Allocate gave it besides.
+    # Whether Allocate gave it the driver's CDI device too.
     has_driver: bool
-    variables: frozenset[str]
 
 
 class _Entry(msgspec.Struct):
@@ -70,5 +69,4 @@ def _holder(entry: _Entry) -> Holder:
         frozenset(slot for slots in entry.DeviceIDs.values() for slot in slots),
         ours[0],
         DRIVER_DEVICE in devices,
-        frozenset(response.envs),
     )

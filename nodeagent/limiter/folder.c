@@ -3,14 +3,17 @@
 #define _GNU_SOURCE
 #include "folder.h"
 
+#include <fcntl.h>
+#include <stdbool.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "formats.h"
 #include "loader.h"
 
-enum { UID_LENGTH = 36, TRIES = 500, PAUSE_US = 20000 };
+enum { UID_LENGTH = 36, QUIET_TURNS = 250, PAUSE_US = 20000 };
 
 /* The kubelet mounts every container's termination log from pods/UID/containers/NAME/. */
 static int append_own_name(char *end, size_t room) {
@@ -30,6 +33,19 @@ static int append_own_name(char *end, size_t room) {
     return found;
 }
 
+/* The ledger is a link into a tmpfs that only this container has, so the agent cannot create it. */
+static bool has_files(char *folder, int length, size_t room) {
+    snprintf(folder + length, room - length, "/limits");
+    if (access(folder, F_OK)) return false;
+    snprintf(folder + length, room - length, "/ledger");
+    int ledger = open(folder, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (ledger < 0) return false;
+    fchmod(ledger, 0666);
+    bool is_made = ftruncate(ledger, MAX_GPUS * sizeof(struct account)) == 0;
+    close(ledger);
+    return is_made;
+}
+
 void find_folder(char *to, size_t room) {
     Dl_info library;
     LOADER(dladdr)((void *)find_folder, &library);
@@ -39,21 +55,11 @@ void find_folder(char *to, size_t room) {
         to[beside] = 0;
         return;
     }
-    /* A pod that joins a prepared claim starts without a word to the agent, which may be behind. */
+    /* A pod that joins a prepared claim starts without a word to the agent, which may be away. */
     length = strlen(to);
-    snprintf(to + length, room - length, "/limits");
-    for (int turn = 0; turn < TRIES && access(to, F_OK); turn++) usleep(PAUSE_US);
-    to[length] = 0;
-}
-
-/* CDI would override a pod's own value. So where one pod of a claim has its own, the others get
- * the default from here: GPUSLICE_DEFAULTS=NAME=VALUE,NAME=VALUE. */
-__attribute__((constructor)) static void set_defaults(void) {
-    char *listed = getenv("GPUSLICE_DEFAULTS"), pairs[512], *rest = pairs;
-    if (!listed) return;
-    snprintf(pairs, sizeof pairs, "%s", listed);
-    for (char *value; (value = strsep(&rest, ","));) {
-        char *name = strsep(&value, "=");
-        if (value) setenv(name, value, 0);
+    for (int turn = 0; !has_files(to, length, room); turn++) {
+        if (turn == QUIET_TURNS) fputs("gpuslice: waiting for the node's agent to write this container's limits\n", stderr);
+        usleep(PAUSE_US);
     }
+    to[length] = 0;
 }

@@ -16,9 +16,8 @@ from gpuslice.model.claims import Claimed, ResourceClaim, device_name
 from nodeagent.core.cdi import Edits
 from nodeagent.core.claimed import Prepared, check_room, portions_of
 from nodeagent.core.device import Device
-from nodeagent.core.edits import NO_OTHER_GPUS, claim_defaults, setting, share_variables
+from nodeagent.core.edits import NO_OTHER_GPUS, setting, share_variables
 from nodeagent.core.node_pod import NodePod
-from nodeagent.core.settings import NodeSettings
 from nodeagent.core.shares import Share
 from nodeagent.core.startcheck import Refusal
 from nodeagent.host.claim_records import ClaimRecords
@@ -39,7 +38,6 @@ class Claims:
         self,
         api: Api,
         node: str,
-        settings: NodeSettings,
         records: ClaimRecords,
         specs: Specs,
         discovery: Discovery,
@@ -50,7 +48,6 @@ class Claims:
     ) -> None:
         self._api = api
         self._node = node
-        self._settings = settings
         self._records = records
         self._specs = specs
         self._discovery = discovery
@@ -135,27 +132,19 @@ class Claims:
         devices = [self._discovery.devices[each.gpu] for each in claim.cards]
         common = self._common_edits(claim, devices) + NO_OTHER_GPUS
         try:
-            for index, (each, device) in enumerate(zip(claim.cards, devices, strict=True)):
+            for index, each in enumerate(claim.cards):
                 edits = usable[each.gpu].driver + usable[each.gpu].card + common
-                edits += self._injector.claim_edits(claim, each, device)
+                edits += self._injector.claim_edits(claim, each, devices)
                 self._specs.write(claim.uid, _cdi_name(claim, index), edits)
         except OSError as error:
             raise Failure(f"cannot write its files: {error} (settings cdiDir, stateDir)") from None
 
     def _common_edits(self, claim: Prepared, devices: Sequence[Device]) -> Edits:
-        edits = Edits()
-        if self._settings.default_environment:
-            pods = claim.pods_among(self._pod_cache.by_uid.values())
-            users = []
-            for pod in pods:
-                named = _users_of(pod, claim)
-                users += [each for each in pod.containers_with_env if each.name in named]
-            edits += setting(claim_defaults(devices, users))
         # These list a container's GPUs, and with several requests it may have only some.
-        if len({each.request for each in claim.cards}) == 1:
-            edits += setting(share_variables(list(map(_grant, claim.cards))))
-            edits += self._injector.claim_mask(claim, devices)
-        return edits
+        if len({each.request for each in claim.cards}) > 1:
+            return Edits()
+        variables = setting(share_variables(list(map(_grant, claim.cards))))
+        return variables + self._injector.claim_mask(claim, devices)
 
     def _forget_limits(self, pod: NodePod, claim: Prepared) -> None:
         users = _users_of(pod, claim)

@@ -18,8 +18,6 @@ from nodeagent.core.cdi import Edits
 from nodeagent.core.edits import (
     NO_OTHER_GPUS,
     Access,
-    common_environment,
-    missing_defaults,
     setting,
     share_variables,
 )
@@ -51,7 +49,6 @@ class Handover:
         counters: Counters,
         injector: LimitInjector,
     ) -> None:
-        self._settings = settings
         self._discovery = discovery
         self._pod_cache = pod_cache
         self._counters = counters
@@ -86,8 +83,7 @@ class Handover:
         given = [f"{SHARE_KIND}=t{secrets.token_hex(12)}"]
         if all(TRAITS[device.vendor].mounts_driver for device in devices):
             given.insert(0, DRIVER_DEVICE)
-        # The pod's env and envFrom override what is given here, unlike what CDI sets.
-        return given, common_environment(devices) if self._settings.default_environment else {}
+        return given, {}
 
     async def prepare(self, slots: Collection[str]) -> None:
         with self._counters.handover():
@@ -181,9 +177,7 @@ class Handover:
                 raise Refusal(f"GPU {device.id} cannot be used: {device.problem}")
             driver += accesses[device.id].driver
             edits += accesses[device.id].card
-        defaults = common_environment(devices) if self._settings.default_environment else {}
-        variables = missing_defaults(defaults, pod.container(holder.container), holder.variables)
-        edits += setting(variables | share_variables(grants)) + NO_OTHER_GPUS
+        edits += setting(share_variables(grants)) + NO_OTHER_GPUS
         edits += self._injector.edits(pod, holder.container, devices, gpus)
         try:
             if holder.has_driver:
@@ -201,7 +195,7 @@ class Handover:
 def _ticket_holders(pod: NodePod) -> list[Holder]:
     uid = pod.metadata.uid
     return [
-        Holder(uid, each.name, frozenset(), f"t{uid}-{each.name}", False, frozenset())
+        Holder(uid, each.name, frozenset(), f"t{uid}-{each.name}", False)
         for each in pod.all_containers
         if each.has_ticket
     ]

@@ -16,28 +16,35 @@ from gpuslice.model.units import ALL_CORES, MIB
 from nodeagent.core.cdi import Edits
 from nodeagent.core.claimed import Prepared
 from nodeagent.core.device import Device
-from nodeagent.core.edits import setting
+from nodeagent.core.edits import common_environment, setting
 from nodeagent.core.masks import choose_parts, mask_variable
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.shares import Share, shares_of
 from nodeagent.host.limiter_files import LimiterFiles
+from nodeagent.host.preload_files import PreloadFiles
 
 log = logging.getLogger(__name__)
 
 
 class LimitInjector:
-    def __init__(self, files: LimiterFiles, settings: NodeSettings, events: Events) -> None:
+    def __init__(
+        self, files: LimiterFiles, preload: PreloadFiles, settings: NodeSettings, events: Events
+    ) -> None:
         self.files = files
+        self._preload = preload
         self._settings = settings
         self._events = events
-        self._has_limiter = False
-        if settings.limiter != "off":
-            try:
+        self._can_preload = self._has_limiter = False
+        try:
+            preload.install()
+            self._can_preload = True
+            if settings.limiter != "off":
                 files.install()
                 self._has_limiter = True
-            except Failure as cause:
-                log.warning("containers get no limiter: %s", cause)
+        except Failure as cause:
+            lacking = "limiter" if self._can_preload else "limiter and no default variables"
+            log.warning("containers get no %s: %s", lacking, cause)
 
     def enforcement_on(self, device: Device) -> str:
         if device.isolation == "mig":
@@ -51,22 +58,27 @@ class LimitInjector:
         of_pod = shares_of(pod)
         shares = [share for share in of_pod if share.container == container]
         sizes = {gpu.id: gpu.memory_mib * MIB for gpu in cards}
-        if all(share.memory >= sizes[share.gpu] for share in shares):
-            return Edits()
-        gets_limiter = self._has_limiter and not self._has_opted_out(pod)
+        is_part = any(share.memory < sizes[share.gpu] for share in shares)
+        gets_limiter = is_part and self._has_limiter and not self._has_opted_out(pod)
         try:
-            edits = self._mask(pod.phases({each.container for each in of_pod}), shares, devices)
+            edits = self._preloaded(devices, gets_limiter)
+            if is_part:
+                phases = pod.phases({each.container for each in of_pod})
+                edits += self._mask(phases, shares, devices)
             if gets_limiter:
                 edits += self.files.prepare(shares, devices)
         except OSError as error:
             raise Failure(f"cannot write its limits: {error} (setting stateDir)") from None
         return edits
 
-    def claim_edits(self, claim: Prepared, claimed: Claimed, device: Device) -> Edits:
-        """Even for a whole GPU, since a pod that joins later may state an amount."""
-        if not self._has_limiter or claimed.is_admin:
-            return Edits()
-        return self.files.mounts_for_claim(claim.namespace, device)
+    def claim_edits(self, claim: Prepared, claimed: Claimed, devices: Sequence[Device]) -> Edits:
+        """Gives the limiter even for a whole GPU, since a pod that joins may state an amount."""
+        gets_limiter = self._has_limiter and not claimed.is_admin
+        edits = self._preloaded(devices, gets_limiter)
+        if gets_limiter:
+            device = next(each for each in devices if each.id == claimed.gpu)
+            edits += self.files.mounts_for_claim(claim.namespace, device)
+        return edits
 
     def claim_mask(self, claim: Prepared, devices: Sequence[Device]) -> Edits:
         """The claim's containers run on its compute units together."""
@@ -91,6 +103,11 @@ class LimitInjector:
             )
         except OSError as error:
             raise Failure(f"cannot write its limits: {error} (setting stateDir)") from None
+
+    def _preloaded(self, devices: Sequence[Device], has_limiter: bool) -> Edits:
+        has_defaults = self._can_preload and self._settings.default_environment
+        defaults = common_environment(devices) if has_defaults else {}
+        return self._preload.edits(defaults, has_limiter=has_limiter)
 
     def _has_opted_out(self, pod: NodePod) -> bool:
         # The annotation can have been changed since admission.

@@ -71,9 +71,18 @@ class ClusterEnv:
         self.pods = paths.namespaced(self.namespace, "pods")
         self.claims = paths.namespaced(self.namespace, "resourceclaims", paths.DRA)
         self.publisher = None
+        self.owners = []
 
     async def open(self):
         await self.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
+
+    async def give_pods_a_controller(self):
+        """The pods that are created from now on then take the device plugin, and no ticket."""
+        about = (await self.api.get(paths.named(paths.NAMESPACES, self.namespace), dict))[
+            "metadata"
+        ]
+        owner = {"apiVersion": "v1", "kind": "Namespace", "controller": True}
+        self.owners = [owner | {"name": about["name"], "uid": about["uid"]}]
 
     async def clear(self):
         await self.api.call("DELETE", self.pods, NOW)
@@ -200,7 +209,7 @@ class ClusterEnv:
 
     async def create(self, name, *args, finalizer=False, labels=None, **kwargs):
         content = manifest(name, *args, **kwargs)
-        content["metadata"]["labels"] = labels
+        content["metadata"] |= {"labels": labels, "ownerReferences": self.owners}
         if finalizer:
             content["metadata"]["finalizers"] = ["test.gpuslice.io/keep"]
             # Once deleted, it then stays terminating until it is released.

@@ -10,7 +10,6 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
-from tests.builders import manifest
 from tests.cluster.environment import grants
 from tests.install.installation import NAMESPACE, TOLERATION
 from tests.node.environment import STAY, gpu_container
@@ -28,17 +27,15 @@ async def test_from_nothing_to_a_shared_gpu_and_back(installation, env):
     }
     assert wanted.items() <= seen.env.items()
 
-    async def containers():
-        return (await env.get("gke-acceptance"))["status"].get("containerStatuses", [{}])
+    async def is_running(name):
+        statuses = (await env.get(name))["status"].get("containerStatuses", [{}])
+        return "running" in statuses[0].get("state", {}) and statuses
 
-    async def is_running():
-        return "running" in (await containers())[0].get("state", {})
-
-    await eventually(is_running)
-    pod, running = await env.get("gke-acceptance"), await containers()
+    running = await eventually(lambda: is_running("gke-acceptance"))
+    pod = await env.get("gke-acceptance")
     assert grants(pod, "cuda") == [{"gpu": "gpu-0", "memoryMiB": 4000, "cores": 30}]
     assert pod["spec"]["runtimeClassName"] == "nvidia-cdi"
-    assert installation.node.file("/var/lib/moved/limiter/ld.so.preload").exists()
+    assert installation.node.file("/var/lib/moved/limiter/libgpuslice.so").exists()
     assert not installation.node.file("/var/lib/gpuslice").exists()
 
     async def own_pods():
@@ -47,25 +44,50 @@ async def test_from_nothing_to_a_shared_gpu_and_back(installation, env):
 
     earlier = await own_pods()
     upgrade = asyncio.ensure_future(installation.install({"logLevel": "warning"}, "--wait"))
+    await env.give_pods_a_controller()
+    short = {"containers": [gpu_container(then="true")], "restartPolicy": "Never"}
+    sent = 0
     while not upgrade.done() or earlier & await own_pods():
-        await installation.api.call(
-            "POST", env.pods, manifest(gpumem=1000), query={"dryRun": "All"}
-        )
-        await asyncio.sleep(0.2)
+        await env.create(f"stream-{(sent := sent + 1)}", gpumem=200, spec=short)
+        await asyncio.sleep(0.5)
     await upgrade
+
+    async def all_have_ended():
+        pods = [pod for pod in await env.all() if pod["metadata"]["name"].startswith("stream")]
+        phases = [pod["status"]["phase"] for pod in pods]
+        assert "Failed" not in phases, pods[phases.index("Failed")]["status"]
+        return phases == ["Succeeded"] * sent
+
+    await eventually(all_have_ended, 240)
     await installation.findings_become()
     await env.has_slots(32)
     await env.create("too-much", gpumem=11000)
     await env.refusal("too-much", "no GPU has 11000 MiB of memory free")
     await env.create("the-rest", gpumem=10912)
     assert (await env.report("the-rest")).env["GPUSLICE_MEMORY_MIB"] == "10912"
-    assert await containers() == running
+    assert await is_running("gke-acceptance") == running
 
-    await installation.helm("uninstall", "gpuslice", f"--namespace={NAMESPACE}", "--wait")
+    uninstall = "uninstall", "gpuslice", f"--namespace={NAMESPACE}", "--wait"
+    with pytest.raises(AssertionError, match="1 pod with a ticket"):
+        await installation.helm(*uninstall)
+    assert await is_running("gke-acceptance") == running
+
+    async def has_gone(name):
+        return not await env.api.find(paths.named(env.pods, name), dict)
+
+    async def no_ticket_is_left():
+        return not (await env.api.get(env.claims, dict))["items"]
+
+    await env.delete("gke-acceptance", {"gracePeriodSeconds": 1})
+    await eventually(no_ticket_is_left)
+    running = await eventually(lambda: is_running("the-rest"))
+    await installation.helm(*uninstall)
     assert await installation.api.find(paths.WEBHOOKS, dict) is None
     await env.create("ordinary", spec=PLAIN)
     await env.report("ordinary")
-    assert await containers() == running
+    assert await is_running("the-rest") == running
+    await env.delete("the-rest", {"gracePeriodSeconds": 1})
+    await eventually(lambda: has_gone("the-rest"))
     await installation.findings_become("not-installed")
 
 

@@ -23,7 +23,7 @@ CC = cache.CC
 def build(sanitizer="", without=()):
     """As an installation builds it, or with a sanitizer and libc, or without some files."""
     setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    (recipe,) = setup["ext-modules"]
+    recipe = setup["ext-modules"][0]
     checked = ["-Werror", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-Wl,-Bsymbolic"]
     command = ["-shared", "-fPIC", "-g", *recipe["extra-compile-args"]]
     command += [each for each in recipe["sources"] if Path(each).name not in without]

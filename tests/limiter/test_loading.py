@@ -79,9 +79,3 @@ async def test_it_works_on_glibc_2_17(plain, tmp_path):
         assert program.numbers(f"{way} 4001") == [OUT_OF_MEMORY]
     assert program.numbers("churn 1")[0] == 0
     program.finish()
-
-
-def test_a_claims_defaults_yield_to_the_containers_own_values(plain):
-    call = "import os; print(os.environ['HSA_XNACK'], os.environ['HSA_OVERRIDE_GFX_VERSION'])"
-    given = {"GPUSLICE_DEFAULTS": "HSA_XNACK=1,HSA_OVERRIDE_GFX_VERSION=11.5.1", "HSA_XNACK": "0"}
-    assert plain.container().start(sys.executable, "-c", call, **given).answer() == "0 11.5.1"

@@ -24,3 +24,11 @@ async def env(node, tmp_path):
         stack.push_async_callback(opened.clear)
         yield opened
         assert (await recount(node.cluster.api)).overbooked() == []
+
+
+@pytest.fixture(params=["plugin", "ticket"])
+async def route(request, env):
+    """Runs the test once for each way in which the kubelet asks the agent for a pod's GPUs."""
+    if request.param == "plugin":
+        await env.give_pods_a_controller()
+    return request.param

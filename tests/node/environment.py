@@ -12,15 +12,16 @@ from gpuslice.kube import paths
 from gpuslice.model.names import ALLOCATION
 from nodeagent.core.settings import NodeSettings
 from nodeagent.kubelet.plugin import sockets_in
-from tests.builders import container
+from tests.builders import container, manifest
 from tests.cluster.environment import ClusterEnv, scrape
 from tests.node import image, selinux
+from tests.node.gpu_programs import ENV
 from tests.node.realnode import NODE
 from tests.standins.host import StandInHost
 from tests.waiting import DEADLINE_FACTOR, eventually
 
 # What a container can see, on one line.
-REPORT = "echo REPORT $(env) $(ls /dev/nvidia[0-9]* /dev/dri/* /dev/kfd /usr/lib/libcuda* 2>&-)"
+REPORT = f"echo REPORT $({ENV}) $(ls /dev/nvidia[0-9]* /dev/dri/* /dev/kfd /usr/lib/libcuda* 2>&-)"
 STAY = "trap exit TERM; sleep inf & wait"
 ON_THE_NODE = {"hostNetwork": True, "terminationGracePeriodSeconds": 1}
 _READ_SECONDS = 0.2 * DEADLINE_FACTOR
@@ -79,6 +80,18 @@ class NodeEnv(ClusterEnv):
             await self.offers_devices(gpus)
         else:
             await self.has_slots(gpus * settings.get("containersPerCard", 32))
+            if gpus:
+                await self.is_open()
+
+    async def is_open(self):
+        """Waits until the extender would place a pod, and give a bare one a ticket."""
+
+        async def gives_tickets():
+            admitted = await self.admits(manifest(gpumem=1))
+            return admitted and b"gpuslice-tickets" in admitted
+
+        if not (await self.inventory())["problem"]:
+            await eventually(gives_tickets)
 
     async def restart_agent(self, *arguments):
         await self.node.start_agent(_READ_OFTEN, *arguments)

@@ -10,15 +10,17 @@ from tests.debian import debian_source, hip_headers, unpack_from_debian
 from tests.standins.compiler import HERE, cuda_caller, hip_caller, stand_in
 
 CUDA, HIP = "/bin/cuda_caller", "/bin/hip_caller"
+# Unlike busybox, it loads what /etc/ld.so.preload lists.
+ENV = "/usr/bin/env"
 # It has the stand-in driver inside, and finds the GPUs in the folder that it lies in.
 MUSL = "/usr/lib/musl_caller"
 
 
 def files():
     """By their paths in the image. HIP's and musl's come from Debian."""
-    needed = subprocess.check_output(["ldd", cuda_caller(), built_library()], text=True)
+    needed = subprocess.check_output(["ldd", cuda_caller(), built_library(), ENV], text=True)
     found = {path: Path(path) for path in re.findall(r"(/\S+) \(0x", needed)}
-    found[CUDA] = cuda_caller()
+    found[CUDA], found[ENV] = cuda_caller(), Path(ENV)
     if source := debian_source():
         found[HIP] = hip_caller(hip_headers())
         found |= _with_musl(unpack_from_debian(source, "musl", "musl-dev"))

@@ -24,7 +24,7 @@ def _archive(files, links=()):
     return content.getvalue()
 
 
-def build(busybox, files, names=(NAME,)):
+def build(busybox, files, names=(NAME,), variables=()):
     applets = subprocess.run([busybox, "--list"], capture_output=True, text=True).stdout.split()
     links = [(f"bin/{name}", "busybox") for name in applets if name != "busybox"]
     layer = _archive({"bin/busybox": busybox.read_bytes()} | files, links)
@@ -32,7 +32,10 @@ def build(busybox, files, names=(NAME,)):
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "os": "linux",
         # As CUDA images have it.
-        "config": {"Env": ["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all"], "Cmd": ["sleep", "inf"]},
+        "config": {
+            "Env": ["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all", *variables],
+            "Cmd": ["sleep", "inf"],
+        },
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
     manifest = [{"Config": "config.json", "RepoTags": names, "Layers": ["layer.tar"]}]

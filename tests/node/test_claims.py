@@ -7,7 +7,7 @@ from gpuslice.model.claims import device_name
 from tests.builders import on_claim
 from tests.debian import hip_headers
 from tests.node.environment import gpu_container
-from tests.node.gpu_programs import HIP
+from tests.node.gpu_programs import CUDA, HIP
 from tests.node.workload import Workload
 from tests.standins.compiler import hip_library
 from tests.standins.host import STRIX_HALO
@@ -49,18 +49,15 @@ async def test_an_inference_pod_and_an_image_pod_share_a_claim_on_strix_halo(env
     await env.delete("server", SOON)
     await eventually(server.is_gone)
     registry = env.node.file("/var/lib/kubelet/plugins_registry")
-    (dead,) = registry.iterdir()
+    (dead,) = registry.glob("gpu.*")
     await env.restart_agent()
     await eventually(env.agent_is_ready)
-    (live,) = registry.iterdir()
+    (live,) = registry.glob("gpu.*")
     assert live != dead, "the kubelet may be backing off from that name"
     assert [await painter.ask(f"plain {mib}") for mib in (1025, 1024)] == [REFUSED, OK]
     own = [{"name": "HSA_XNACK", "value": "0"}]
     late = await join("late", gpumem="80Gi", variables=own)
-    assert (late.report.env["HSA_XNACK"], late.report.env["GPUSLICE_DEFAULTS"]) == (
-        "0",
-        "HSA_XNACK=1",
-    )
+    assert (wanted | {"HSA_XNACK": "0"}).items() <= late.report.env.items()
     assert "only 69632 MiB" in await late.event("GPUClaimShort")
     assert (await env.get("painter"))["status"]["containerStatuses"][0]["restartCount"] == 0
 
@@ -96,6 +93,39 @@ async def test_claims_on_parts_of_a_gpu_are_limited_measured_and_watched(env):
     assert await single.ask("unseen 2000") == OK
     await eventually(single.is_gone)
     assert await double.stays()
+
+
+async def test_a_pod_that_joins_a_claim_waits_for_its_limit_and_has_a_ledger_of_its_own(env):
+    env.host.install_nvidia()
+    env.host.add_nvidia()
+    await env.start_agent(gpus=1, mode="dra")
+    await env.claim("shared")
+    first = await Workload.in_pod(env, "first", claims=["shared"], gpumem=4000)
+    assert await first.ask("plain 3000") == OK
+    env.node.stop("agent")
+    late = await Workload.in_pod(env, "late", claims=["shared"], gpumem=2000)
+    late.tell("plain 2001")
+
+    def has_said_that_it_waits():
+        (log,) = (env.node.folder / "log/pods").glob(f"{env.namespace}_late_*/app/0.log")
+        return "waiting for the node's agent" in log.read_text()
+
+    await eventually(has_said_that_it_waits)
+    assert (late.folder / "out").read_text() == ""
+    await env.restart_agent()
+    assert (await late.answer(), await late.ask("plain 2000")) == (REFUSED, OK)
+
+    processes = env.node.processes_running(CUDA)
+    ledgers = [list((each / "root/.gpuslice/ledgers").iterdir()) for each in processes]
+    assert [len(own) for own in ledgers] == [1, 1]
+    # The agent finds a ledger there: it counts only the memory that the limiter has not seen.
+    assert await first.ask("unseen 500") == OK
+    await first.uses(3500)
+
+    async def has_been_told():
+        return (await first.ask("sizes")).startswith("500 ")
+
+    await eventually(has_been_told)
 
 
 async def test_a_node_changes_its_mode_only_once_it_is_empty(env):

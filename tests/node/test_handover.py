@@ -1,12 +1,14 @@
 """Each container starts with the GPU that it was allocated, and with no other."""
 
 import asyncio
+import os
+import signal
 
 import pytest
 
 from gpuslice.kube import paths
 from tests.cluster.environment import grants
-from tests.node.environment import ON_THE_NODE, gpu_container
+from tests.node.environment import gpu_container
 from tests.waiting import eventually
 
 
@@ -24,7 +26,7 @@ async def prove(env, name, container="app", run=0):
 
 
 @pytest.mark.parametrize("pods", [8, pytest.param(32, marks=pytest.mark.slow)])
-async def test_a_burst_across_an_agent_kill_and_a_kubelet_restart(env, pods):
+async def test_a_burst_across_an_agent_kill_and_a_kubelet_restart(env, route, pods):
     env.host.install_nvidia()
     env.host.add_nvidia(143000, "NVIDIA H200", count=8)
     await env.start_agent(gpus=8)
@@ -78,11 +80,12 @@ async def test_a_burst_across_an_agent_kill_and_a_kubelet_restart(env, pods):
 
 
 async def test_pods_that_arrive_in_reverse_bind_order(env):
+    await env.give_pods_a_controller()
     env.host.install_nvidia()
     env.host.add_nvidia(31000, count=2)
     await env.start_agent(gpus=2)
     # A kubelet that starts admits its pods in the order of their creation.
-    env.node.stop("kubelet")
+    os.kill(env.node.processes["kubelet"].inner_pid, signal.SIGSTOP)
     gated = {"schedulingGates": [{"name": "test"}], "containers": [gpu_container(then="exit 1")]}
     large = await env.create("a-large", gpumem=30480, spec=gated)
 
@@ -104,6 +107,7 @@ async def test_pods_that_arrive_in_reverse_bind_order(env):
 
 
 async def test_a_container_with_a_bad_allocation_does_not_start(env):
+    await env.give_pods_a_controller()
     env.host.install_nvidia()
     (gpu,) = env.host.add_nvidia(10000)
     await env.start_agent(gpus=1)
@@ -127,36 +131,8 @@ async def test_a_container_with_a_bad_allocation_does_not_start(env):
     await prove(env, "greedy")
 
 
-async def test_workloads_come_back_after_a_reboot(env):
-    env.host.install_nvidia()
-    (gpu,) = env.host.add_nvidia(10000)
-    await env.start_agent(gpus=1)
-    labels = {"app": "sharing"}
-    template = {
-        "metadata": {"labels": labels, "annotations": {"gpuslice.io/gpumem": "5000"}},
-        "spec": {"containers": [gpu_container()], **ON_THE_NODE},
-    }
-    sets = paths.namespaced(env.namespace, "replicasets", "/apis/apps/v1")
-    spec = {"replicas": 2, "selector": {"matchLabels": labels}, "template": template}
-    await env.api.call("POST", sets, {"metadata": {"name": "sharing"}, "spec": spec})
-
-    async def names(phase):
-        pods = [pod for pod in await env.all() if pod["status"]["phase"] == phase]
-        return len(pods) == 2 and {pod["metadata"]["name"] for pod in pods}
-
-    first = await eventually(lambda: names("Running"))
-    env.node.power_off()
-    await env.node.boot()
-    # The kubelet is up before any pod, and so before the agent.
-    assert await eventually(lambda: names("Failed")) == first
-    await env.restart_agent()
-    for name in await eventually(lambda: names("Running")):
-        await prove(env, name)
-    assert await env.metric("gpu_memory_allocated_bytes", gpu=gpu.id) == 10000 << 20
-    await env.api.call("DELETE", sets)
-
-
 async def test_a_node_that_shrinks_keeps_a_slot_only_while_its_pod_is_there(env):
+    await env.give_pods_a_controller()
     env.host.install_nvidia()
     env.host.add_nvidia()
     await env.start_agent(gpus=1, containersPerCard=2)
@@ -175,7 +151,7 @@ async def test_a_node_that_shrinks_keeps_a_slot_only_while_its_pod_is_there(env)
     await env.has_slots(1)
 
 
-async def test_specs_are_written_again_for_a_new_driver(env):
+async def test_specs_are_written_again_for_a_new_driver(env, route):
     driver = env.host.install_nvidia()
     env.host.add_nvidia()
     await env.start_agent(gpus=1)
@@ -184,7 +160,9 @@ async def test_specs_are_written_again_for_a_new_driver(env):
 
     driver.error = 9
     await env.offers(0)
-    await env.waits_because("looping", "cannot be used: Driver Not Loaded")
+    # The kubelet asks the agent about a ticket only once, so the runtime misses the spec.
+    causes = {"plugin": "cannot be used: Driver Not Loaded", "ticket": "unresolvable CDI devices"}
+    await env.waits_because("looping", causes[route])
     env.host.install_nvidia(version="595.45.04")
     env.host.write_nvidia_spec()
     runs = (await env.get("looping"))["status"]["containerStatuses"][0]["restartCount"]

@@ -87,7 +87,11 @@ def _files_read(files, host):
             yield from _opened(name, file["json"], lambda read=read, path=path: read(path))
     if Specs(host.path(CDI_DIR)).pods != {SHARE.pod.uid}:
         yield "the CDI spec no longer shows that its pod has started"
-    for share in (SHARE, CLAIMANT):
+    # A claim's container has its ledger in a mount, which the agent reaches through a process.
+    (process := host.path("proc/1")).joinpath("root").mkdir(parents=True)
+    (process / "cgroup").write_text("0::/claimant")
+    (process / "root/.gpuslice").symlink_to(host.path(STATE_DIR, "claimants/team"))
+    for share in (SHARE, CLAIMANT._replace(container_id="claimant")):
         account = limiter.account(share)
         if share.pod.uid not in limiter.pods or not account or account.bytes != given.COUNTED:
             yield f"the ledger of {share.pod.uid} is not read as it was written"
@@ -98,7 +102,9 @@ def _files_written(files, root):
     given.prepare_containers(root)
     written = given.pack(root)
     for name, file in files.items():
-        if "json" not in file and _layout(name, file) != _layout(name, written.get(name, {})):
+        # The limiter of a claim's container makes its own ledger.
+        is_the_agents = "json" not in file and "/ledgers/" not in name
+        if is_the_agents and _layout(name, file) != _layout(name, written.get(name, {})):
             yield f"{name} is now written otherwise"
 
 

@@ -122,4 +122,4 @@ def test_input_past_a_limit_is_refused():
 async def test_too_many_claims_are_refused_before_any_is_read():
     claims = on_claim(*(f"c{n}" for n in range(65)))
     with pytest.raises(RequestError, match="65 resourceClaims; the most is 64"):
-        await gpu_claims_of(None, "test", decoded(manifest(spec=claims)))
+        await gpu_claims_of(None, "test", decoded(manifest(spec=claims)), {})

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from gpuslice.model.claims import Claimed, device_name
 from gpuslice.model.units import MIB
 from nodeagent.core.claimed import Prepared, check_room, claim_shares, with_pools_divided
-from nodeagent.core.device import Device
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.slices import semver
 from nodeagent.core.startcheck import Refusal
@@ -20,7 +19,7 @@ from nodeagent.core.watchdog import excesses
 from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
-from tests.builders import manifest, on_claim
+from tests.builders import container, manifest, on_claim
 from tests.unit.nodeagent.shares import GPU
 
 
@@ -92,15 +91,37 @@ def test_a_damaged_record_is_kept(tmp_path):
     assert (tmp_path / "torn.json").read_text() == "{"
 
 
-def test_the_agent_follows_no_link_that_a_tenant_leaves_among_the_ledgers(tmp_path):
+def test_the_agent_reads_a_ledger_inside_its_container_and_follows_no_link_there(tmp_path):
     files, (share,) = LimiterFiles(Host(tmp_path), "/state"), shares(4000, 1000)
-    device = Device(id=GPU.id, vendor="amd", model="any", memory_bytes=1)
-    files.mounts_for_claim("team", device)
-    (precious := tmp_path / "precious").write_bytes(b"x" * 10000)
-    (ledger := tmp_path / "state/claimants/team/ledgers/p0_app").symlink_to(precious)
+    share = share._replace(container_id="c0ffee")
     assert files.account(share) is None
-    files.prepare_claimant([share], [device], is_limited=True)
-    assert (files.account(share).bytes, precious.read_bytes()) == (0, b"x" * 10000)
+    for pid, cgroup in ((1, "crio-conmon-c0ffee.scope"), (2, "other"), (3, "crio-c0ffee.scope")):
+        (tmp_path / f"proc/{pid}/root/.gpuslice/ledgers").mkdir(parents=True)
+        (tmp_path / f"proc/{pid}/cgroup").write_text(f"0::/{cgroup}")
+    (elsewhere := tmp_path / "elsewhere").write_bytes(bytes(10000))
+    (ledger := tmp_path / "proc/3/root/.gpuslice/ledgers/p0_app").symlink_to(elsewhere)
+    assert files.account(share) is None
+    elsewhere.replace(ledger)
+    assert files.account(share).bytes == 0
     ledger.unlink()
     os.mkfifo(ledger)
     assert files.account(share) is None
+
+
+def test_a_claim_that_the_scheduler_has_made_for_a_limit_has_its_pod_and_containers():
+    resource = "deviceclass.resource.kubernetes.io/gpu.gpuslice.io"
+    containers = [container("plain"), container("app", {resource: 1})]
+    written = manifest(spec={"containers": containers}, **{"gpumem.app": 1000})
+    written["metadata"] |= {"namespace": "team", "uid": "p0"}
+    made = claim(4000)
+    mapping = {"containerName": "app", "resourceName": resource}
+    written["status"] = {
+        "extendedResourceClaimStatus": {
+            "resourceClaimName": made.name,
+            "requestMappings": [mapping | {"requestName": made.cards[0].request}],
+        }
+    }
+    pod = msgspec.convert(written, NodePod)
+    assert made.pods_among([pod]) == [pod]
+    (share,) = claim_shares([made], [pod])
+    assert (share.container, share.memory >> 20) == ("app", 1000)

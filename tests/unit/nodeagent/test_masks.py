@@ -15,6 +15,7 @@ from nodeagent.core.node_pod import NodePod
 from nodeagent.core.settings import NodeSettings
 from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
+from nodeagent.host.preload_files import PreloadFiles
 from nodeagent.loops.limit_injection import LimitInjector
 from tests.builders import container, manifest
 from tests.standins.host import MI300X, RX_7900_XTX, STRIX_HALO
@@ -83,7 +84,9 @@ def test_an_app_container_takes_over_from_its_init_container(tmp_path):
         )
         content["metadata"]["uid"] = uid
         files = LimiterFiles(Host(tmp_path), "/state")
-        injector = LimitInjector(files, NodeSettings(limiter="off"), None)
+        injector = LimitInjector(
+            files, PreloadFiles(Host(tmp_path), "/state"), NodeSettings(limiter="off"), None
+        )
         return injector.edits(msgspec.convert(content, NodePod), name, [device], [gpu]).env
 
     assert mask_of("a", "init", init=60, app=30) == ("HSA_CU_MASK=0:0-23",)

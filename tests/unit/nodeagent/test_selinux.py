@@ -9,6 +9,7 @@ from nodeagent.core.device import Device
 from nodeagent.core.settings import NodeSettings
 from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
+from nodeagent.host.preload_files import PreloadFiles
 from nodeagent.loops.limit_injection import LimitInjector
 from tests.unit.nodeagent.shares import share
 from tests.unit.nodeagent.test_claims import shares
@@ -27,14 +28,20 @@ def files_in(host):
     return LimiterFiles(Host(host.root), "/var/lib/gpuslice")
 
 
+def preload_in(host):
+    return PreloadFiles(Host(host.root), "/var/lib/gpuslice")
+
+
 def all_that_containers_get(host):
     files, claimants = files_in(host), shares(4000, 1000)
     files.install()
     edits = files.prepare([share("a")], [GPU]) + files.mounts_for_claim("team", GPU)
+    preload_in(host).install()
+    edits += preload_in(host).edits({"A": "1"}, has_limiter=True)
     files.prepare_claimant(claimants, [GPU], is_limited=True)
-    mounted = [host.root / mount.host_path[1:] for mount in edits.mounts]
+    mounted = [host.root / mount.host_path[1:] for mount in edits.mounts if not mount.type]
     paths = [*mounted, *(path for each in mounted for path in each.rglob("*"))]
-    assert {"libgpuslice.so", "ledger", "limits", "p0_app"} <= {path.name for path in paths}
+    assert {"libgpuslice.so", "ledger", "limits", "libpreload.so"} <= {path.name for path in paths}
     return [host.root / "var/lib/gpuslice", *paths]
 
 
@@ -58,5 +65,6 @@ def test_a_policy_that_lacks_the_type(host, monkeypatch, caplog, enforce, enforc
 
     monkeypatch.setattr(os, "setxattr", refuse)
     host.write("sys/fs/selinux/enforce", enforce)
-    assert LimitInjector(files_in(host), NodeSettings(), None).enforcement_on(GPU) == enforcement
+    injector = LimitInjector(files_in(host), preload_in(host), NodeSettings(), None)
+    assert injector.enforcement_on(GPU) == enforcement
     assert ("SELinux is enforcing" in caplog.text) == bool(enforce)
