@@ -82,7 +82,8 @@ class Autoscaler:
 
     async def _act(self, scale_up: ScaleUp, pools: Pools, landed_before: set[str]) -> set[str]:
         """Takes and gives the uids of the placeholders that have landed."""
-        present = [p for p in self._own.by_uid.values() if names.PLACEHOLDER in p.metadata.labels]
+        own = self._own.by_uid.values()
+        present = [pod for pod in own if pod.metadata.labels.get(names.PLACEHOLDER) == "true"]
         landed = {pod.metadata.uid: pod.spec.node_name for pod in present if has_landed(pod)}
         nodes = {node for uid, node in landed.items() if uid not in landed_before}
         unbound = list(self._unbound.by_uid.values())

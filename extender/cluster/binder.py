@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NoReturn
 
+from extender.cluster.ram_keeper import RamKeeper
 from extender.cluster.requeue import touch
 from extender.cluster.tickets import issue_ticket
 from extender.core.placer import CannotPlace, Placer
@@ -80,12 +81,14 @@ class Binder:
         placer: Placer,
         confirm: Callable[[], Awaitable[None]],
         is_confirmed: Callable[[Metadata], bool] = lambda _: False,
+        ram: RamKeeper | None = None,
     ) -> None:
         """confirm raises CannotPlace if another replica has taken over.
 
         is_confirmed tells whether that was checked after this version of the pod came to be.
         """
         self._confirm = confirm
+        self._ram = ram
         self._is_confirmed = is_confirmed
         # Unsettled pods whose change the API server refuses.
         self._untouchable: set[str] = set()
@@ -108,6 +111,7 @@ class Binder:
                 if not self._is_confirmed(pod.metadata):
                     await self._confirm()
                 allocation = self._placer.commit(pod, node, time.monotonic())
+                await self._hold_ram(target)
                 try:
                     await issue_ticket(self._api, pod)
                     await send_binding(self._api, pod.metadata, node, allocation)
@@ -157,6 +161,14 @@ class Binder:
         self._untouchable &= self._placer.writes.keys()
         if overdue := self._unchecked(since):
             await for_each(overdue, check, _AT_ONCE)
+
+    async def _hold_ram(self, pod: Metadata) -> None:
+        try:
+            if self._ram:
+                await self._ram.hold(pod.uid, pod)
+        except CannotPlace:
+            self._placer.refused(pod.uid)
+            raise
 
     def _unchecked(self, since: float) -> list[Metadata]:
         return [write.pod for write in self._placer.writes.values() if write.checked <= since]

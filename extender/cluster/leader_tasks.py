@@ -19,6 +19,7 @@ from extender.cluster.moves.record import MoveRecord
 from extender.cluster.nodes import NodeHandler
 from extender.cluster.pod_watch import PodWatch
 from extender.cluster.preemptor import Preemptor
+from extender.cluster.ram_keeper import RamKeeper
 from extender.cluster.requeue import Requeuer
 from extender.cluster.reserving import keep_reserving
 from extender.cluster.resizer import Resizer
@@ -57,8 +58,10 @@ class LeaderTasks:
         self.pods = PodHandler(placer)
         self._pod_watch = PodWatch(api, self.pods)
         self.leadership = Leadership(api, election, self._pod_watch)
-        self.binder = Binder(api, placer, self._confirm, self._is_confirmed_for)
         self._events = Events(api, "gpuslice-extender", election.host)
+        placer.own_namespace = election.namespace
+        ram = RamKeeper(api, placer.ledger, election.namespace, self._events, pools)
+        self.binder = Binder(api, placer, self._confirm, self._is_confirmed_for, ram)
         direct = DirectBinder(api, placer, self.binder, self._events, metrics)
         self.requeuer = Requeuer(api, placer, metrics, self.pods.unbound, direct.bind)
         self.gangs = GangScheduler(api, placer, self.requeuer)
@@ -73,8 +76,8 @@ class LeaderTasks:
         mover = Mover(api, placer, record, *tools, metrics, self._confirm, self.pods.unbound)
         budgets = self.preemptor.budgets.by_uid
         self._jobs = [MoveController(api, placer, record, mover, *tools, budgets).run]
-        self._jobs.append(Resizer(api, placer, *tools, metrics, self._confirm).run)
         self._jobs.append(lambda: self._agents.keep_waking(api, self.claims.ticket_holders))
+        self._jobs += [Resizer(api, placer, *tools, metrics, self._confirm, ram).run, ram.run]
         self._autoscaler = None
         if pools:
             self._autoscaler = Autoscaler(

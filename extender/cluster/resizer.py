@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
+from extender.cluster.ram_keeper import RamKeeper
 from extender.cluster.requeue import Requeuer, touch
 from extender.core.placer import CannotPlace, Placer
 from extender.core.resizes import STILL_IN_USE, Resize
@@ -47,7 +48,9 @@ class Resizer:
         events: Events,
         metrics: Metrics,
         confirm: Callable[[], Awaitable[None]],
+        ram: RamKeeper | None = None,
     ) -> None:
+        self._ram = ram
         self._api, self._resizes, self._requeuer = api, placer.resizes, requeuer
         self._events, self._metrics, self._confirm = events, metrics, confirm
         self._changed = asyncio.Event()
@@ -87,6 +90,8 @@ class Resizer:
             if resize.is_suspect:
                 await touch(self._api, about)
             elif allocation := self._resizes.next_allocation(resize):
+                if self._ram:
+                    await self._ram.hold(resize.key, about)
                 await self._confirm()
                 await self._write(resize, allocation, attempts)
         except (ApiError, CannotPlace) as error:

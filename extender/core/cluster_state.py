@@ -19,6 +19,7 @@ from extender.core.resizes import Resizes
 from gpuslice.model import names
 from gpuslice.model.assignment import Assignment, assignment_of
 from gpuslice.model.disruption import AllocatedPod, allocated_pod_of
+from gpuslice.model.footprint import NOTHING
 from gpuslice.model.inventory import Gpu, Inventory
 from gpuslice.model.moves import StoredMove
 from gpuslice.model.parsing import read_request
@@ -50,6 +51,8 @@ class ClusterState:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.ledger = Ledger()
+        # Where our RAM holders are. The ledger counts their RAM with the shares.
+        self.own_namespace = ""
         # The pods that are bound or have victims.
         self.allocated_pods = AllocatedPods()
         self.facts = NodeFacts()
@@ -110,8 +113,10 @@ class ClusterState:
         reservation = Reservation(
             plan.node, pending_pod.request, plan.victims + plan.leaving, expires
         )
+        # The RAM that is held for a share depends on its pod's request.
+        footprint = pending_pod.footprint if plan.node in self.ledger.unified_nodes else NOTHING
         assignment = Assignment(
-            plan.node, plan.loads, account=pending_pod.account, is_reserved=True
+            plan.node, plan.loads, "", footprint, pending_pod.account, is_reserved=True
         )
         self.records.preempt(pending_pod, reservation, assignment)
 
@@ -165,6 +170,8 @@ class ClusterState:
         self.gangs.observe(pod)
         if pod.finished:
             self.forget(uid)
+        elif pod.spec.node_name and self._is_ram_holder(pod.metadata):
+            self.facts.put_pod(pod)
         elif pod.spec.node_name:
             self.records.end(uid)
             self.ledger.allocate(uid, assignment := assignment_of(pod))
@@ -182,6 +189,10 @@ class ClusterState:
                 self.resizes.observe(pod)
         elif pod.metadata.deletion_timestamp and uid in self.waiting:
             self.forget(uid)
+
+    def _is_ram_holder(self, pod: Metadata) -> bool:
+        is_own = pod.namespace == self.own_namespace
+        return is_own and pod.labels.get(names.PLACEHOLDER) == names.RAM_HOLDER
 
     def forget(self, uid: str) -> None:
         self.records.end(uid)

@@ -11,6 +11,7 @@ from gpuslice.model.kueue import NO_EXACT_INSTANCE
 from gpuslice.model.reasons import NO_ROOM, RESERVED, Shortfalls
 from gpuslice.model.request import ContainerRequest, Selector
 from gpuslice.model.sizing import amounts_on_kind
+from gpuslice.model.unified_memory import TOO_LITTLE_RAM
 from gpuslice.model.units import ALL_CORES
 
 # One for all GPUs, which is faster, or one for each.
@@ -23,9 +24,15 @@ class Limits:
     """What keeps a pod off GPUs that have room. Its containers share the work."""
 
     def __init__(
-        self, gpus: GpuArrays, unreserved: Bools | None = None, mixed: Bools | None = None
+        self,
+        gpus: GpuArrays,
+        unreserved: Bools | None = None,
+        mixed: Bools | None = None,
+        has_ram: Bools | None = None,
     ) -> None:
-        """By GPU, whether no pod ahead has reserved it, and whether its node has several kinds."""
+        """Each says of every GPU whether no pod ahead has reserved it, whether its node has several
+        kinds, and whether that node has the RAM that the pod would take there."""
+        self.has_ram = has_ram
         self.unreserved = unreserved
         self.mixed = mixed
         self._gpus = gpus
@@ -70,6 +77,8 @@ class Fit:
         if any(objections):
             self.on_gpu &= self._unless([bool(each) for each in objections])
         self._with_room = self.on_gpu
+        if limits.has_ram is not None:
+            self.on_gpu = self.on_gpu & limits.has_ram
         if limits.unreserved is not None:
             self.on_gpu = self.on_gpu & limits.unreserved
         self.on_node: Bools = cards.count_by_node(self.on_gpu) >= container.gpus
@@ -117,6 +126,8 @@ class Fit:
                 (few_cores, gpus.free_cores >= self.cores),
                 (words.not_idle if container.cores == ALL_CORES else words.slots, self._with_room),
             ]
+            if self._limits.has_ram is not None:
+                checks.append((TOO_LITTLE_RAM, self._limits.has_ram))
         passing = np.ones_like(self.on_gpu)
         failures: list[tuple[str, Bools]] = []
         for reason, passes in checks:

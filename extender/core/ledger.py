@@ -1,7 +1,8 @@
 """Who holds what on which GPU."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
+import math
+from collections.abc import Container, Iterable, Iterator, KeysView, Mapping, Sequence
 from typing import NamedTuple
 
 from extender.core.table import GpuArrays, Table
@@ -23,6 +24,7 @@ from gpuslice.model.inventory import Gpu, Inventory
 from gpuslice.model.mig import has_placements, layout, with_overlaps
 from gpuslice.model.quota import Limit, Quotas
 from gpuslice.model.sizing import GpuKind
+from gpuslice.model.unified_memory import ram_held_by
 
 
 class NodeState(NamedTuple):
@@ -45,6 +47,12 @@ class NodeState(NamedTuple):
         return ((gpu, loads.get(gpu.id, IDLE)) for gpu in layout(self.cards, loads))
 
 
+class Growth(Assignment, frozen=True):
+    """The room that is kept for a running pod to grow into."""
+
+    held_ram_mib: int = 0
+
+
 class Ledger:
     """A node's totals are always summed anew from its assignments, so they cannot drift."""
 
@@ -53,6 +61,8 @@ class Ledger:
         # Those that offer shares, and take no pod with a ticket.
         self.nodes_without_tickets: set[str] = set()
         self._agents_away: set[str] = set()
+        # Those with a GPU whose memory is the node's RAM.
+        self.unified_nodes: set[str] = set()
         self._assignments: dict[str, Assignment] = {}
         self._assignments_by_node: dict[str, dict[str, Assignment]] = {}
         # By node and then by uid, what ResourceClaims have. They count in either mode.
@@ -81,6 +91,28 @@ class Ledger:
 
     def assignments_on(self, node: str) -> Mapping[str, Assignment]:
         return self._assignments_by_node.get(node, {})
+
+    def held_ram(self, node: str) -> dict[str, int]:
+        """Returns by uid the MiB of RAM that the node's shares take beyond their pods' requests."""
+        inventory = self.inventories[node] if node in self.unified_nodes else None
+        if not isinstance(inventory, Inventory):
+            return {}
+        gpus = inventory.cards
+        held = {
+            uid: assignment.held_ram_mib
+            if isinstance(assignment, Growth)
+            else ram_held_by(loads_by_gpu(assignment, gpus), gpus, assignment.footprint)
+            for uid, assignment in self.assignments_on(node).items()
+        }
+        return {uid: mib for uid, mib in held.items() if mib}
+
+    def free_ram(self, node: str, without: Container[str] = ()) -> float:
+        """Returns the MiB that would be free without those pods. Infinite if that is unknown."""
+        if not (allocatable := self.states()[node].allocatable.ram_mib):
+            return math.inf
+        held, assignments = self.held_ram(node), self.assignments_on(node)
+        staying = (uid for uid in assignments if uid not in without)
+        return allocatable - sum(assignments[u].footprint.ram_mib + held.get(u, 0) for u in staying)
 
     def allocate(self, uid: str, assignment: Assignment | None) -> None:
         """Replaces whatever the pod held."""
@@ -166,6 +198,10 @@ class Ledger:
             self.nodes_without_tickets.add(node)
         else:
             self.nodes_without_tickets.discard(node)
+        if isinstance(inventory, Inventory) and any(gpu.unified for gpu in inventory.cards):
+            self.unified_nodes.add(node)
+        else:
+            self.unified_nodes.discard(node)
         for assignment in self.assignments_on(node).values():
             self._charge(assignment, 1)
             self._ease(assignment)
@@ -263,7 +299,7 @@ class Ledger:
         totals: dict[str, Load] = {}
         reserved: dict[str, Load] = {}
         faults = []
-        cpu = ram = 0
+        cpu, ram = 0, sum(self.held_ram(node).values()) if node in self.unified_nodes else 0
         for assignment in self.assignments_on(node).values():
             cpu += assignment.footprint.cpu_milli
             ram += assignment.footprint.ram_mib

@@ -18,6 +18,7 @@ from gpuslice.model.arrangement import Options, arrange, largest_first, step_cos
 from gpuslice.model.footprint import NOTHING, Footprint
 from gpuslice.model.quota import UNLIMITED, Allowance
 from gpuslice.model.request import Request
+from gpuslice.model.unified_memory import ram_to_hold
 
 # For each GPU, and each level of topology that they lack. It outweighs any policy.
 _LEVEL_COST = 10
@@ -59,6 +60,7 @@ class NodeRanking:
             gpus,
             None if ahead is None else ~ahead.take(gpus.reserved_for),
             _on_mixed_nodes(gpus) if can_mix else None,
+            _with_ram_for(request, footprint, gpus) if ledger.unified_nodes else None,
         )
         self._needs_search = len(request.containers) > 1 or first.one_numa_node or can_mix
         # Placements that are all free may yet overlap one another.
@@ -154,8 +156,9 @@ class NodeRanking:
         lefts = tuple((limit.quota, limit.key, left) for limit, left in self._allowance.limits)
         usable = {fit.container.selector: None for fit in self._fits}
         masks = [self._limits.matching(selector) for selector in usable]
-        if self._limits.unreserved is not None:
-            masks = [mask & self._limits.unreserved for mask in masks]
+        for limit in (self._limits.unreserved, self._limits.has_ram):
+            if limit is not None:
+                masks = [mask & limit for mask in masks]
         return fingerprints(self._gpus, masks, hash((self._request, lefts)))
 
     def _searched(self, ranked: Indexes, most: int | None) -> list[int]:
@@ -220,6 +223,14 @@ class NodeRanking:
             order.sort(key=costs.__getitem__)
         takes = fit.rooms(span)
         return {gpu: takes[gpu] for gpu in order}
+
+
+def _with_ram_for(request: Request, footprint: Footprint, gpus: GpuArrays) -> Bools:
+    """Where nothing is held, the scheduler has checked the pod's RAM already."""
+    by_kind = [ram_to_hold(request, kind, footprint) for kind in gpus.table.kinds]
+    held = np.array(by_kind, np.int64).take(gpus.kind)
+    has_ram: Bools = (held == 0) | (held + footprint.ram_mib <= gpus.free_ram.take(gpus.node))
+    return has_ram
 
 
 def _on_mixed_nodes(gpus: GpuArrays) -> Bools:

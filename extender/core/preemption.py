@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from extender.core.allocated_pods import AllocatedPods
@@ -19,7 +19,11 @@ from gpuslice.model.allocation import Load
 from gpuslice.model.assignment import loads_by_gpu
 from gpuslice.model.disruption import AllocatedPod, Budgets
 from gpuslice.model.fit import Amounts, capacity
+from gpuslice.model.footprint import NOTHING
+from gpuslice.model.inventory import Gpu
 from gpuslice.model.mig import with_overlaps
+from gpuslice.model.sizing import GpuKind
+from gpuslice.model.unified_memory import ram_held_by, ram_to_hold
 
 # The best of this many nodes is good enough, as it is for kube-scheduler.
 MOST_PLANS = 100
@@ -39,6 +43,20 @@ class Plan(NamedTuple):
 
 def _oldest_victim(plan: Plan) -> str:
     return min((each.created for each in plan.victims), default="")
+
+
+def _within_ram(
+    preemptor: PreemptionRequest, gpus: Sequence[Gpu], free: list[Amounts], free_ram: float
+) -> list[Amounts]:
+    """Cuts unified memory down to the free RAM. A victim frees at least its share of both."""
+    request, footprint, rooms = preemptor.request, preemptor.footprint, []
+    for gpu, (memory, cores, slots) in zip(gpus, free, strict=True):
+        kind, most = GpuKind.of(gpu), math.inf
+        if held := ram_to_hold(request, kind, footprint):
+            beside_the_share = held + footprint.ram_mib - ram_to_hold(request, kind, NOTHING)
+            most = free_ram - beside_the_share
+        rooms.append((int(min(memory, most)), cores, slots))
+    return rooms
 
 
 class _Occupancy(NamedTuple):
@@ -141,6 +159,11 @@ class Planner:
         for uid, rooms in on.taken.items():
             if uid == preemptor.uid or uid in gone:
                 add_rooms(free, rooms)
+        freed: set[str] = set()
+        if is_unified := node in self._ledger.unified_nodes:
+            freed = {preemptor.uid, *(each.pod.uid for each in on.leaving)}
+            freed.update(uid for uid in self._ledger.assignments_on(node) if uid in gone)
+            free = _within_ram(preemptor, on.state.cards, free, self._ledger.free_ram(node, freed))
         candidates = [
             each
             for each in itertools.takewhile(
@@ -155,6 +178,8 @@ class Planner:
                 gpus = rooms_of(loads, on.state.cards).keys()
                 going = [each.pod for each in on.leaving if gpus & each.rooms.keys()]
                 widened = preemptor.widen(each.pod for each in victims)
+                if is_unified and not self._has_ram(preemptor, node, loads, freed, widened):
+                    continue
                 if trial.is_allowed(widened):
                     return Plan(node, loads, widened, going)
         return None
@@ -165,6 +190,19 @@ class Planner:
     def look_again_at(self, victims: Iterable[AllocatedPod]) -> None:
         for assignment in filter(None, (self._ledger.assignment(each.uid) for each in victims)):
             self.look_again(assignment.node)
+
+    def _has_ram(
+        self,
+        preemptor: PreemptionRequest,
+        node: str,
+        loads: Mapping[str, Load],
+        freed: set[str],
+        victims: list[AllocatedPod],
+    ) -> bool:
+        """The search judges each GPU alone, though several may draw on the same RAM."""
+        held = ram_held_by(loads, self._ledger.states()[node].cards, preemptor.footprint)
+        free = self._ledger.free_ram(node, freed.union(victim.uid for victim in victims))
+        return not held or held + preemptor.footprint.ram_mib <= free
 
     def _may_evict(self, preemptor: PreemptionRequest, pod: AllocatedPod) -> bool:
         victims = preemptor.widen([pod])

@@ -57,6 +57,7 @@ class PreemptionRound:
                 if term.get("labelSelector") is not None
             ],
             functools.partial(placer.gpus_closed_to, pending_pod),
+            footprint=pending_pod.footprint,
         )
         if not (placer.gangs.by_name or placer.ledger.guarantees):
             return request

@@ -7,12 +7,12 @@ until the pod is seen at another version, when the write has either landed or ne
 from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 
-from extender.core.ledger import Ledger
+from extender.core.ledger import Growth, Ledger
 from extender.core.pending import PendingQueue, QueuePosition
 from gpuslice.model.accounts import account_of, charges_of
 from gpuslice.model.allocation import Allocation, Load, pod_loads
-from gpuslice.model.assignment import Assignment
 from gpuslice.model.fit import capacity, excess, taken_by
+from gpuslice.model.footprint import footprint_of
 from gpuslice.model.inventory import Inventory
 from gpuslice.model.parsing import read_request
 from gpuslice.model.pod import Pod
@@ -27,6 +27,7 @@ from gpuslice.model.resizing import (
     smaller_of,
     unfinished_resize,
 )
+from gpuslice.model.unified_memory import TOO_LITTLE_RAM, ram_held_by
 
 _CLOSED = "its GPU is unhealthy, cordoned or not reported"
 STILL_IN_USE = "the container's use has not been seen to be below the new size"
@@ -171,20 +172,26 @@ class Resizes:
                 self._ledger.allocate(resize.key, growth)
         self.on_change()
 
-    def _growth(self, resize: Resize) -> Assignment:
+    def _growth(self, resize: Resize) -> Growth:
         assert resize.wanted
         pod, loads = resize.pod, {}
         before = pod_loads(resize.has, pod)
-        for gpu, after in pod_loads(larger_of(resize.has, resize.wanted), pod).items():
+        grown = pod_loads(larger_of(resize.has, resize.wanted), pod)
+        for gpu, after in grown.items():
             memory, cores = (
                 after.memory_mib - before[gpu].memory_mib,
                 after.cores - before[gpu].cores,
             )
             if memory or cores:
                 loads[gpu] = Load(memory, cores, 0, after.exclusive > before[gpu].exclusive)
-        return Assignment(pod.spec.node_name, loads, account=account_of(pod), is_reserved=True)
+        node, footprint = pod.spec.node_name, footprint_of(pod)
+        gpus = self._ledger.states()[node].cards if node in self._ledger.unified_nodes else ()
+        more_ram = ram_held_by(grown, gpus, footprint) - ram_held_by(before, gpus, footprint)
+        return Growth(
+            node, loads, account=account_of(pod), is_reserved=True, held_ram_mib=max(more_ram, 0)
+        )
 
-    def _obstacle(self, resize: Resize, growth: Assignment) -> str:
+    def _obstacle(self, resize: Resize, growth: Growth) -> str:
         ledger = self._ledger
         state = ledger.states().get(growth.node)
         pairs = zip(state.cards, state.promised, strict=True) if state and not state.closed else ()
@@ -206,4 +213,6 @@ class Resizes:
             number = ledger.reserved_gpus.get(growth.node, {}).get(name)
             if number and self._queue.pods[number].position < resize.position:
                 return "its GPU is reserved for a pod that is ahead in the queue"
+        if growth.held_ram_mib and growth.held_ram_mib > ledger.free_ram(growth.node):
+            return TOO_LITTLE_RAM
         return ""

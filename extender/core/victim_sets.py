@@ -8,6 +8,7 @@ from gpuslice.model.allocation import Load, peak_loads
 from gpuslice.model.arrangement import Options, arrange, largest_first, options_of
 from gpuslice.model.disruption import AllocatedPod, Budgets
 from gpuslice.model.fit import Amounts, fits, plus, taken_by
+from gpuslice.model.footprint import NOTHING, Footprint
 from gpuslice.model.inventory import Gpu
 from gpuslice.model.quota import Allowance
 from gpuslice.model.request import ContainerRequest, Request
@@ -37,6 +38,7 @@ class PreemptionRequest(NamedTuple):
     # Adds to some victims the pods that must go with them, and tells whether all of those may.
     widen: Callable[[Iterable[AllocatedPod]], list[AllocatedPod]] = list
     may_evict: Callable[[list[AllocatedPod]], bool] = lambda _: True
+    footprint: Footprint = NOTHING
 
 
 class Candidate(NamedTuple):

@@ -19,6 +19,7 @@ from gpuslice.model.overview import NodeView
 from gpuslice.model.pod_details import PodDetails
 from gpuslice.model.quota import MEMORY, Allowance
 from gpuslice.model.request import ContainerRequest, Request
+from gpuslice.model.unified_memory import TOO_LITTLE_RAM
 from gpuslice.model.words import counted, quantity
 
 _SHOWN = 3
@@ -74,7 +75,7 @@ class Inquiry:
         self.rules = NodeRules(pod, slots)
         # One that the scheduler has refused already may be ahead of a reservation, or own it.
         self._priority = None if pod.refusal else pod.spec.priority
-        self._placing = Placing(request, mode, self._priority)
+        self._placing = self._placing_of(request)
         found = ((self._placing.distance(view), view) for view in fleet)
         self.candidates = sorted(
             (Candidate(*near, view) for near, view in found if near), key=lambda each: each.distance
@@ -124,6 +125,8 @@ class Inquiry:
         )
         remedies = self._blame_nodes(nodes, found, is_hopeless=not open_to_it)
         self._blame_gpus(open_to_it, found)
+        if any(gap.lacks_ram for each in open_to_it for gap in each.gaps):
+            found.obstacles.append(Blocker("memory", TOO_LITTLE_RAM))
         if not any(each.distance for each in open_to_it[:1]) and open_to_it:
             text = "the containers fit one by one, but not together, or not on one NUMA node"
             found.obstacles.append(Blocker("cards", text))
@@ -147,6 +150,9 @@ class Inquiry:
                 allowance = allowance.after(charges_of(loads, view.cards))
                 yield view, loads
 
+    def _placing_of(self, request: Request) -> Placing:
+        return Placing(request, self._mode, self._priority, self.rules.footprint)
+
     def _roomy(self) -> Iterator[NodeView]:
         return (
             each.view for each in itertools.takewhile(lambda c: not c.distance, self.candidates)
@@ -168,7 +174,7 @@ class Inquiry:
         return any(placing.replicas(view, self._allowance))
 
     def _with_room(self, request: Request) -> list[NodeView]:
-        placing = Placing(request, self._mode, self._priority)
+        placing = self._placing_of(request)
         roomy = (view for view in self._fleet if (near := placing.distance(view)) and not near[0])
         return list(itertools.islice(roomy, _TRIED))
 
@@ -189,7 +195,7 @@ class Inquiry:
             gaps.sort(key=lambda each: each[0].distance)
         for gap, view, container in gaps:
             gpu = gap.card
-            yield NearGpu(view.name, gpu.id, gpu.model, gpu.room.memory_mib, *gap[2:], container)
+            yield NearGpu(view.name, gpu.id, gpu.model, gpu.room.memory_mib, *gap[2:5], container)
 
     def _blame_quotas(self, charges: Charges, found: Explanation) -> None:
         raises, smaller = [], []
@@ -256,7 +262,7 @@ class Inquiry:
             if (
                 change.kind not in best
                 and self._is_open(view, nodes)
-                and self._is_allowed(Placing(change.request, self._mode, self._priority), view)
+                and self._is_allowed(self._placing_of(change.request), view)
             ):
                 best[change.kind] = change
         return [each.text for each in best.values()]

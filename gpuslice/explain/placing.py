@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuslice.model.accounts import Charges, charges_of
 from gpuslice.model.allocation import Load, peak_loads
 from gpuslice.model.arrangement import Options, arrange, largest_first
 from gpuslice.model.fit import Room, excess, need_by_claim, need_of, taken_by
+from gpuslice.model.footprint import NOTHING, Footprint
 from gpuslice.model.inventory import Mode
 from gpuslice.model.mig import has_placements, losses, with_overlaps
 from gpuslice.model.overview import GpuView, NodeView
 from gpuslice.model.quota import UNLIMITED, Allowance
 from gpuslice.model.request import ContainerRequest, Request
 from gpuslice.model.sizing import GpuKind
+from gpuslice.model.unified_memory import ram_held_by, ram_to_hold
 from gpuslice.model.units import ALL_CORES
 
 _STEPS = 1000
@@ -28,12 +32,21 @@ class Gap(NamedTuple):
     cores: int
     # Anything else that is in the way.
     other: str
+    # Whether its memory is the node's RAM, and too little of that is free.
+    lacks_ram: bool = False
 
 
 class Placing:
-    def __init__(self, request: Request, mode: Mode, priority: int | None = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        mode: Mode,
+        priority: int | None = None,
+        footprint: Footprint = NOTHING,
+    ) -> None:
         """priority: that of a pod which is last in the queue, and so heeds reservations."""
         self._priority = priority
+        self._footprint = footprint
         self.request = request
         self._mode = mode
         self._containers = largest_first(request)
@@ -57,7 +70,13 @@ class Placing:
                 other, distance = "too small even when empty", distance + 2
             elif slots and not distance:
                 other, distance = "it takes no further container", 0.5
-            found.append(Gap(distance, gpu, memory, cores, other))
+            gap = Gap(distance, gpu, memory, cores, other)
+            if (lack := self._lack_of_ram(gpu, node.free_ram_mib)) > memory and not other:
+                # It is shown with only the memory that the pod could have.
+                unusable = gpu.room.memory_mib - max(needs[0] - lack, 0)
+                shown = replace(gpu, outside_mib=gpu.outside_mib + unusable)
+                gap = Gap(distance + (lack - memory) / size, shown, lack, cores, "", lacks_ram=True)
+            found.append(gap)
         return sorted(found, key=lambda each: each.distance)
 
     def distance(self, node: NodeView) -> tuple[float, ContainerRequest, list[Gap]] | None:
@@ -83,8 +102,12 @@ class Placing:
         """
         if node.mode != self._mode:
             return
-        free = [gpu.room for gpu in node.cards]
-        while loads := self._arrange(node, free, allowance, tightly):
+        free, free_ram = [gpu.room for gpu in node.cards], node.free_ram_mib
+        while loads := self._arrange(node, free, free_ram, allowance, tightly):
+            if free_ram is not None:
+                free_ram -= self._footprint.ram_mib + ram_held_by(
+                    loads, node.cards, self._footprint
+                )
             taken = with_overlaps(loads, node.cards)
             for index, gpu in enumerate(node.cards):
                 if load := taken.get(gpu.id):
@@ -96,8 +119,19 @@ class Placing:
         is_reserved = self._priority is not None and gpu.is_reserved_against(self._priority)
         return node.state_of(gpu) or "reserved for a pod that is ahead in the queue" * is_reserved
 
+    def _lack_of_ram(self, gpu: GpuView, free_ram: int | None) -> int:
+        if not gpu.unified or self._mode != "shares" or free_ram is None:
+            return 0
+        held = ram_to_hold(self.request, GpuKind.of(gpu), self._footprint)
+        return held and max(held + self._footprint.ram_mib - free_ram, 0)
+
     def _arrange(
-        self, node: NodeView, free: list[Room], allowance: Allowance, tightly: bool
+        self,
+        node: NodeView,
+        free: list[Room],
+        free_ram: int | None,
+        allowance: Allowance,
+        tightly: bool,
     ) -> dict[str, Load]:
         order = sorted(range(len(free)), key=free.__getitem__, reverse=not tightly)
         if has_placements(gpus := node.cards):
@@ -109,7 +143,11 @@ class Placing:
                 if g.parent
             }
             order.sort(key=lambda index: costs.get(index, ()))
-        usable = [index for index in order if not self._state_of(node, node.cards[index])]
+        usable = [
+            index
+            for index in order
+            if not (self._state_of(node, gpus[index]) or self._lack_of_ram(gpus[index], free_ram))
+        ]
         options: dict[str, Options] = {
             each.name: {n: need for n in usable if (need := self._needs_on(each, node.cards[n]))}
             for each in self._containers

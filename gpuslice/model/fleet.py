@@ -38,10 +38,14 @@ class GpuGroup(msgspec.Struct, forbid_unknown_fields=True):
         name="driverVersion", default=""
     )
     isolation: str = ""
+    # Whether its memory is part of the node's RAM.
+    unified: bool = False
 
     def __post_init__(self) -> None:
         self.vendor = _choice("vendor", self.vendor, names.VENDORS)
         self.isolation = _choice("isolation", self.isolation, (*get_args(Isolation), DYNAMIC_MIG))
+        if self.unified and self.isolation in ("mig", DYNAMIC_MIG):
+            raise ValueError("a GPU with unified memory has no MIG; remove unified or isolation")
 
 
 def simulated_gpus(groups: Sequence[GpuGroup]) -> tuple[Gpu, ...]:
@@ -58,6 +62,7 @@ def simulated_gpus(groups: Sequence[GpuGroup]) -> tuple[Gpu, ...]:
             memory_mib=group.memory_mib,
             architecture=group.architecture,
             driver_version=group.driver_version,
+            unified=group.unified,
         )
         if group.isolation == DYNAMIC_MIG:
             placements += simulated_placements(gpu)

@@ -64,8 +64,10 @@ RESIZED = "admission.gpuslice.io/resized"
 CORDON = PREFIX + "cordon"
 DRAIN = PREFIX + "drain"
 
-# Labels of the pods that the extender makes for an autoscaler to see.
+# Labels of the pods that the extender makes for an autoscaler or a scheduler to see.
 PLACEHOLDER = PREFIX + "placeholder"
+# Its value on those that hold RAM. On the others it is "true".
+RAM_HOLDER = "ram"
 POOL = PREFIX + "pool"
 # A condition of a pending pod, which says whether a node has been asked for.
 NODE_REQUESTED = PREFIX + "NodeRequested"

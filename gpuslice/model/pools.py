@@ -16,6 +16,7 @@ from gpuslice.model.vendors import VENDORS
 MAX_POOLS = 64
 # Of the file in its ConfigMap.
 POOLS_KEY = "pools.json"
+PAUSE_IMAGE = "registry.k8s.io/pause:3.10"
 _EFFECTS = "NoSchedule|NoExecute|PreferNoSchedule"
 
 
@@ -63,7 +64,7 @@ class Pool(msgspec.Struct, rename="camel", forbid_unknown_fields=True, dict=True
 
 class _Written(msgspec.Struct, forbid_unknown_fields=True):
     pools: dict[str, Any] = {}
-    image: str = "registry.k8s.io/pause:3.10"
+    image: str = PAUSE_IMAGE
 
 
 class Pools:

@@ -14,12 +14,19 @@ class GpuKind(NamedTuple):
     isolation: str = ""
     compute_percent: int = ALL_CORES
     is_placement: bool = False
+    is_unified: bool = False
 
     @classmethod
     def of(cls, card: Gpu) -> "GpuKind":
         size = max(card.memory_mib, 1)
         return cls(
-            card.vendor, card.model, size, card.isolation, card.compute_percent, bool(card.parent)
+            card.vendor,
+            card.model,
+            size,
+            card.isolation,
+            card.compute_percent,
+            bool(card.parent),
+            card.unified,
         )
 
     @property

@@ -50,7 +50,7 @@ async def autoscaling_findings(
     kept = {
         p.spec.node_name
         for p in pods
-        if p.metadata.namespace == home and names.PLACEHOLDER in p.metadata.labels
+        if p.metadata.namespace == home and p.metadata.labels.get(names.PLACEHOLDER) == "true"
     }
     busy = {pod.spec.node_name for pod in pods if names.ALLOCATION in pod.metadata.annotations}
     problem = "a node of a pool has shares and no placeholder, so an autoscaler may remove it"

@@ -40,6 +40,10 @@ for wanted in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/pa
     [ ! -e "/proc/sys/${wanted%=*}" ] || mount --bind "$file" "/proc/sys/${wanted%=*}"
 done
 
+# A share of a stand-in APU takes RAM, so the kubelet must find as much as such a machine has.
+sed 's/^MemTotal:.*/MemTotal: 134217728 kB/' /proc/meminfo >/run/meminfo
+mount --bind /run/meminfo /proc/meminfo
+
 # For pods that follow the node's mounts. unshare has cut these off from the machine's.
 mount --make-rshared /
 

@@ -80,6 +80,12 @@ async def test_strix_halo(env):
     seen = await env.report("own")
     assert (seen.env["HSA_OVERRIDE_GFX_VERSION"], seen.env["HSA_XNACK"]) == ("11.0.0", "0")
 
+    hungry = gpu_container(resources={"requests": {"memory": "60Gi"}})
+    await env.create("cpu", spec={"containers": [hungry]})
+    await env.refusal("cpu", "Insufficient memory")
+    await env.delete("server")
+    await env.report("cpu")
+
 
 async def test_both_vendors_in_one_node(env):
     env.host.install_nvidia()

@@ -1,6 +1,7 @@
 """A pending pod as a new node would have to take it, and the pools that could."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from gpuslice.model.accounts import Account, account_of
 from gpuslice.model.arrangement import tightest
 from gpuslice.model.fit import capacity
 from gpuslice.model.footprint import Footprint, footprint_of
+from gpuslice.model.inventory import Gpu
 from gpuslice.model.node import NodeLimits
 from gpuslice.model.node_rules import (
     HOSTNAME,
@@ -20,6 +22,8 @@ from gpuslice.model.node_rules import (
 from gpuslice.model.pools import Pool, Pools
 from gpuslice.model.request import Request
 from gpuslice.model.selection import NodeSelector, NodeTerm
+from gpuslice.model.sizing import GpuKind
+from gpuslice.model.unified_memory import ram_to_hold
 
 NO_POOL_SUITS = "no pool has the labels that it selects and only taints that it tolerates"
 TOO_LARGE = "no pool's nodes have the GPUs, CPU and RAM that it needs"
@@ -49,6 +53,13 @@ class Demand:
     @functools.cached_property
     def footprint(self) -> Footprint:
         return footprint_of(self.pod)
+
+    def footprint_on(self, gpus: Sequence[Gpu]) -> Footprint:
+        """Returns what it takes of a node with those GPUs, counting unified memory as RAM."""
+        kinds = {GpuKind.of(gpu) for gpu in gpus if gpu.unified}
+        cpu, ram = own = self.footprint
+        held = max((ram_to_hold(self.request, kind, own) for kind in kinds), default=0)
+        return Footprint(cpu, ram + held)
 
     @functools.cached_property
     def constraints(self) -> NodeConstraints:
@@ -90,8 +101,8 @@ class Demand:
         return {name: own for name, own in found.items() if stated[name] == max(stated.values())}
 
     def _fits_on(self, pool: Pool) -> bool:
-        amounts = zip(self.footprint, pool.allocatable, strict=True)
         gpus = pool.node_gpus
+        amounts = zip(self.footprint_on(gpus), pool.allocatable, strict=True)
         return all(asked <= has for asked, has in amounts if has) and not isinstance(
             tightest(self.request, gpus, [*map(capacity, gpus)]), str
         )

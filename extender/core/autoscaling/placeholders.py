@@ -30,7 +30,7 @@ _PROTECTION = {
 }
 # No mesh may add a proxy, and our own webhook must leave the GPU resource as it is.
 _LABELS = dict([hami_options.OPT_OUT]) | {"sidecar.istio.io/inject": "false"}
-_ANNOTATIONS = _PROTECTION | {"linkerd.io/inject": "disabled"}
+_ANNOTATIONS = {"linkerd.io/inject": "disabled"}
 _ALONE = {
     "labelSelector": {"matchExpressions": [{"key": names.PLACEHOLDER, "operator": "Exists"}]},
     "topologyKey": HOSTNAME,
@@ -86,7 +86,8 @@ def changes_for(
         else:
             changes.withdrawn.append(pod)
     for node in sorted(unkept):
-        spec = _spec(pools) | {"nodeName": node, "tolerations": [{"operator": "Exists"}]}
+        on_it = {"nodeName": node, "tolerations": [{"operator": "Exists"}]}
+        spec = placeholder_spec(pools.image) | on_it
         changes.created.append(_pod(_keeping_name(node), spec, {}))
     free_names: dict[str, Iterator[str]] = {}
     for ask in itertools.chain.from_iterable(lacking.values()):
@@ -131,20 +132,20 @@ def _asking_spec(node: PlannedNode, pools: Pools) -> Manifest:
     affinity: Manifest = {"podAntiAffinity": {required: [_ALONE]}}
     if node.constraints.affinity:
         affinity["nodeAffinity"] = {required: msgspec.to_builtins(node.constraints.affinity)}
-    return _spec(pools, {"limits": limits, "requests": requests}) | {
+    return placeholder_spec(pools.image, {"limits": limits, "requests": requests}) | {
         "nodeSelector": node.constraints.selector,
         "affinity": affinity,
         "tolerations": node.constraints.tolerations,
     }
 
 
-def _spec(pools: Pools, resources: Manifest | None = None) -> Manifest:
+def placeholder_spec(image: str, resources: Manifest | None = None) -> Manifest:
     locked = {
         "allowPrivilegeEscalation": False,
         "capabilities": {"drop": ["ALL"]},
         "readOnlyRootFilesystem": True,
     }
-    container = {"name": "pause", "image": pools.image, "securityContext": locked}
+    container = {"name": "pause", "image": image, "securityContext": locked}
     return {
         "containers": [container | {"resources": resources or {}}],
         "priorityClassName": PRIORITY_CLASS,
@@ -155,15 +156,17 @@ def _spec(pools: Pools, resources: Manifest | None = None) -> Manifest:
     }
 
 
-def _pod(name: str, spec: Manifest, labels: dict[str, str]) -> Manifest:
-    labels = {names.PLACEHOLDER: "true", **_LABELS, **labels}
-    about = {"name": name, "labels": labels, "annotations": _ANNOTATIONS}
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": about,
-        "spec": spec,
+def placeholder(about: Manifest, spec: Manifest) -> Manifest:
+    marks = {
+        "labels": _LABELS | about["labels"],
+        "annotations": _ANNOTATIONS | about["annotations"],
     }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": about | marks, "spec": spec}
+
+
+def _pod(name: str, spec: Manifest, labels: dict[str, str]) -> Manifest:
+    labels = {names.PLACEHOLDER: "true", **labels}
+    return placeholder({"name": name, "labels": labels, "annotations": _PROTECTION}, spec)
 
 
 def _keeping_name(node: str) -> str:

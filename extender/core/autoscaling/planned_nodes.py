@@ -45,14 +45,13 @@ class PlannedNode:
     @property
     def footprint(self) -> Footprint:
         """If no node came, their sum may be more than any has. Then one pod's has to do."""
-        amounts = zip(*(each.footprint for each in self.pods), strict=True)
+        amounts = zip(*(each.footprint_on(self.gpus) for each in self.pods), strict=True)
         return Footprint(*map(max if self.only_for else sum, amounts))
 
     def take(self, demand: Demand, allowance: Allowance, only_for: str = "") -> Charges | None:
         """What the pod's quota is charged. None if it does not fit here."""
-        cpu, ram = (
-            has - asked for has, asked in zip(self.free_cpu_and_ram, demand.footprint, strict=True)
-        )
+        amounts = zip(self.free_cpu_and_ram, demand.footprint_on(self.gpus), strict=True)
+        cpu, ram = (has - asked for has, asked in amounts)
         if cpu < 0 or ram < 0 or not self._admits(demand, only_for):
             return None
         found = tightest(demand.request, self.gpus, self.free, allowance)

@@ -88,6 +88,19 @@ def test_the_largest_go_first_where_that_saves_a_node():
     assert len(scaling.plan().wanted) == 2
 
 
+def test_unified_memory_counts_against_a_new_nodes_ram():
+    pools = pool(memory="9000Mi")
+    pools["p"]["gpus"][0]["unified"] = True
+    scaling = Scaling(pools)
+    scaling.submit(2, gpumem=5000)
+    scaling.submit(gpumem=9500)
+    requests = [spec["containers"][0]["resources"]["requests"] for spec in scaling.specs()]
+    assert ([each["memory"] for each in requests], scaling.reasons()) == (
+        ["5000Mi"] * 2,
+        ["NoPool"],
+    )
+
+
 def test_a_new_pod_waits_a_moment_unless_the_leader_is_new():
     scaling = Scaling()
     scaling.submit(gpumem=10000)
