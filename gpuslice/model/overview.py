@@ -102,6 +102,8 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
         for limit, left in allowance.limits if self.mode == "shares" else ():
             if limit.vendor in ("", gpu.vendor):
                 most[limit.amount] = min(most[limit.amount], max(left, 0))
+        if gpu.unified and self.mode == "shares" and self.free_ram_mib is not None:
+            most[MEMORY] = min(most[MEMORY], max(self.free_ram_mib, 0))
         bounds = most[MEMORY] * most[GPUS], most[CORES]
         return largest_request(gpu, gpu.room, self.mode, bounds)
 

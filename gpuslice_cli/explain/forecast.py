@@ -14,6 +14,7 @@ from gpuslice.explain.obstacles import NodeRules
 from gpuslice.explain.wanted import Wanted
 from gpuslice.model.accounts import account_of, charges_of
 from gpuslice.model.allocation import Load
+from gpuslice.model.assignment import assignment_of, loads_by_gpu
 from gpuslice.model.footprint import footprint_of
 from gpuslice.model.node import Node
 from gpuslice.model.overview import NodeView, Occupant
@@ -21,7 +22,9 @@ from gpuslice.model.pod import Pod
 from gpuslice.model.pod_details import PodDetails
 from gpuslice.model.quota import UNLIMITED
 from gpuslice.model.request import Request
-from gpuslice.model.resources import Quantities, requests_of, total_of
+from gpuslice.model.resources import MEMORY, Quantities, requests_of, total_of
+from gpuslice.model.unified_memory import ram_held_by
+from gpuslice.model.units import MIB
 from gpuslice.model.words import counted
 from gpuslice_cli.fleet.quotas import Charged, NamespaceQuotas, usage_of
 
@@ -71,7 +74,9 @@ class Forecast:
             if about.namespace == namespace:
                 self.gone |= {about.name}
             if view := self.views.get(pod.spec.node_name):
-                view = _with_requests(view, pod, requests_of(pod), -1)
+                assignment = assignment_of(pod)
+                loads = loads_by_gpu(assignment, view.cards) if assignment else {}
+                view = _with_requests(view, pod, requests_of(pod), loads, -1)
                 self.views[view.name] = without_share(view, pod)
 
     def inquiries(self, subject: Subject) -> list[Inquiry]:
@@ -171,7 +176,7 @@ class Forecast:
             else gpu
             for gpu in view.cards
         )
-        self.views[node] = _with_requests(view.with_gpus(gpus), pod, requests, 1)
+        self.views[node] = _with_requests(view.with_gpus(gpus), pod, requests, loads, 1)
 
 
 def without_share(view: NodeView, pod: PodDetails) -> NodeView:
@@ -202,14 +207,20 @@ def _keeping(view: NodeView, stays: Callable[[Occupant], bool]) -> NodeView:
     return view.with_gpus(gpus)
 
 
-def _with_requests(view: NodeView, pod: Pod, requests: Quantities, times: int) -> NodeView:
+def _with_requests(
+    view: NodeView, pod: Pod, requests: Quantities, loads: Mapping[str, Load], times: int
+) -> NodeView:
+    own = footprint_of(pod)
+    held = ram_held_by(loads, view.cards, own) if view.mode == "shares" else 0
     if view.requested is not None:
-        added = {name: times * amount for name, amount in requests.items()}
-        return replace(view, requested=total_of([view.requested, added]))
+        taken = total_of([requests, {MEMORY: held * MIB}])
+        added = {name: times * amount for name, amount in taken.items()}
+        view = replace(view, requested=total_of([view.requested, added]))
     cpu, ram = (
-        None if free is None else free - times * taken
-        for free, taken in zip(
-            (view.free_cpu_milli, view.free_ram_mib), footprint_of(pod), strict=True
+        None if free is None else free - times * amount
+        for free, amount in (
+            (view.free_cpu_milli, own.cpu_milli),
+            (view.free_ram_mib, own.ram_mib + held),
         )
     )
     return replace(view, free_cpu_milli=cpu, free_ram_mib=ram)

@@ -149,7 +149,7 @@ async def test_a_private_registry_and_a_proxy(helm):
 
 
 async def test_pools_reach_the_extender_and_the_agents_of_their_nodes(helm, tmp_path):
-    assert "PriorityClass" not in (await helm.render()).kinds
+    assert ("PriorityClass", "gpuslice-placeholder") not in await helm.render()
     values = {
         "autoscaling": {"pools": POOLS | {"two": POOLS["two"] | {"cpu": 7.5}}},
         "scheduler": {"image": {"registry": "mirror.example.com"}},

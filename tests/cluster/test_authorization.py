@@ -39,6 +39,7 @@ RIGHTS = {
             "secrets gpuslice-webhook": "get patch",
             "configmaps gpuslice-moves": "get list patch watch",
             "leases": "create",
+            "pods": "create delete",
             "pods/proxy": "get",
             "leases gpuslice-extender": "get patch",
         },
