@@ -46,7 +46,7 @@ async def test_the_defaults_are_the_extenders(helm):
     program = typer.main.get_command(command(extender))
     with_chart, alone = (program.make_context("", each).params for each in (arguments, []))
     differing = {name for name in alone if with_chart[name] != alone[name]}
-    assert differing == {"scheduler_lease", "linger_seconds", "metrics_config"}
+    assert differing == {"scheduler_lease", "linger_seconds", "metrics_config", "tickets"}
 
 
 @pytest.mark.parametrize(

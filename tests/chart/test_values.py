@@ -15,7 +15,7 @@ from tests.chart.helm import CHART, DEPLOY, PRESETS, WITH_OPERATORS, Helm, Rende
 
 
 @pytest.mark.parametrize("preset", [None, *PRESETS])
-async def test_it_lints_and_renders_alike_with_no_hook(helm, preset):
+async def test_it_lints_and_renders_alike_with_no_hook_that_holds_state(helm, preset):
     earlier = await Helm.of_version(3)
     for each in (helm, earlier):
         await each("lint", "--strict", CHART, preset=preset)
@@ -24,19 +24,38 @@ async def test_it_lints_and_renders_alike_with_no_hook(helm, preset):
     ]
     assert first == second
     assert Rendered(first) == Rendered(third)
-    assert "helm.sh/hook" not in first
+    (hook,) = [each for each in Rendered(first).values() if "helm.sh/hook" in json.dumps(each)]
+    assert hook["metadata"]["annotations"]["helm.sh/hook"] == "pre-delete"
+    assert (hook["kind"], "data" in hook) == ("ConfigMap", False)
     # A Job would miss later nodes, and Argo CD applies no Lease.
     assert not Rendered(first).kinds & {"Job", "Lease", "Namespace"}
 
 
-async def test_by_default_it_leaves_a_vendor_plugins_pods_alone(helm):
+@pytest.mark.parametrize(
+    ("value", "options"),
+    [
+        ("auto", []),
+        (None, []),
+        (True, ["--manage-whole-gpu-pods"]),
+        (False, ["--no-manage-whole-gpu-pods"]),
+    ],
+)
+async def test_whole_gpu_pods_reach_the_webhook_unless_it_takes_none(helm, value, options):
+    rendered = await helm.render(None, {"manageWholeGpuPods": value})
+    assert [each for each in rendered.arguments if "whole" in each] == options
+    assert ("'nvidia.com/gpu'" in json.dumps(rendered.webhooks[0])) == (value is not False)
+
+
+async def test_the_defaults(helm):
     rendered = await helm.render()
-    assert "--manage-whole-gpu-pods" not in rendered.arguments
-    assert "'nvidia.com/gpu'" not in json.dumps(rendered.webhooks[0])
+    assert "'amd.com/gpu'" in json.dumps(rendered.webhooks[0])
     assert rendered["Deployment", "gpuslice-scheduler"]["spec"]["replicas"] == 2
     assert rendered["PodDisruptionBudget", "gpuslice-scheduler"]["spec"]["maxUnavailable"] == 1
     config = yaml.safe_load(rendered["ConfigMap", "gpuslice-scheduler"]["data"]["config.yaml"])
-    assert [each["schedulerName"] for each in config["profiles"]] == ["gpuslice"]
+    assert [each["schedulerName"] for each in config["profiles"]] == [
+        "gpuslice",
+        "gpuslice-tickets",
+    ]
 
 
 @pytest.mark.parametrize("namespace", ["kube-system", "123", "on"])

@@ -12,6 +12,7 @@ from gpuslice.kube.client import connect
 from gpuslice.model.fleet import Fleet
 from gpuslice.model.footprint import footprint_in
 from gpuslice.model.unified_memory import TOO_LITTLE_RAM
+from gpuslice_cli.localcluster import manifests
 from nodeagent.simulation.nodes import simulate
 from tests.builders import container, manifest
 from tests.cluster.environment import gpus, grants, in_a_task_of_its_own
@@ -186,3 +187,15 @@ async def test_the_commands_count_the_ram_of_other_pods_and_of_those_that_would_
     (new,) = [pod["metadata"]["name"] for pod in await env.all() if "nodeName" not in pod["spec"]]
     assert "rollout" in [each["kind"] for each in (await env.answer("why", new))["obstacles"]]
     await env.kubectl("delete", "deployment/serve", "--cascade=foreground")
+
+
+async def test_the_services_of_the_strix_halo_example_start_and_can_be_updated(env):
+    await env.add_nodes(halo=gpus(size=96 << 10, vendor="amd", model="Radeon 8060S", unified=True))
+    example = str(manifests.DEPLOY / "examples/strix-halo.yaml")
+    await env.kubectl("apply", "-f", example)
+    env.stack.push_async_callback(env.kubectl, "delete", "-f", example)
+    rollout = "rollout", "status", "--timeout=60s", "deployment", "llm-server", "image-generator"
+    await env.kubectl(*rollout)
+    await env.kubectl("set", "env", "deployment", "--all", "VERSION=2")
+    await env.kubectl(*rollout)
+    assert await env.allocated() == {("halo", "gpu-0"): 88 << 10}
