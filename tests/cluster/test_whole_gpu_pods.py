@@ -54,4 +54,4 @@ async def test_a_limit_that_stands_for_our_class_is_a_claim_and_no_share(env):
     admitted = await env.submit(pod)
     assert (slots(admitted), admitted["spec"]["schedulerName"]) == (set(), "default-scheduler")
     answer = await env.answer("why", "pod")
-    assert answer["fits"], answer
+    assert (answer["fitsOn"], answer["obstacles"]) == (["a"], [])

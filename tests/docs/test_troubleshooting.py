@@ -11,6 +11,7 @@ from tests.docs.markdown import ANY_TEXT, ROOT, files, nodes, pattern, tree
 PACKAGES = "gpuslice", "extender", "nodeagent", "gpuslice_cli"
 FROM_KUBERNETES = {
     "failed calling webhook",
+    "FailedPrepareDynamicResources",
     "Insufficient gpuslice.io/share",
     "Insufficient nvidia.com/gpu",
     "UnexpectedAdmissionError",

@@ -85,7 +85,9 @@ async def test_pods_that_arrive_in_reverse_bind_order(env):
     env.host.add_nvidia(31000, count=2)
     await env.start_agent(gpus=2)
     # A kubelet that starts admits its pods in the order of their creation.
-    os.kill(env.node.processes["kubelet"].inner_pid, signal.SIGSTOP)
+    # One that has ended would close the node, so this one only hangs.
+    kubelet = env.node.processes["kubelet"]
+    os.kill(hung := kubelet.inner_pid, signal.SIGSTOP)
     gated = {"schedulingGates": [{"name": "test"}], "containers": [gpu_container(then="exit 1")]}
     large = await env.create("a-large", gpumem=30480, spec=gated)
 
@@ -99,6 +101,10 @@ async def test_pods_that_arrive_in_reverse_bind_order(env):
     await env.bound("b-small")
     await env.api.patch(paths.named(env.pods, "a-large"), {"spec": {"schedulingGates": None}})
     await env.bound("a-large")
+    os.kill(hung, signal.SIGKILL)
+    # Its parent has stopped with it.
+    os.kill(kubelet.pid, signal.SIGCONT)
+    await kubelet.wait()
     await env.restart_kubelet()
 
     small, large = await prove(env, "b-small"), await prove(env, "a-large", run=1)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.debian import debian_source
 from tests.node.amdgpu import strix_halo_with_hip
+from tests.node.environment import gpu_container
 from tests.node.gpu_programs import HIP
 from tests.node.workload import Workload
 from tests.waiting import eventually
@@ -50,3 +51,14 @@ async def test_a_process_gets_more_and_then_less_with_no_restart(env, vendor):
     assert await pod.ask("plain 3000") == OK
     await env.report("neighbour")
     assert (await env.get("pod"))["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+async def test_a_container_that_restarts_is_told_its_new_size(env, route):
+    env.host.install_nvidia()
+    env.host.add_nvidia()
+    await env.start_agent(gpus=1)
+    await env.create("looping", gpumem=4000, spec={"containers": [gpu_container(then="exit 1")]})
+    await env.report("looping")
+    await env.answer("resize", "looping", "--gpumem=8000")
+    runs = (await env.get("looping"))["status"]["containerStatuses"][0]["restartCount"]
+    assert (await env.report("looping", run=runs + 2)).env["GPUSLICE_MEMORY_MIB"] == "8000"

@@ -14,11 +14,11 @@ rules:
   - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list, watch]}
   # To tell whether the scheduler's offer of a node still holds.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
-  # To count claims, and to tell whether a pod's claim is for a GPU.
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, deviceclasses], verbs: [get, list, watch]}
+  # To count claims, to make tickets, and to tell whether a pod's claim is for a GPU.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, create]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get]}
-  # To make tickets. Kubernetes asks for resourceclaims/binding from 1.36 on.
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create]}
+  # To allocate tickets. Kubernetes asks for resourceclaims/binding from 1.36 on.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
   # For the size of a gang.
   - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
