@@ -5,14 +5,19 @@ import json
 import msgspec
 import yaml
 
+from gpuslice.model.admission_record import admission_record
 from gpuslice.model.allocation import read_allocation
 from gpuslice.model.inventory import GPUNode
+from gpuslice.model.moves import MovesConfigMap
+from gpuslice.model.parsing import read_request
 from gpuslice.model.pod import Pod
 from nodeagent.core.cdi import Spec
 from nodeagent.core.device_health import Incident
 from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.files import Host
+from nodeagent.host.idle_file import IdleFile
 from nodeagent.host.limiter_files import LimiterFiles
+from nodeagent.host.mig_records import MigRecord
 from nodeagent.host.specs import Specs
 
 from . import samples as given
@@ -28,6 +33,8 @@ def breaks(samples, folder):
     return [
         *_allocation(samples["allocation"]),
         *_gpu_node(samples["GPUNode"]),
+        *_admission(samples),
+        *_moves(samples.get("gpuslice-moves", {})),
         *_files_read(files, Host(folder / "old")),
         *_files_written(files, folder / "new"),
     ]
@@ -42,8 +49,25 @@ def _allocation(text):
     return _opened("allocation", stored, lambda: read_allocation(msgspec.convert(pod, Pod)))
 
 
+def _admission(samples):
+    if text := samples.get("admission record"):
+        annotations = {"admission.gpuslice.io/record": text}
+        pod = msgspec.convert({"metadata": {"annotations": annotations}}, Pod)
+        yield from _opened("admission record", json.loads(text), lambda: admission_record(pod))
+    if sample := samples.get("admitted pod"):
+        admitted = msgspec.convert(sample["pod"], Pod)
+        yield from _opened("asks", sample["asks"], lambda: given.amounts_of(read_request(admitted)))
+
+
+def _moves(data):
+    config_map = msgspec.convert({"data": data}, MovesConfigMap)
+    for key, text in data.items():
+        yield from _opened(key, json.loads(text), lambda key=key: getattr(config_map, key))
+
+
 def _gpu_node(stored):
-    yield from _opened("GPUNode.spec", stored["spec"], msgspec.convert(stored, GPUNode).inventory)
+    gpu_node = msgspec.convert(stored, GPUNode)
+    yield from _opened("GPUNode.spec", stored["spec"], lambda: gpu_node.inventory().spec())
     definition = yaml.safe_load((ROOT / "deploy/chart/base/crd.yaml").read_bytes())["spec"]
     served = {
         f"{definition['group']}/{version['name']}": version["schema"]["openAPIV3Schema"]
@@ -79,6 +103,11 @@ def _files_read(files, host):
         "incidents": lambda path: msgspec.json.decode(path.read_bytes(), type=dict[str, Incident]),
         "claim": lambda path: claims.read().get(path.stem),
         "units": lambda path: limiter.masks().get((SHARE.pod.uid, SHARE.container)),
+        "idle": lambda path: IdleFile(path).read(),
+        "GPU-": lambda path: {
+            "boot": "one-boot",
+            "instances": MigRecord(path, given.proc_in(host.root)).instances,
+        },
     }
     for name, file in files.items():
         if "json" in file:

@@ -43,6 +43,20 @@ def prepare_containers(root):
     return edits
 
 
+def proc_in(folder):
+    """Returns a /proc that always tells of the same boot."""
+    (boot := folder / "proc/sys/kernel/random/boot_id").parent.mkdir(parents=True, exist_ok=True)
+    boot.write_text("one-boot\n")
+    return folder / "proc"
+
+
+def amounts_of(request):
+    return {
+        each.name: [each.gpus, each.memory.mib, each.cores, str(each.selector)]
+        for each in request.containers
+    }
+
+
 def pack(root):
     """By path. A binary file is its size and, by offset, its runs of 8 bytes that are not zero."""
     files = {}

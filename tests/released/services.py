@@ -26,7 +26,7 @@ def possible_routes():
         node.value
         for file in (*files, *ROOT.glob("extender/web/*.py"))
         for node in ast.walk(ast.parse(file.read_bytes()))
-        if isinstance(node, ast.Constant) and re.fullmatch(r"/|/?[a-z][a-z./]*", str(node.value))
+        if isinstance(node, ast.Constant) and re.fullmatch(r"/|/?[a-z][a-z./-]*", str(node.value))
     }
     paths = sorted({"/" + word.lstrip("/") for word in words})
     return [f"{method}:{path}" for method in ("GET", "POST") for path in paths]

@@ -21,6 +21,7 @@ from tests.released import (
 )
 
 RELEASE = facts.FROZEN / "0.1.0"
+LATEST = facts.FROZEN / "0.1.0-9c35157"
 
 
 def test_a_changed_annotation(monkeypatch):
@@ -84,6 +85,12 @@ def test_changed_metrics():
         ("cardMib", "sizeMib", "claim-uid.json.cards is read as []"),
         ('"at"', '"when"', "incidents.json cannot be read"),
         ("gpuslice_share-pod_", "gpuslice-share-pod-", "no longer shows that its pod has started"),
+        (r"\"gang\"", r"\"group\"", "admission record.group is read as nothing"),
+        ("gpuslice.io/moved-limits", "example.com/moved", "asks.app[0] is read as 1"),
+        ("keepsName", "sameName", "progress.active[0].sameName is read as nothing"),
+        ('"seconds"', '"idle"', "idle.json.share-pod is read as nothing"),
+        ('"number"', '"index"', "1g.10gb@0.index is read as nothing"),
+        ("migPlacements", "placements", "GPUNode.spec.placements is read as nothing"),
         ("app/units.json", "units.json", "units.json is read as None"),
         ("app/ledger", "app/account", "the ledger of share-pod is not read"),
         ('"104":', '"152":', "limits is now written otherwise"),
@@ -91,7 +98,7 @@ def test_changed_metrics():
 )
 def test_a_sample_that_does_not_open_whole(tmp_path, old, new, found):
     """The samples are changed instead of the code, which comes to the same."""
-    samples = json.loads((RELEASE / "samples.json").read_text().replace(old, new))
+    samples = json.loads((LATEST / "samples.json").read_text().replace(old, new))
     assert found in "\n".join(read_samples.breaks(samples, tmp_path))
 
 

@@ -6,21 +6,52 @@ import time
 
 import msgspec
 
-from gpuslice.model.allocation import Allocation, Grant
+from gpuslice.model.accounts import Account
+from gpuslice.model.admission_record import AdmissionRecord
+from gpuslice.model.allocation import Allocation, Grant, Load
 from gpuslice.model.claims import Claimed
+from gpuslice.model.footprint import Footprint
 from gpuslice.model.inventory import Finding, Gpu, Inventory
+from gpuslice.model.moves import PROGRESS, REQUEST, MoveRequest, Progress, StoredMove, WantedMove
+from gpuslice.model.parsing import read_request
+from gpuslice.model.pod import Pod
 from gpuslice.model.units import MIB
 from nodeagent.core.cdi import DeviceNode, Edits, Hook, Mount
 from nodeagent.core.claimed import Prepared
 from nodeagent.core.device_health import Incident
 from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.files import Host
+from nodeagent.host.idle_file import IdleFile, SavedClock
 from nodeagent.host.limiter_files import LimiterFiles
+from nodeagent.host.mig_records import Created, MigRecord
 from nodeagent.host.specs import Specs
 from nodeagent.loops.publisher import _gpu_node
+from tests.builders import container, manifest
 from tests.limiter.environment import LimiterEnv
+from tests.unit.extender.admitting import admitted
 
-from .samples import CDI_DIR, COUNTED, DEVICE, MASK, SHARE, STATE_DIR, pack, prepare_containers
+from .samples import (
+    CDI_DIR,
+    COUNTED,
+    DEVICE,
+    MASK,
+    SHARE,
+    STATE_DIR,
+    amounts_of,
+    pack,
+    prepare_containers,
+    proc_in,
+)
+
+_ADMISSION = AdmissionRecord(
+    container="app",
+    slots=["app"],
+    defaults={"app": ["gpuslice.io/gpucores"]},
+    placeholders={"logs": {"gpuslice.io/gpumem": "1Gi"}},
+    aliases={"nvidia.com/gpu": "nvidia.com/vgpu"},
+    gang="train",
+    charged=(4000, 30),
+)
 
 
 def write_samples(folder):
@@ -31,8 +62,46 @@ def write_samples(folder):
     return {
         "allocation": Allocation(1, containers).encode(),
         "GPUNode": json.loads(msgspec.json.encode(_gpu_node("node", "node-uid", _inventory()))),
+        "admission record": _encoded(_ADMISSION),
+        "admitted pod": _admitted_pod(),
+        "gpuslice-moves": _moves(),
         **_node_files(folder),
     }
+
+
+def _encoded(value):
+    return msgspec.json.encode(value).decode()
+
+
+def _admitted_pod():
+    """Returns what the webhook stores of a manifest, and what that asks for."""
+    app = container("app", {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 3000})
+    spec = {"containers": [container("istio-proxy"), app, container("helper")]}
+    asks = {"gpuslice.io/gpucores": 30, "gpuslice.io/gpumem.helper": "1Gi"}
+    stored, _ = admitted(manifest("pod", asks, spec=spec, model="A10"))
+    request = read_request(msgspec.convert(stored, Pod))
+    return {"pod": stored, "asks": amounts_of(request)}
+
+
+def _moves():
+    move = StoredMove(
+        uid="moved-pod",
+        namespace="team",
+        name="serve-0",
+        controller="controller-uid",
+        keeps_name=True,
+        grace_seconds=45,
+        node="node",
+        loads={DEVICE.id: Load(4000, 100, 1, exclusive=True)},
+        footprint=Footprint(500, 2048),
+        account=Account("team", True, True, "high", True),
+        siblings=["sibling-pod"],
+        is_requested=True,
+    )
+    outcomes = {"first-pod": "", "second-pod": "it is in a gang"}
+    progress = Progress(1, [move], {"new-pod": 1_700_003_600}, [1_700_000_000], "id", outcomes)
+    request = MoveRequest("id", [WantedMove("moved-pod", "node", [DEVICE.id], group=2)])
+    return {REQUEST: _encoded(request), PROGRESS: _encoded(progress)}
 
 
 def _inventory():
@@ -57,13 +126,22 @@ def _inventory():
         isolation="mig",
         compute_percent=43,
     )
+    placement = Gpu(
+        id="GPU-2/1g.10gb@0",
+        vendor="nvidia",
+        model="NVIDIA H100 1g.10gb",
+        memory_mib=9984,
+        isolation="mig",
+        parent="GPU-2",
+    )
     return Inventory(
-        cards=(gpu, Gpu(id="amd-0", vendor="amd", model="MI300X", memory_mib=196592)),
+        cards=(gpu, Gpu(id="amd-0", vendor="amd", model="MI300X", memory_mib=196592), placement),
         mode="dra",
         problem="CDI is off",
         findings=(Finding("cdi-off", "CDI is off"),),
         drained="token",
         agent="gpuslice-system/pods/agent:9401",
+        shrunk=("share-pod 1700000000-7",),
         cpu_milli=64000,
         ram_mib=524288,
     )
@@ -82,6 +160,10 @@ def _node_files(folder):
     ClaimRecords(state / "claims").write(Prepared(1, "team", "claim", "claim-uid", (claimed,)))
     incidents = {DEVICE.id: Incident("Xid 79", 1_700_000_000.5)}
     (state / "incidents.json").write_bytes(msgspec.json.encode(incidents))
+    IdleFile(state / "idle.json").write({SHARE.pod.uid: SavedClock(600, "train")})
+    (state / "mig").mkdir()
+    created = {f"{DEVICE.id}/1g.10gb@0": Created(SHARE.pod.uid, 7, "MIG-1")}
+    MigRecord(state / f"mig/{DEVICE.id}.json", proc_in(folder)).store(created)
     _run_the_limiter(folder, state)
     return pack(host.root)
 
