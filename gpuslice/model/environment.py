@@ -52,7 +52,7 @@ class Condition(Fields):
 
 class StatusWithClaims(PodStatus):
     resource_claim_statuses: list[PodClaim] = []
-    conditions: list[Condition] = []
+    conditions: list[Condition] = []  # type: ignore[assignment]
 
 
 class PodWithEnv(Pod):

@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuslice.model.pod import Pod, Quantity
+from msgspec.structs import replace
+
+from gpuslice.model.pod import Pod, PodSpec, Quantity, Resources, ResourceStatus
 from gpuslice.model.units import MIB
 
 _QUANTITY = re.compile(r"\+?((?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?)([a-zA-Z]{0,2})")
@@ -18,6 +20,7 @@ MAX_QUANTITY = float(1 << 63)
 # The extender's arrays are of 32 bits.
 _MOST = 1 << 30
 _LONGEST_CACHED = 32
+_RESIZABLE = "cpu", "memory"
 
 
 class Footprint(NamedTuple):
@@ -49,8 +52,50 @@ def footprint_in(amounts: Mapping[str, Quantity]) -> Footprint:
     return (_cached_footprint if is_short else _footprint)(cpu, memory)
 
 
+def spec_in_effect(pod: Pod) -> PodSpec:
+    """Returns the spec with the requests that count while CPU or RAM is being resized.
+
+    Each is the largest of what is asked, allocated and applied. An infeasible resize asks nothing.
+    """
+    spec, status = pod.spec, pod.status
+    if not (statuses := (*status.init_container_statuses, *status.container_statuses)):
+        return spec
+    by_name, changed = {own.name: own for own in statuses}, {}
+    for container in pod.all_containers:
+        if (own := by_name.get(container.name)) and (
+            new := _resized(container.resources, own, pod)
+        ):
+            changed[container.name] = replace(container, resources=new)
+    for_the_pod = spec.resources and _resized(spec.resources, status, pod)
+    if not (changed or for_the_pod):
+        return spec
+    return replace(
+        spec,
+        containers=[changed.get(c.name, c) for c in spec.containers],
+        init_containers=[changed.get(c.name, c) for c in spec.init_containers],
+        resources=for_the_pod or spec.resources,
+    )
+
+
+def _resized(asked: Resources, own: ResourceStatus, pod: Pod) -> Resources | None:
+    """Returns None unless the kubelet reports other requests than those."""
+    allocated, applied = own.allocated_resources, own.resources.requests if own.resources else None
+    if (allocated or asked.requests) == asked.requests == (applied or asked.requests):
+        return None
+    amounts = [allocated or {}, applied or {}]
+    conditions = pod.status.conditions
+    if not any(c.type == "PodResizePending" and c.reason == "Infeasible" for c in conditions):
+        amounts.append(asked.requests)
+    largest = {
+        name: max((requests.get(name, 0) for requests in amounts), key=number_in)
+        for name in _RESIZABLE
+        if name in asked.requests
+    }
+    return replace(asked, requests=asked.requests | largest)
+
+
 def footprint_of(pod: Pod) -> Footprint:
-    spec = pod.spec
+    spec = spec_in_effect(pod)
     cpu = ram = init_cpu = init_ram = 0
     for container in spec.init_containers:
         if requests := container.resources.requests:

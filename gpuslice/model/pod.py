@@ -69,6 +69,27 @@ class Container(Fields):
         return self.restart_policy == "Always"
 
 
+class _Requests(Fields):
+    requests: dict[str, Quantity] | None = None
+
+
+class ResourceStatus(Fields, kw_only=True):
+    """What the kubelet has set aside, and what it has applied. Both can lag behind a resize."""
+
+    allocated_resources: dict[str, Quantity] | None = None
+    resources: _Requests | None = None
+
+
+class ContainerStatus(ResourceStatus):
+    name: str
+
+
+class ConditionState(Fields):
+    type: str
+    status: str = ""
+    reason: str = ""
+
+
 class Affinity(Fields):
     preferred_during_scheduling_ignored_during_execution: list[Any] = []
     required_during_scheduling_ignored_during_execution: Any = None
@@ -95,9 +116,12 @@ class PodSpec(Fields):
     resource_claims: Sequence[Any] = ()
 
 
-class PodStatus(Fields):
+class PodStatus(ResourceStatus):
     phase: str = ""
     qos_class: str = ""
+    conditions: Sequence[ConditionState] = ()
+    container_statuses: Sequence[ContainerStatus] = ()
+    init_container_statuses: Sequence[ContainerStatus] = ()
 
 
 class Pod(Object):
@@ -129,6 +153,10 @@ class Pod(Object):
             constraint.when_unsatisfiable == "ScheduleAnyway"
             for constraint in self.spec.topology_spread_constraints
         )
+
+    @property
+    def is_ready(self) -> bool:
+        return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
 
     def phases(self, among: Collection[str] | None = None) -> list[frozenset[str]]:
         """The sets of containers that run at the same time; the lasting one comes last.

@@ -5,11 +5,10 @@ from typing import Any
 import msgspec
 
 from gpuslice.model.environment import PodWithEnv, SpecWithEnv, StatusWithClaims
-from gpuslice.model.pod import Fields
+from gpuslice.model.pod import ContainerStatus
 
 
-class _ContainerStatus(Fields):
-    name: str
+class _ContainerStatus(ContainerStatus):
     state: dict[str, dict[str, Any]] = {}
 
 

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 
-from gpuslice.model.footprint import number_in
+from gpuslice.model.footprint import number_in, spec_in_effect
 from gpuslice.model.pod import Pod, Quantity
 
 CPU, MEMORY = "cpu", "memory"
@@ -28,7 +28,7 @@ def quantities_in(
 
 
 def requests_of(pod: Pod) -> Quantities:
-    spec = pod.spec
+    spec = spec_in_effect(pod)
     if len(spec.containers) == 1 and not (spec.init_containers or spec.resources or spec.overhead):
         written = spec.containers[0].resources.requests
         if len(str(written)) <= _LONGEST_CACHED:

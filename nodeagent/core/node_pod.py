@@ -3,15 +3,14 @@
 import msgspec
 
 from gpuslice.model.environment import ContainerWithEnv, PodWithEnv, StatusWithClaims
-from gpuslice.model.pod import Fields
+from gpuslice.model.pod import ContainerStatus, Fields
 
 
 class _State(Fields):
     running: msgspec.Raw = msgspec.Raw()
 
 
-class _ContainerStatus(Fields):
-    name: str
+class _ContainerStatus(ContainerStatus):
     container_id: str = msgspec.field(name="containerID", default="")
     state: _State = msgspec.field(default_factory=_State)
 
