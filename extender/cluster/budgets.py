@@ -25,7 +25,8 @@ class BudgetHandler:
         before = self.by_uid.get(budget.metadata.uid, budget)
         self.by_uid[budget.metadata.uid] = budget
         is_larger = budget.status.disruptions_allowed > before.status.disruptions_allowed
-        if is_larger or budget.spec != before.spec:
+        frees_unready = before.guards_unready_pods and not budget.guards_unready_pods
+        if is_larger or frees_unready or budget.spec != before.spec:
             self._on_eased()
 
     def deleted(self, budget: Budget) -> None:

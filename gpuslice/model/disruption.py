@@ -26,6 +26,7 @@ class AllocatedPod(msgspec.Struct, frozen=True, gc=False):
     controller: str = ""
     # None: its namespace decides.
     is_movable: bool | None = False
+    is_ready: bool = True
 
 
 # Replicas have the same labels, and there may be tens of thousands.
@@ -46,15 +47,19 @@ def allocated_pod_of(pod: Pod) -> AllocatedPod:
         is_leaving=bool(about.deletion_timestamp),
         controller=sys.intern(controller.uid) if controller else "",
         is_movable=stated_movable(about) if controller and not lasting_obstacle(pod) else False,
+        is_ready=pod.is_ready,
     )
 
 
 class _BudgetSpec(Fields):
     selector: LabelSelector | None = None
+    unhealthy_pod_eviction_policy: str = ""
 
 
 class _BudgetStatus(Fields):
     disruptions_allowed: int = 0
+    current_healthy: int = 0
+    desired_healthy: int = 0
 
 
 class Budget(Object):
@@ -63,30 +68,42 @@ class Budget(Object):
     spec: _BudgetSpec = msgspec.field(default_factory=_BudgetSpec)
     status: _BudgetStatus = msgspec.field(default_factory=_BudgetStatus)
 
+    @property
+    def guards_unready_pods(self) -> bool:
+        is_met = self.status.current_healthy >= self.status.desired_healthy > 0
+        return not is_met and self.spec.unhealthy_pod_eviction_policy != "AlwaysAllow"
+
 
 class Budgets:
     def __init__(self, budgets: Iterable[Budget] = ()) -> None:
         self._selectors: dict[str, list[tuple[str, LabelSelector]]] = {}
         self._left = Counter[str]()
+        self._guarding_unready: set[str] = set()
         self._covering: dict[str, list[str]] = {}
         for budget in budgets:
             if selector := budget.spec.selector:
                 uid, namespace = budget.metadata.uid, budget.metadata.namespace
                 self._selectors.setdefault(namespace, []).append((uid, selector))
                 self._left[uid] = budget.status.disruptions_allowed
+                if budget.guards_unready_pods:
+                    self._guarding_unready.add(uid)
 
     def allow(self, victims: Iterable[AllocatedPod]) -> bool:
         if not self._left:
             return True
-        covers = list(map(self._of, victims))
-        # The Eviction API refuses a pod that has two budgets.
-        if any(len(budgets) > 1 for budgets in covers):
-            return False
-        needed = Counter(budget for budgets in covers for budget in budgets)
+        needed = Counter[str]()
+        for victim in victims:
+            # The Eviction API refuses a pod that has two budgets.
+            if len(self._of(victim)) > 1:
+                return False
+            needed.update(self._charged_for(victim))
         return all(count <= self._left[budget] for budget, count in needed.items())
 
     def spend(self, victim: AllocatedPod) -> None:
-        self._left.subtract(self._of(victim))
+        self._left.subtract(self._charged_for(victim))
+
+    def _charged_for(self, pod: AllocatedPod) -> list[str]:
+        return [uid for uid in self._of(pod) if pod.is_ready or uid in self._guarding_unready]
 
     def _of(self, pod: AllocatedPod) -> list[str]:
         if not pod.has_started:

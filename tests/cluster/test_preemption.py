@@ -98,6 +98,29 @@ async def test_a_disruption_budget_is_kept_and_its_pods_go_once_it_allows(env):
     assert await evicted(env, 2) == {"a", "b"}
 
 
+@pytest.mark.parametrize(
+    "eased", [{"unhealthyPodEvictionPolicy": "AlwaysAllow"}, {"minAvailable": 1}], ids=str
+)
+async def test_a_pod_that_is_not_ready_goes_when_the_api_server_would_evict_it(env, eased):
+    await env.add_nodes(a=gpus())
+    guarded = {"app": "guarded"}
+    await fill(env, **{name: {"gpumem": 12000, "labels": guarded} for name in ("crashing", "well")})
+    budget = await protect(env, guarded, pods=2, allowed=0)
+    unready = {"status": {"conditions": [{"type": "Ready", "status": "False"}]}}
+    await env.api.patch(f"{env.pods}/crashing/status", unready)
+
+    async def is_counted():
+        return (await env.api.get(budget, dict))["status"]["currentHealthy"] == 1
+
+    await eventually(is_counted)
+    await env.create("high", gpumem=12000, model="A10", spec=await env.priority(100))
+    await env.refusal("high")
+    await a_later_pod_preempts(env)
+    assert await leaving(env) == set()
+    await env.api.patch(budget, {"spec": eased})
+    assert await evicted(env, 1) == {"crashing"}
+
+
 async def test_nobody_is_evicted_in_vain_or_for_a_pod_that_may_not_preempt(env):
     await env.add_nodes(a=gpus())
     high, polite = await env.priority(100), await env.priority(200, preemptionPolicy="Never")
