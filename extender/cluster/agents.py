@@ -13,8 +13,7 @@ from extender.cluster.requeue import touch
 from extender.core.ledger import Ledger
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.model import names
-from gpuslice.model.environment import PodWithEnv
-from gpuslice.model.pod import Metadata
+from gpuslice.model.pod import Metadata, Pod
 from gpuslice.program import for_each
 
 _AT_ONCE = 8
@@ -22,7 +21,8 @@ _NO_SLOTS = "no slots"
 
 
 class AgentHandler:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, namespace: str) -> None:
+        self._namespace = namespace
         self._ledger = ledger
         # By node, the signs of absence: no slots, or the uid of a pod that does not serve.
         self._signs: dict[str, set[str]] = {}
@@ -32,14 +32,16 @@ class AgentHandler:
     def set_slots(self, node: str, has_slots: bool) -> None:
         self._set(node, _NO_SLOTS, not has_slots)
 
-    def changed(self, pod: PodWithEnv) -> None:
+    def changed(self, pod: Pod) -> None:
         about = pod.metadata
-        if names.AGENT_LABEL in about.labels.items() and pod.spec.node_name:
-            serves = pod.condition("Ready").status == "True" and not about.deletion_timestamp
-            self._set(pod.spec.node_name, about.uid, not serves)
+        if about.namespace == self._namespace and names.AGENT_LABEL in about.labels.items():
+            self._set(
+                pod.spec.node_name, about.uid, bool(about.deletion_timestamp) or not pod.is_ready
+            )
 
-    def deleted(self, pod: PodWithEnv) -> None:
-        self._set(pod.spec.node_name, pod.metadata.uid, False)
+    def deleted(self, pod: Pod) -> None:
+        if pod.metadata.namespace == self._namespace:
+            self._set(pod.spec.node_name, pod.metadata.uid, False)
 
     def listed(self, uids: set[str]) -> None:
         for node, signs in list(self._signs.items()):
@@ -53,7 +55,6 @@ class AgentHandler:
             with contextlib.suppress(ApiError):
                 await touch(api, pod)
 
-        self._returned.clear()
         while True:
             await self._has_returned.wait()
             self._has_returned.clear()
@@ -62,6 +63,8 @@ class AgentHandler:
             await for_each([p for p in ticket_holders.values() if p.uid in uids], wake, _AT_ONCE)
 
     def _set(self, node: str, sign: str, is_shown: bool) -> None:
+        if not node:
+            return
         before = self._signs.pop(node, set())
         if signs := before | {sign} if is_shown else before - {sign}:
             self._signs[node] = signs

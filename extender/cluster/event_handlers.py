@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import Mapping
 
+from extender.cluster.agents import AgentHandler
 from extender.core.ledger import Ledger
 from extender.core.packed.demand import REMEMBERED
 from extender.core.placer import Placer
@@ -28,7 +29,9 @@ _UNREADABLE = Guarantee()
 
 
 class PodHandler:
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, namespace: str = "") -> None:
+        """namespace: the one that has the agents' pods."""
+        self.agents = AgentHandler(placer.ledger, namespace)
         self._placer = placer
         self.synced = asyncio.Event()
         self.unbound: dict[str, Pod] = {}
@@ -37,6 +40,7 @@ class PodHandler:
 
     def changed(self, pod: Pod) -> None:
         uid = pod.metadata.uid
+        self.agents.changed(pod)
         before = self._placer.ledger.assignment(uid)
         try:
             self._placer.observe(pod)
@@ -68,11 +72,13 @@ class PodHandler:
         self.unbound.pop(pod.metadata.uid, None)
         self._placer.forget(pod.metadata.uid)
         self._placer.gangs.remove(pod.metadata.uid)
+        self.agents.deleted(pod)
 
     def listed(self, uids: set[str]) -> None:
         for uid in self.unbound.keys() - uids:
             self.deleted(self.unbound[uid])
         self._placer.keep_only(uids)
+        self.agents.listed(uids)
         self.synced.set()
 
     def contested(self) -> list[Metadata]:

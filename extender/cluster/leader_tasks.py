@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable
 from typing import NoReturn
 
-from extender.cluster.agents import AgentHandler
 from extender.cluster.autoscaler import Autoscaler
 from extender.cluster.binder import Binder
 from extender.cluster.claims import ClaimHandler
@@ -30,7 +29,6 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.environment import PodWithEnv
 from gpuslice.model.node import Node
 from gpuslice.model.pod import Metadata
 from gpuslice.model.pools import Pools
@@ -55,7 +53,7 @@ class LeaderTasks:
     ) -> None:
         self._api = api
         self._placer = placer
-        self.pods = PodHandler(placer)
+        self.pods = PodHandler(placer, election.namespace)
         self._pod_watch = PodWatch(api, self.pods)
         self.leadership = Leadership(api, election, self._pod_watch)
         self._events = Events(api, "gpuslice-extender", election.host)
@@ -66,9 +64,8 @@ class LeaderTasks:
         self.requeuer = Requeuer(api, placer, metrics, self.pods.unbound, direct.bind)
         self.gangs = GangScheduler(api, placer, self.requeuer)
         self.preemptor = Preemptor(api, placer, self.requeuer, self._events, metrics, self._confirm)
-        self._own_pods = paths.namespaced(election.namespace, "pods")
-        self._agents, self.claims = AgentHandler(placer.ledger), ClaimHandler(placer.ledger)
-        self.nodes = NodeHandler(placer.facts, self._agents)
+        self.claims = ClaimHandler(placer.ledger)
+        self.nodes = NodeHandler(placer.facts, self.pods.agents)
         self._move_record = record = MoveRecord(
             api, election.namespace, placer.moves, self._confirm
         )
@@ -76,7 +73,7 @@ class LeaderTasks:
         mover = Mover(api, placer, record, *tools, metrics, self._confirm, self.pods.unbound)
         budgets = self.preemptor.budgets.by_uid
         self._jobs = [MoveController(api, placer, record, mover, *tools, budgets).run]
-        self._jobs.append(lambda: self._agents.keep_waking(api, self.claims.ticket_holders))
+        self._jobs.append(lambda: self.pods.agents.keep_waking(api, self.claims.ticket_holders))
         self._jobs += [Resizer(api, placer, *tools, metrics, self._confirm, ram).run, ram.run]
         self._autoscaler = None
         if pools:
@@ -104,10 +101,7 @@ class LeaderTasks:
 
     async def run(self) -> None:
         nodes = list_and_watch(self._api, paths.NODES, Node, self.nodes)
-        agents = list_and_watch(
-            self._api, self._own_pods, PodWithEnv, self._agents, paths.UNFINISHED
-        )
-        watches = nodes, agents, self.claims.run(self._api)
+        watches = nodes, self.claims.run(self._api)
         async with running(self.leadership.run(self._lead), self._events.run(), *watches):
             # A list that begins after the claim needs no catching up.
             await self.leadership.decided.wait()
