@@ -68,11 +68,6 @@ class FleetRoutes:
 
     async def _file(self, request: web.Request) -> web.Response:
         name, kind = FILES[request.path]
-        # A parameter, since the gpuslice ui of release 0.1.0 passes on no further route.
-        if module := request.query.get("module") if name == "page.js" else None:
-            name = f"{module}.js"
-            if name not in (each.name for each in _PAGE.iterdir()):
-                raise web.HTTPNotFound
         return web.Response(
             body=(_PAGE / name).read_bytes(), headers=HEADERS | {"Content-Type": kind}
         )

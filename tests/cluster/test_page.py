@@ -106,7 +106,7 @@ async def test_it_shows_gpus_pods_use_and_pending_pods_as_text(env, page):
     for method, route, headers, status in (
         ("GET", "fleet", {"Host": "other.test"}, 403),
         ("POST", "fleet", {}, 405),
-        ("GET", "page.js?module=../fleet", {}, 502),
+        ("GET", "overview", {}, 404),
     ):
         async with aiohttp.request(method, url + route, headers=headers) as response:
             assert response.status == status
@@ -139,9 +139,8 @@ async def test_a_large_fleet_is_searched_sorted_and_paged(env, page):
     await page.go_back()
     await expect(page.locator("h3").first).to_have_text("n-250")
     await expect(page.get_by_label("Search")).to_have_value("")
-    for address in ("?q=h10", "?node=n-250"):
-        await page.goto(f"{env.cluster.page_url}/{address}")
-        await expect(page.locator("h3")).to_have_text(["n-250"])
+    await page.goto(f"{env.cluster.page_url}/?q=h10")
+    await expect(page.locator("h3")).to_have_text(["n-250"])
 
 
 async def test_every_pending_pod_can_be_reached_with_the_advice_of_why(env, proxy, page):

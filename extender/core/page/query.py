@@ -32,8 +32,7 @@ class Listing(msgspec.Struct, Generic[T]):
 class Query(NamedTuple):
     namespace: str = ""
     model: str = ""
-    # Parts of a node's name, and of any name or model. Both are in lower case.
-    node: str = ""
+    # Part of any name or model, in lower case.
     text: str = ""
     node_order: str = ""
     pod_order: str = ""
@@ -50,14 +49,12 @@ class Query(NamedTuple):
             text = parameters.get(key, "")
             return max(int(text[:9]), 1) if text.isdecimal() else default
 
-        namespace, model, node, text, node_order, pod_order = (
-            parameters.get(key, "")
-            for key in ("namespace", "model", "node", "q", "sort", "pendingSort")
+        namespace, model, text, node_order, pod_order = (
+            parameters.get(key, "") for key in ("namespace", "model", "q", "sort", "pendingSort")
         )
         return cls(
             namespace,
             model,
-            node.strip().lower(),
             text.strip().lower(),
             node_order,
             pod_order,

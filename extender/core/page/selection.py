@@ -59,7 +59,7 @@ def select_nodes(
     """
     totals, found, shown = Totals(), list[_Match](), list[_Match]()
     for number, node in enumerate(fleet):
-        if query.node in node.name and (gpus := _found_on(node, query)) is not None:
+        if (gpus := _found_on(node, query)) is not None:
             found.append(match := _Match(node, gpus))
             if own := _counted(match, query, totals):
                 shown.append(own)

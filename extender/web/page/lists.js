@@ -1,5 +1,5 @@
-import { drawPager, make, update } from "./page.js?module=dom";
-import { counted, fullName, joined, sentence, size } from "./page.js?module=words";
+import { drawPager, make, update } from "./dom.js";
+import { counted, fullName, joined, sentence, size } from "./words.js";
 
 function amounts({ memoryMiB, cores }) {
   return joined(", ", memoryMiB !== null && size(memoryMiB), cores && counted(cores, "core")) || "none";

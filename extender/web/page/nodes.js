@@ -1,5 +1,5 @@
-import { make } from "./page.js?module=dom";
-import { age, counted, fullName, joined, sentence, size, sum } from "./page.js?module=words";
+import { make } from "./dom.js";
+import { age, counted, fullName, joined, sentence, size, sum } from "./words.js";
 
 const HUES = [212, 158, 282, 188, 84, 250];
 

@@ -1,10 +1,10 @@
 // Keeps the view in the address, fetches it, and says how old it is.
-import { drawPager, update } from "./page.js?module=dom";
-import { addLists, drawLists } from "./page.js?module=lists";
-import { drawNode } from "./page.js?module=nodes";
-import { drawPending } from "./page.js?module=pending";
-import { drawTotals } from "./page.js?module=totals";
-import { duration } from "./page.js?module=words";
+import { drawPager, update } from "./dom.js";
+import { addLists, drawLists } from "./lists.js";
+import { drawNode } from "./nodes.js";
+import { drawPending } from "./pending.js";
+import { drawTotals } from "./totals.js";
+import { duration } from "./words.js";
 
 const REFRESH_MS = 3000;
 const AGENTS_MS = 700;
@@ -101,12 +101,6 @@ function choose(name, value) {
 
 function followAddress() {
   const view = wanted();
-  // Release 0.1.0 had a field for nodes alone.
-  if (view.has("node") && !view.has("q")) {
-    view.set("q", view.get("node"));
-    view.delete("node");
-    history.replaceState(null, "", `?${view}`);
-  }
   isTyping = false;
   for (const control of document.querySelectorAll("main [name]")) control.value = view.get(control.name) ?? "";
   refresh(true);

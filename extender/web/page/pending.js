@@ -1,5 +1,5 @@
-import { drawPager, make, update } from "./page.js?module=dom";
-import { age, fullName, joined, sentence, size } from "./page.js?module=words";
+import { drawPager, make, update } from "./dom.js";
+import { age, fullName, joined, sentence, size } from "./words.js";
 
 function shortfall({ node, gpu, freeMiB, shortMiB, shortCores, other }) {
   const amounts = joined(" and ", shortMiB && size(shortMiB), shortCores && `${shortCores}% of cores`);

@@ -1,5 +1,5 @@
-import { make } from "./page.js?module=dom";
-import { counted, percent, size, sum } from "./page.js?module=words";
+import { make } from "./dom.js";
+import { counted, percent, size, sum } from "./words.js";
 
 export function drawTotals({ totals, nodes, pages }, pendingCount, namespace) {
   const measured = nodes

@@ -64,9 +64,7 @@ def test_the_totals_are_those_of_the_full_views_while_the_fleet_changes(seed):
     for _ in range(30):
         for _ in range(5):
             change(placer, chance)
-        query = Query(
-            *map(chance.choice, (["", "x"], ["", "M8000"], [""], ["", "p1", "n-1", "m24"]))
-        )
+        query = Query(*map(chance.choice, (["", "x"], ["", "M8000"], ["", "p1", "n-1", "m24"])))
         left = chance.choice([0, 3000, 10**6])
         bounds = Bounds(Allowance([(Limit("q", "k", "", MEMORY, left, ()), left)]))
         fleet = finished(summaries.read())
