@@ -55,6 +55,15 @@ async def test_an_older_cluster_is_refused(helm):
     assert ">=1.29" in await helm.template(version="1.28.9", status=1)
 
 
+async def test_the_extender_may_create_pods_only_where_a_policy_narrows_that(helm):
+    pools = {"autoscaling": {"pools": POOLS}, "manageWholeGpuPods": True}
+    refusal = await helm.template(None, pools, version="1.29.4", status=1)
+    assert "autoscaling.pools needs Kubernetes 1.30" in refusal
+    assert ("Role", "gpuslice-placeholders") not in await helm.render(version="1.29.4")
+    rendered = await helm.render(None, pools, version="1.30.0")
+    assert ("ValidatingAdmissionPolicyBinding", "gpuslice-placeholders") in rendered
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
