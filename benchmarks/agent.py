@@ -127,7 +127,7 @@ async def _measure(env: Any) -> None:
         (env.host.libraries / f"libnvidia-part{number}.so.580.82.07").touch()
     env.host.add_nvidia(81559, "NVIDIA H100 80GB HBM3", count=8)
     env.write_settings()
-    await env.node.start_agent()
+    await env.node.start_agent("--open-metrics")
     await env.has_slots(256)
     await _idle(env, "Idle, no pods")
     for number in range(_RUNNING_PODS):

@@ -26,6 +26,7 @@ from gpuslice.options import (
     DAY,
     HamiMetrics,
     MetricsConfig,
+    OpenMetrics,
     parse_aliases,
     parse_name,
     parse_patterns,
@@ -125,6 +126,7 @@ def extender(
     page: Annotated[bool, typer.Option(help="Serve the web page beside the metrics.")] = True,
     hami_metrics: HamiMetrics = False,
     metrics_config: MetricsConfig = None,
+    open_metrics: OpenMetrics = False,
     metrics_listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For Prometheus and probes.")
     ] = ":9400",
@@ -221,6 +223,7 @@ def extender(
         additions=Additions(runtime_class or "", tuple(dict.fromkeys(tolerate or ()))),
         metrics_config=metrics_config,
         has_page=page,
+        open_metrics=open_metrics,
         linger_seconds=linger_seconds or 0,
         conventions=Conventions(
             parse_patterns("--sidecar-containers", sidecar_containers or ()),

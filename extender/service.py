@@ -8,6 +8,7 @@ from pathlib import Path
 
 from extender.cluster.certificate import CertificateKeeper
 from extender.cluster.claims import ClaimHandler
+from extender.cluster.credentials import CredentialKeeper
 from extender.cluster.event_handlers import GpuNodeHandler, QuotaHandler
 from extender.cluster.leader_tasks import NOT_READY, LeaderTasks
 from extender.cluster.leadership import Election
@@ -22,11 +23,13 @@ from extender.metrics import Metrics
 from extender.web.client_auth import ClientAuth
 from extender.web.fleet import FleetRoutes
 from extender.web.fleet_view import PageSources
-from extender.web.json_routes import application
+from extender.web.json_routes import ReviewReads, application
+from extender.web.pass_webhook import pass_route
 from extender.web.shutdown import GracefulShutdown
 from extender.web.validating_webhook import ValidatingWebhook
 from extender.web.verbs import Verbs
 from extender.web.webhook import webhook_route
+from gpuslice.access.gate import Gate
 from gpuslice.kube import paths
 from gpuslice.kube.client import connect
 from gpuslice.kube.events import Events
@@ -57,6 +60,7 @@ class Settings:
     additions: Additions
     metrics_config: Path | None
     has_page: bool
+    open_metrics: bool
     linger_seconds: float
     conventions: Conventions = NO_CONTEXT.conventions
     pools: FollowedFile[Pools] | None = None
@@ -85,7 +89,8 @@ async def run_extender(settings: Settings) -> None:
             return "" if keeper.trusted else "the webhook's certificate is not in place"
 
         chosen = ChosenMetrics(metrics.registry, settings.metrics_config)
-        status = status_routes(why_not_ready, chosen, metrics.snapshot)
+        gate = Gate(api, is_open=settings.open_metrics)
+        status = status_routes(why_not_ready, chosen, gate.check_metrics, metrics.snapshot)
         sources = PageSources(
             leader_tasks.pods.unbound,
             nodes.selftests,
@@ -94,6 +99,7 @@ async def run_extender(settings: Settings) -> None:
         )
         page = FleetRoutes(
             api,
+            gate,
             placer,
             leader_tasks.informed.is_set,
             settings.additions.tolerated_taints,
@@ -102,9 +108,11 @@ async def run_extender(settings: Settings) -> None:
         )
         fleet = page.routes() if settings.has_page else []
         verbs = Verbs(placer, leader_tasks).routes(metrics)
+        reads = ReviewReads()
         webhook = functools.partial(
             webhook_route,
             api,
+            reads=reads,
             manage_whole_gpus=settings.rules.manage_whole_gpus,
             scheduler=settings.scheduler_name,
             metrics=metrics,
@@ -114,7 +122,7 @@ async def run_extender(settings: Settings) -> None:
             gpus_of=placer.gpus_on,
         )
         webhooks = webhook(has_last_webhook=lambda: keeper.has_last_webhook), webhook(is_last=True)
-        validating = ValidatingWebhook(api, settings.election.namespace).routes(metrics)
+        validating = ValidatingWebhook(api, settings.election.namespace).routes(metrics, reads)
         shutdown = GracefulShutdown(settings.linger_seconds)
         # In this order, so that binds in progress finish before the watches stop.
         for part in (
@@ -126,11 +134,14 @@ async def run_extender(settings: Settings) -> None:
                 limit_ranges.run(),
                 fault_events.run(),
                 keeper.run(),
+                CredentialKeeper(api, settings.election.namespace, gate.key).run(),
                 keep_sweeping(),
             ),
             serve(application(status + fleet), settings.metrics_listen),
             serve(
-                application([*webhooks, *validating], shutdown.check),
+                application(
+                    [*webhooks, *validating, pass_route(gate.key, metrics)], shutdown.check
+                ),
                 settings.webhook_listen,
                 keeper.tls,
             ),

@@ -73,3 +73,6 @@ HamiMetrics = Annotated[
     bool,
     typer.Option(envvar="GPUSLICE_HAMI_METRICS", help="Also export those of HAMi's dashboard."),
 ]
+OpenMetrics = Annotated[
+    bool, typer.Option(help="Serve all that names pods and quotas to anyone, with no check.")
+]

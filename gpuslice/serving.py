@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 import prometheus_client
@@ -57,6 +57,7 @@ async def serve(
 def status_routes(
     why_not_ready: Callable[[], str],
     registry: Collector,
+    check_caller: Callable[[web.Request], Awaitable[None]],
     before_scrape: Callable[[], None] = lambda: None,
 ) -> list[web.RouteDef]:
     async def alive(_: web.Request) -> web.Response:
@@ -66,7 +67,8 @@ def status_routes(
         reason = why_not_ready()
         return web.Response(status=503 if reason else 200, text=f"{reason or 'ok'}\n")
 
-    async def metrics(_: web.Request) -> web.Response:
+    async def metrics(request: web.Request) -> web.Response:
+        await check_caller(request)
         before_scrape()
         # A large fleet takes seconds to print, which would stall every other call.
         body = await asyncio.to_thread(prometheus_client.generate_latest, registry)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.options import HamiMetrics, MetricsConfig, parse_name, parse_seconds
+from gpuslice.options import HamiMetrics, MetricsConfig, OpenMetrics, parse_name, parse_seconds
 from gpuslice.program import LogLevel, command, run, start_logging
 from gpuslice.serving import parse_address
 from nodeagent.service import Options, run_agent
@@ -36,6 +36,7 @@ def agent(
     ] = "",
     hami_metrics: HamiMetrics = False,
     metrics_config: MetricsConfig = None,
+    open_metrics: OpenMetrics = False,
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
 ) -> None:
     """Publishes this node's GPUs, and hands them to the containers that allocated them."""
@@ -43,7 +44,16 @@ def agent(
     listen = parse_address("--metrics-listen", metrics_listen)
     root = host_root.resolve()
     options = Options(
-        node, kubeconfig, config, root, listen, read_seconds, hami_metrics, metrics_config, pod
+        node,
+        kubeconfig,
+        config,
+        root,
+        listen,
+        read_seconds,
+        hami_metrics,
+        metrics_config,
+        pod,
+        open_metrics,
     )
     run(run_agent(options))
 

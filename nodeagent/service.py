@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
+from gpuslice.access.gate import Gate
 from gpuslice.kube import paths
 from gpuslice.kube.client import connect
 from gpuslice.kube.events import Events
@@ -48,6 +49,7 @@ class Options:
     metrics_config: Path | None = None
     # NAMESPACE/NAME, if it runs in one.
     pod: str = ""
+    open_metrics: bool = False
 
     @property
     def address(self) -> str:
@@ -89,15 +91,20 @@ async def run_agent(options: Options) -> None:
             return "waiting for the API server to list this node and its pods"
         return runner.problem
 
-    async def tell_readings(_: web.Request) -> web.Response:
-        body = msgspec.json.encode(report(usage.current(), pod_cache.claims, timers.idleness_of))
-        return web.Response(body=body, content_type="application/json")
+    def application(gate: Gate) -> web.Application:
+        async def tell_readings(request: web.Request) -> web.Response:
+            await gate.check_usage(request)
+            readings = report(usage.current(), pod_cache.claims, timers.idleness_of)
+            return web.Response(body=msgspec.json.encode(readings), content_type="application/json")
 
-    app = web.Application()
-    app.add_routes([*status_routes(why_not_ready, chosen), web.get("/usage", tell_readings)])
+        app = web.Application()
+        app.add_routes(status_routes(why_not_ready, chosen, gate.check_metrics))
+        app.add_routes([web.get("/usage", tell_readings)])
+        return app
+
     async with (
         connect(options.kubeconfig, connections=_CONNECTIONS) as api,
-        serve(app, options.metrics_listen),
+        serve(application(Gate(api, is_open=options.open_metrics)), options.metrics_listen),
     ):
         agent = AgentContext(
             node=node,

@@ -60,8 +60,10 @@ gpuPods:
 priorityQuota: false
 # Lets the agent use the privileged SCC, and leaves the scheduler pods' user id to OpenShift.
 openshift: false
-# The read-only page of gpuslice ui. It names the pods that have a GPU to any pod of the cluster.
+# The read-only page of gpuslice ui.
 page: true
+# Serve the metrics, the page and the measured use to anyone. They name every GPU pod and quota.
+openMetrics: false
 logLevel: info
 
 # Each pod holds a stock kube-scheduler and the extender.

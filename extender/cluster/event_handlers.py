@@ -100,7 +100,7 @@ class PodHandler:
         if node and names.ALLOCATION in about.annotations:
             known = ledger.assignment(about.uid)
             if not known or known.node != node or not known.loads:
-                fault = reasons.unreadable_allocation(pod.full_name, "see its Events")
+                fault = reasons.unreadable_allocation(about.uid, "see its Events")
                 ledger.allocate(about.uid, Assignment(node, {}, fault))
 
     def _learn_from(self, pod: Pod) -> None:

@@ -242,8 +242,8 @@ class Evictor:
             message = f"{share} goes to pod {name}, which has the priority {pod.spec.priority}"
             if eviction.reclaims:
                 message = (
-                    f"{share} was borrowed, as its namespace is above its guarantee. The namespace "
-                    f"{about.namespace} reclaims it for pod {name}, which is within its guarantee"
+                    f"{share} was borrowed, as its namespace is above its guarantee. Another "
+                    f"namespace reclaims it for pod {name}, which is within its guarantee"
                 )
             if victim.uid in eviction.in_gangs:
                 message += ". A gang is evicted whole"

@@ -32,13 +32,16 @@ class LimitRangeHandler:
             self._ranges[namespace] = Ranges(itertools.chain(*self._entries[namespace].values()))
         return self._ranges.get(namespace, NO_RANGES)
 
-    async def ranges_for(self, namespace: str, pod: Pod) -> Ranges:
-        if namespace in self._entries:
-            return self.ranges_in(namespace)
+    def must_read(self, namespace: str, pod: Pod) -> bool:
+        """Tells whether the API server has seen a LimitRange before the watch has."""
         defaulted = pod.metadata.annotations.get(_DEFAULTED)
-        if not defaulted or not any(k in defaulted for k in (*names.LIMIT_AMOUNTS, *self._aliases)):
-            return NO_RANGES
-        # The API server has seen a LimitRange before the watch has.
+        if namespace in self._entries or not defaulted:
+            return False
+        return any(key in defaulted for key in (*names.LIMIT_AMOUNTS, *self._aliases))
+
+    async def ranges_for(self, namespace: str, pod: Pod) -> Ranges:
+        if not self.must_read(namespace, pod):
+            return self.ranges_in(namespace)
         found = await list_all(self._api, paths.namespaced(namespace, "limitranges"), LimitRange)
         return Ranges(entry for each in found for entry in entries_of(each, self._aliases))
 

@@ -22,6 +22,8 @@ from extender.core.page.summaries import Summaries
 from extender.core.placer import Placer
 from extender.web.pending_advice import Adviser, PendingRow, PodReader
 from extender.web.view_cache import Effort
+from gpuslice.access import passes
+from gpuslice.access.key import AccessKey
 from gpuslice.kube import relay
 from gpuslice.kube.client import Api
 from gpuslice.model.bounds import NO_BOUNDS, Bounds, plain_account
@@ -69,9 +71,15 @@ class FleetView(msgspec.Struct, rename="camel"):
 
 class FleetViews:
     def __init__(
-        self, api: Api, placer: Placer, sources: PageSources, tolerated: Sequence[str]
+        self,
+        api: Api,
+        key: AccessKey,
+        placer: Placer,
+        sources: PageSources,
+        tolerated: Sequence[str],
     ) -> None:
         self._api, self._placer, self._sources, self._tolerated = api, placer, sources, tolerated
+        self._key = key
         self._forgetting: asyncio.TimerHandle | None = None
         self._additions: set[asyncio.Task[None]] = set()
         self._summaries = Summaries(placer)
@@ -148,7 +156,9 @@ class FleetViews:
         rows["requestedNodes"] = lists.requested_nodes(self._sources.scale_plan(), query)
         with_quotas = *placer.ledger.quotas.namespaces, *placer.ledger.guarantees
         every = {*selection.namespaces, *with_pending, *with_quotas}
-        selection.namespaces = sorted(every, key=natural)
+        selection.namespaces = (
+            [query.namespace] if query.hides_others else sorted(every, key=natural)
+        )
         listed = {name: Listing.of(own, query.page_of(name)) for name, own in rows.items()}
         return Listing.of(chosen, query.page_of("pending"), query.pending_a_page), listed
 
@@ -160,7 +170,7 @@ class FleetViews:
             if node.agent and self._readings.get(node.name, (0, {}))[0] < oldest
         }
         effort.count_calls(len(due))
-        found = await relay.readings(self._api, due)
+        found = await relay.readings(self._api, due, await self._key.issue(passes.USAGE))
         self._readings |= {name: (time.monotonic(), found.get(name, {})) for name in due}
 
     def _show(

@@ -1,5 +1,6 @@
 """JSON in, JSON out, for every POST route."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -9,17 +10,36 @@ from aiohttp import web
 from aiohttp.typedefs import Middleware
 
 from extender.metrics import Metrics
+from gpuslice.access.rate_limit import RateLimit
 
 T = TypeVar("T")
 
 # A pod can pass 4 MiB as JSON, and an admission call carries two.
 MAX_BODY_BYTES = 16 << 20
+# Within the webhooks' shortest timeout.
+_PATIENCE_SECONDS = 4
 
 
 class BadRequest(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class ReviewReads:
+    """Bounds the reads of the API server that one address can cause with admission reviews.
+
+    The API server does not prove who it is to a webhook, so any pod can send such a review.
+    """
+
+    def __init__(self) -> None:
+        self._limit = RateLimit(per_second=100, burst=500)
+
+    async def wait_for(self, address: str, count: int) -> None:
+        if (wait := self._limit.take(address, count, patience=_PATIENCE_SECONDS)) is None:
+            await asyncio.sleep(1)
+            raise BadRequest(429, "too many reviews have come from your address")
+        await asyncio.sleep(wait)
 
 
 def application(routes: list[web.RouteDef], *checks: Middleware) -> web.Application:
@@ -33,8 +53,9 @@ def route(
     kind: type[T],
     answer: Callable[[T], Awaitable[tuple[str, object]]],
     metrics: Metrics,
+    admit: Callable[[str, T], Awaitable[None]] | None = None,
 ) -> web.RouteDef:
-    """answer gives the outcome to count and the reply."""
+    """answer gives the outcome to count and the reply. admit first gets the caller's address."""
     decoder = msgspec.json.Decoder(kind)
     seconds = metrics.seconds.labels(verb)
 
@@ -42,7 +63,10 @@ def route(
         started = time.perf_counter()
         status = 200
         try:
-            result, reply = await answer(await _read(request, decoder))
+            call = await _read(request, decoder)
+            if admit:
+                await admit(request.remote or "", call)
+            result, reply = await answer(call)
         except BadRequest as bad:
             status, result, reply = bad.status, "bad_request", {"Error": f"{verb}: {bad}"}
         body = msgspec.json.encode(reply)

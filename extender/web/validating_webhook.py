@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from extender.metrics import Metrics
-from extender.web.json_routes import route
+from extender.web.json_routes import ReviewReads, route
 from extender.web.webhook import review_of
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
@@ -58,16 +58,20 @@ class ValidatingWebhook:
         self._api = api
         self._namespace = namespace
 
-    def routes(self, metrics: Metrics) -> list[web.RouteDef]:
+    def routes(self, metrics: Metrics, reads: ReviewReads) -> list[web.RouteDef]:
+        async def pace(address: str, _: _Review) -> None:
+            await reads.wait_for(address, 1)
+
         judges = {"evict": self._eviction, "guard": self._write, "guard-queued": _escapes_charge}
-        return [_route(verb, judge, metrics) for verb, judge in judges.items()]
+        return [_route(verb, judge, metrics, pace) for verb, judge in judges.items()]
 
     async def _eviction(self, request: _Request) -> Refusal:
-        pod = await self._api.get(paths.pod(request.namespace, request.name), Pod)
+        pod = await self._api.find(paths.pod(request.namespace, request.name), Pod)
+        # One answer for both, or anyone could try out which pods exist and where they run.
+        if not pod or request.object.delete_options.preconditions.get("uid") != pod.metadata.uid:
+            return 404, "the eviction must name the uid of a pod that has this name now"
         if not await self._is_on(request.user_info, pod.spec.node_name):
             return 403, "a gpuslice agent may evict only the pods of its own node"
-        if request.object.delete_options.preconditions.get("uid") != pod.metadata.uid:
-            return 409, "the eviction must name the uid of the pod that has this name now"
         return None
 
     async def _write(self, request: _Request) -> Refusal:
@@ -114,16 +118,19 @@ async def _escapes_charge(request: _Request) -> Refusal:
 
 
 def _route(
-    verb: str, judge: Callable[[_Request], Awaitable[Refusal]], metrics: Metrics
+    verb: str,
+    judge: Callable[[_Request], Awaitable[Refusal]],
+    metrics: Metrics,
+    pace: Callable[[str, _Review], Awaitable[None]],
 ) -> web.RouteDef:
     async def review(call: _Review) -> tuple[str, object]:
         response: dict[str, Any] = {"uid": call.request.uid, "allowed": True}
         try:
             refusal = await judge(call.request)
         except ApiError as error:
-            refusal = 404 if error.status == 404 else 503, str(error)
+            refusal = 503, str(error)
         if refusal:
             response |= {"allowed": False, "status": {"code": refusal[0], "message": refusal[1]}}
         return review_of(response)
 
-    return route(verb, _Review, review, metrics)
+    return route(verb, _Review, review, metrics, pace)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from extender.cluster.claims import gpu_claims_of
+from extender.cluster.claims import MAX_CLAIMS, gpu_claims_of
 from extender.cluster.last_webhook import VERB as LAST_VERB
 from extender.cluster.last_webhook import reaches_the_last_webhook
 from extender.cluster.limit_ranges import LimitRangeHandler
@@ -16,7 +16,7 @@ from extender.core.admission_request import NO_CONTEXT, Context, Conventions
 from extender.core.claim_admission import admit_on_claim
 from extender.core.pod_edits import judge_edit, resize_patch
 from extender.metrics import Metrics
-from extender.web.json_routes import route
+from extender.web.json_routes import ReviewReads, route
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.model.environment import PodWithEnv, SpecWithEnv
 from gpuslice.model.inventory import Gpu
@@ -61,6 +61,7 @@ def review_of(response: dict[str, Any]) -> tuple[str, object]:
 def webhook_route(
     api: Api,
     *,
+    reads: ReviewReads,
     manage_whole_gpus: bool,
     scheduler: str,
     metrics: Metrics,
@@ -119,4 +120,10 @@ def webhook_route(
                 response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)}
         return review_of(response)
 
-    return route(LAST_VERB if is_last else "admit", _Review, review, metrics)
+    async def pace(address: str, call: _Review) -> None:
+        pod, namespace = call.request.object, call.request.namespace
+        claims = 0 if call.request.old_object else min(len(pod.spec.resource_claims), MAX_CLAIMS)
+        if count := claims + ranges.must_read(namespace, pod):
+            await reads.wait_for(address, count)
+
+    return route(LAST_VERB if is_last else "admit", _Review, review, metrics, pace)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import os
 import re
 import time
@@ -65,6 +66,7 @@ class Api:
         self._session = session
         self._credentials = credentials or Credentials(configured(self._configuration))
         self._retries = retries
+        self._fallback: Callable[[str], Awaitable[bytes]] | None = None
         proxy = _proxy_of(self._configuration)
         # A SOCKS proxy is the business of the session's connector.
         self._proxy = proxy if proxy and not proxy.startswith(_SOCKS) else None
@@ -81,9 +83,23 @@ class Api:
         *,
         query: Query | None = None,
         content_type: str = "application/json",
+        headers: Mapping[str, str] = {},
     ) -> bytes:
-        async with self._request(method, path, query, body, content_type) as response:
-            return await response.read()
+        headers = {"Content-Type": content_type, **headers}
+        try:
+            async with self._request(method, path, query, body, headers) as response:
+                return await response.read()
+        except ApiError as error:
+            may_fall_back = (method, error.status) == ("GET", 403)
+            if may_fall_back and self._fallback and (reply := await self._fallback(path)):
+                return reply
+            raise
+
+    def with_fallback(self, read: Callable[[str], Awaitable[bytes]]) -> "Api":
+        """Returns a client that tries a forbidden path with read, which may give nothing."""
+        other = copy.copy(self)
+        other._fallback = read
+        return other
 
     async def get(self, path: str, kind: type[T], query: Query | None = None) -> T:
         try:
@@ -133,14 +149,15 @@ class Api:
         path: str,
         query: Query | None,
         body: object = None,
-        content_type: str = "application/json",
+        more_headers: Mapping[str, str] = {},
         silence: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """With silence, the reply may go on for as long as it never pauses for longer."""
 
         def send(credential: Credential, seconds: float) -> Awaitable[aiohttp.ClientResponse]:
             # Compressing a large list costs both sides more than sending it does.
-            headers = {"Content-Type": content_type, "Accept-Encoding": "identity"}
+            headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+            headers |= more_headers
             if credential.authorization:
                 headers["Authorization"] = credential.authorization
             return self._session.request(

@@ -56,7 +56,7 @@ def assignment_of(pod: Pod) -> Assignment | None:
         case Unreadable():
             if not record.estimate:
                 return Assignment(
-                    node, {}, reasons.unreadable_allocation(pod.full_name, record.cause)
+                    node, {}, reasons.unreadable_allocation(pod.metadata.uid, record.cause)
                 )
             from_hami = record.estimate
         case _:

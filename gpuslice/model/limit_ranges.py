@@ -38,7 +38,6 @@ class LimitRange(Object):
 
 
 class Entry(NamedTuple):
-    limit_range: str
     is_for_pod: bool
     field: str
     key: str
@@ -48,10 +47,9 @@ class Entry(NamedTuple):
 
     def __str__(self) -> str:
         scope = "a pod" if self.is_for_pod else "a container"
-        return (
-            f"the LimitRange {self.limit_range} has {self.field} "
-            f"{quote(self.key, self.text)} for {scope}"
-        )
+        # Not by its name, since anyone can send the webhook a review.
+        bound = f"{self.field} {quote(self.key, self.text)}"
+        return f"the LimitRange of the namespace has {bound} for {scope}"
 
     @property
     def amount(self) -> str:
@@ -70,7 +68,7 @@ class Entry(NamedTuple):
 
 def entries_of(limit_range: LimitRange, aliases: Mapping[str, str]) -> list[Entry]:
     return [
-        Entry(limit_range.metadata.name, item.type == "Pod", field, key, str(text), resource)
+        Entry(item.type == "Pod", field, key, str(text), resource)
         for item in limit_range.spec.limits or ()
         if item.type in ("Container", "Pod")
         for field, amounts in msgspec.to_builtins(item).items()

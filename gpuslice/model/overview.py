@@ -17,6 +17,9 @@ from gpuslice.model.readings import NodeReading
 from gpuslice.model.resources import PODS, Quantities, total_of
 from gpuslice.model.units import ALL_CORES, MAX_MEMORY_MIB
 
+# In the place of a namespace, for what others have on a GPU, and for the part that they borrow.
+OTHERS, BORROWERS = "(others)", "(borrowers)"
+
 
 class Occupant(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
     """A pod or a claim, on one GPU."""
@@ -37,6 +40,21 @@ class Occupant(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, 
         return cls(
             namespace, name, load.memory_mib, load.cores, load.containers, load.exclusive, is_claim
         )
+
+    @classmethod
+    def sum_of(
+        cls, others: Iterable["Occupant"], namespace: str = OTHERS, name: str = ""
+    ) -> "Occupant":
+        """Returns what a tenant may know of other namespaces' occupants of one GPU."""
+        return cls.of(namespace, name, sum((each.load for each in others), IDLE))
+
+    @property
+    def load(self) -> Load:
+        return Load(self.memory_mib, self.cores, self.containers, self.exclusive)
+
+    @property
+    def is_sum(self) -> bool:
+        return self.namespace in (OTHERS, BORROWERS)
 
 
 class GpuView(Gpu, frozen=True, kw_only=True, omit_defaults=True):
@@ -59,8 +77,7 @@ class GpuView(Gpu, frozen=True, kw_only=True, omit_defaults=True):
     def room(self) -> Room:
         if self.is_overlapped:
             return Room(0, 0, 0)
-        loads = (Load(t.memory_mib, t.cores, t.containers, t.exclusive) for t in self.tenants)
-        return free_beside(sum(loads, IDLE), self)
+        return free_beside(sum((each.load for each in self.tenants), IDLE), self)
 
 
 class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):

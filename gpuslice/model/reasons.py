@@ -39,8 +39,9 @@ def unreadable_inventory(cause: str) -> str:
     return f"GPUNode cannot be read: {cause}"
 
 
-def unreadable_allocation(pod: str, cause: str) -> str:
-    return f"GPUs blocked: the allocation of pod {pod} cannot be read: {cause}"
+def unreadable_allocation(uid: str, cause: str) -> str:
+    """Other namespaces' pods are told this, so it has no name."""
+    return f"GPUs blocked: the allocation of pod {uid} cannot be read: {cause}"
 
 
 def over_quota(quota: str, key: str) -> str:

@@ -48,9 +48,8 @@ def fit(
             for each in group
         ]
         answers: dict[int, Answer] = {}
-        source = Source(api)
         for indexes in running_together(templates):
-            judged = await _judge(source, [templates[n] for n in indexes], own, contents)
+            judged = await _judge(api, [templates[n] for n in indexes], own, contents)
             answers.update(zip(indexes, judged, strict=True))
         for index, each in enumerate(template.workload for template in templates):
             answer = answers[index]
@@ -78,8 +77,9 @@ def fit(
 
 
 async def _judge(
-    source: Source, group: list[Admitted], namespace: str, contents: Contents
+    api: Api, group: list[Admitted], namespace: str, contents: Contents
 ) -> list[Answer]:
+    source = Source(api, group[0].pod.metadata.namespace)
     pods = [(each.pod, each.workload.replicas) for each in group]
     answers = await judge_together(source, pods, contents.objects)
     for each, answer in zip(group, answers, strict=True):

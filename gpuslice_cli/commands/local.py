@@ -8,9 +8,11 @@ from typing import Annotated
 import typer
 
 from gpuslice.model.fleet import Fleet
+from gpuslice.options import OpenMetrics
 from gpuslice.program import run
 from gpuslice.yamlfile import read_yaml
 from gpuslice_cli.localcluster.cluster import local_cluster
+from gpuslice_cli.localcluster.extender_options import CLOSED
 from gpuslice_cli.terminal import steps
 
 BinDir = Annotated[
@@ -26,6 +28,7 @@ def local(
     fleet: Annotated[Path, typer.Option(help="A YAML file of the nodes to simulate.")],
     directory: Annotated[Path, typer.Option("--dir", help="For ready.json, credentials and logs.")],
     bin_dir: BinDir = None,
+    open_metrics: OpenMetrics = True,
     extender_options: Annotated[
         list[str] | None,
         typer.Argument(metavar="-- OPTION", help="For the extender: gpuslice-extender --help."),
@@ -34,12 +37,12 @@ def local(
     """Run a real control plane with simulated GPU nodes, until stopped."""
 
     async def serve() -> None:
-        nodes = read_yaml(fleet, Fleet)
+        nodes, options = read_yaml(fleet, Fleet), extender_options or []
+        if not open_metrics:
+            options.append(CLOSED)
         async with contextlib.AsyncExitStack() as stack:
             with steps() as progress:
-                starting = local_cluster(
-                    nodes, directory, bin_dir, progress, extender_options or ()
-                )
+                starting = local_cluster(nodes, directory, bin_dir, progress, options)
                 cluster = await stack.enter_async_context(starting)
             print(f"export KUBECONFIG={shlex.quote(str(cluster.kubeconfig))}", flush=True)
             await cluster.supervise()

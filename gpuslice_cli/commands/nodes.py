@@ -38,7 +38,7 @@ def nodes(
     """List each GPU: what is allocated, used and free, and the largest request that still fits."""
 
     async def show(api: Api, current: str) -> int:
-        source = Source(api)
+        source = Source(api, namespace or current)
         wanted = {name.strip().removeprefix("node/") for name in named or ()}
         everything = await source.nodes()
         fleet = [each for each in everything if (each.name in wanted if wanted else each.is_listed)]
@@ -50,9 +50,9 @@ def nodes(
         ]
         fleet = [each.laid_out() for each in fleet]
         own = "" if all_namespaces else namespace or current
-        quotas = await read_quotas(api, own, everything) if own else None
+        quotas = await read_quotas(source.api, own, everything) if own else None
         allowance = quotas.allowance(plain_account(own)) if quotas else UNLIMITED
-        bounds = Bounds(allowance, await read_ranges(api, own) if own else NO_RANGES)
+        bounds = Bounds(allowance, await read_ranges(source.api, own) if own else NO_RANGES)
         if output is kubectl.Format.JSON:
             kubectl.print_json({"items": [_as_json(each, bounds) for each in fleet]})
         elif not fleet:
@@ -73,6 +73,8 @@ def _rows(
     fleet: Sequence[NodeView], namespace: str, in_full: bool, bounds: Bounds
 ) -> Iterator[list[Cell]]:
     def name_of(occupant: Occupant) -> str:
+        if occupant.is_sum:
+            return f"{occupant.namespace.strip('()')}({mib(occupant.memory_mib)})"
         name = (
             occupant.name
             if occupant.namespace == namespace

@@ -67,7 +67,8 @@ def top(
     """Watch each container's use against its share, the fullest first."""
 
     async def show(api: Api, current: str) -> int:
-        view = _View(Source(api), "" if all_namespaces else namespace or current, named or [])
+        only = "" if all_namespaces else namespace or current
+        view = _View(Source(api, only), only, named or [])
         await view.list_nodes()
         await view.read()
         if view.note and not view.rows:

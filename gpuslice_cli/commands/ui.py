@@ -13,7 +13,8 @@ from gpuslice.page import FILES, HEADERS
 from gpuslice.program import forever
 from gpuslice.serving import Address, serve
 from gpuslice_cli import kubectl
-from gpuslice_cli.fleet.source import NotAllowed, Source
+from gpuslice_cli.fleet.extender import Extender
+from gpuslice_cli.fleet.source import NotAllowed
 
 _TYPES = {route: kind for route, (_, kind) in FILES.items()} | {"/fleet": "application/json"}
 
@@ -23,26 +24,27 @@ def ui(
         int, typer.Option(min=0, max=65535, help="On loopback. Default: a free one.")
     ] = 0,
     browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
+    namespace: kubectl.Namespace = None,
     kubeconfig: kubectl.Kubeconfig = None,
     context: kubectl.Context = None,
 ) -> None:
-    """Open the fleet's web page, with your own credentials."""
+    """Open the web page: of the whole fleet if you may see that, or else of your namespace."""
 
-    async def relay(api: Api, _: str) -> int:
-        source = Source(api)
+    async def relay(api: Api, current: str) -> int:
+        extender = Extender(api, namespace or current)
 
         async def pass_on(request: web.Request) -> web.Response:
             # Another site could otherwise read it, under a name of its own that leads here.
             if request.url.host not in ("127.0.0.1", "localhost"):
                 raise web.HTTPForbidden
             try:
-                body = await source.ask_extender(request.path, request.query)
+                body = await extender.ask(request.path, request.query)
             except ApiError as error:
                 raise web.HTTPBadGateway(text=str(error), headers=HEADERS) from None
             return web.Response(body=body, headers=HEADERS | {"Content-Type": _TYPES[request.path]})
 
         try:
-            await source.ask_extender("/")
+            await extender.ask("/")
         except ApiError as error:
             if error.status == 403:
                 raise NotAllowed from None

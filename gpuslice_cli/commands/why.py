@@ -34,13 +34,14 @@ def why(
 
     async def explain(api: Api, current: str) -> int:
         pod = await find_pod(api, name, "" if all_namespaces else namespace or current)
+        source = Source(api, pod.metadata.namespace)
         about = {
             "namespace": pod.metadata.namespace,
             "name": pod.metadata.name,
             "status": pod.standing,
         }
         if pod.spec.node_name or pod.finished:
-            gpus, note = await _gpus_of(api, pod)
+            gpus, note = await _gpus_of(source, pod)
             resize = await why_unfinished(api, pod)
             if output is kubectl.Format.JSON:
                 kubectl.print_json(
@@ -55,7 +56,7 @@ def why(
             else:
                 show_placed(pod, gpus, note, resize)
         else:
-            answer, said = await inquire(Source(api), pod), pod.schedulers_words
+            answer, said = await inquire(source, pod), pod.schedulers_words
             if output is kubectl.Format.JSON:
                 kubectl.print_json(
                     about
@@ -70,13 +71,13 @@ def why(
     kubectl.with_cluster(kubeconfig, context, explain)
 
 
-async def _gpus_of(api: Api, pod: PodDetails) -> tuple[list[PodGpu], str]:
+async def _gpus_of(source: Source, pod: PodDetails) -> tuple[list[PodGpu], str]:
     namespace, pods = pod.metadata.namespace, [pod]
     if pod.spec.resource_claims:
         # Its part of a claim depends on the others.
         beside = {"fieldSelector": f"spec.nodeName={pod.spec.node_name}"}
-        pods = await list_all(api, paths.namespaced(namespace, "pods"), PodDetails, beside)
-    gpus, note = await gpus_of(Source(api), pods, namespace)
+        pods = await list_all(source.api, paths.namespaced(namespace, "pods"), PodDetails, beside)
+    gpus, note = await gpus_of(source, pods, namespace)
     own = gpus.get(pod.full_name, [])
     with contextlib.suppress(RequestError):
         for gpu in own:

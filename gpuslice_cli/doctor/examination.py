@@ -20,7 +20,8 @@ from gpuslice_cli.doctor.pods import pod_findings
 from gpuslice_cli.doctor.requests import Workloads, pod_request_findings
 from gpuslice_cli.doctor.scheduler import ConfigMap, replica_findings, setting_findings
 from gpuslice_cli.doctor.selftests import selftest_findings
-from gpuslice_cli.fleet.source import home_in, resource_aliases
+from gpuslice_cli.fleet.extender import home_in
+from gpuslice_cli.fleet.source import resource_aliases
 
 
 class _RuntimeClass(Object):

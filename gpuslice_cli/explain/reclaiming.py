@@ -10,7 +10,7 @@ from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.model.guarantees import Use
-from gpuslice.model.overview import NodeView
+from gpuslice.model.overview import BORROWERS, NodeView
 from gpuslice.model.pod import Metadata, Object
 from gpuslice.model.pod_details import PodDetails, SpecDetails
 from gpuslice.model.quota import MEMORY
@@ -76,6 +76,8 @@ def blame_guarantee(clearing: Clearing, views: Sequence[NodeView], answer: Answe
         return
     use, view, victims = min(found, key=lambda each: (not lending.covers(each[0]), each[0]))
     borrowers = counted(len(clearing.fewest(view, victims)), "borrower")
+    if any(each.metadata.namespace == BORROWERS for each in victims):
+        borrowers = "borrowers"
     add_guarantee_cause(lending, use, "it", borrowers, answer, may_evict=clearing.may_evict)
 
 

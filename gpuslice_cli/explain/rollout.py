@@ -9,6 +9,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
 from gpuslice.model.node import Node
+from gpuslice.model.pod import Metadata
 from gpuslice.model.pod_details import PodDetails
 from gpuslice_cli.explain.forecast import Forecast, Subject
 from gpuslice_cli.fleet.source import list_if_allowed
@@ -30,17 +31,14 @@ class _Revision(NamedTuple):
     hash: str
 
 
-class _OwnedPod(PodDetails, kw_only=True):
-    @property
-    def revision(self) -> _Revision | None:
-        labels = self.metadata.labels
-        if owner := self.metadata.controller:
-            if owner.kind == "DaemonSet" and (label := "controller-revision-hash") in labels:
-                return _Revision("daemonset", owner.name, label, labels[label])
-            for label, kind in _HASHES.items() if owner.kind == "ReplicaSet" else ():
-                if own := labels.get(label):
-                    return _Revision(kind, owner.name.removesuffix(f"-{own}"), label, own)
-        return None
+def _revision_of(pod: Metadata) -> _Revision | None:
+    if owner := pod.controller:
+        if owner.kind == "DaemonSet" and (label := "controller-revision-hash") in pod.labels:
+            return _Revision("daemonset", owner.name, label, pod.labels[label])
+        for label, kind in _HASHES.items() if owner.kind == "ReplicaSet" else ():
+            if own := pod.labels.get(label):
+                return _Revision(kind, owner.name.removesuffix(f"-{own}"), label, own)
+    return None
 
 
 async def blame_rollout(
@@ -48,15 +46,16 @@ async def blame_rollout(
 ) -> None:
     """With no forecast, it can only say that the old pods may be the cause."""
     about = subject.pod.metadata
-    pod = await api.find(paths.pod(about.namespace, about.name), _OwnedPod)
-    if not pod or not (new := pod.revision):
+    if not (new := _revision_of(about)):
         return
     query = {"labelSelector": f"{new.label},{new.label}!={new.hash}", **FROM_CACHE}
-    others = await list_if_allowed(api, paths.namespaced(about.namespace, "pods"), _OwnedPod, query)
+    others = await list_if_allowed(
+        api, paths.namespaced(about.namespace, "pods"), PodDetails, query
+    )
     old = [
         each
         for each in others or ()
-        if (each.revision or ())[:2] == new[:2]
+        if (_revision_of(each.metadata) or ())[:2] == new[:2]
         and each.spec.node_name
         and not (each.finished or each.metadata.deletion_timestamp)
         and (each.has_slot or each.spec.resource_claims)
@@ -79,10 +78,10 @@ async def blame_rollout(
 
 
 async def _in_the_way(
-    api: Api, subject: Subject, forecast: Forecast, old: list[_OwnedPod]
-) -> list[_OwnedPod]:
+    api: Api, subject: Subject, forecast: Forecast, old: list[PodDetails]
+) -> list[PodDetails]:
     """The old pods of a node, without which the new one would fit."""
-    by_node: dict[str, list[_OwnedPod]] = {}
+    by_node: dict[str, list[PodDetails]] = {}
     for each in old:
         if each.spec.node_name in forecast.views:
             by_node.setdefault(each.spec.node_name, []).append(each)

@@ -9,7 +9,7 @@ from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
 from gpuslice.model import names
 from gpuslice.model.guarantees import Guarantee, Use, guarantee_of, smallest
-from gpuslice.model.overview import NodeView
+from gpuslice.model.overview import BORROWERS, NodeView
 from gpuslice.model.quota import MEMORY, ResourceQuota
 from gpuslice.model.words import counted, quantity
 from gpuslice_cli.fleet.source import list_if_allowed
@@ -79,7 +79,9 @@ class Lending:
         self.namespace = namespace
         self.own_quotas = by_namespace(quotas).get(namespace, [])
         self.guarantees = guarantees_in(quotas)
-        self._uses: Mapping[str, Use] = uses_in(fleet) if self.guarantees else {}
+        self._uses: Mapping[str, Use] = uses_in(fleet)
+        if BORROWERS in self._uses:
+            self.guarantees[BORROWERS] = Guarantee(0, 0)
 
     @property
     def own_use(self) -> Use:
@@ -104,6 +106,9 @@ class Lending:
 
 
 async def read_lending(api: Api, namespace: str, fleet: Iterable[NodeView]) -> Lending:
-    """With no guarantees if the user may not list them."""
+    """A tenant knows only her own guarantee, and the sums that the others borrow."""
     quotas = await list_if_allowed(api, paths.QUOTAS, ResourceQuota, FROM_CACHE)
+    if quotas is None:
+        own = paths.namespaced(namespace, "resourcequotas")
+        quotas = await list_if_allowed(api, own, ResourceQuota)
     return Lending(namespace, quotas or (), fleet)

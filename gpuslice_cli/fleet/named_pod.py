@@ -2,7 +2,7 @@
 
 from gpuslice.errors import Failure
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api
+from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_all
 from gpuslice.model.pod_details import PodDetails
 
@@ -10,12 +10,17 @@ from gpuslice.model.pod_details import PodDetails
 async def find_pod(api: Api, typed: str, namespace: str) -> PodDetails:
     first, slash, name = typed.strip().rpartition("/")
     namespace = first if slash and first not in ("pod", "pods", "po") else namespace
+    found = None
     if name and namespace:
-        found = list(filter(None, [await api.find(paths.pod(namespace, name), PodDetails)]))
-    else:
-        found = await list_all(
-            api, paths.PODS, PodDetails, {"fieldSelector": f"metadata.name={name}"}
-        )
+        try:
+            found = list(filter(None, [await api.find(paths.pod(namespace, name), PodDetails)]))
+        except ApiError as error:
+            # The right to list pods is enough.
+            if error.status != 403:
+                raise
+    if found is None:
+        path = paths.namespaced(namespace, "pods") if namespace else paths.PODS
+        found = await list_all(api, path, PodDetails, {"fieldSelector": f"metadata.name={name}"})
     if len(found) > 1:
         raise Failure(
             f"there are {', '.join(each.full_name for each in found[:8])}; choose with -n"

@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
+from gpuslice.access import passes
+from gpuslice.access.key import AccessKey
+from gpuslice.access.readable import NODE_PATH, namespace_in
 from gpuslice.errors import Failure
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api, ApiError, Query
@@ -18,18 +22,19 @@ from gpuslice.model.node import Node
 from gpuslice.model.overview import NodeView
 from gpuslice.model.pod import Object, Pod
 from gpuslice.model.readings import Readings
+from gpuslice_cli.fleet.extender import Extender, home_in
 from gpuslice_cli.fleet.recount import recount
 
 T = TypeVar("T", bound=Object)
 
-_EXTENDER_SECONDS = 6
-
 
 class NotAllowed(Failure):
-    def __init__(self) -> None:
-        super().__init__(
-            "you may not see the whole fleet; that takes the ClusterRole gpuslice-viewer"
-        )
+    def __init__(self, cause: ApiError | None = None) -> None:
+        """The cause is why the extender gave no answer."""
+        text = "you may not see the whole fleet; that takes the ClusterRole gpuslice-viewer"
+        if cause and cause.status != 403:
+            text = f"no extender answers ({cause}), and without one that takes more rights"
+        super().__init__(text)
 
 
 async def list_if_allowed(
@@ -44,29 +49,36 @@ async def list_if_allowed(
 
 
 class Source:
-    def __init__(self, api: Api) -> None:
-        self.api = api
-        self._extender = ""
+    def __init__(self, api: Api, namespace: str = "") -> None:
+        """Someone who may not see the whole fleet gets it as that namespace's tenants do."""
+        self._namespace = namespace
+        self._extender = Extender(api, namespace)
+        self._key = AccessKey(api)
         self._has_answered = False
+        self.api = api.with_fallback(self._read_for_tenant) if namespace else api
 
-    async def ask_extender(self, route: str, query: Query | None = None) -> bytes:
-        if not self._extender:
-            configuration = await self.api.get(paths.WEBHOOKS, dict[str, Any])
-            local = configuration["metadata"].get("annotations", {}).get(names.LOCAL_PAGE)
-            home = home_in(configuration)
-            self._extender = local or f"{home}/services/gpuslice-extender:metrics"
+    async def _read_for_tenant(self, path: str) -> bytes:
+        """The right to list a namespace's pods is enough for what the commands read beside them."""
+        if not (re.fullmatch(NODE_PATH, path) or namespace_in(path) == self._namespace):
+            return b""
         try:
-            async with asyncio.timeout(_EXTENDER_SECONDS):
-                return await relay.fetch(self.api, self._extender, route, query)
-        except TimeoutError:
-            raise ApiError(0, "the extender does not answer") from None
+            reply = await self._extender.ask("/objects", {"path": path})
+        except ApiError:
+            return b""
+        if reply == b"null":
+            raise ApiError(404, f"{path} is not found")
+        return reply
 
     async def nodes(self) -> list[NodeView]:
         self._has_answered = False
-        with contextlib.suppress(ApiError, msgspec.DecodeError):
-            nodes = msgspec.json.decode(await self.ask_extender("/overview"), type=list[NodeView])
-            self._has_answered = True
-            return nodes
+        try:
+            nodes = msgspec.json.decode(await self._extender.ask("/overview"), type=list[NodeView])
+        except (ApiError, msgspec.DecodeError) as error:
+            return await self._recounted(error if isinstance(error, ApiError) else None)
+        self._has_answered = True
+        return nodes
+
+    async def _recounted(self, cause: ApiError | None) -> list[NodeView]:
         try:
             gpu_nodes, pods, claims, listed = await asyncio.gather(
                 list_all(self.api, paths.GPU_NODES, GPUNode, FROM_CACHE),
@@ -78,7 +90,7 @@ class Source:
             return recount(gpu_nodes, pods, claims, listed)
         except ApiError as error:
             if error.status == 403:
-                raise NotAllowed from None
+                raise NotAllowed(cause) from None
             if error.status == 404:
                 raise Failure("gpuslice is not installed in this cluster") from None
             raise
@@ -104,12 +116,12 @@ class Source:
         if not agents or len(agents) > relay.MOST_AGENTS:
             return {}
         if not self._has_answered:
-            return await relay.readings(self.api, agents)
+            return await relay.readings(self.api, agents, await self._key.issue(passes.USAGE))
         found: Readings = {}
 
         async def ask(some: list[str]) -> None:
             with contextlib.suppress(ApiError, msgspec.DecodeError):
-                answer = await self.ask_extender("/usage", {"nodes": ",".join(some)})
+                answer = await self._extender.ask("/usage", {"nodes": ",".join(some)})
                 found.update(msgspec.json.decode(answer, type=Readings))
 
         # A request's first line has a limit, and a node's name can be long.
@@ -142,9 +154,3 @@ async def home_namespace(api: Api) -> str:
     if not (webhooks := await api.find(paths.WEBHOOKS, dict[str, Any])):
         raise Failure("gpuslice is not installed in this cluster")
     return home_in(webhooks)
-
-
-def home_in(webhooks: dict[str, Any]) -> str:
-    """On a local cluster the webhook has a URL, and no Service."""
-    service = webhooks["webhooks"][0]["clientConfig"].get("service", {})
-    return str(service.get("namespace", "gpuslice-system"))

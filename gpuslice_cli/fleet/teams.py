@@ -27,7 +27,9 @@ async def read_team(api: Api, namespace: str) -> Team:
     """From that namespace's own objects."""
     unfinished = {"fieldSelector": paths.UNFINISHED, **FROM_CACHE}
     quotas, pods, aliases = await asyncio.gather(
-        list_all(api, paths.namespaced(namespace, "resourcequotas"), ResourceQuota),
+        list_all(
+            Source(api, namespace).api, paths.namespaced(namespace, "resourcequotas"), ResourceQuota
+        ),
         list_all(api, paths.namespaced(namespace, "pods"), Pod, unfinished),
         resource_aliases(api),
     )

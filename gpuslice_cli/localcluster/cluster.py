@@ -23,9 +23,11 @@ from gpuslice_cli.localcluster import manifests
 from gpuslice_cli.localcluster.controlplane import LIFETIME, LOOPBACK, ControlPlane
 from gpuslice_cli.localcluster.extender_options import (
     ALWAYS,
+    OPEN,
     aliases_in,
     check,
     objects_for,
+    openness_in,
     pools_file_in,
 )
 from gpuslice_cli.localcluster.processes import Ports, Process, flags, python_module
@@ -80,7 +82,7 @@ class LocalCluster:
         await server.until(lambda: self._succeeds("/api/v1/namespaces/default"))
 
         progress(f"Registering {counted(sum(1 for _ in fleet.each_node()), 'simulated node')}")
-        await self._start_nodes(fleet, pools_file_in(extender_options))
+        await self._start_nodes(fleet, extender_options)
 
         progress("Starting the extender, kube-scheduler and kube-controller-manager")
         extender = await self._start_extender(extender_options)
@@ -92,6 +94,7 @@ class LocalCluster:
         await self.extender_ready()
         await scheduler.until(lambda: self.answers(f"{self.plane.scheduler_url}/readyz"))
         await extender.until(self._guards_pods)
+        await extender.until(lambda: self._succeeds(paths.ACCESS_KEY))
 
     async def extender_ready(self) -> None:
         await self.processes["extender"].until(
@@ -124,13 +127,19 @@ class LocalCluster:
     async def _start_stock(self, name: str, arguments: list[str]) -> Process:
         return await self.spawn(name, [self.programs[name], *arguments])
 
-    async def _start_nodes(self, fleet: Fleet, pools: Path | None) -> None:
+    async def _start_nodes(self, fleet: Fleet, options: Sequence[str]) -> None:
+        pools = pools_file_in(options)
         file, ready = self.folder / "fleet.yaml", self.folder / "nodes-ready"
         file.write_bytes(msgspec.yaml.encode(fleet))
         agent = self.plane.simulation_kubeconfig
         command = python_module("nodeagent.simulation", file, self.kubeconfig, agent, ready)
         nodes = await self.spawn(
-            "nodes", [*command, *flags({"autoscaling-config": pools} if pools else {})]
+            "nodes",
+            [
+                *command,
+                openness_in(options),
+                *flags({"autoscaling-config": pools} if pools else {}),
+            ],
         )
         await nodes.until(lambda: asyncio.to_thread(ready.exists))
 
@@ -142,7 +151,7 @@ class LocalCluster:
             "webhook-listen": self._webhook,
             "webhook-host": LOOPBACK,
         }
-        command = python_module("extender", ALWAYS, *flags(settings), *options)
+        command = python_module("extender", ALWAYS, OPEN, *flags(settings), *options)
         return await self.spawn("extender", command)
 
     async def _succeeds(self, path: str) -> bool:

@@ -15,6 +15,7 @@ from gpuslice_cli.localcluster.manifests import Manifest, for_autoscaling
 from gpuslice_cli.localcluster.processes import python_module
 
 ALWAYS = "--manage-whole-gpu-pods"
+OPEN, CLOSED = "--open-metrics", "--no-open-metrics"
 _USAGE_ERROR = 2
 _REFUSED = {
     "--kubeconfig": "the extender gets the credentials of its service account",
@@ -66,6 +67,11 @@ def objects_for(options: Sequence[str]) -> list[Manifest]:
 
 def pools_file_in(options: Sequence[str]) -> Path | None:
     return next(map(Path, reversed(_values(options, "--autoscaling-config"))), None)
+
+
+def openness_in(options: Sequence[str]) -> str:
+    """Returns the option for the simulated agents. They listen on loopback, like the extender."""
+    return [OPEN, *(word for word in options if word in (OPEN, CLOSED))][-1]
 
 
 def aliases_in(options: Sequence[str]) -> dict[str, str]:

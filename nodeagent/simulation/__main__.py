@@ -20,6 +20,7 @@ def run_nodes(
     agent_kubeconfig: Path,
     ready_file: Path,
     autoscaling_config: Path | None = None,
+    open_metrics: bool = False,
 ) -> None:
     pools = FollowedFile(autoscaling_config, read_pools, Pools({})) if autoscaling_config else None
 
@@ -27,7 +28,9 @@ def run_nodes(
         async with (
             connect(kubelet_kubeconfig) as kubelet_api,
             connect(agent_kubeconfig, connections=_CONNECTIONS) as agent_api,
-            simulate(read_yaml(fleet, Fleet), kubelet_api, agent_api, pools),
+            simulate(
+                read_yaml(fleet, Fleet), kubelet_api, agent_api, pools, open_metrics=open_metrics
+            ),
         ):
             ready_file.touch()
             await forever()

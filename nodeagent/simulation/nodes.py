@@ -7,6 +7,7 @@ from typing import cast
 from aiohttp import web
 from msgspec.structs import replace
 
+from gpuslice.access.gate import Gate
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
@@ -35,7 +36,12 @@ _AT_ONCE = 16
 
 @contextlib.asynccontextmanager
 async def simulate(
-    fleet: Fleet, kubelet_api: Api, agent_api: Api, pools: FollowedFile[Pools] | None = None
+    fleet: Fleet,
+    kubelet_api: Api,
+    agent_api: Api,
+    pools: FollowedFile[Pools] | None = None,
+    *,
+    open_metrics: bool = False,
 ) -> AsyncIterator[Publisher]:
     """Enters once every node and GPUNode exists. pools: whose new nodes it adopts."""
     groups = dict(fleet.each_node())
@@ -64,7 +70,8 @@ async def simulate(
 
     idling = Idling(agent_api, publisher.wanted)
     app = web.Application()
-    app.add_routes([usage_route(kubelet_api, publisher.wanted, idling.idleness_of)])
+    gate = Gate(agent_api, is_open=open_metrics)
+    app.add_routes([usage_route(kubelet_api, gate, publisher.wanted, idling.idleness_of)])
     async with serve(app, Address("127.0.0.1", 0)) as address:
         await for_each(groups, register, _AT_ONCE)
         cordons = list_and_watch(agent_api, paths.NODES, Object, _Cordons(writers))

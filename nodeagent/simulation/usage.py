@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from aiohttp import web
 
+from gpuslice.access.gate import Gate
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
@@ -17,7 +18,7 @@ from gpuslice.model.pod import Metadata
 from gpuslice.model.units import ALL_CORES, MIB
 from nodeagent.core.claimed import Prepared, claim_shares
 from nodeagent.core.node_pod import NodePod
-from nodeagent.core.report import Idleness, IdlenessOf, report
+from nodeagent.core.report import IdlenessOf, report
 from nodeagent.core.shares import Share, shares_of
 from nodeagent.core.usage import Usage, Use
 from nodeagent.simulation.idling import is_idle
@@ -33,9 +34,10 @@ def held_by(pod: Metadata) -> int | None:
 
 
 def usage_route(
-    api: Api, inventories: Mapping[str, Inventory], idleness_of: IdlenessOf = lambda _: Idleness()
+    api: Api, gate: Gate, inventories: Mapping[str, Inventory], idleness_of: IdlenessOf
 ) -> web.RouteDef:
     async def answer(request: web.Request) -> web.Response:
+        await gate.check_usage(request)
         if (node := request.query.get("node", "")) not in inventories:
             raise web.HTTPNotFound
         gpus = inventories[node].cards

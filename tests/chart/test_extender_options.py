@@ -24,6 +24,7 @@ NONE_BY_DEFAULT = {
     "preemption": False,
     "directBind": False,
     "page": False,
+    "openMetrics": True,
     "gpuPods": {"runtimeClassName": "nvidia", "tolerations": {"gpu": True}},
     "monitoring": {"hamiMetrics": True},
     "sidecarContainers": ["my-proxy"],

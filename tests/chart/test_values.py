@@ -175,3 +175,11 @@ async def test_pools_reach_the_extender_and_the_agents_of_their_nodes(helm, tmp_
     assert settings.for_node("a", {"pool": "two"}).advertise_gpu_count
     assert settings.for_node("a", {"pool": "two"}).hide == "T4"
     assert not settings.for_node("a", {"pool": "other"}).advertise_gpu_count
+
+
+async def test_scrapers_without_a_credential_are_invited_only_to_open_metrics(helm):
+    closed, opened = await helm.render(), await helm.render(None, {"openMetrics": True})
+    for rendered, is_open in ((closed, False), (opened, True)):
+        for pod in (rendered.scheduler, rendered.agent):
+            assert ("--open-metrics" in pod["containers"][0]["args"]) == is_open
+        assert ("annotations" in rendered["Service", "gpuslice-agent"]["metadata"]) == is_open

@@ -2,6 +2,7 @@
 
 import json
 import ssl
+from collections import defaultdict
 
 import aiohttp
 import pytest
@@ -26,17 +27,23 @@ RIGHTS = {
             "resourcequotas": "list watch",
             "limitranges": "list watch",
             "poddisruptionbudgets": "list watch",
-            "podgroups": "list watch",
+            "podgroups": "get list watch",
             "namespaces": "list watch",
             "nodes": "get list watch",
             "resourceclaims": "get list watch",
             "resourceclaimtemplates": "get",
             "deviceclasses": "get",
+            "tokenreviews": "create",
+            "subjectaccessreviews": "create",
+            "gpuaccesskeys": "create",
+            "gpuaccesskeys gpuslice": "get update",
             "mutatingwebhookconfigurations gpuslice": "get patch",
             "mutatingwebhookconfigurations zzzzzz-gpuslice": "create get patch",
         },
         "gpuslice-system": {
-            "secrets gpuslice-webhook": "get patch",
+            "secrets gpuslice-webhook gpuslice-metrics": "get patch",
+            "servicemonitors gpuslice-agent gpuslice-extender": "patch",
+            "services/proxy gpuslice-extender:metrics": "get",
             "configmaps gpuslice-moves": "get list patch watch",
             "leases": "create",
             "pods/proxy": "get",
@@ -54,8 +61,12 @@ RIGHTS = {
             "namespaces": "get list watch",
             "resourceclaims": "get",
             "resourceslices": "create delete list patch watch",
+            "tokenreviews": "create",
+            "subjectaccessreviews": "create",
+            "gpuaccesskeys gpuslice": "get update",
+            "mutatingwebhookconfigurations gpuslice": "get",
         },
-        "gpuslice-system": {"pods/proxy": "get"},
+        "gpuslice-system": {"pods/proxy": "get", "services/proxy gpuslice-extender:metrics": "get"},
     },
 }
 
@@ -66,14 +77,11 @@ async def test_each_account_has_these_rights_and_no_others(cluster, account):
     async with connect(await cluster.kubeconfig_of(account)) as api:
         for namespace, own in RIGHTS[account].items():
             reply = await api.call("POST", reviews, {"spec": {"namespace": namespace}})
-            rights = {
-                " ".join([resource, *rule.get("resourceNames", ())]): " ".join(
-                    sorted(rule["verbs"])
-                )
-                for rule in json.loads(reply)["status"]["resourceRules"]
-                for resource in rule["resources"]
-                if not resource.startswith("selfsubject")
-            }
+            verbs = defaultdict(set)
+            for rule in json.loads(reply)["status"]["resourceRules"]:
+                for resource in rule["resources"]:
+                    verbs[" ".join([resource, *rule.get("resourceNames", ())])] |= {*rule["verbs"]}
+            rights = {k: " ".join(sorted(v)) for k, v in verbs.items() if "selfsubject" not in k}
             assert rights == RIGHTS[account]["default"] | own
 
 

@@ -62,7 +62,7 @@ async def test_a_very_large_pod_passes_through(env):
 
 async def test_an_unreadable_allocation_blocks_its_node_alone(env):
     await env.add_nodes(a=gpus(2), b=gpus())
-    await env.create("future", gpumem=4000, spec={"schedulerName": "by-hand"})
+    future = await env.create("future", gpumem=4000, spec={"schedulerName": "by-hand"})
     binding = {
         "metadata": {"name": "future", "annotations": {"gpuslice.io/allocation": '{"version":9}'}},
         "target": {"name": "a"},
@@ -72,7 +72,7 @@ async def test_an_unreadable_allocation_blocks_its_node_alone(env):
     assert (await env.run("first", gpus=1))["spec"]["nodeName"] == "b"
     await env.create("second", gpus=1)
     reason = await env.refusal("second")
-    assert f"allocation of pod {env.namespace}/future cannot be read" in reason
+    assert f"allocation of pod {future['metadata']['uid']} cannot be read" in reason
     assert "$.version" in reason
     await env.delete("future")
     await env.bound("second")

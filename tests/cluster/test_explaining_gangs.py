@@ -77,9 +77,11 @@ async def test_why_knows_members_with_no_gpu_and_missing_pod_groups(env):
     await env.refusal("orphan", "PodGroup")
     answer = await env.answer("why", "orphan")
     assert (answer["fitsOn"], said(answer)) == ([], ["its PodGroup lost does not exist"])
-    assert "you may not read the PodGroup lost" in await env.gpuslice(
-        "why", "orphan", kubeconfig=await env.user()
-    )
+    tenant = await env.user()
+    assert await env.answer("why", "orphan", kubeconfig=tenant) == answer
+    await env.stop_extender()
+    shown = await env.gpuslice("why", "orphan", kubeconfig=tenant)
+    assert "you may not read the PodGroup lost" in shown
 
 
 async def test_why_repeats_the_scheduler_where_only_that_knows_the_cause(env):

@@ -101,13 +101,16 @@ async def test_why_follows_a_pod_from_beyond_its_guarantee_until_it_has_reclaime
     assert said(answer) == {"guarantee": f"{could} its namespace has no guarantee"}
     assert answer["changes"][-1].endswith(f"{GUARANTEE}: 16000Mi")
     # That would take the other namespace below its own guarantee.
-    assert said(await env.answer("why", "huge")) == {}
+    for user in (None, tenant):
+        assert said(await env.answer("why", "huge", kubeconfig=user)) == {}
     await env.delete("huge")
 
     quota = await guarantee(env, 12000)
     answer = await env.answer("why", "pod", kubeconfig=viewer)
     assert said(answer)["guarantee"].endswith("to 16000Mi, past its guarantee of 12000Mi")
     assert answer["changes"][-1] == f"raise {GUARANTEE} to 16000Mi"
+    hers = await env.answer("why", "pod", kubeconfig=tenant)
+    assert said(hers)["guarantee"] == said(answer)["guarantee"].replace("2 borrowers", "borrowers")
 
     await change(env, quota, 16000)
     answer = await env.answer("why", "pod")

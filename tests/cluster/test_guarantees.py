@@ -48,7 +48,7 @@ async def test_a_guarantee_is_lent_and_reclaimed_and_nobody_takes_it_back(env, o
     await env.create("within", gpus=1)
     (victim,) = await evicted(other, 1)
     (event,) = await eventually(lambda: other.events(victim, "Preempted"))
-    assert f"above its guarantee. The namespace {env.namespace} reclaims it" in event["message"]
+    assert "above its guarantee. Another namespace reclaims it" in event["message"]
     (event,) = await eventually(lambda: env.events("within", "GPUReclaiming"))
     assert event["message"].startswith("Waiting for 1 borrower to end")
     assert "EvictionByEvictionAPI" in str((await other.get(victim))["status"]["conditions"])

@@ -3,6 +3,8 @@
 import msgspec
 import pytest
 
+from gpuslice.access import passes
+from gpuslice.access.key import AccessKey
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import ApiError
 from gpuslice.model import names
@@ -33,7 +35,8 @@ async def idle_for(env, pod, seconds):
 
     async def reached():
         agents = {node: each.agent for node, each in env.publisher.wanted.items()}
-        for node in (await relay.readings(env.api, agents)).values():
+        with_pass = await AccessKey(env.api).issue(passes.USAGE)
+        for node in (await relay.readings(env.api, agents, with_pass)).values():
             for each in (each for gpu in node.values() for each in gpu.containers):
                 if each.pod == pod and (each.idle_seconds or 0) >= seconds:
                     return msgspec.to_builtins(each)

@@ -81,7 +81,7 @@ async def test_a_request_between_the_minimum_and_the_maximum_is_placed(env):
             assert await env.shares_of(meshed) == {"app": [size]}
     for size, side in ((12000, "max"), (10001, "max"), (999, "min")):
         for pod in spellings(size):
-            await is_refused(env, pod, f"app asks for {size} MiB.* range has {side} {MEMORY}")
+            await is_refused(env, pod, f"app asks for {size} MiB.* namespace has {side} {MEMORY}")
     await is_refused(env, manifest(gpumem=4000, gpucores=60), f"60%.*max {CORES}")
     await is_refused(env, manifest(gpumem=4000, gpus=2), f"2 GPUs.*max {COUNT}")
     await is_refused(env, manifest(gpumem=4000, gpumem_limit=12000), "12000 MiB")

@@ -95,10 +95,11 @@ async def test_shares_claims_and_instances_with_the_extender_up_and_down(busy):
 async def test_a_user_of_one_namespace_sees_their_own_pods(busy):
     user = await busy.user()
     rows = [line.split() for line in (await busy.gpuslice("pods", kubeconfig=user)).splitlines()]
-    assert ["within", "Running", "a", "gpu-0", "-", "6000Mi", "-", "60%"] in rows
+    assert ["within", "Running", "a", "gpu-0"] in [row[:4] for row in rows]
+    assert ["6000Mi", "1000Mi", "60%"] in [row[-3:] for row in rows]
     assert ["waiting", "Waiting", "-", "-", "-", "-", "-", "-"] in rows
     for command in ("nodes", "top", "ui"):
-        refusal = await busy.gpuslice(command, kubeconfig=user, status=1)
+        refusal = await busy.gpuslice(command, "-n", "default", kubeconfig=user, status=1)
         assert (
             refusal == "error: you may not see the whole fleet; that takes the ClusterRole "
             "gpuslice-viewer\n"

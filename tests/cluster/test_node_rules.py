@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpuslice.model import names
-from gpuslice_cli.fleet.source import Source
+from gpuslice_cli.fleet.extender import Extender
 from tests.builders import container, manifest, on_claim, sidecar
 from tests.cluster import fleets
 from tests.cluster.environment import gpus
@@ -102,7 +102,7 @@ async def test_nodes_and_the_page_show_only_what_would_be_placed(env):
 
     await eventually(shows_one_node)
     assert (await largest(env, field="fitsByClaim"))["claims"] == (24000, 100)
-    page = json.loads(await Source(env.api).ask_extender("/fleet"))
+    page = json.loads(await Extender(env.api).ask("/fleet"))
     assert page["fleet"]["totals"]["largestFit"] == 14000
     shown = await env.gpuslice("nodes", "cordoned", "tainted")
     assert "cordoned: the Node is unschedulable" in shown

@@ -48,16 +48,14 @@ async def test_the_nearest_gpus_and_a_change_that_does_fit(env):
     ]
 
     user = await env.user()
-    shown = await env.gpuslice("why", "pod", kubeconfig=user)
-    assert "no GPU has 12000 MiB of memory free" in shown
-    assert "gpuslice-viewer" in shown
+    assert await env.answer("why", "pod", kubeconfig=user) == answer
     assert "20000Mi" in await env.gpuslice("why", "pod/big", kubeconfig=user)
-    assert "gpuslice-viewer" in await env.gpuslice(
-        "fit", "-f-", stdin=json.dumps(manifest(gpumem=1)), kubeconfig=user, status=1
-    )
     assert "there is no pod 'gone'" in await env.gpuslice("why", "gone", status=1)
 
     await env.stop_extender()
+    shown = await env.gpuslice("why", "pod", kubeconfig=user)
+    assert "no GPU has 12000 MiB of memory free" in shown
+    assert "GPUs are left out: no extender answers" in shown
     assert (await env.answer("why", "pod"))["nearest"] == answer["nearest"]
     (judged,) = (await env.answer("fit", "-f-", stdin=json.dumps(deployment(3, gpumem=5000))))[
         "items"

@@ -52,13 +52,18 @@ async def test_a_rolling_update_that_waits_for_its_old_pod(env, kubectl, kind, f
     answer = await env.answer("why", new)
     assert kinds_in(answer)[0] == "rollout"
     assert f"{kind.lower()}/serve keeps the old pod {old}" in answer["obstacles"][0]["text"]
-    assert "may need its share" in await env.gpuslice("why", new, kubeconfig=await env.user())
+    assert await env.answer("why", new, kubeconfig=await env.user()) == answer
 
     # The old pod is not the cause for a pod that would not fit in its place.
     too_large = {"metadata": {"annotations": {"gpuslice.io/gpumem": "30000"}}}
     await env.api.patch(f"{env.pods}/{new}", too_large)
     assert "rollout" not in kinds_in(await env.answer("why", new))
     await env.api.patch(f"{env.pods}/{new}", {"metadata": {"annotations": about["annotations"]}})
+
+    if kind == "DaemonSet":
+        await env.restart_extender("--no-page")
+        await env.refusal(new)
+        assert "may need its share" in await env.gpuslice("why", new, kubeconfig=await env.user())
 
     await kubectl(*shlex.split(answer["changes"][0].partition(": kubectl ")[2]))
     await kubectl("rollout", "status", f"{kind}/serve")

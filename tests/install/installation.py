@@ -5,6 +5,8 @@ import json
 import shutil
 import subprocess
 
+import trustme
+
 from gpuslice.kube import paths
 from gpuslice.serving import Address
 from gpuslice_cli.localcluster import manifests
@@ -35,6 +37,8 @@ RUNTIME_CLASS = {
     "handler": "nvidia-cdi",
 }
 TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists"}
+# The API server takes the client certificates that it signs.
+USERS_AUTHORITY = trustme.CA()
 _API_SERVICE = Address("10.96.0.1", 443)
 _VALUES = {
     "image": {"registry": images.REGISTRY, "pullPolicy": "Never"},
@@ -172,6 +176,8 @@ async def _control_plane(folder, version, has_old_ca):
         cluster = BareCluster(folder, await fetch_kubernetes(version, print), stack, _API_SERVICE)
         # Every address of the private network.
         options = ["--bind-address=0.0.0.0"]
+        USERS_AUTHORITY.cert_pem.write_to_path(folder / "users.crt")
+        options.append(f"--client-ca-file={folder}/users.crt")
         trusted = cluster.plane.certificate
         if has_old_ca:
             # Only at the address that pods use.

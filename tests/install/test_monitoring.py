@@ -1,5 +1,6 @@
 """A real Prometheus over the installed services, with stand-in GPUs."""
 
+import base64
 import json
 import re
 
@@ -7,6 +8,8 @@ import aiohttp
 import pytest
 from playwright.async_api import expect
 
+from gpuslice.access import passes
+from gpuslice.access.key import AccessKey
 from gpuslice.kube import paths, relay
 from gpuslice.kube.watch import list_all
 from gpuslice.model.pod import Object
@@ -21,7 +24,7 @@ from tests.standins.host import MI300X
 from tests.waiting import eventually
 
 
-def job_of(monitor, kubeconfig):
+async def job_of(monitor, installation):
     """As the Prometheus Operator writes it, with the labels that it puts on each target."""
     (endpoint,) = monitor["spec"]["endpoints"]
     wanted = {
@@ -29,13 +32,17 @@ def job_of(monitor, kubeconfig):
         for key, value in monitor["spec"]["selector"]["matchLabels"].items()
     } | {"endpoint_port_name": endpoint["port"]}
     copied = {"namespace": "namespace", "pod": "pod_name", "container": "pod_container_name"}
+    named = endpoint["authorization"]["credentials"]
+    secrets = paths.namespaced(monitor["metadata"]["namespace"], "secrets")
+    secret = await installation.api.get(paths.named(secrets, named["name"]), dict)
     return {
+        "authorization": {"credentials": base64.b64decode(secret["data"][named["key"]]).decode()},
         "job_name": monitor["metadata"]["name"],
         "honor_labels": endpoint["honorLabels"],
         "kubernetes_sd_configs": [
             {
                 "role": "endpoints",
-                "kubeconfig_file": kubeconfig,
+                "kubeconfig_file": installation.cluster.kubeconfig,
                 "namespaces": {"names": [monitor["metadata"]["namespace"]]},
             }
         ],
@@ -64,7 +71,7 @@ async def server(installation, env, rendered, tmp_path):
     settings = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [tmp_path / "rules"],
-        "scrape_configs": [job_of(each, installation.cluster.kubeconfig) for each in monitors],
+        "scrape_configs": [await job_of(each, installation) for each in monitors],
     }
     async with prometheus(tmp_path, installation.cluster.ports.take(), settings) as started:
         yield started
@@ -128,8 +135,11 @@ async def test_every_panel_has_data_and_the_metrics_can_be_chosen(
     assert await eventually(alerts) == ["GpusliceCardUnhealthy"]
 
     page = (DEPLOY.parent / "docs/metrics.md").read_text()
+    job = await job_of(rendered["ServiceMonitor", "gpuslice-agent"], installation)
+    headers = {"Authorization": f"Bearer {job['authorization']['credentials']}"}
     for target in (await server.get("targets"))["activeTargets"]:
-        async with aiohttp.request("GET", target["scrapeUrl"]) as response:
+        async with aiohttp.request("GET", target["scrapeUrl"], headers=headers) as response:
+            assert response.ok
             text = await response.text()
         await run(program("promtool"), "check", "metrics", stdin=text)
         exported = set(re.findall(r"# TYPE (gpuslice_\w+)", text))
@@ -186,9 +196,11 @@ async def test_the_commands_reach_the_extender_and_the_agent_through_the_api_ser
     replicas = await list_all(env.api, paths.namespaced(NAMESPACE, "pods"), Object, selector)
     serving = [each.metadata.name for each in replicas if not each.metadata.deletion_timestamp]
     assert len(serving) == 2
+    key = AccessKey(env.api)
 
     async def shows_the_leaders_view(name):
-        view = json.loads(await relay.fetch(env.api, f"{NAMESPACE}/pods/{name}:9400", "/fleet"))
+        address, with_pass = f"{NAMESPACE}/pods/{name}:9400", await key.issue(passes.FLEET)
+        view = json.loads(await relay.fetch(env.api, address, "/fleet", None, with_pass))
         return view["remark"] == view["trouble"] == ""
 
     for name in serving:

@@ -72,7 +72,7 @@ class NodeEnv(ClusterEnv):
     async def start_agent(self, gpus, **settings):
         self.write_settings(**settings)
         # The first one is forked, to save time. A restart starts a new Python.
-        await self.node.start_agent(_READ_OFTEN, is_forked=True)
+        await self.node.start_agent(_READ_OFTEN, "--open-metrics", is_forked=True)
         await self.offers(gpus)
         if settings.get("mode") == "dra":
             await eventually(self.agent_is_ready)
@@ -81,7 +81,7 @@ class NodeEnv(ClusterEnv):
             await self.has_slots(gpus * settings.get("containersPerCard", 32))
 
     async def restart_agent(self, *arguments):
-        await self.node.start_agent(_READ_OFTEN, *arguments)
+        await self.node.start_agent(_READ_OFTEN, "--open-metrics", *arguments)
 
     def sockets(self):
         folder = self.node.file("/var/lib/kubelet/device-plugins")

@@ -53,6 +53,6 @@ async def test_doctor_names_the_firewall(env):
     async with contextlib.AsyncExitStack() as servers:
         for port in (9400, 9401):
             application = web.Application()
-            application.add_routes(status_routes(str, None))
+            application.add_routes(status_routes(str, None, None))
             await servers.enter_async_context(serve(application, Address(ADDRESS, port)))
         assert await findings() == []

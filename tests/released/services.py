@@ -69,7 +69,12 @@ async def started(folder):
         urls, processes = {}, {}
         for program, command in commands.items():
             addresses = {option: f"127.0.0.1:{ports.take()}" for option in _PORTS[program]}
-            command += ["--hami-metrics", f"--kubeconfig={kubeconfig}", *flags(addresses)]
+            command += [
+                "--hami-metrics",
+                "--open-metrics",
+                f"--kubeconfig={kubeconfig}",
+                *flags(addresses),
+            ]
             process = Process(program, command, folder / f"{program}.log")
             await stack.enter_async_context(process)
             for option, address in addresses.items():

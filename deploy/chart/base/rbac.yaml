@@ -18,12 +18,17 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates, deviceclasses], verbs: [get]}
   # For the size of a gang.
-  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [get, list, watch]}
   # To preempt.
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   # To tell which have made their pods movable.
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  # To check who calls.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - {apiGroups: [gpuslice.io], resources: [gpuaccesskeys], resourceNames: [gpuslice], verbs: [get]}
+  - {apiGroups: [gpuslice.io], resources: [gpuaccesskeys], verbs: [create]}
   # To publish the webhook's certificate.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -46,7 +51,12 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: gpuslice-extender, namespace: gpuslice-system}
 rules:
-  - {apiGroups: [""], resources: [secrets], resourceNames: [gpuslice-webhook], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [gpuslice-webhook, gpuslice-metrics], verbs: [get, patch]}
+  # To tell the Prometheus Operator that the pass in that Secret is new.
+  - apiGroups: [monitoring.coreos.com]
+    resources: [servicemonitors]
+    resourceNames: [gpuslice-agent, gpuslice-extender]
+    verbs: [patch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [gpuslice-extender]
@@ -78,6 +88,10 @@ rules:
   - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [get, list, watch, create, patch]}
   # For the idle timeouts of its own pods' namespaces.
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  # To check who calls.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - {apiGroups: [gpuslice.io], resources: [gpuaccesskeys], resourceNames: [gpuslice], verbs: [get]}
   # For the mode dra.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
@@ -110,14 +124,10 @@ metadata: {name: gpuslice-viewer}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
   - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["gpuslice-extender:metrics"], verbs: [get]}
+  # No such object exists. The right gets its holder a pass for all namespaces.
+  - {apiGroups: [gpuslice.io], resources: [fleet], verbs: [get]}
   # To tell which namespaces borrow, and how large a gang is.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
   - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [get]}
   # To tell whether a claim is for a GPU.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get]}
-  # It names the extender's namespace.
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
-    resourceNames: [gpuslice]
-    verbs: [get]

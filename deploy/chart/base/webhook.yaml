@@ -99,3 +99,22 @@ webhooks:
             object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key] &&
             key.matches('(?i)^((admission[.])?gpuslice[.]io/|(nvidia[.]com/)?gpu(mem|cores))') &&
             !(key in ['gpuslice.io/allocation', 'gpuslice.io/woken'])))
+  # A command asks for a pass by trying to update the GPUAccessKey. The API server checks the
+  # user's rights here, and the stored key in its call shows that the call is its own.
+  - name: passes.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 3
+    clientConfig:
+      service: {name: gpuslice-webhook, namespace: gpuslice-system, path: /pass}
+    rules:
+      - {apiGroups: [gpuslice.io], apiVersions: ["*"], resources: [gpuaccesskeys], operations: [UPDATE]}
+    matchConditions:
+      # The empty namespace stands for all.
+      - name: may-see-those-pods
+        expression: >-
+          request.dryRun && (
+          authorizer.group('').resource('pods').namespace(
+            object.metadata.?annotations[?'gpuslice.io/namespace'].orValue('')).check('list').allowed() ||
+          authorizer.group('gpuslice.io').resource('fleet').check('get').allowed())

@@ -109,6 +109,9 @@ env:
 {{- define "gpuslice.commonArguments" -}}
 - --log-level={{ .Values.logLevel }}
 - --metrics-config=/etc/gpuslice/metrics/metrics.json
+{{- if .Values.openMetrics }}
+- --open-metrics
+{{- end }}
 {{- if .Values.monitoring.hamiMetrics }}
 - --hami-metrics
 {{- end }}

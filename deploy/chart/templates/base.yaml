@@ -1,5 +1,5 @@
 {{- /* The CRD is a template, since Helm never upgrades what is in crds/. Agents rewrite its objects. */ -}}
-{{- $files := list "crd" "rbac" "moves" }}
+{{- $files := list "crd" "access" "rbac" "moves" }}
 {{- if include "gpuslice.hasPolicies" . }}{{ $files = append $files "policy" }}{{ end }}
 {{- if and (include "gpuslice.hasPolicies" .) (dig "warnings" true .Values.AsMap) }}{{ $files = append $files "warnings" }}{{ end }}
 {{- $aliases := include "gpuslice.keys" .Values.resourceAliases | fromJsonArray }}

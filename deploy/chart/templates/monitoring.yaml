@@ -12,7 +12,8 @@ data:
 apiVersion: v1
 kind: Service
 {{ include "gpuslice.metadata" (list $ $name (dict "app.kubernetes.io/name" $name)) }}
-  {{- if not $hasMonitors }}
+  {{- /* The job that follows these annotations has no token, and must be given none. */}}
+  {{- if and $.Values.openMetrics (not $hasMonitors) }}
   annotations: {prometheus.io/scrape: "true", prometheus.io/port: "{{ $port }}"}
   {{- end }}
 spec:
@@ -35,6 +36,8 @@ spec:
       scrapeTimeout: {{ $monitoring.interval }}
       # namespace, pod and container are the workload's, not the exporter's.
       honorLabels: true
+      authorization:
+        credentials: {name: gpuslice-metrics, key: token}
 {{- end }}
 {{- end }}
 {{- if include "gpuslice.wanted" (list . $monitoring.alerts "monitoring.coreos.com/v1") }}

@@ -42,6 +42,8 @@ class Query(NamedTuple):
     pending_a_page: int = _MOST_PENDING
     # Whether an answer without the use will do, until the agents have answered.
     is_hurried: bool = False
+    # Whether the viewer may see only that namespace. The address cannot state this.
+    hides_others: bool = False
 
     @classmethod
     def of(cls, parameters: Mapping[str, str]) -> "Query":

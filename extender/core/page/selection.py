@@ -95,11 +95,9 @@ def _found_on(node: NodeSummary, query: Query) -> Sequence[Gpu] | None:
         return gpus if gpus or not query.model else None
     if text not in node.text:
         return None
-    holders = node.holders
+    # Only among the namespace's own, or a tenant could spell out the others' names.
     return [
-        gpu
-        for gpu in gpus
-        if text in gpu.model.lower() or any(text in each[1] for each in holders.get(gpu.id, ()))
+        gpu for gpu in gpus if text in gpu.model.lower() or _shown_holders(node, gpu, query)
     ] or None
 
 

@@ -58,13 +58,24 @@ class NodeShower(NamedTuple):
 
     def _gpu(self, node: NodeView, gpu: GpuView, read: Sequence[ContainerReading]) -> ShownGpu:
         ordered = sorted(gpu.tenants, key=lambda each: natural(f"{each.namespace}/{each.name}"))
-        occupants = (self._occupant(node.name, gpu, each, read) for each in ordered)
+        hidden = list(filter(self._is_hidden, ordered))
+        occupants = [
+            self._occupant(node.name, gpu, each, read)
+            for each in ordered
+            if not self._is_hidden(each)
+        ]
+        if hidden:
+            total = asdict(Occupant.sum_of(hidden))
+            occupants.append(ShownOccupant(**total, matches=False, pods=(), marks=()))
         return ShownGpu(
             **asdict(replace(gpu, tenants=tuple(occupants))),
             state=node.why_closed(gpu),
             free_mib=gpu.room.memory_mib,
             fits_mib=self.bounds.largest_on(node, gpu)[0],
         )
+
+    def _is_hidden(self, occupant: Occupant) -> bool:
+        return self.query.hides_others and occupant.namespace != self.query.namespace
 
     def _occupant(
         self, node: str, gpu: GpuView, occupant: Occupant, read: Sequence[ContainerReading]

@@ -40,6 +40,8 @@ function drawGpu(gpu, showsModel, nodeState) {
   const pods = gpu.tenants ?? [];
   const drawn = pods.map((pod, index) => drawPod(pod, index, gpu));
   const others = pods.filter((each) => !each.matches);
+  // A tenant gets the other namespaces as one sum, which has no name.
+  const shares = others.reduce((total, each) => total + (each.name ? 1 : each.containers ?? 1), 0);
   const outside = gpu.outsideMiB && sized(make("div", "outside"), gpu.outsideMiB, gpu.memoryMiB);
   const isOwnState = gpu.state && !nodeState.includes(gpu.state);
   const isBounded = !gpu.state && gpu.fitsMiB < gpu.freeMiB && !pods.some((each) => each.exclusive);
@@ -51,7 +53,7 @@ function drawGpu(gpu, showsModel, nodeState) {
     isOwnState && make("p", gpu.healthy === false ? "bad" : "warn", sentence(gpu.state)),
     isBounded && make("p", "soft", gpu.fitsMiB ? `At most ${size(gpu.fitsMiB)} fits` : "No further pod fits"),
     lines.length && make("ul", "", ...lines),
-    others.length && make("p", "soft", `${counted(others.length, "other share")}, ${size(sum(others, "memoryMiB"))}`),
+    others.length && make("p", "soft", `${counted(shares, "other share")}, ${size(sum(others, "memoryMiB"))}`),
     gpu.outsideMiB && make("p", "soft", `${size(gpu.outsideMiB)} unmanaged`),
   );
 }

@@ -2,6 +2,8 @@
 
 import math
 
+from gpuslice.access import passes
+from gpuslice.access.key import AccessKey
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
@@ -30,14 +32,14 @@ async def least_idle_seconds(api: Api, pod: Metadata, gang: str) -> float | None
         is_member = about.uid != pod.uid and gang_of(about) == (pod.namespace, gang)
         if is_member and (record_of(other) or other.spec.resource_claims):
             members.setdefault(other.spec.node_name, set()).add(about.name)
-    least, nodes = math.inf, sorted(members)
+    least, nodes, key = math.inf, sorted(members), AccessKey(api)
     for first in range(0, len(nodes), _AT_ONCE):
         agents = {}
         for node in nodes[first : first + _AT_ONCE]:
             found = await api.find(paths.named(paths.GPU_NODES, node), _GpuNode)
             if found and found.spec:
                 agents[node] = found.spec.agent
-        readings = await relay.readings(api, agents)
+        readings = await relay.readings(api, agents, await key.issue(passes.USAGE))
         times = [
             each.idle_seconds
             for node, gpus in readings.items()

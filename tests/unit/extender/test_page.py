@@ -17,6 +17,7 @@ from extender.core.page.summaries import Summaries
 from extender.core.placer import Placer
 from extender.web.fleet_view import FleetViews, PageSources
 from extender.web.view_cache import PART, Effort, ViewCache
+from gpuslice.access.key import AccessKey
 from gpuslice.model import names
 from gpuslice.model.allocation import Load
 from gpuslice.model.assignment import Assignment
@@ -77,7 +78,9 @@ def test_the_totals_are_those_of_the_full_views_while_the_fleet_changes(seed):
             for gpu in node.cards
             if query.model in ("", gpu.model)
             and (about := (node.name, gpu.model))
-            and query.finds(*about, *(each.name for each in gpu.tenants))
+            and query.finds(
+                *about, *(t.name for t in gpu.tenants if query.namespace in ("", t.namespace))
+            )
         ]
         shown = [gpu for _, gpu, own in gpus if own or not query.namespace]
         assert (totals.cards, totals.capacity) == (len(shown), sum(g.memory_mib for g in shown))
@@ -113,7 +116,8 @@ async def test_a_hurried_view_does_not_wait_for_a_slow_agent():
 
     placer = Placer(Rules())
     placer.ledger.set_inventory("a", inventory(8000, agent="gpuslice/pods/agent:9401"))
-    views, query = FleetViews(SlowApi(), placer, PageSources(), ()), Query(is_hurried=True)
+    (key := AccessKey(None)).take("key")
+    views, query = FleetViews(SlowApi(), key, placer, PageSources(), ()), Query(is_hurried=True)
     view = await views.build(query, Effort(asyncio.Lock()), is_connected=True)
     assert view.awaits_agents
     answers.set()
@@ -122,7 +126,7 @@ async def test_a_hurried_view_does_not_wait_for_a_slow_agent():
 
 
 async def test_a_pod_that_cannot_be_summed_up_does_not_end_the_extender(caplog):
-    views = FleetViews(None, Placer(Rules()), PageSources({"p": "no pod"}), ())
+    views = FleetViews(None, None, Placer(Rules()), PageSources({"p": "no pod"}), ())
     async with running(views.keep_summaries()):
         await eventually(lambda: "summing up the fleet" in caplog.text)
 
