@@ -62,12 +62,17 @@ class TicketOffice:
         """Returns a name for a new pod's ticket, or nothing if a ticket might not work."""
         if not self._all_nodes_take_them() or self._counts_claims(namespace):
             return ""
-        is_accepted, until = self._known.get(namespace, (False, 0))
-        if until < (now := time.monotonic()):
-            is_accepted = await self._is_accepted_in(namespace)
+        if self.must_try(namespace):
+            is_accepted, now = await self._is_accepted_in(namespace), time.monotonic()
             self._known = {name: own for name, own in self._known.items() if own[1] > now}
             self._known[namespace] = is_accepted, now + _KNOWN_SECONDS
+        is_accepted, _ = self._known.get(namespace, (False, 0))
         return f"{names.TICKET}-{secrets.token_hex(8)}" if is_accepted else ""
+
+    def must_try(self, namespace: str) -> bool:
+        """Tells whether the next ticket there takes dry runs."""
+        _, until = self._known.get(namespace, (False, 0))
+        return until < time.monotonic() and self._all_nodes_take_them()
 
     def _all_nodes_take_them(self) -> bool:
         inventories = self._ledger.inventories.values()

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from extender.cluster.claims import gpu_claims_of
+from extender.cluster.claims import MAX_CLAIMS, gpu_claims_of
 from extender.cluster.last_webhook import VERB as LAST_VERB
 from extender.cluster.last_webhook import reaches_the_last_webhook
 from extender.cluster.limit_ranges import LimitRangeHandler
@@ -18,7 +18,7 @@ from extender.core.claim_admission import admit_on_claim
 from extender.core.pod_edits import judge_edit, resize_patch
 from extender.core.ticket_admission import can_take_a_ticket
 from extender.metrics import Metrics
-from extender.web.json_routes import route
+from extender.web.json_routes import ReviewReads, route
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.model.environment import PodWithEnv
 from gpuslice.model.inventory import Gpu
@@ -58,6 +58,7 @@ def webhook_route(
     takes_whole_gpus: Callable[[PodDetails], Awaitable[bool]],
     extended_resources: Callable[[], Mapping[str, bool]],
     tickets: TicketOffice | None,
+    reads: ReviewReads,
     scheduler: str,
     metrics: Metrics,
     additions: Additions,
@@ -121,4 +122,11 @@ def webhook_route(
                 response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)}
         return review_of(response)
 
-    return route(LAST_VERB if is_last else "admit", _Review, review, metrics)
+    async def pace(address: str, call: _Review) -> None:
+        pod, namespace = call.request.object, call.request.namespace
+        claims = 0 if call.request.old_object else min(len(pod.claims), MAX_CLAIMS)
+        dry_runs = bool(tickets and tickets.must_try(namespace) and can_take_a_ticket(pod, ()))
+        if count := claims + dry_runs + ranges.must_read(namespace, pod):
+            await reads.wait_for(address, count)
+
+    return route(LAST_VERB if is_last else "admit", _Review, review, metrics, pace)

@@ -74,6 +74,15 @@ async def test_an_older_cluster_is_refused(helm):
     assert ">=1.29" in await helm.template(version="1.28.9", status=1)
 
 
+async def test_the_extender_may_create_pods_only_where_a_policy_narrows_that(helm):
+    pools = {"autoscaling": {"pools": POOLS}, "manageWholeGpuPods": True}
+    refusal = await helm.template(None, pools, version="1.29.4", status=1)
+    assert "autoscaling.pools needs Kubernetes 1.30" in refusal
+    assert ("Role", "gpuslice-placeholders") not in await helm.render(version="1.29.4")
+    rendered = await helm.render(None, pools, version="1.30.0")
+    assert ("ValidatingAdmissionPolicyBinding", "gpuslice-placeholders") in rendered
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -185,3 +194,11 @@ async def test_pools_reach_the_extender_and_the_agents_of_their_nodes(helm, tmp_
     assert settings.for_node("a", {"pool": "two"}).advertise_gpu_count
     assert settings.for_node("a", {"pool": "two"}).hide == "T4"
     assert not settings.for_node("a", {"pool": "other"}).advertise_gpu_count
+
+
+async def test_scrapers_without_a_credential_are_invited_only_to_open_metrics(helm):
+    closed, opened = await helm.render(), await helm.render(None, {"openMetrics": True})
+    for rendered, is_open in ((closed, False), (opened, True)):
+        for pod in (rendered.scheduler, rendered.agent):
+            assert ("--open-metrics" in pod["containers"][0]["args"]) == is_open
+        assert ("annotations" in rendered["Service", "gpuslice-agent"]["metadata"]) == is_open

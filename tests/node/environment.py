@@ -73,7 +73,7 @@ class NodeEnv(ClusterEnv):
     async def start_agent(self, gpus, **settings):
         self.write_settings(**settings)
         # The first one is forked, to save time. A restart starts a new Python.
-        await self.node.start_agent(_READ_OFTEN, is_forked=True)
+        await self.node.start_agent(_READ_OFTEN, "--open-metrics", is_forked=True)
         await self.offers(gpus)
         if settings.get("mode") == "dra":
             await eventually(self.agent_is_ready)
@@ -87,14 +87,14 @@ class NodeEnv(ClusterEnv):
         """Waits until the extender would place a pod, and give a bare one a ticket."""
 
         async def gives_tickets():
-            admitted = await self.admits(manifest(gpumem=1))
+            admitted = await self.admits(manifest("probe", gpumem=1))
             return admitted and b"gpuslice-tickets" in admitted
 
         if not (await self.inventory())["problem"]:
             await eventually(gives_tickets)
 
     async def restart_agent(self, *arguments):
-        await self.node.start_agent(_READ_OFTEN, *arguments)
+        await self.node.start_agent(_READ_OFTEN, "--open-metrics", *arguments)
 
     def sockets(self):
         folder = self.node.file("/var/lib/kubelet/device-plugins")
@@ -118,6 +118,20 @@ class NodeEnv(ClusterEnv):
 
         os.kill(server.pid, signal.SIGSTOP)
         await self.node.start_kubelet(go_on_then)
+
+    @contextlib.asynccontextmanager
+    async def hung_kubelet(self):
+        """Pods are still bound meanwhile. A kubelet that had ended would close the node."""
+        kubelet = self.node.processes["kubelet"]
+        os.kill(hung := kubelet.inner_pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(hung, signal.SIGKILL)
+            # Its parent has stopped with it.
+            os.kill(kubelet.pid, signal.SIGCONT)
+            await kubelet.wait()
+            await self.restart_kubelet()
 
     async def end_pods(self):
         await self.api.call("DELETE", self.pods, {"gracePeriodSeconds": 1})

@@ -4,6 +4,7 @@ from tests.waiting import eventually
 
 
 async def test_a_pod_that_arrives_while_the_gpus_are_read_again_starts(env):
+    await env.give_pods_a_controller()
     env.host.install_nvidia()
     (gpu,) = env.host.add_nvidia()
     await env.start_agent(gpus=1)
@@ -37,24 +38,24 @@ async def test_a_pod_that_arrives_while_the_gpus_are_read_again_starts(env):
 
 
 async def test_bound_pods_keep_their_slots_when_the_node_is_given_fewer(env):
+    await env.give_pods_a_controller()
     env.host.install_nvidia()
     env.host.add_nvidia()
     await env.start_agent(gpus=1)
     await env.create("earlier", gpumem=1000)
     await env.report("earlier")
     await env.end_pods()
-    # The kubelet is kept from admitting them until the change has been made.
-    env.node.stop("kubelet")
-    for name in "ab":
-        await env.create(name, gpumem=1000)
-        await env.bound(name)
-    env.write_settings(containersPerCard=1)
 
     async def has_changed():
         return (await env.inventory())["cards"][0]["maxContainers"] == 1
 
-    await eventually(has_changed)
-    await env.restart_kubelet()
+    # The kubelet is kept from admitting them until the change has been made.
+    async with env.hung_kubelet():
+        for name in "ab":
+            await env.create(name, gpumem=1000)
+            await env.bound(name)
+        env.write_settings(containersPerCard=1)
+        await eventually(has_changed)
     await env.has_slots(2)
     await env.admitted()
     await env.api.call("DELETE", env.pods)

@@ -21,12 +21,17 @@ rules:
   # To allocate tickets. Kubernetes asks for resourceclaims/binding from 1.36 on.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
   # For the size of a gang.
-  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [get, list, watch]}
   # To preempt.
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   # To tell which have made their pods movable.
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  # To check who calls.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - {apiGroups: [gpuslice.io], resources: [gpuaccesskeys], resourceNames: [gpuslice], verbs: [get]}
+  - {apiGroups: [gpuslice.io], resources: [gpuaccesskeys], verbs: [create]}
   # To publish the webhook's certificate.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -49,7 +54,12 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: gpuslice-extender, namespace: gpuslice-system}
 rules:
-  - {apiGroups: [""], resources: [secrets], resourceNames: [gpuslice-webhook], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [gpuslice-webhook, gpuslice-metrics], verbs: [get, patch]}
+  # To tell the Prometheus Operator that the pass in that Secret is new.
+  - apiGroups: [monitoring.coreos.com]
+    resources: [servicemonitors]
+    resourceNames: [gpuslice-agent, gpuslice-extender]
+    verbs: [patch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [gpuslice-extender]
@@ -81,6 +91,10 @@ rules:
   - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [get, list, watch, create, patch]}
   # For the idle timeouts of its own pods' namespaces.
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  # To check who calls.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - {apiGroups: [gpuslice.io], resources: [gpuaccesskeys], resourceNames: [gpuslice], verbs: [get]}
   # For tickets, and for the mode dra.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
@@ -113,14 +127,10 @@ metadata: {name: gpuslice-viewer}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
   - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["gpuslice-extender:metrics"], verbs: [get]}
+  # No such object exists. The right gets its holder a pass for all namespaces.
+  - {apiGroups: [gpuslice.io], resources: [fleet], verbs: [get]}
   # To tell which namespaces borrow, and how large a gang is.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
   - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [get]}
   # To tell whether a claim is for a GPU.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get]}
-  # It names the extender's namespace.
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
-    resourceNames: [gpuslice]
-    verbs: [get]
