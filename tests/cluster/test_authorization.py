@@ -48,7 +48,7 @@ RIGHTS = {
             "services/proxy gpuslice-extender:metrics": "get",
             "configmaps gpuslice-moves": "get list patch watch",
             "leases": "create",
-            "pods": "create delete",
+            "pods": "create delete get list watch",
             "pods/proxy": "get",
             "leases gpuslice-extender": "get patch",
         },
