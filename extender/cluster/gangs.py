@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from extender.cluster.binder import send_binding
 from extender.cluster.requeue import Requeuer
+from extender.cluster.tickets import issue_ticket
 from extender.core.gangs import attempts
 from extender.core.gangs.members import Attempt, Gang, Gangs
 from extender.core.placer import CannotPlace, FilterResult, Placer
@@ -66,10 +67,10 @@ class GangScheduler:
         if not (attempt := attempts.hold_on(placer, gang, uid, node, time.monotonic())):
             raise CannotPlace(GANG_FAILED)
         if not attempt.is_binding:
+            hold = placer.holds[uid]
             try:
-                await send_binding(
-                    self._api, pod, node, placer.holds[uid].allocation, is_dry_run=True
-                )
+                await issue_ticket(self._api, hold.pod)
+                await send_binding(self._api, pod, node, hold.allocation, is_dry_run=True)
             except ApiError:
                 if gang.attempt is attempt:
                     attempts.refuse_member(placer, gang, uid, time.monotonic())

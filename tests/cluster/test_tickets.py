@@ -167,6 +167,21 @@ async def test_no_pod_can_use_the_ticket_of_another(env):
     assert "nodeName" not in (await env.get("thief"))["spec"]
 
 
+async def test_no_member_is_bound_while_the_ticket_of_one_cannot_be_made(env):
+    await env.add_nodes(tickets=True, a=gpus())
+    first = await env.create("member-0", gpumem=1000, gang="job", gang_size=2)
+    await env.claim(ticket_of(first))
+    await env.create("member-1", gpumem=1000, gang="job", gang_size=2)
+
+    async def has_failed():
+        return "is not this pod's ticket" in str(await env.events("member-0", "FailedScheduling"))
+
+    await eventually(has_failed)
+    assert await env.allocated() == {}
+    await env.api.call("DELETE", paths.named(env.claims, ticket_of(first)))
+    await env.settled(bound=2, waiting=0)
+
+
 async def test_a_gang_with_tickets_preempts_is_explained_and_resizes(env):
     await env.add_nodes(tickets=True, a=gpus(2))
     for name in ("low-0", "low-1"):
