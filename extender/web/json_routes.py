@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 # A pod can pass 4 MiB as JSON, and an admission call carries two.
 MAX_BODY_BYTES = 16 << 20
-# Within the webhooks' shortest timeout.
-_PATIENCE_SECONDS = 4
+# Twice this is within the timeout of each webhook that reads.
+_PATIENCE_SECONDS = 2
 
 
 class BadRequest(Exception):
@@ -33,13 +33,19 @@ class ReviewReads:
     """
 
     def __init__(self) -> None:
-        self._limit = RateLimit(per_second=100, burst=500)
+        self._of_topic = RateLimit(per_second=100, burst=500)
+        self._of_address = RateLimit(per_second=300, burst=1500)
 
-    async def wait_for(self, address: str, count: int) -> None:
-        if (wait := self._limit.take(address, count, patience=_PATIENCE_SECONDS)) is None:
-            await asyncio.sleep(1)
-            raise BadRequest(429, "too many reviews have come from your address")
-        await asyncio.sleep(wait)
+    async def wait_for(self, address: str, topic: str, count: int) -> None:
+        """A topic, such as a namespace, can use up only a part of what the API server may cause."""
+        for limit, caller in (
+            (self._of_topic, f"{address} {topic:.63}"),
+            (self._of_address, address),
+        ):
+            if (wait := limit.take(caller, count, patience=_PATIENCE_SECONDS)) is None:
+                await asyncio.sleep(_PATIENCE_SECONDS)
+                raise BadRequest(429, "too many such reviews have come from your address")
+            await asyncio.sleep(wait)
 
 
 def application(routes: list[web.RouteDef], *checks: Middleware) -> web.Application:

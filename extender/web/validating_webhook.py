@@ -59,11 +59,18 @@ class ValidatingWebhook:
         self._namespace = namespace
 
     def routes(self, metrics: Metrics, reads: ReviewReads) -> list[web.RouteDef]:
-        async def pace(address: str, _: _Review) -> None:
-            await reads.wait_for(address, 1)
+        async def pace_eviction(address: str, _: _Review) -> None:
+            await reads.wait_for(address, "/evict", 1)
 
-        judges = {"evict": self._eviction, "guard": self._write, "guard-queued": _escapes_charge}
-        return [_route(verb, judge, metrics, pace) for verb, judge in judges.items()]
+        async def pace_write(address: str, call: _Review) -> None:
+            if call.request.object.kind == "GPUNode":
+                await reads.wait_for(address, "/guard", 1)
+
+        return [
+            _route("evict", self._eviction, metrics, pace_eviction),
+            _route("guard", self._write, metrics, pace_write),
+            _route("guard-queued", _escapes_charge, metrics),
+        ]
 
     async def _eviction(self, request: _Request) -> Refusal:
         pod = await self._api.find(paths.pod(request.namespace, request.name), Pod)
@@ -121,7 +128,7 @@ def _route(
     verb: str,
     judge: Callable[[_Request], Awaitable[Refusal]],
     metrics: Metrics,
-    pace: Callable[[str, _Review], Awaitable[None]],
+    pace: Callable[[str, _Review], Awaitable[None]] | None = None,
 ) -> web.RouteDef:
     async def review(call: _Review) -> tuple[str, object]:
         response: dict[str, Any] = {"uid": call.request.uid, "allowed": True}

@@ -127,6 +127,6 @@ def webhook_route(
         claims = 0 if call.request.old_object else min(len(pod.claims), MAX_CLAIMS)
         dry_runs = bool(tickets and tickets.must_try(namespace) and can_take_a_ticket(pod, ()))
         if count := claims + dry_runs + ranges.must_read(namespace, pod):
-            await reads.wait_for(address, count)
+            await reads.wait_for(address, namespace, count)
 
     return route(LAST_VERB if is_last else "admit", _Review, review, metrics, pace)

@@ -9,11 +9,11 @@ from aiohttp import web
 
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
+from gpuslice.access.rate_limit import RateLimit
 from gpuslice.access.token_reviews import AUDIENCE, TokenReviews
 from gpuslice.kube.client import Api
 
-# A stranger's connection then takes little of the time that placement needs.
-_REFUSAL_SECONDS = 0.05
+_LONGEST_DELAY_SECONDS = 5
 _NEEDS_A_PASS = "this needs a pass, which the gpuslice command gets for you; try gpuslice ui"
 _REFUSALS: dict[HTTPStatus, tuple[type[web.HTTPError], str]] = {
     HTTPStatus.UNAUTHORIZED: (
@@ -33,6 +33,7 @@ class Gate:
     def __init__(self, api: Api, *, is_open: bool) -> None:
         self.key = AccessKey(api)
         self._reviews = TokenReviews(api)
+        self._refusals = RateLimit(per_second=100, burst=200)
         self._is_open = is_open
 
     async def check_metrics(self, request: web.Request) -> None:
@@ -50,11 +51,11 @@ class Gate:
                 token, request.remote or "", any_audience=is_local
             )
         if status is not HTTPStatus.OK:
-            await _refuse(*_REFUSALS[status])
+            await self._refuse(request, *_REFUSALS[status])
 
     async def check_usage(self, request: web.Request) -> None:
         if not self._is_open and await self._scope_of(request) != passes.USAGE:
-            await _refuse(web.HTTPUnauthorized, _NEEDS_A_PASS)
+            await self._refuse(request, web.HTTPUnauthorized, _NEEDS_A_PASS)
 
     async def namespace_of(self, request: web.Request) -> str:
         """Returns the one namespace that the caller may see, or nothing for the whole fleet."""
@@ -62,13 +63,16 @@ class Gate:
         if scope not in (None, passes.METRICS, passes.USAGE):
             return "" if scope == passes.FLEET else str(scope)
         if not self._is_open:
-            await _refuse(web.HTTPUnauthorized, _NEEDS_A_PASS)
+            await self._refuse(request, web.HTTPUnauthorized, _NEEDS_A_PASS)
         return ""
 
     async def _scope_of(self, request: web.Request) -> str | None:
         return await self.key.scope_of(request.headers.get(passes.HEADER, ""))
 
-
-async def _refuse(refusal: type[web.HTTPError], why: str) -> NoReturn:
-    await asyncio.sleep(_REFUSAL_SECONDS)
-    raise refusal(text=f"{why}\n")
+    async def _refuse(
+        self, request: web.Request, refusal: type[web.HTTPError], why: str
+    ) -> NoReturn:
+        # A stranger who keeps asking then takes little of the time that placement needs.
+        wait = self._refusals.take(request.remote or "", patience=_LONGEST_DELAY_SECONDS)
+        await asyncio.sleep(_LONGEST_DELAY_SECONDS if wait is None else wait)
+        raise refusal(text=f"{why}\n")

@@ -60,7 +60,8 @@ async def forged_review(url, **request):
         aiohttp.ClientSession(connector=connector) as session,
         session.post(url, json=body) as response,
     ):
-        return (await response.json())["response"]
+        reply = await response.json()
+        return reply.get("response", reply)
 
 
 async def check_she_sees_her_own(env, other, kubeconfig, *, used_mib, free_mib):

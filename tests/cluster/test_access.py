@@ -81,6 +81,21 @@ async def test_the_right_to_list_pods_is_enough_to_see_ones_own(env, other):
     await check_she_sees_her_own(env, other, kubeconfig, used_mib=1000, free_mib=14000)
 
 
+async def test_that_right_is_enough_for_claims_too(env):
+    team = await new_team(env)
+    await env.add_nodes("dra", a=gpus())
+    for each, name in ((team, SECRET), (env, "mine")):
+        await each.claim(name, memory="10000Mi")
+        await each.running(name, {HOLDS: 1000}, spec=builders.on_claim(name))
+    await env.claim("large", memory="10000Mi")
+    for name, claim in (("waits", "large"), ("orphan", "lost")):
+        await env.create(name, spec=builders.on_claim(claim))
+        await env.refusal(name)
+    kubeconfig = await user(env, "tenant", may_list_pods=True)
+    for command in (["pods"], ["top"], *(["why", name] for name in ("mine", "waits", "orphan"))):
+        assert await env.answer(*command, kubeconfig=kubeconfig) == await env.answer(*command)
+
+
 async def test_a_tenants_pass_opens_nothing_of_the_others(env, other):
     extender = Extender(
         await api_of(env, await user(env, "she", may_list_pods=True)), env.namespace
@@ -165,6 +180,20 @@ async def test_a_forged_review_gets_no_pass_and_no_name(env, other):
         return reply.get("status", {}).get("message")
 
     assert SECRET not in await eventually(refusal)
+
+
+async def test_reviews_that_name_many_claims_hold_up_only_their_own_namespace(env):
+    claims = [{"name": f"c{n}", "resourceClaimName": f"c{n}"} for n in range(64)]
+    pod, url = (
+        builders.manifest(spec={"resourceClaims": claims}),
+        f"{env.cluster.webhook_url}/admit",
+    )
+    namespaces = [*["greedy"] * 40, env.namespace]
+    *greedy, another = await asyncio.gather(
+        *(forged_review(url, namespace=namespace, object=pod) for namespace in namespaces)
+    )
+    assert 0 < sum("too many such reviews" not in str(reply) for reply in greedy) < 30
+    assert "uid" in another
 
 
 async def test_the_metrics_take_a_token_with_the_right_and_few_others_are_reviewed(env, other):

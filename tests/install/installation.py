@@ -130,6 +130,16 @@ class InstalledNodeEnv(NodeEnv):
             _UNVALIDATED,
         )
 
+    async def use_one_stand_in(self, installation):
+        self.host.install_nvidia()
+        self.host.add_nvidia()
+        await self.use_stand_ins(installation)
+
+        async def is_published():
+            return [gpu["model"] for gpu in (await self.inventory())["cards"]] == ["NVIDIA A10"]
+
+        await eventually(is_published)
+
     async def run_acceptance_pod(self):
         await manifests.create(self.api, [ACCEPTANCE], self.namespace)
         return await self.report("gke-acceptance", "cuda")

@@ -36,14 +36,7 @@ _PORTS = {"extender": 9400, "agent": 9401}
 @pytest.fixture
 async def other(installation, env, tmp_path):
     """Shares a stand-in GPU with env's namespace."""
-    env.host.install_nvidia()
-    env.host.add_nvidia()
-    await env.use_stand_ins(installation)
-
-    async def has_the_stand_in():
-        return [gpu["model"] for gpu in (await env.inventory())["cards"]] == ["NVIDIA A10"]
-
-    await eventually(has_the_stand_in)
+    await env.use_one_stand_in(installation)
     await (team := InstalledNodeEnv(installation.node, env.stack, tmp_path / "other")).open()
     env.stack.push_async_callback(team.clear)
     for each, name in ((env, "ours"), (team, SECRET)):

@@ -162,14 +162,7 @@ async def test_every_panel_has_data_and_the_metrics_can_be_chosen(
 async def test_the_commands_reach_the_extender_and_the_agent_through_the_api_server(
     installation, env
 ):
-    env.host.install_nvidia()
-    env.host.add_nvidia()
-    await env.use_stand_ins(installation)
-
-    async def has_the_stand_in():
-        return [gpu["model"] for gpu in (await env.inventory())["cards"]] == ["NVIDIA A10"]
-
-    await eventually(has_the_stand_in)
+    await env.use_one_stand_in(installation)
     pod = await Workload.in_pod(env, "pod", gpumem=1000, gpumem_limit=4000)
     assert await pod.ask("plain 3000") == "0"
     viewer = await env.user("gpuslice-viewer")
