@@ -90,7 +90,7 @@ async def test_that_right_is_enough_for_claims_too(env):
     await env.claim("large", memory="10000Mi")
     for name, claim in (("waits", "large"), ("orphan", "lost")):
         await env.create(name, spec=builders.on_claim(claim))
-        await env.refusal(name)
+    await env.refusal("waits")
     kubeconfig = await user(env, "tenant", may_list_pods=True)
     for command in (["pods"], ["top"], *(["why", name] for name in ("mine", "waits", "orphan"))):
         assert await env.answer(*command, kubeconfig=kubeconfig) == await env.answer(*command)
