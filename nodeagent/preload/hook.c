@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
-enum { OPEN_TREE = 428, AS_COPY = 1, DETACH = 2, NO_LINK = 8 };
+enum { OPEN_TREE = 428, MOUNT_SETATTR = 442, AS_COPY = 1, READ_ONLY = 1, DETACH = 2, NO_LINK = 8 };
 static const char preload[] = "ld.so.preload";
 static char state[1 << 20], config[8 << 20], ours[512];
 
@@ -93,6 +93,9 @@ static void merge(void) {
     if (!S_ISREG(file.stx_mode) || !file.stx_size || !(file.stx_mode & S_IROTH)) return;
     ours[0] = '\n';
     long length = 1 + read_all(open_in(etc, preload, O_RDONLY | O_NOFOLLOW), ours + 1, sizeof ours - 1);
+    /* crun has already made a read-only root so. This changes only our copy. */
+    static const long long writable[4] = {0, READ_ONLY};
+    call(MOUNT_SETATTR, bare_root, (long)"", AT_EMPTY_PATH, (long)writable, sizeof writable);
     long list = open_in(bare_etc, preload, O_WRONLY | O_APPEND | O_NOFOLLOW);
     if (length > 1 && call(SYS_write, list, (long)ours, length, 0, 0) == length && !call(SYS_fchdir, etc, 0, 0, 0, 0))
         call(SYS_umount2, (long)preload, DETACH | NO_LINK, 0, 0, 0);
