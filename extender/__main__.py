@@ -121,6 +121,9 @@ def extender(
     client_name: Annotated[
         str, typer.Option(help="The common name on it.")
     ] = "system:kube-scheduler",
+    own_user_only: Annotated[
+        bool, typer.Option(help="Without TLS, answer only this user and root on --listen.")
+    ] = False,
     scheduler_lease: Annotated[
         str,
         typer.Option(
@@ -222,7 +225,9 @@ def extender(
         manage_whole_gpus=manage_whole_gpu_pods,
         has_tickets=tickets,
         election=Election(namespace, host, scheduler_lease, address),
-        client_auth=client_auth_for(verbs, Credentials(tls_cert, tls_key, client_ca, client_name)),
+        client_auth=client_auth_for(
+            verbs, Credentials(tls_cert, tls_key, client_ca, client_name, own_user_only)
+        ),
         hami_metrics=hami_metrics,
         listen=verbs,
         metrics_listen=status,

@@ -9,6 +9,7 @@ import typer
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from extender.web.own_user import own_user_checks
 from gpuslice.serving import Address
 
 
@@ -17,6 +18,7 @@ class Credentials(NamedTuple):
     key: Path | None = None
     client_authority: Path | None = None
     client_name: str = "system:kube-scheduler"
+    is_for_own_user: bool = False
 
 
 class ClientAuth(NamedTuple):
@@ -25,9 +27,9 @@ class ClientAuth(NamedTuple):
 
 
 def client_auth_for(address: Address, credentials: Credentials) -> ClientAuth:
-    certificate, key, authority, name = credentials
+    certificate, key, authority, name, is_for_own_user = credentials
     if not (certificate or key or authority) and _is_loopback(address.host):
-        return ClientAuth()
+        return ClientAuth(None, own_user_checks() if is_for_own_user else ())
     if not (certificate and key and authority):
         raise typer.BadParameter(
             "give all of --tls-cert, --tls-key and --client-ca, or none and a loopback address",

@@ -152,7 +152,7 @@ class LocalCluster:
             "webhook-host": LOOPBACK,
         }
         command = python_module("extender", ALWAYS, OPEN, "--tickets", *flags(settings), *options)
-        return await self.spawn("extender", command)
+        return await self.spawn("extender", [*command, "--own-user-only"])
 
     async def _succeeds(self, path: str) -> bool:
         try:
@@ -230,6 +230,9 @@ def _own_folder(directory: Path) -> Iterator[Path]:
             directory.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(directory, os.O_RDONLY)
             stack.callback(os.close, descriptor)
+            # Its owner could put credentials and programs of their own in the place of ours.
+            if os.fstat(descriptor).st_uid not in (0, os.geteuid()):
+                raise Failure(f"{directory} belongs to another user; name a folder of your own")
             if not try_lock(descriptor):
                 raise Failure(f"another local cluster is running in {directory}")
             (directory / READY_FILE).unlink(missing_ok=True)

@@ -16,6 +16,7 @@ FIXED = {
     "--tls-key",
     "--client-ca",
     "--client-name",
+    "--own-user-only",
     "--metrics-listen",
     "--webhook-host",
 }

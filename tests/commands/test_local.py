@@ -1,13 +1,16 @@
 """gpuslice local, as a script or a person runs it."""
 
+import asyncio
 import json
 import os
 import re
 import signal
+import socket
 import ssl
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
@@ -22,6 +25,7 @@ from tests.cluster.environment import scrape
 from tests.waiting import eventually
 
 BIN = Path(sys.executable).parent
+NOBODY = 65534
 FLEET = """\
 nodes:
   - {name: t4, count: 2, gpus: [{vendor: nvidia, model: Tesla T4, memoryMiB: 15360, count: 2}]}
@@ -127,6 +131,27 @@ async def test_only_who_can_read_its_folder_can_change_the_control_plane(tmp_pat
             ("PUT", f"{plane.scheduler_url}/debug/flags/v"),
         ):
             assert await status_of(method, url, trust=False) == 403
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be two users")
+async def test_another_user_can_neither_call_the_extender_nor_own_the_folder(start, tmp_path):
+    async def status_for(user, url):
+        os.seteuid(user)
+        try:
+            own = socket.create_connection(("127.0.0.1", urlsplit(url).port))
+        finally:
+            os.seteuid(0)
+        reader, writer = await asyncio.open_connection(sock=own)
+        writer.write(b"POST /bind HTTP/1.0\r\n\r\n")
+        status = int((await reader.readline()).split()[1])
+        writer.close()
+        return status
+
+    async with local_cluster(Fleet([]), tmp_path) as cluster:
+        assert [await status_for(user, cluster.extender_url) for user in (NOBODY, 0)] == [403, 400]
+    (theirs := tmp_path / "theirs").mkdir()
+    os.chown(theirs, NOBODY, NOBODY)
+    assert "belongs to another user" in start("--dir=theirs").communicate()[1]
 
 
 async def test_kill_9_leaves_nothing_and_the_folder_serves_again_with_options(start, tmp_path):
