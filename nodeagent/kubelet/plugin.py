@@ -128,10 +128,13 @@ class DevicePlugin:
     async def _list_and_watch(self, *_: object) -> AsyncIterator[bytes]:
         hung_up, self._is_listed = self._hung_up, True
         self._set_problem("")
+        listed: dict[str, str] = {}
         try:
             while True:
                 changed = self._slots_changed
-                slots = [api.Slot(id=slot, health="Healthy") for slot in self._slots]
+                # Kubelet 1.34 crashes if a slot leaves the list while it hands that one out.
+                listed = dict.fromkeys(listed, "Unhealthy") | dict.fromkeys(self._slots, "Healthy")
+                slots = [api.Slot(id=slot, health=health) for slot, health in listed.items()]
                 yield api.Slots(slots=slots).SerializeToString()
                 await changed.wait()
         finally:

@@ -132,7 +132,7 @@ async def test_calls_during_a_change_of_settings(kubelet, registration):
     await later
     assert (old.prepared, new.prepared) == (["a"], ["b"])
     registration.advertise(frozenset())
-    assert not (await stream.read()).slots
+    assert [slot.health for slot in (await stream.read()).slots] == ["Unhealthy"]
     assert (len(kubelet.endpoints), registration.problem) == (1, "")
 
 
@@ -145,3 +145,15 @@ async def test_it_moves_to_another_folder(stack, kubelet, registration):
     assert registration.problem
     assert len((await (await other.watch()).read()).slots) == 1
     await eventually(lambda: not plugin.sockets_in(kubelet.folder))
+
+
+async def test_no_slot_leaves_the_list_since_the_kubelet_may_be_handing_it_out(
+    kubelet, registration
+):
+    registration.attach(kubelet.folder, Backend("only"))
+    stream = await kubelet.watch()
+    await stream.read()
+    for offered, withdrawn in (("slot-1", "slot-0"), ("slot-0", "slot-1")):
+        registration.advertise(frozenset({offered}))
+        listed = {slot.id: slot.health for slot in (await stream.read()).slots}
+        assert listed == {offered: "Healthy", withdrawn: "Unhealthy"}
