@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
+from tests.builders import manifest
 from tests.cluster.environment import grants
 from tests.install.installation import NAMESPACE, TOLERATION
 from tests.node.environment import STAY, gpu_container
@@ -46,19 +48,27 @@ async def test_from_nothing_to_a_shared_gpu_and_back(installation, env):
     upgrade = asyncio.ensure_future(installation.install({"logLevel": "warning"}, "--wait"))
     await env.give_pods_a_controller()
     short = {"containers": [gpu_container(then="true")], "restartPolicy": "Never"}
-    sent = 0
-    while not upgrade.done() or earlier & await own_pods():
-        await env.create(f"stream-{(sent := sent + 1)}", gpumem=200, spec=short)
+
+    async def unfinished():
+        pods = [pod for pod in await env.all() if pod["metadata"]["name"].startswith("stream")]
+        assert [pod["status"] for pod in pods if pod["status"]["phase"] == "Failed"] == []
+        return sum(pod["status"]["phase"] != "Succeeded" for pod in pods)
+
+    for number in itertools.count():
+        if upgrade.done() and not earlier & await own_pods():
+            break
+        # A busy machine would otherwise fall ever further behind.
+        if await unfinished() < 8:
+            await env.create(f"stream-{number}", gpumem=200, spec=short)
+        else:
+            assert await env.admits(manifest(gpumem=200))
         await asyncio.sleep(0.5)
     await upgrade
 
     async def all_have_ended():
-        pods = [pod for pod in await env.all() if pod["metadata"]["name"].startswith("stream")]
-        phases = [pod["status"]["phase"] for pod in pods]
-        assert "Failed" not in phases, pods[phases.index("Failed")]["status"]
-        return phases == ["Succeeded"] * sent
+        return not await unfinished()
 
-    await eventually(all_have_ended, 240)
+    await eventually(all_have_ended, 120)
     await installation.findings_become()
     await env.has_slots(32)
     await env.create("too-much", gpumem=11000)
