@@ -175,6 +175,8 @@ def rewrite(
             settled.limits, order="sorted"
         ).decode()
     ours, placeholders = context.movable | {names.SLOT}, settled.record.placeholders
+    if slots and pod.ticket and not ticket:
+        ours |= {names.STEERED}
     touched = {*slots, *placeholders}
     patch = []
     for path, container in _containers(

@@ -145,7 +145,7 @@ async def test_with_the_extender_down_only_gpu_pods_are_refused(env):
         await env.create("gpu", gpumem=4000)
 
 
-async def test_as_shipped_a_vendor_plugins_pods_never_reach_the_webhook(env):
+async def test_with_the_counts_taken_out_a_vendor_plugins_pods_never_reach_the_webhook(env):
     (shipped,) = [each for each in manifests.load_folder("base") if "webhooks" in each]
     path = "/webhooks/0/matchConditions"
     local = (await env.api.get(paths.WEBHOOKS, dict))["webhooks"][0]["matchConditions"]
@@ -161,7 +161,10 @@ async def test_as_shipped_a_vendor_plugins_pods_never_reach_the_webhook(env):
         await eventually(in_effect)
 
     env.stack.push_async_callback(use, local, "gpuslice")
-    await use(shipped["webhooks"][0]["matchConditions"], "default-scheduler")
+    (asks,) = shipped["webhooks"][0]["matchConditions"]
+    await use([asks], "gpuslice")
+    without = asks["expression"].replace("'nvidia.com/gpu', 'amd.com/gpu', ", "")
+    await use([asks | {"expression": without}], "default-scheduler")
     shared = await env.create("p", limits={"nvidia.com/gpu": 1, "nvidia.com/gpumem": 4000})
     assert shared["spec"]["schedulerName"] == "gpuslice"
 

@@ -111,6 +111,7 @@ class Agent:
             *(f"--node={node}", f"--host-root={folder}", f"--config={folder}/settings"),
             f"--kubeconfig={await env.cluster.kubeconfig_of('gpuslice-agent', node)}",
             *(f"--metrics-listen={address}", "--read-seconds=0.2", "--hami-metrics"),
+            "--open-metrics",
         )
         self.url = f"http://{address}"
         self.process = Process("agent", command, folder / "log")

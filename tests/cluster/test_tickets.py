@@ -21,8 +21,9 @@ HOOK = {
 def ticket_of(pod):
     claims = {each["name"]: each for each in pod["spec"].get("resourceClaims", ())}
     ticket = claims.get("gpuslice-ticket", {}).get("resourceClaimName")
-    has_slot = "gpuslice.io/share" in pod["spec"]["containers"][0]["resources"]["limits"]
-    assert has_slot != bool(ticket)
+    limits = pod["spec"]["containers"][0]["resources"]["limits"]
+    markers = limits.keys() & {"gpuslice.io/share", "gpuslice.io/steered"}
+    assert markers == {"gpuslice.io/steered" if ticket else "gpuslice.io/share"}
     assert (pod["spec"]["schedulerName"] == "gpuslice-tickets") == bool(ticket)
     return ticket
 
