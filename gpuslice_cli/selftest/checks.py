@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuslice.model.selftest_check import Check
+from gpuslice.model.selftest_check import Check, Outcome
 
 # The watchdog's default, which covers what the limiter has to estimate.
 TOLERANCE = 256
@@ -21,13 +21,14 @@ _NO_LIMITER = (
     "and stateDir. The image must have glibc 2.17 or later."
 )
 _NO_HIP = (
-    "The limiter works through HIP, which gpuslice's image does not include. Pass --image with a "
+    "The test needs HIP, which gpuslice's image does not include. Pass --image with a "
     "ROCm image that has python3, or --rocm-dir with the node's folder of ROCm."
 )
 _NO_DRIVER = (
     "Run gpuslice doctor, and check that the vendor's own tools work on the node. For NVIDIA, "
     "make the CDI spec anew after a change of driver."
 )
+_NO_SUCH_MEMORY = "Nothing is needed: programs cannot use this kind of memory on this GPU."
 _NOT_MEASURED = (
     "The agent must share the host's PID namespace, and the driver must list processes. Until "
     "then the watchdog cannot keep limits on this node."
@@ -58,6 +59,10 @@ class Report:
     held: int = 0
     refusal: int = 0
     progress: list[tuple[int, int]] = field(default_factory=list)
+    # What it holds besides, in allocations that the driver may round up to twice their size.
+    odd: int = 0
+    # By kind of memory, what it got and the code of the refusal.
+    kinds: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 class Observed(NamedTuple):
@@ -84,6 +89,7 @@ def judge(pods: Sequence[Observed]) -> list[Check]:
         of_both("limit", _sees_its_limit, remedy),
         of_both("allocation", _gets_its_limit, f"See what else uses the GPU. {_REPORT_IT}"),
         of_both("refusal", _is_refused, remedy),
+        *(_holds_for(kind, pods, remedy) for kind in ("pools", "graphs")),
         of_both("measurement", _is_measured, _NOT_MEASURED),
     ]
     return [*checks, _split(pods[0], pods[1], remedy)] if pods[0].share.cores else checks
@@ -115,11 +121,24 @@ def _is_refused(pod: Observed) -> tuple[bool, str]:
     return True, f"refused at {limit} MiB"
 
 
+def _holds_for(kind: str, pods: Sequence[Observed], remedy: str) -> Check:
+    for pod in pods:
+        got, refusal = pod.report.kinds[kind]
+        if got > pod.share.memory:
+            return Check(kind, "failed", f"not refused past {pod.share.memory} MiB", remedy)
+        if refusal != _OUT_OF_MEMORY:
+            outcome: Outcome = "failed" if got else "skipped"
+            detail = f"the driver answers with error {refusal} after {got} MiB"
+            return Check(kind, outcome, detail, remedy if got else _NO_SUCH_MEMORY)
+    got_all = (f"{pod.report.kinds[kind][0]} of {pod.share.memory} MiB" for pod in pods)
+    return Check(kind, "passed", f"refused after {' and '.join(got_all)}")
+
+
 def _is_measured(pod: Observed) -> tuple[bool, str]:
-    held = pod.report.held
+    held = pod.report.held + pod.report.odd
     if pod.measured is None:
         return False, f"{held} MiB not measured"
-    is_right = held <= pod.measured <= held + MOST_CONTEXT
+    is_right = held <= pod.measured <= held + pod.report.odd + MOST_CONTEXT
     return is_right, f"{held} MiB and a context measured as {pod.measured}"
 
 

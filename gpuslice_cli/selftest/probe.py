@@ -11,11 +11,14 @@ import os
 import sys
 import time
 from collections import deque
-from ctypes import byref, c_char_p, c_size_t, c_void_p
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
 STEP_MIB = 32
+# Drivers round this size up the most.
+_ODD_BYTES = (1 << 20) + 4096
 # Where the pod has the node's folder with ROCm.
 NODE_ROCM = "/node-rocm"
 _LAUNCHES = 16
@@ -57,7 +60,9 @@ extern "C" __global__ void work() {
 
 
 class Refused(Exception):
-    pass
+    def __init__(self, name: str, code: int) -> None:
+        super().__init__(f"{name} answered {code}")
+        self.code = code
 
 
 class NoHip(Exception):
@@ -66,7 +71,7 @@ class NoHip(Exception):
 
 def call(library: ctypes.CDLL, name: str, *arguments: object) -> None:
     if code := getattr(library, name)(*arguments):
-        raise Refused(f"{name} answered {code}")
+        raise Refused(name, code)
 
 
 def find_hip() -> str:
@@ -95,6 +100,23 @@ def compile_for_amd(hip: str, *options: bytes) -> bytes:
     return code.raw
 
 
+def _take(allocate: Callable[[], c_void_p], most: int) -> tuple[list[c_void_p], int]:
+    """Allocates until that fails, but no more often than that. Gives the error's code, or 0."""
+    held: list[c_void_p] = []
+    try:
+        while len(held) < most:
+            held.append(allocate())
+    except Refused as refusal:
+        return held, refusal.code
+    return held, 0
+
+
+def _on_the_gpu() -> ctypes.Array[c_uint64]:
+    """Returns the parameters of an allocation node, which begin with those of a pool."""
+    pinned = device = 1
+    return (c_uint64 * 15)(pinned, device)
+
+
 class Gpu:
     def __init__(self, vendor: str) -> None:
         self._is_amd = vendor == "amd"
@@ -115,20 +137,64 @@ class Gpu:
         self._call("cuDeviceTotalMem_v2", "hipDeviceTotalMem", byref(total), 0)
         return {"sizes": [size.value >> 20, total.value >> 20], "free": free.value >> 20}
 
-    def fill(self, limit_mib: int) -> dict[str, Any]:
-        held: list[c_void_p] = []
-        allocate = getattr(self._library, "hipMalloc" if self._is_amd else "cuMemAlloc_v2")
-        step, refusal = c_size_t(STEP_MIB << 20), 0
-        while not refusal and len(held) * STEP_MIB <= limit_mib:
-            if not (refusal := allocate(byref(pointer := c_void_p()), step)):
-                self._call("cuMemsetD8_v2", "hipMemsetD8", pointer, 1, step)
-                held.append(pointer)
-        got = len(held) * STEP_MIB
+    def _allocate(self, size: int) -> c_void_p:
+        self._call("cuMemAlloc_v2", "hipMalloc", byref(pointer := c_void_p()), c_size_t(size))
+        return pointer
+
+    def _plain(self) -> c_void_p:
+        pointer = self._allocate(STEP_MIB << 20)
+        self._call("cuMemsetD8_v2", "hipMemsetD8", pointer, 1, c_size_t(STEP_MIB << 20))
+        return pointer
+
+    def _in_a_destroyed_pool(self) -> c_void_p:
+        pool, pointer = c_void_p(), c_void_p()
+        self._call("cuMemPoolCreate", "hipMemPoolCreate", byref(pool), _on_the_gpu())
+        try:
+            asked = byref(pointer), c_size_t(STEP_MIB << 20), pool, None
+            self._call("cuMemAllocFromPoolAsync", "hipMallocFromPoolAsync", *asked)
+        finally:
+            self._call("cuMemPoolDestroy", "hipMemPoolDestroy", pool)
+        return pointer
+
+    def _in_a_graph(self) -> c_void_p:
+        graph, ready, node = c_void_p(), c_void_p(), _on_the_gpu()
+        node[13] = STEP_MIB << 20
+        for name, *arguments in (
+            ("GraphCreate", byref(graph), 0),
+            ("GraphAddMemAllocNode", byref(c_void_p()), graph, None, c_size_t(0), node),
+            ("GraphInstantiateWithFlags", byref(ready), graph, c_uint64(0)),
+            ("GraphLaunch", ready, None),
+        ):
+            self._call(f"cu{name}", f"hip{name}", *arguments)
+        return c_void_p(node[14])
+
+    def _synchronize(self) -> None:
         self._call("cuStreamSynchronize", "hipStreamSynchronize", None)
-        # What is past the limit may be a neighbour's.
-        while not refusal and len(held) * STEP_MIB > limit_mib // 4:
+
+    def _free(self, held: list[c_void_p], kept: int = 0) -> None:
+        self._synchronize()
+        while len(held) > kept:
             self._call("cuMemFree_v2", "hipFree", held.pop())
-        return {"got": got, "held": len(held) * STEP_MIB, "refusal": refusal}
+
+    def try_kinds(self, limit_mib: int) -> dict[str, tuple[int, int]]:
+        """By kind of memory, the MiB that it got and the code of the refusal."""
+        results = {}
+        for kind, allocate in (("pools", self._in_a_destroyed_pool), ("graphs", self._in_a_graph)):
+            held, refusal = _take(allocate, limit_mib // STEP_MIB + 1)
+            results[kind] = len(held) * STEP_MIB, refusal
+            self._free(held)
+        if results["graphs"][0]:
+            self._call("cuDeviceGraphMemTrim", "hipDeviceGraphMemTrim", 0)
+        return results
+
+    def fill(self, limit_mib: int) -> dict[str, Any]:
+        held, refusal = _take(self._plain, limit_mib // STEP_MIB + 1)
+        got = len(held) * STEP_MIB
+        # What is past the limit may be a neighbour's.
+        self._free(held, len(held) // 2 if refusal else limit_mib // STEP_MIB // 4)
+        # Only the agent's measurement can show what these really take.
+        odd, _ = _take(lambda: self._allocate(_ODD_BYTES), got // 2 if refusal else 0)
+        return {"got": got, "held": len(held) * STEP_MIB, "odd": len(odd), "refusal": refusal}
 
     def load_kernel(self) -> None:
         self._code = compile_for_amd(self._path) if self._is_amd else PTX.encode()
@@ -143,7 +209,7 @@ class Gpu:
         launch = self._kernel, blocks, 1, 1, threads, 1, 1, 0, None, None, None
         for _ in range(_LAUNCHES):
             self._call("cuLaunchKernel", "hipModuleLaunchKernel", *launch)
-        self._call("cuStreamSynchronize", "hipStreamSynchronize", None)
+        self._synchronize()
 
 
 def _is_told(stop_file: Path) -> bool:
@@ -173,6 +239,7 @@ def _run(report: dict[str, Any], vendor: str, limit: int, computes: bool, stop_f
     except (Refused, OSError, AttributeError) as error:
         report["kernel_error"], computes = str(error)[:500], False
     report.update(gpu.memory())
+    report["kinds"] = gpu.try_kinds(limit)
     report.update(gpu.fill(limit))
     print("holding", flush=True)
     if computes:

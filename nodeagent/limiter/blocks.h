@@ -2,7 +2,8 @@
 #pragma once
 #include "gpus.h"
 
-enum kind { POINTER, ARRAY, HANDLE, MAPPING, CONTEXT };
+/* A SLAB is what the driver really took for a pointer, and may have put others in. */
+enum kind { POINTER, SLAB, ARRAY, HANDLE, MAPPING, CONTEXT, BUFFER, NEW_GRAPH, GRAPH };
 
 struct block {
     enum kind kind;
@@ -13,16 +14,22 @@ struct block {
     /* The context that takes it along when it ends. */
     const void *owner;
     _Atomic int references;
-    /* Of a mapping or a retained handle: the memory that it keeps alive. */
-    struct block *mapped;
+    /* The slab, pool or handle that it keeps alive. */
+    struct block *within;
     struct block *next;
 };
 
+/* With one reference, and not yet kept. Null if the host has no memory. */
+struct block *new_block(enum kind, const void *key, struct gpu *, int64_t bytes);
 void keep_block(struct block *);
+/* Keeps a block that is not charged itself, but takes over a reference to `memory`, if any. */
+void keep_holder(enum kind, const void *key, int64_t bytes, struct block *memory);
 /* Taken out before the driver frees it, since another thread can be given the same key at once. */
 struct block *take_block(enum kind, const void *key);
 /* Adds a reference and leaves the block where it is. */
 struct block *share_block(enum kind, const void *key);
+/* The same for a slab, which is made if it is new. It goes with its last reference. */
+struct block *share_slab(struct gpu *, const void *base, int64_t bytes, bool *is_new);
 /* Refunds it when the last reference goes. */
 void drop_block(struct block *);
 void drop_blocks_of(const void *owner);

@@ -1,6 +1,6 @@
-/* Contexts. One takes hundreds of MiB that no call shows, and frees its memory when it ends. */
+/* CUDA's contexts. One takes hundreds of MiB that no call shows, and frees its memory when it ends. */
 #include "charges.h"
-#include "pool_sizes.h"
+#include "overdue.h"
 
 static void *_Atomic primaries[MAX_GPUS];
 
@@ -12,7 +12,7 @@ static struct charge charge_context(int device) {
     ask(&multiprocessors, MULTIPROCESSORS, device);
     ask(&threads, THREADS_ON_EACH, device);
     int64_t bytes = times(times(multiprocessors, threads), BYTES_PER_THREAD);
-    return (struct charge){CUDA, CONTEXT, gpu_of(CUDA, device), bytes, NULL, NULL, 0};
+    return (struct charge){CONTEXT, gpu_of(CUDA, device), bytes};
 }
 
 #define CREATE(call) ALLOCATE(charge_context(device), (charge.owner = *to), call)
@@ -34,6 +34,7 @@ HOOK(CUDA, cuGLCtxCreate_v2, 3020, void **to, unsigned flags, int device) {
 }
 
 HOOK(CUDA, cuCtxDestroy_v2, 4000, void *context) {
+    forget_overdue();
     int result = REAL(cuCtxDestroy_v2)(context);
     if (result == SUCCESS) drop_blocks_of(context);
     return result;
@@ -57,12 +58,13 @@ HOOK(CUDA, cuDevicePrimaryCtxRetain, 7000, void **to, int device) {
     return ALLOCATE(charge_context(device), unless_known(&charge, device, *to), real(to, device));
 }
 
-#define END_PRIMARY(name, since, has_ended)                                  \
-    HOOK(CUDA, name, since, int device) {                                    \
-        int result = REAL(name)(device);                                     \
-        if (result == SUCCESS && gpu_of(CUDA, device) && (has_ended))       \
-            drop_blocks_of(atomic_exchange(&primaries[device], NULL));       \
-        return result;                                                       \
+#define END_PRIMARY(name, since, has_ended)                            \
+    HOOK(CUDA, name, since, int device) {                              \
+        forget_overdue();                                              \
+        int result = REAL(name)(device);                               \
+        if (result == SUCCESS && gpu_of(CUDA, device) && (has_ended))  \
+            drop_blocks_of(atomic_exchange(&primaries[device], NULL)); \
+        return result;                                                 \
     }
 
 END_PRIMARY(cuDevicePrimaryCtxRelease, 7000, !is_active(device))
@@ -82,16 +84,9 @@ HOOK(CUDA, cuGreenCtxCreate, 12040, void **to, void *resources, int device, unsi
 }
 
 HOOK(CUDA, cuGreenCtxDestroy, 12040, void *context) {
+    forget_overdue();
     int result = REAL(cuGreenCtxDestroy)(context);
     for (int device = 0; result == SUCCESS && device < MAX_GPUS; device++)
         if (primaries[device] && !is_active(device)) drop_blocks_of(atomic_exchange(&primaries[device], NULL));
-    return result;
-}
-
-/* Unlike CUDA's reset, this one deletes the device's pools, its default pool too. */
-HOOK(HIP, hipDeviceReset, 0, void) {
-    unlist_pools(HIP, NULL, current_device(HIP));
-    int result = REAL(hipDeviceReset)();
-    if (result == SUCCESS) drop_blocks_of(current_gpu(HIP));
     return result;
 }

@@ -6,6 +6,8 @@
 
 #define LATELY SECOND
 #define ABANDONED (30 * SECOND)
+/* How long a process that waits for its work counts as running without being seen. */
+#define LONGEST_SILENCE (20 * MILLISECOND)
 /* How far a container can fall behind. It bounds the wait of the others when that one wakes up. */
 #define MOST_CREDIT (500 * MILLISECOND)
 
@@ -77,7 +79,8 @@ void note_running(struct gpu *gpu, int64_t time, int64_t linger) {
     view.own->spent += most(cost, furthest_on(gpu) - MOST_CREDIT - view.own->spent);
 }
 
-void note_idle(struct gpu *gpu, int64_t from, int64_t to) {
+/* Corrects the charges for a time in which this process counted as running but had no work queued. */
+static void note_idle(struct gpu *gpu, int64_t from, int64_t to) {
     note_running(gpu, from, 0);
     struct view view = look_at(gpu, to);
     if (!view.others_running || to <= from) return;
@@ -86,4 +89,23 @@ void note_idle(struct gpu *gpu, int64_t from, int64_t to) {
     int64_t unpaid = (to - from) / running / (running + 1);
     for (queue_entry *entry = gpu->queue; entry < gpu->queue + QUEUE_ENTRIES && entry->container; entry++)
         if (entry != view.own) entry->spent += unpaid * running_in(entry, to, NULL) * 100 / (entry->cores ?: view.spare_weight);
+}
+
+struct ending account_while(struct gpu *gpu, bool (*is_running)(void *), void *work, int64_t patience, int64_t usual) {
+    int64_t since = now(), busy_at = since, waited = 0;
+    while (is_running(work)) {
+        note_running(gpu, busy_at = since + waited, LONGEST_SILENCE);
+        if (waited >= patience) return (struct ending){busy_at, SHORTEST_BATCH, true};
+        if (waited > MILLISECOND / 20) nap(least(waited / 32, MILLISECOND));
+        waited = now() - since;
+    }
+    /* On a busy CPU the last two queries can be many milliseconds apart, and the stream was empty
+     * for part of that time. On average the work ended halfway, or after half a batch if sooner. */
+    int64_t noticed_at = now();
+    int64_t ended_at = busy_at + least(noticed_at - busy_at, most(usual, SHORTEST_BATCH)) / 2;
+    if (waited) note_idle(gpu, ended_at, least(noticed_at, busy_at + LONGEST_SILENCE));
+    /* One that had to wait is about to launch more. One that did not is not short of the GPU. */
+    int64_t linger = least(waited, SHORTEST_BATCH);
+    note_running(gpu, noticed_at, linger);
+    return (struct ending){ended_at, linger, false};
 }

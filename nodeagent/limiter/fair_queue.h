@@ -20,5 +20,14 @@ struct view {
 struct view look_at(struct gpu *, int64_t time);
 /* Charges this process up to that time, and counts it as running for a while longer. */
 void note_running(struct gpu *, int64_t time, int64_t linger);
-/* Corrects the charges for a time in which this process counted as running but had no work queued. */
-void note_idle(struct gpu *, int64_t from, int64_t to);
+
+#define SHORTEST_BATCH (2 * MILLISECOND)
+
+struct ending {
+    /* When the work probably ended, and how long the process counts as running after that. */
+    int64_t at, linger;
+    bool is_overdue;
+};
+
+/* Waits while work is running, and charges this process for that time. `usual` is how long such work takes. */
+struct ending account_while(struct gpu *, bool (*is_running)(void *), void *work, int64_t patience, int64_t usual);

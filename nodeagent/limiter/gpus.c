@@ -10,9 +10,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* pthread_atfork is in a static part of glibc, which the library does not link. */
-extern int __register_atfork(void (*)(void), void (*)(void), void (*child)(void), void *);
-
 struct gpu gpus[MAX_GPUS];
 int gpu_count, ledger_file;
 static char folder[PATH_MAX - 32];
@@ -29,12 +26,6 @@ static int map_own(const char *name, int protection, size_t item, void *to, int 
     else close(opened);
     memcpy(to, &content, sizeof content);
     return content == MAP_FAILED && size ? -1 : size / (off_t)item;
-}
-
-static void after_fork(void) {
-    forget_slot();
-    forget_blocks();
-    forget_pools();
 }
 
 static void open_gpus(void) {
@@ -56,7 +47,6 @@ static void open_gpus(void) {
         if (map_own(name, PROT_READ | PROT_WRITE, sizeof *queue, &queue, NULL) < QUEUE_ENTRIES) queue = NULL;
         gpus[gpu_count] = (struct gpu){&allowances[gpu_count], &accounts[gpu_count], queue};
     }
-    __register_atfork(NULL, NULL, after_fork, NULL);
 }
 
 /* pthread_once is not in libc before glibc 2.34. The state names the process that is opening the
@@ -122,12 +112,10 @@ int device_at(const struct placement *placement) {
     return placement && placement->location == DEVICE ? placement->id : -1;
 }
 
-void swap_capture_mode(enum library library, int *mode) {
-    EITHER(library, ThreadExchangeStreamCaptureMode, int *)(mode);
-}
+void swap_capture_mode(int *mode) { VENDOR(CUDA, cuThreadExchangeStreamCaptureMode, int *)(mode); }
 
 bool is_capturing(enum library library, void *stream) {
     int status = 0;
-    EITHER(library, StreamIsCapturing, void *, int *)(stream, &status);
+    PAIR(library, cuStreamIsCapturing, hipStreamIsCapturing, void *, int *)(stream, &status);
     return status;
 }

@@ -7,11 +7,12 @@
 
 #define MILLISECOND INT64_C(1000000)
 #define SECOND (1000 * MILLISECOND)
+#define FOREVER INT64_MAX
 
 struct gpu {
     const struct allowance *allowance;
     struct account *account;
-    /* Null where launches are not paced. */
+    /* Null if the agent gave the container none. */
     queue_entry *queue;
 };
 
@@ -30,13 +31,29 @@ struct placement {
 };
 int device_at(const struct placement *);
 
-/* Between two calls of this, questions to the driver cannot spoil a graph capture in any thread. */
+struct allocation_node {
+    struct placement placement;
+    char rest_of_the_pool[72];
+    void *access;
+    size_t access_count, bytes;
+    void *pointer;
+};
+
+/* Between two calls of this, questions to CUDA cannot spoil a graph capture in any thread. */
 enum { RELAXED = 2 };
-void swap_capture_mode(enum library, int *mode);
+void swap_capture_mode(int *mode);
 bool is_capturing(enum library, void *stream);
 
-/* A forked child holds none of its parent's memory. */
-void forget_slot(void), forget_blocks(void), forget_pools(void);
+/* Begins what a file does in a forked child, which holds none of its parent's memory or locks.
+ * pthread_atfork is in a static part of glibc, which the library does not link. */
+extern int __register_atfork(void (*)(void), void (*)(void), void (*child)(void), void *);
+#define AFTER_FORK                                                                                                   \
+    static void after_fork(void);                                                                                    \
+    __attribute__((constructor)) static void expect_forks(void) { __register_atfork(NULL, NULL, after_fork, NULL); } \
+    static void after_fork(void)
+
+/* strtoull by its old name. Newer headers ask for one that an old glibc lacks. */
+extern unsigned long long number_at(const char *text, char **end, int base) __asm__("strtoull");
 
 static inline int64_t read_clock(clockid_t clock) {
     struct timespec time;
@@ -48,6 +65,14 @@ static inline int64_t now(void) { return read_clock(CLOCK_MONOTONIC); }
 static inline void nap(int64_t time) { nanosleep(&(struct timespec){0, time}, NULL); }
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t rounded_up(int64_t bytes, int64_t step) { return (bytes + step - 1) / step * step; }
+
+/* The product, or more than any GPU has. */
+static inline int64_t times(size_t one, size_t other) {
+    const size_t too_much = (size_t)1 << 60;
+    size_t product;
+    return __builtin_mul_overflow(one, other, &product) || product > too_much ? too_much : product;
+}
 
 /* One of the figures that the agent renews, or 0. */
 #define ADVICE(gpu, field) \

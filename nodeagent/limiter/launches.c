@@ -3,17 +3,17 @@
  * A launch only queues work, so holding it back achieves nothing unless the queue is short. Launches
  * therefore go in batches of a few milliseconds: wait for a turn, launch, wait for the stream. */
 #define _GNU_SOURCE
-#include "graphs.h"
-#include "pool_sizes.h"
 #include "fair_queue.h"
+#include "graphs.h"
+#include "overdue.h"
+#include "pool_sizes.h"
 
-#define SHORTEST_BATCH (2 * MILLISECOND)
 #define LONGEST_BATCH (8 * MILLISECOND)
-/* How long a process that waits for its stream counts as running without being seen. */
-#define LONGEST_SILENCE (20 * MILLISECOND)
+/* After this wait a batch is overdue. It is all that a kernel loses which waits for a later launch. */
+#define PATIENCE (10 * MILLISECOND)
 #define LONGEST_HOLD (2 * SECOND)
-#define LONGEST_DRAIN (5 * SECOND)
-/* A kernel may be waiting for a later launch. Each drain that times out is a strike for this long. */
+#define LONGEST_WAIT (5 * SECOND)
+/* Each wait for overdue work that times out is a strike for this long. */
 #define STRIKE (600 * SECOND)
 enum { MOST_LAUNCHES = 128, MOST_STRIKES = 3 };
 
@@ -22,8 +22,19 @@ PER_THREAD struct {
     int64_t look_again_at;
     int64_t began_at, took, linger;
     int size, left;
+    /* Whether this launch goes ahead behind overdue work, as a batch of one. */
+    bool is_behind;
 } batch;
 static _Atomic int64_t contended_until, strikes_until;
+
+/* By a hash of each kernel or graph. Until one is known to be quick it ends its batch, so that
+ * the one at fault is known if the batch is overdue. A higher number counts the launches after
+ * which it is not waited for at all. */
+enum { UNKNOWN, QUICK, SLOW = 16 };
+static _Atomic unsigned char *verdict_on(void *kernel) {
+    static _Atomic unsigned char verdicts[1 << 16];
+    return &verdicts[(uintptr_t)kernel * UINT64_C(0x9e3779b97f4a7c15) >> 48];
+}
 
 static struct gpu *paced_gpu(void) {
     struct gpu *gpu = current_gpu(CUDA);
@@ -37,7 +48,16 @@ static void hold(struct gpu *gpu, int64_t since) {
     note_running(gpu, now(), batch.linger);
 }
 
-static void await_turn(int64_t tick) {
+static bool must_go_ahead(struct gpu *gpu, void *kernel, void *stream) {
+    enum overdue state = check_overdue(gpu, kernel, stream);
+    if (state != REPEATED) return state == OVERDUE;
+    if (is_capturing(CUDA, stream) || strikes_until - now() > MOST_STRIKES * STRIKE) return true;
+    if (await_overdue(gpu, LONGEST_WAIT)) return false;
+    strikes_until = most(strikes_until, now()) + STRIKE;
+    return true;
+}
+
+static void await_turn(int64_t tick, void *kernel, void *stream) {
     struct gpu *gpu = paced_gpu();
     int64_t asked_at = now();
     struct view view = gpu ? look_at(gpu, asked_at) : (struct view){0};
@@ -47,68 +67,63 @@ static void await_turn(int64_t tick) {
         return;
     }
     contended_until = asked_at + SECOND;
-    if (view.is_ahead) hold(gpu, asked_at);
+    batch.left = batch.is_behind = must_go_ahead(gpu, kernel, stream);
+    if (batch.is_behind) return;
+    if (look_at(gpu, asked_at = now()).is_ahead) hold(gpu, asked_at);
     batch.began_at = now();
     batch.left = batch.size = most(batch.size, 1);
     batch.look_again_at = read_clock(CLOCK_MONOTONIC_COARSE) + LONGEST_BATCH;
 }
 
-/* Gives the time at which the work probably ended. */
-static int64_t drain(struct gpu *gpu, void *stream) {
-    int64_t since = now(), busy_at = since, waited = 0;
+static bool has_work(void *stream) { return VENDOR(CUDA, cuStreamQuery, void *)(stream) == NOT_READY; }
+
+static struct ending drain(struct gpu *gpu, void *stream, int64_t patience) {
     int mode = RELAXED;
-    swap_capture_mode(CUDA, &mode);
-    while (VENDOR(CUDA, cuStreamQuery, void *)(stream) == NOT_READY) {
-        note_running(gpu, busy_at = since + waited, LONGEST_SILENCE);
-        if (waited > MILLISECOND / 20) nap(least(waited / 32, MILLISECOND));
-        if ((waited = now() - since) < LONGEST_DRAIN) continue;
-        strikes_until = most(strikes_until, since) + STRIKE;
-        break;
-    }
-    swap_capture_mode(CUDA, &mode);
-    /* On a busy CPU the last two queries can be many milliseconds apart, and the stream was empty
-     * for part of that time. On average the work ended halfway, or after half a batch if sooner. */
-    int64_t noticed_at = now();
-    int64_t ended_at = busy_at + least(noticed_at - busy_at, most(batch.took, SHORTEST_BATCH)) / 2;
-    if (waited) note_idle(gpu, ended_at, least(noticed_at, busy_at + LONGEST_SILENCE));
-    /* One that had to wait is about to launch more. One that did not is not short of the GPU. */
-    batch.linger = least(waited, SHORTEST_BATCH);
-    note_running(gpu, noticed_at, batch.linger);
-    return ended_at;
+    swap_capture_mode(&mode);
+    struct ending ending = account_while(gpu, has_work, stream, patience, batch.took);
+    swap_capture_mode(&mode);
+    batch.linger = ending.linger;
+    return ending;
 }
 
-static bool may_drain(struct gpu *gpu, void *stream) {
-    return gpu && !is_capturing(CUDA, stream) && strikes_until - now() <= MOST_STRIKES * STRIKE;
-}
-
-static void end_batch(void *stream) {
+static void end_batch(void *kernel, void *stream) {
     struct gpu *gpu = paced_gpu();
+    bool was_full = !batch.left;
     batch.left = batch.look_again_at = 0;
-    if (!may_drain(gpu, stream)) return;
-    batch.took = drain(gpu, stream) - batch.began_at;
-    if (batch.took < SHORTEST_BATCH) batch.size = least(batch.size * 2, MOST_LAUNCHES);
+    if (!gpu || is_capturing(CUDA, stream)) return;
+    if (batch.is_behind) return extend_overdue(gpu, stream);
+    int verdict = *verdict_on(kernel);
+    struct ending ending = drain(gpu, stream, verdict > QUICK ? 0 : PATIENCE);
+    if (ending.is_overdue) {
+        *verdict_on(kernel) = verdict == UNKNOWN ? SLOW : verdict > QUICK + 1 ? verdict - 1 : UNKNOWN;
+        if (verdict <= QUICK) batch.size /= 2;
+        return watch_overdue(gpu, kernel, stream);
+    }
+    *verdict_on(kernel) = QUICK;
+    batch.took = ending.at - batch.began_at;
+    if (was_full && batch.took < SHORTEST_BATCH) batch.size = least(batch.size * 2, MOST_LAUNCHES);
     if (batch.took > LONGEST_BATCH) batch.size = batch.size * LONGEST_BATCH / batch.took;
 }
 
 /* The program's own wait in the middle of a batch is time on the GPU too. */
 static void before_synchronize(void *stream) {
     struct gpu *gpu = batch.left ? paced_gpu() : NULL;
-    if (may_drain(gpu, stream)) drain(gpu, stream);
+    if (gpu && !is_capturing(CUDA, stream)) drain(gpu, stream, LONGEST_WAIT);
 }
 
-static inline void before_launch(void) {
+static inline void before_launch(void *kernel, void *stream) {
     int64_t tick = read_clock(CLOCK_MONOTONIC_COARSE);
     if (tick < batch.look_again_at) return;
     if (batch.left) batch.left = 1;
-    else await_turn(tick);
+    else await_turn(tick, kernel, stream);
 }
 
-#define PACED(stream, call)                                 \
-    ({                                                      \
-        before_launch();                                    \
-        int result = call;                                  \
-        if (batch.left && !--batch.left) end_batch(stream); \
-        result;                                             \
+#define PACED(kernel, stream, call)                                                                   \
+    ({                                                                                                \
+        before_launch(kernel, stream);                                                                \
+        int result = call;                                                                            \
+        if (batch.left && (!--batch.left || *verdict_on(kernel) != QUICK)) end_batch(kernel, stream); \
+        result;                                                                                       \
     })
 
 struct launch { unsigned grid[3], block[3], shared; void *stream; };
@@ -116,29 +131,29 @@ struct launch { unsigned grid[3], block[3], shared; void *stream; };
 #define SHAPE unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by, unsigned bz, unsigned shared
 #define SHAPED x, y, z, bx, by, bz, shared
 
-#define LAUNCHES(suffix, first_version, meaning)                                                                \
-    HOOK(CUDA, cuLaunchKernel##suffix, first_version, void *kernel, SHAPE, void *stream, void *args, void *extra) { \
-        return PACED(meaning(stream), REAL(cuLaunchKernel##suffix)(kernel, SHAPED, stream, args, extra));       \
-    }                                                                                                           \
-    HOOK(CUDA, cuLaunchCooperativeKernel##suffix, 9000, void *kernel, SHAPE, void *stream, void *args) {        \
-        return PACED(meaning(stream), REAL(cuLaunchCooperativeKernel##suffix)(kernel, SHAPED, stream, args));   \
-    }                                                                                                           \
-    HOOK(CUDA, cuLaunchKernelEx##suffix, 11060, const struct launch *how, void *kernel, void *args, void *extra) { \
-        return PACED(meaning(how ? how->stream : NULL), REAL(cuLaunchKernelEx##suffix)(how, kernel, args, extra)); \
-    }                                                                                                           \
-    HOOK(CUDA, cuGraphLaunch##suffix, 10000, void *graph, void *stream) {                                       \
-        return admit_graph(CUDA, graph, meaning(stream))                                                        \
-            ?: graph_launched(PACED(meaning(stream), REAL(cuGraphLaunch##suffix)(graph, stream)));              \
+#define LAUNCHES(suffix, first_version, meaning)                                                                           \
+    HOOK(CUDA, cuLaunchKernel##suffix, first_version, void *kernel, SHAPE, void *stream, void *args, void *extra) {        \
+        return PACED(kernel, meaning(stream), REAL(cuLaunchKernel##suffix)(kernel, SHAPED, stream, args, extra));          \
+    }                                                                                                                      \
+    HOOK(CUDA, cuLaunchCooperativeKernel##suffix, 9000, void *kernel, SHAPE, void *stream, void *args) {                   \
+        return PACED(kernel, meaning(stream), REAL(cuLaunchCooperativeKernel##suffix)(kernel, SHAPED, stream, args));      \
+    }                                                                                                                      \
+    HOOK(CUDA, cuLaunchKernelEx##suffix, 11060, const struct launch *how, void *kernel, void *args, void *extra) {         \
+        return PACED(kernel, meaning(how ? how->stream : NULL), REAL(cuLaunchKernelEx##suffix)(how, kernel, args, extra)); \
+    }                                                                                                                      \
+    HOOK(CUDA, cuGraphLaunch##suffix, 10000, void *graph, void *stream) {                                                  \
+        return admit_graph(graph, meaning(stream))                                                                         \
+            ?: graph_launched(PACED(graph, meaning(stream), REAL(cuGraphLaunch##suffix)(graph, stream)));                  \
     }
 
 LAUNCHES(, 4000, )
 LAUNCHES(_ptsz, 7000, per_thread)
 
-HOOK(CUDA, cuLaunch, 2000, void *kernel) { return PACED(NULL, REAL(cuLaunch)(kernel)); }
-HOOK(CUDA, cuLaunchGrid, 2000, void *kernel, int x, int y) { return PACED(NULL, REAL(cuLaunchGrid)(kernel, x, y)); }
+HOOK(CUDA, cuLaunch, 2000, void *kernel) { return PACED(kernel, NULL, REAL(cuLaunch)(kernel)); }
+HOOK(CUDA, cuLaunchGrid, 2000, void *kernel, int x, int y) { return PACED(kernel, NULL, REAL(cuLaunchGrid)(kernel, x, y)); }
 
 HOOK(CUDA, cuLaunchGridAsync, 2000, void *kernel, int x, int y, void *stream) {
-    return PACED(stream, REAL(cuLaunchGridAsync)(kernel, x, y, stream));
+    return PACED(kernel, stream, REAL(cuLaunchGridAsync)(kernel, x, y, stream));
 }
 
 /* A pool can shrink in these, as in the other waits, which pools.c wraps. */

@@ -19,6 +19,8 @@
 extern void *__libc_dlopen_mode(const char *, int) __attribute__((weak));
 extern void *__libc_dlsym(void *, const char *) __attribute__((weak));
 
+bool has_libdl(void) { return dlvsym; }
+
 static void *nothing(void) { return NULL; }
 
 UNCHECKED void *loader_function(const char *name) {

@@ -7,6 +7,8 @@
 /* Sanitizers call into this library before they are ready. */
 #define UNCHECKED __attribute__((no_sanitize("address", "thread", "undefined")))
 
+/* Whether the loader's functions are there without loading anything. */
+bool has_libdl(void);
 /* Never null: with no libdl at all, every answer is null. */
 void *loader_function(const char *name);
 

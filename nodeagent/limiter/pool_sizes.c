@@ -8,11 +8,9 @@
 enum { GRAPHS_RESERVED = 2, POOL_RESERVED = 5 };
 
 struct pool {
-    enum library library;
     int device;
     void *handle;
-    struct gpu *gpu;
-    int64_t charged;
+    struct block *memory;
     struct pool *_Atomic next;
 };
 
@@ -20,61 +18,70 @@ static struct pool *_Atomic pools;
 /* Keeps a pool from being destroyed while the driver is asked about it. Those calls never block. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
-void forget_pools(void) {
+AFTER_FORK {
     pools = NULL;
     pthread_mutex_init(&mutex, NULL);
 }
 
-static struct pool *find(void *handle, struct gpu *gpu) {
-    struct pool *pool = pools;
-    while (pool && (pool->handle != handle || (!handle && pool->gpu != gpu))) pool = pool->next;
-    return pool;
+static struct pool *_Atomic *link_to(void *handle, int device) {
+    struct pool *_Atomic *link = &pools, *pool;
+    while ((pool = *link) && (pool->handle != handle || (!handle && pool->device != device))) link = &pool->next;
+    return link;
 }
 
-struct gpu *enlist_pool(enum library library, void *handle, int device, int64_t *charged) {
-    struct gpu *gpu = gpu_of(library, device);
+static struct pool *add(void *handle, int device, struct gpu *gpu) {
+    struct pool *pool = malloc(sizeof *pool);
+    struct block *memory = pool ? new_block(HANDLE, handle, gpu, 0) : NULL;
+    if (!memory) return free(pool), NULL;
+    *pool = (struct pool){device, handle, memory, pools};
+    return pools = pool;
+}
+
+struct gpu *enlist_pool(void *handle, int device, int64_t *charged) {
+    struct gpu *gpu = gpu_of(CUDA, device);
     pthread_mutex_lock(&mutex);
-    struct pool *pool = find(handle, gpu);
-    if (!pool && gpu && (pool = malloc(sizeof *pool))) {
-        *pool = (struct pool){library, device, handle, gpu, 0, pools};
-        pools = pool;
-    }
-    gpu = pool ? pool->gpu : NULL;
-    if (charged) *charged = pool ? pool->charged : 0;
+    struct pool *pool = *link_to(handle, device);
+    if (!pool && gpu) pool = add(handle, device, gpu);
+    gpu = pool ? pool->memory->gpu : NULL;
+    if (charged) *charged = pool ? pool->memory->bytes : 0;
     pthread_mutex_unlock(&mutex);
     return gpu;
 }
 
+void hold_pool(void *handle, void *pointer) {
+    pthread_mutex_lock(&mutex);
+    struct pool *pool = *link_to(handle, -1);
+    struct block *memory = pool ? pool->memory : NULL;
+    if (memory) memory->references++;
+    pthread_mutex_unlock(&mutex);
+    if (memory) keep_holder(POINTER, pointer, 0, memory);
+}
+
 static bool settle(struct pool *pool, bool trim) {
-    int64_t size = pool->charged;
+    struct block *memory = pool->memory;
+    int64_t size = memory->bytes;
     int mode = RELAXED;
-    swap_capture_mode(pool->library, &mode);
+    swap_capture_mode(&mode);
     if (pool->handle) {
-        if (trim) EITHER(pool->library, MemPoolTrimTo, void *, size_t)(pool->handle, 0);
-        EITHER(pool->library, MemPoolGetAttribute, void *, int, void *)(pool->handle, POOL_RESERVED, &size);
+        if (trim) VENDOR(CUDA, cuMemPoolTrimTo, void *, size_t)(pool->handle, 0);
+        VENDOR(CUDA, cuMemPoolGetAttribute, void *, int, void *)(pool->handle, POOL_RESERVED, &size);
     } else {
-        if (trim) EITHER(pool->library, DeviceGraphMemTrim, int)(pool->device);
-        EITHER(pool->library, DeviceGetGraphMemAttribute, int, int, void *)(pool->device, GRAPHS_RESERVED, &size);
+        if (trim) VENDOR(CUDA, cuDeviceGraphMemTrim, int)(pool->device);
+        VENDOR(CUDA, cuDeviceGetGraphMemAttribute, int, int, void *)(pool->device, GRAPHS_RESERVED, &size);
     }
-    swap_capture_mode(pool->library, &mode);
-    int64_t growth = size - pool->charged;
-    pool->charged = size;
-    adjust(pool->gpu, growth);
-    if (growth <= 0 || room_on(pool->gpu) >= 0) return false;
-    sweep(pool->gpu);
-    return room_on(pool->gpu) < 0;
+    swap_capture_mode(&mode);
+    int64_t growth = size - memory->bytes;
+    memory->bytes = size;
+    adjust(memory->gpu, growth);
+    return growth > 0 && !has_room(memory->gpu, 0);
 }
 
 static bool settle_all(bool trim) {
-    /* HIP's own functions can come back here. */
-    PER_THREAD bool is_settling;
-    if (!pools || is_settling) return false;
+    if (!pools) return false;
     bool too_large = false;
-    is_settling = true;
     pthread_mutex_lock(&mutex);
     for (struct pool *pool = pools; pool; pool = pool->next) too_large |= settle(pool, trim);
     pthread_mutex_unlock(&mutex);
-    is_settling = false;
     return too_large;
 }
 
@@ -85,15 +92,21 @@ bool trim_pools(void) {
     return pools;
 }
 
-void unlist_pools(enum library library, void *handle, int device) {
+void trim_after(void *stream) {
+    int mode = RELAXED;
+    swap_capture_mode(&mode);
+    VENDOR(CUDA, cuStreamSynchronize, void *)(stream);
+    swap_capture_mode(&mode);
+    trim_pools();
+}
+
+void unlist_pool(void *handle) {
     pthread_mutex_lock(&mutex);
-    for (struct pool *_Atomic *link = &pools, *pool; (pool = *link);) {
-        if (pool->library != library || (handle ? pool->handle != handle : pool->device != device)) {
-            link = &pool->next;
-            continue;
-        }
+    struct pool *_Atomic *link = link_to(handle, -1), *pool = *link;
+    if (pool) {
+        settle(pool, true);
         *link = pool->next;
-        adjust(pool->gpu, -pool->charged);
+        drop_block(pool->memory);
         free(pool);
     }
     pthread_mutex_unlock(&mutex);

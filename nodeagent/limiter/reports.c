@@ -6,29 +6,23 @@ static void report_size(struct gpu *gpu, size_t *size) {
     if (gpu && size) *size = gpu->allowance->limit;
 }
 
-static int64_t used_now(struct gpu *gpu) {
+HOOK(CUDA, cuMemGetInfo_v2, 3020, size_t *free, size_t *size) {
+    int result = REAL(cuMemGetInfo_v2)(free, size);
+    struct gpu *gpu = result ? NULL : current_gpu(CUDA);
     settle_pools();
-    sweep(gpu);
-    return least(used_on(gpu), gpu->allowance->limit);
+    if (gpu && free) *free = free_on(gpu, *free);
+    report_size(gpu, size);
+    return result;
 }
 
-/* No more than the GPU has, except that the rest of the share can be taken back from borrowers. */
-static int64_t free_on(struct gpu *gpu, int64_t really_free) {
-    int64_t used = used_now(gpu), owed = ADVICE(gpu, patience) ? gpu->allowance->share - used : 0;
-    return most(least(room_on(gpu), most(really_free, owed)), 0);
+/* HIP has the free memory from kfd.c, and adds what ROCr keeps in its cache. */
+HOOK(HIP, hipMemGetInfo, 0, size_t *free, size_t *size) {
+    int result = REAL(hipMemGetInfo)(free, size);
+    struct gpu *gpu = result ? NULL : current_gpu(HIP);
+    if (gpu && free) *free = least(*free, gpu->allowance->limit);
+    report_size(gpu, size);
+    return result;
 }
-
-#define MEMORY_INFO(library, name)                                       \
-    HOOK(library, name, 3020, size_t *free, size_t *size) {              \
-        int result = REAL(name)(free, size);                             \
-        struct gpu *gpu = result ? NULL : current_gpu(library);       \
-        if (gpu && free) *free = free_on(gpu, *free);                  \
-        report_size(gpu, size);                                         \
-        return result;                                                   \
-    }
-
-MEMORY_INFO(CUDA, cuMemGetInfo_v2)
-MEMORY_INFO(HIP, hipMemGetInfo)
 
 /* For calls that fill something in which the size lies at that offset. */
 #define TELLS_SIZE(library, name, offset)                                           \
@@ -52,9 +46,10 @@ static int report_to_nvml(int result, void *device, uint64_t *size, uint64_t *re
     if (VENDOR(NVML, nvmlDeviceGetUUID, void *, char *, unsigned)(device, uuid, sizeof uuid)) return result;
     struct gpu *gpu = gpu_named(uuid);
     if (!gpu) return result;
+    settle_pools();
     *size = gpu->allowance->limit;
     *free = free_on(gpu, result == SUCCESS ? *free : *size);
-    *used = used_now(gpu);
+    *used = least(used_on(gpu), *size);
     if (reserved) *reserved = most(*size - *free - *used, 0);
     return SUCCESS;
 }

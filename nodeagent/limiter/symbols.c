@@ -13,8 +13,8 @@ extern struct symbol *__stop_hooks[] __attribute__((visibility("hidden")));
 
 /* By file name, since Python wheels bring copies of HIP under names of their own. */
 static void *handle_of(enum library library) {
-    static const char *const files[] = {"libcuda.so", "libamdhip64", "libnvidia-ml.so"};
-    static void *_Atomic handles[3];
+    static const char *const files[] = {"libcuda.so", "libamdhip64", "libnvidia-ml.so", "libhsa-runtime64"};
+    static void *_Atomic handles[4];
     if (!handles[library]) handles[library] = open_loaded(files[library]);
     return handles[library];
 }
@@ -68,8 +68,9 @@ __attribute__((noinline)) static void *look_up(void *handle, struct symbol *hook
 
 /* glibc judges RTLD_NEXT and RTLD_DEFAULT by the return address, so this must end in a jump. */
 UNCHECKED EXPORTED void *dlsym(void *handle, const char *name) {
-    bool may_be_ours = (name[0] == 'c' && name[1] == 'u') || (name[0] == 'h' && name[1] == 'i') ||
-                       (name[0] == 'n' && name[1] == 'v');
+    bool may_be_ours = (name[0] == 'c' && name[1] == 'u') || (name[0] == 'n' && name[1] == 'v') ||
+                       (name[0] == 'h' && (name[1] == 'i' || name[1] == 's')) ||
+                       (name[0] == '_' && name[1] == 'Z' && name[2] == '2');
     struct symbol *hook = may_be_ours ? hook_named(name) : NULL;
     /* RTLD_NEXT may lead to the wrapper, unless that would have nothing to call. */
     if (hook && (handle != RTLD_NEXT || find_real(hook) == missing))

@@ -1,7 +1,9 @@
 """Fills a real GPU with one kind of memory after another, through NVIDIA's own bindings."""
 
 import functools
+import math
 import sys
+import threading
 
 from cuda.bindings import driver as cu
 
@@ -57,17 +59,27 @@ def managed():
     return STEP, lambda: ok(cu.cuMemFree(pointer))
 
 
+def odd_managed():
+    pointer = ok(cu.cuMemAllocManaged(size := MIB + 4096, 1))
+    ok(cu.cuMemsetD8(pointer, 1, size))
+    return size, lambda: ok(cu.cuMemFree(pointer))
+
+
 def pitched():
     pointer = ok(cu.cuMemAllocPitch(600, STEP // 1024, 4))
     return STEP, lambda: ok(cu.cuMemFree(pointer))
 
 
-def array():
+def array(extent=(512, 512, 16)):
     shape = cu.CUDA_ARRAY3D_DESCRIPTOR()
-    shape.Width, shape.Height, shape.Depth, shape.NumChannels = 512, 512, 16, 4
+    shape.Width, shape.Height, shape.Depth, shape.NumChannels = *extent, 4
     shape.Format = cu.CUarray_format.CU_AD_FORMAT_FLOAT
     made = ok(cu.cuArray3DCreate(shape))
-    return STEP, lambda: ok(cu.cuArrayDestroy(made))
+    return 16 * math.prod(extent), lambda: ok(cu.cuArrayDestroy(made))
+
+
+def odd_array():
+    return array((65, 65, 17))
 
 
 def virtual():
@@ -92,6 +104,15 @@ def _pool():
 
 def own_pool():
     pointer = ok(cu.cuMemAllocFromPoolAsync(STEP, _pool(), stream()))
+    return STEP, lambda: ok(cu.cuMemFreeAsync(pointer, stream()))
+
+
+def destroyed_pool():
+    pool = ok(cu.cuMemPoolCreate(pinned(cu.CUmemPoolProps())))
+    try:
+        pointer = ok(cu.cuMemAllocFromPoolAsync(STEP, pool, stream()))
+    finally:
+        ok(cu.cuMemPoolDestroy(pool))
     return STEP, lambda: ok(cu.cuMemFreeAsync(pointer, stream()))
 
 
@@ -120,6 +141,34 @@ def context():
         ok(cu.cuCtxSetCurrent(primary))
 
     return 0, free
+
+
+def refusals_beside_a_capture():
+    """Prints what a graph's launch answers at the limit, and then another thread's capture."""
+    ok(cu.cuInit(0))
+    ok(cu.cuCtxSetCurrent(primary := ok(cu.cuDevicePrimaryCtxRetain(0))))
+    capturing, codes = ok(cu.cuStreamCreate(1)), []
+    node = cu.CUDA_MEM_ALLOC_NODE_PARAMS()
+    pinned(node.poolProps)
+    node.bytesize = STEP
+    ok(cu.cuGraphAddMemAllocNode(built := ok(cu.cuGraphCreate(0)), None, 0, node))
+    ready, other = ok(cu.cuGraphInstantiate(built, 0)), stream()
+    plain(ok(cu.cuMemGetInfo()) - 10 * MIB)
+
+    def allocate():
+        ok(cu.cuCtxSetCurrent(primary))
+        codes.append(cu.cuGraphLaunch(ready, other)[0])
+
+    ok(cu.cuStreamBeginCapture(capturing, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
+    (thread := threading.Thread(target=allocate)).start()
+    thread.join()
+    say(codes=[*map(int, codes), int(cu.cuStreamEndCapture(capturing)[0])])
+
+
+def last_error(limit_mib):
+    from cuda.bindings import runtime
+
+    say(codes=[int(runtime.cudaMalloc(limit_mib * MIB)[0]), int(runtime.cudaGetLastError()[0])])
 
 
 def fill(kind, limit_mib):

@@ -110,3 +110,25 @@ def multiply(as_graph):
             torch.cuda.synchronize()
             count += 10
         say(rate=count / seconds)
+
+
+WAITING_KERNELS = """
+extern "C" __global__ void wait_for(volatile int *flag, int value) { while (*flag < value); }
+extern "C" __global__ void set(volatile int *flag, int value) { *flag = value; }
+"""
+
+
+def wait_for_a_later_launch():
+    """For each line of input, the seconds that a kernel and the one that it waits for take."""
+    import cupy
+
+    module, flag = cupy.RawModule(code=WAITING_KERNELS), cupy.zeros(1, "int32")
+    kernels = [module.get_function(name) for name in ("wait_for", "set")]
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in kernels]
+    for value, _ in enumerate(sys.stdin):
+        cupy.cuda.runtime.deviceSynchronize()
+        start = time.perf_counter()
+        for kernel, stream in zip(kernels, streams, strict=True):
+            kernel((1,), (1,), (flag, cupy.int32(value)), stream=stream)
+        cupy.cuda.runtime.deviceSynchronize()
+        say(seconds=time.perf_counter() - start)

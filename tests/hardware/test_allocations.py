@@ -6,12 +6,14 @@ import pytest
 
 from gpuslice_cli.selftest.checks import TOLERANCE
 from tests.hardware.conftest import needs
+from tests.limiter.container import OUT_OF_MEMORY
 
 LIMIT = 4000
 ALLOCATIONS = "tests.hardware.allocations"
 KINDS = [
     *("plain", "just_over_a_page", "just_over_half_a_page", "a_third_of_a_page", "managed"),
-    *("pitched", "array", "virtual", "default_pool", "own_pool", "graph", "context"),
+    *("odd_managed", "pitched", "array", "odd_array", "virtual", "default_pool", "own_pool"),
+    *("destroyed_pool", "graph", "context"),
 ]
 
 
@@ -40,6 +42,18 @@ def test_a_kind_of_memory_is_refused_at_the_limit_and_given_back(container, used
     (_, at_first, _), (_, when_full, _), (_, at_last, _) = figures
     assert LIMIT - at_first < when_full <= LIMIT
     assert at_last == at_first
+
+
+@pytest.mark.deadline(20)
+def test_a_refusal_does_not_spoil_another_thread_s_capture(container):
+    program = container(LIMIT).python(ALLOCATIONS, "refusals_beside_a_capture")
+    assert json.loads(program.answer())["codes"] == [OUT_OF_MEMORY, 0]
+
+
+@pytest.mark.deadline(20)
+def test_the_runtime_remembers_a_refusal_as_its_last_error(container):
+    program = container(LIMIT).python(ALLOCATIONS, "last_error", LIMIT)
+    assert json.loads(program.answer())["codes"] == [OUT_OF_MEMORY] * 2
 
 
 @pytest.mark.deadline(20)

@@ -74,3 +74,19 @@ def test_shares_of_compute(container, as_graph):
     print(f"Alone {alone / whole:.1%} of the GPU; together {parts[0]:.1%} and {parts[1]:.1%}")
     assert alone / whole >= 0.97
     assert parts == pytest.approx([0.3, 0.7], abs=0.05)
+
+
+@pytest.mark.deadline(40)
+def test_a_kernel_that_waits_for_a_later_launch_loses_milliseconds(container):
+    needs("cupy")
+    neighbour = container(LIMIT, 50).python(PROGRAMS, "multiply", False)
+    program = container(LIMIT, 50).python(PROGRAMS, "wait_for_a_later_launch")
+    # The first round loads the kernels, and waits for nothing.
+    ask(program, "", "seconds")
+    ask(neighbour, 0.1, "rate")
+    neighbour.tell(3600)
+    times = []
+    while len(times) < 200 and max(times, default=0) < 0.1:
+        times.append(ask(program, "", "seconds"))
+    print(f"Median {statistics.median(times) * 1000:.1f} ms, longest {max(times) * 1000:.1f} ms")
+    assert max(times) < 0.1

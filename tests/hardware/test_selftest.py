@@ -32,4 +32,4 @@ def test_every_check_passes(smi, container, tmp_path):
     checks = judge(list(map(Observed, SHARES, reports, measured)))
     for each in checks:
         print(f"{each.check} {each.outcome}: {each.detail}")
-    assert [each.outcome for each in checks] == ["passed"] * 6
+    assert [each.outcome for each in checks] == ["passed"] * 8

@@ -132,23 +132,50 @@ def pools():
     assert free_mib() == 4000
 
 
+def destroyed_pools():
+    enter()
+    pool = ok(cu.cuMemPoolCreate(at(cu.CUmemPoolProps())))
+    first, second, idle = (ok(cu.cuMemAllocFromPoolAsync(1024 * MIB, pool, 0)) for _ in range(3))
+    ok(cu.cuMemFreeAsync(idle, 0))
+    ok(cu.cuMemPoolDestroy(pool))
+    assert (free_mib(), cu.cuMemAlloc(2000 * MIB)[0]) == (4000 - 2048, REFUSED)
+    ok(cu.cuMemFreeAsync(first, 0))
+    assert free_mib() == 4000 - 2048
+    ok(cu.cuMemFree(second))
+    assert free_mib() == 4000
+
+
+def refusals_beside_a_capture():
+    enter()
+    capturing, stream = (ok(cu.cuStreamCreate(0)) for _ in range(2))
+    node = cu.CUDA_MEM_ALLOC_NODE_PARAMS()
+    at(node.poolProps)
+    node.bytesize = 100 * MIB
+    ok(cu.cuGraphAddMemAllocNode(graph := ok(cu.cuGraphCreate(0)), None, 0, node))
+    ready = ok(cu.cuGraphInstantiate(graph, 0))
+    ok(cu.cuMemAlloc(3990 * MIB))
+    ok(cu.cuStreamBeginCapture(capturing, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
+    assert [cu.cuMemAllocAsync(MIB, stream)[0], cu.cuGraphLaunch(ready, stream)[0]] == [REFUSED] * 2
+    ok(cu.cuStreamEndCapture(capturing))
+
+
 def graphs():
     enter()
     stream = ok(cu.cuStreamCreate(0))
 
     def captured(mib):
         ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
-        ok(cu.cuMemAllocAsync(mib * MIB, stream))
+        pointer = ok(cu.cuMemAllocAsync(mib * MIB, stream))
         # Whatever the limiter asks the driver here must not spoil the capture.
         free_mib()
-        return ok(cu.cuStreamEndCapture(stream))
+        return ok(cu.cuStreamEndCapture(stream)), pointer
 
     def built(mib):
         node = cu.CUDA_MEM_ALLOC_NODE_PARAMS()
         at(node.poolProps)
         node.bytesize = mib * MIB
         ok(cu.cuGraphAddMemAllocNode(graph := ok(cu.cuGraphCreate(0)), None, 0, node))
-        return graph
+        return graph, node.dptr
 
     def built_generally(mib):
         node = cu.CUgraphNodeParams()
@@ -156,16 +183,19 @@ def graphs():
         at(node.alloc.poolProps)
         node.alloc.bytesize = mib * MIB
         ok(cu.cuGraphAddNode(graph := ok(cu.cuGraphCreate(0)), None, None, 0, node))
-        return graph
+        return graph, node.alloc.dptr
 
     make = {each.__name__: each for each in (captured, built, built_generally)}[input()]
-    ready = ok(cu.cuGraphInstantiate(make(3200), 0))
+    graph, its_memory = make(3200)
+    ready = ok(cu.cuGraphInstantiate(graph, 0))
     for start in (cu.cuGraphLaunch, cu.cuGraphUpload):
         pointer = ok(cu.cuMemAlloc(1000 * MIB))
         assert (start(ready, stream)[0], free_mib()) == (REFUSED, 3000)
         ok(cu.cuMemFree(pointer))
         ok(start(ready, stream))
         assert free_mib() == 800
+        if start is cu.cuGraphLaunch:
+            ok(cu.cuMemFree(its_memory))
         ok(cu.cuDeviceGraphMemTrim(0))
         assert free_mib() == 4000
 
@@ -216,7 +246,7 @@ def refusal_in_a_capture():
     ok(cu.cuMemAlloc(3000 * MIB))
     ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
     assert cu.cuMemAllocAsync(1001 * MIB, stream)[0] == REFUSED
-    ok(cu.cuMemAllocAsync(992 * MIB, stream))
+    ok(cu.cuMemFreeAsync(ok(cu.cuMemAllocAsync(992 * MIB, stream)), stream))
     ok(cu.cuGraphLaunch(ok(cu.cuGraphInstantiate(ok(cu.cuStreamEndCapture(stream)), 0)), stream))
     # The memory of a graph that has ended can be used again.
     ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))

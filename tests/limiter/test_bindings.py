@@ -18,7 +18,7 @@ def test_with_no_stream(cuda, check):
 
 
 @pytest.mark.parametrize("stream", STREAMS)
-@pytest.mark.parametrize("check", ["plain_memory", "pools"])
+@pytest.mark.parametrize("check", ["plain_memory", "pools", "destroyed_pools"])
 def test_with_either_default_stream(cuda, check, stream):
     start(cuda, check, **STREAMS[stream]).finish()
 
@@ -39,6 +39,10 @@ def test_graphs(cuda, way, stream):
 
 def test_a_captured_allocation_that_cannot_fit_is_refused_at_once(cuda):
     start(cuda, "refusal_in_a_capture").finish()
+
+
+def test_a_refusal_does_not_spoil_the_capture_of_another_stream(cuda):
+    start(cuda, "refusals_beside_a_capture").finish()
 
 
 @pytest.mark.parametrize("check", ["contexts", "other_contexts"])

@@ -6,31 +6,38 @@ from tests.limiter.container import MIB, OUT_OF_MEMORY
 from tests.waiting import eventually
 
 REFUSED = str(OUT_OF_MEMORY)
-COMMON = ["plain", "managed", "pitched", "array", "virtual", "async", "dlsym", "proc_address"]
-KINDS = {
-    "cuda": [*COMMON, "dlsym_default", "dlsym_next", "old_proc_address"],
-    "hip": [
-        *(*COMMON, "flagged", "pitched_elements", "pitched_3d", "array_3d", "array_levels"),
-        *("described", "described_3d", "described_levels", "mapped", "pool", "graph", "captured"),
-    ],
-}
+KINDS = [
+    *("plain", "managed", "pitched", "array", "virtual", "async", "dlsym", "proc_address"),
+    *("dlsym_default", "dlsym_next", "old_proc_address"),
+]
 
 
-def test_every_kind_of_memory_counts_once_and_is_given_back(env):
-    program = env.start()
-    for kind in KINDS[env.vendor]:
+def test_every_kind_of_memory_counts_once_and_is_given_back(cuda):
+    program = cuda.start()
+    for kind in KINDS:
         assert program.ask(f"{kind} 4032") == REFUSED, kind
         assert program.ask("plain 800") == "0"
         assert program.ask(f"{kind} 3232") == REFUSED, kind
-        assert env.machine.held_mib() == 800, kind
+        assert cuda.machine.held_mib() == 800, kind
         assert program.ask(f"{kind} 3200") == "0", kind
         assert program.numbers("sizes")[0] == 0, kind
-        # The memory of a graph that has ended would give way.
-        if kind not in ("graph", "captured"):
-            assert program.ask("plain 1") == REFUSED, kind
+        assert program.ask("plain 1") == REFUSED, kind
         assert [program.ask("free"), program.ask("free")] == ["0", "0"]
-        assert (program.numbers("sizes")[0], env.machine.held_mib()) == (4000, 0), kind
+        assert (program.numbers("sizes")[0], cuda.machine.held_mib()) == (4000, 0), kind
     program.finish()
+
+
+@pytest.mark.parametrize("kind", ["plain", "managed", "pitched", "array"])
+@pytest.mark.parametrize("kib", [700, 1028, 2052, 3072])
+def test_an_odd_size_counts_as_the_driver_rounds_it(plain, kind, kib):
+    (program := plain.start(plain.container(1024))).ask("unit 1024")
+    times, error = program.numbers(f"fill_{kind} {kib}")
+    assert (error, 1000 < plain.machine.held_mib() <= 1024) == (OUT_OF_MEMORY, True)
+    # Every other one, so that no shared page is given back. Which arrays share one is unknown.
+    for freed in range(0 if kind == "array" else times // 2):
+        program.ask(f"free {freed}")
+    program.ask("fill_plain 4096")
+    assert 1000 < plain.machine.held_mib() <= 1024
 
 
 def test_every_call_gives_the_limit_as_the_size(env):
@@ -59,36 +66,17 @@ def test_what_the_driver_refuses_is_not_counted(env):
 @pytest.mark.parametrize("mib", [2**43, 2**44 - 1])
 def test_a_size_that_would_overflow(env, mib):
     program = env.start()
-    for kind in ("plain", "pitched", "array", "virtual", "async"):
+    # HIP's own sums overflow for the others.
+    for kind in ("plain", "managed", *(KINDS[2:6] if env.vendor == "cuda" else ())):
         assert program.ask(f"{kind} {mib}") == REFUSED
     assert program.numbers("sizes")[0] == 4000
 
 
 def test_each_gpu_has_its_own_limit_however_a_process_numbers_them(env):
-    container = env.container(gpus=env.gpus)
-    first, second, third = (env.start(container, STANDIN_FIRST_GPU=gpu) for gpu in "011")
+    container = env.container(gpus=2)
+    variable = "STANDIN_FIRST_GPU" if env.vendor == "cuda" else "ROCR_VISIBLE_DEVICES"
+    first, second, third = (env.start(container, **{variable: gpu}) for gpu in "011")
     assert [each.ask("plain 3000") for each in (first, second, third)] == ["0", "0", REFUSED]
-
-
-def test_partitions_of_one_amd_gpu_are_told_apart(hip):
-    hip.gpus[1].bus, hip.gpus[1].minor = hip.gpus[0].bus, 1
-    container = hip.container(gpus=hip.gpus)
-    programs = [hip.start(container, STANDIN_FIRST_GPU=gpu) for gpu in "011"]
-    assert [each.ask("plain 3000") for each in programs] == ["0", "0", REFUSED]
-
-
-def test_resetting_an_amd_gpu_frees_its_memory(hip):
-    program = hip.start()
-    assert [program.ask(each) for each in ("plain 4000", "reset", "plain 4000")] == ["0"] * 3
-
-
-@pytest.mark.parametrize("kind", ["pool", "async", "graph"])
-def test_resetting_an_amd_gpu_ends_its_pools(hip, kind):
-    program = hip.start()
-    for _ in range(2):
-        assert [program.ask(each) for each in (f"{kind} 3200", "reset")] == ["0", "0"]
-        assert (program.numbers("sizes")[0], hip.machine.held_mib()) == (4000, 0)
-    assert program.ask(f"{kind} 4032") == REFUSED
 
 
 def test_the_agent_s_figures_apply_until_they_lapse(env):

@@ -59,6 +59,12 @@ async def test_30_and_70(plain, small, large):
     await settles_at(plain, [0.3, 0.7], busy(plain, 30, small), busy(plain, 70, large))
 
 
+async def test_a_program_that_queues_long_kernels_is_still_held_back(plain):
+    large = busy(plain, 70, f"kernels {MILLISECOND}")
+    await parts(plain, large, seconds=0.1)
+    await settles_at(plain, [0.3, 0.7], busy(plain, 30, f"kernels {40 * MILLISECOND}"), large)
+
+
 async def test_a_container_does_not_pay_for_the_time_that_it_waits_for_a_cpu(plain):
     small = busy(plain, 30, f"graphs {40 * MILLISECOND}")
     large = busy(plain, 70, f"kernels {MILLISECOND}")
@@ -90,3 +96,12 @@ async def test_containers_that_allocated_no_cores_are_not_paced(plain):
         await parts(plain, program, seconds=0.5)
         holder = plain.machine.processes()[program[0].process.pid]
         await eventually(lambda holder=holder: holder.queued > 100 * MILLISECOND)
+
+
+async def test_a_kernel_that_waits_for_a_later_launch_is_not_waited_for(cuda):
+    neighbour = busy(cuda, 50, f"kernels {MILLISECOND}")
+    await parts(cuda, neighbour, seconds=0.1)
+    program = cuda.start(cuda.container(cores=50))
+    # The limiter looks at least once in a millisecond.
+    assert 0 < int(program.ask("waiters 100")) < 1000
+    program.finish()

@@ -65,10 +65,9 @@ def test_discovery_and_the_self_test_s_checks_pass(make):
 
 @pytest.mark.slow
 def test_the_checks_of_allocations_pass(make):
-    """The stand-in cannot free the memory of a single graph."""
     bindings = (each.name for each in PACKAGES.glob("cuda*"))
-    done = make("-k 'test_allocations and not graph'", *bindings)
-    assert (done.returncode, " 14 passed" in done.stdout) == (0, True), done.stdout
+    done = make("-k 'test_allocations and not runtime'", *bindings)
+    assert (done.returncode, " 19 passed" in done.stdout) == (0, True), done.stdout
 
 
 def test_a_missing_package_fails_the_run_and_is_named(make):

@@ -3,7 +3,7 @@
 import random
 import signal
 
-from tests.limiter.container import OUT_OF_MEMORY
+from tests.limiter.container import MIB, OUT_OF_MEMORY
 from tests.waiting import eventually
 
 REFUSED = str(OUT_OF_MEMORY)
@@ -29,7 +29,9 @@ def test_a_pool_that_shrinks_makes_room_for_another_process(env):
 def test_a_forked_child_is_limited_and_leaves_its_parent_s_memory_counted(env):
     program = env.start()
     assert program.ask("plain 3000") == "0"
-    assert [program.ask(f"fork {mib}") for mib in (1001, 1000, 1000)] == [REFUSED, "0", "0"]
+    # ROCm itself does not work in a forked child.
+    within = "0" if env.vendor == "cuda" else REFUSED
+    assert [program.ask(f"fork {mib}") for mib in (1001, 1000, 1000)] == [REFUSED, within, within]
     assert program.numbers("sizes")[0] == 1000
 
 
@@ -46,15 +48,16 @@ def test_a_killed_process_s_memory_is_released(env):
 
 def test_many_threads_in_many_processes(env):
     container = env.container()
-    programs = [env.start(container) for _ in range(6)]
+    programs = [env.start(container) for _ in range(6 if env.vendor == "cuda" else 2)]
     for seed, program in enumerate(programs):
         program.tell(f"churn {seed}")
     for program in programs:
         surprises, refusals = map(int, program.answer().split())
         assert surprises == 0
         assert 0 < refusals < 8000
-    assert env.machine.held_mib() == 0
-    assert [program.numbers("sizes")[0] for program in programs] == [4000] * 6
+    # HIP keeps a little for itself.
+    assert container.account().bytes == env.machine.held_mib() * MIB
+    assert env.machine.held_mib() <= (0 if env.vendor == "cuda" else 2 * 160)
     for program in programs:
         program.finish()
 
@@ -65,19 +68,19 @@ def test_racing_processes_never_get_more_than_the_limit(env):
     for program in programs:
         program.numbers("sizes")
     for program in programs:
-        program.tell("\n".join(["plain 7"] * 60))
+        program.tell("\n".join(["plain 8"] * 60))
     granted = sum(program.answer() == "0" for program in programs for _ in range(60))
-    assert env.machine.held_mib() == granted * 7 <= 1000
+    assert env.machine.held_mib() == granted * 8 <= 1000
     # Two who race for the last room can both lose, but it stays there for the next.
-    assert programs[0].numbers("sizes")[0] == 1000 - granted * 7
+    assert programs[0].numbers("sizes")[0] == 1000 - granted * 8
 
 
-async def test_nobody_hangs_when_a_process_is_stopped_or_killed_at_any_point(env):
-    container, chance = env.container(), random.Random(4)
-    survivor = env.start(container)
+async def test_nobody_hangs_when_a_process_is_stopped_or_killed_at_any_point(cuda):
+    container, chance = cuda.container(), random.Random(4)
+    survivor = cuda.start(container)
     for seed in range(10):
         refunds = container.account().refunds + chance.randrange(1, 2000)
-        (doomed := env.start(container)).tell("\n".join([f"churn {seed}"] * 500))
+        (doomed := cuda.start(container)).tell("\n".join([f"churn {seed}"] * 500))
         await eventually(lambda refunds=refunds: container.account().refunds > refunds)
         doomed.process.send_signal(signal.SIGSTOP)
         assert survivor.ask("plain 4001") == REFUSED

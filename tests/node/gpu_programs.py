@@ -6,8 +6,9 @@ import subprocess
 from pathlib import Path
 
 from nodeagent.host.limiter_files import built_library
-from tests.debian import debian_source, hip_headers, unpack_from_debian
-from tests.standins.compiler import HERE, cuda_caller, hip_caller, stand_in
+from tests.debian import debian_source, unpack_from_debian
+from tests.standins.compiler import HERE, cuda_caller, stand_in
+from tests.standins.rocm import hip_caller, libraries_for_hip
 
 CUDA, HIP = "/bin/cuda_caller", "/bin/hip_caller"
 # Unlike busybox, it loads what /etc/ld.so.preload lists.
@@ -22,7 +23,8 @@ def files():
     found = {path: Path(path) for path in re.findall(r"(/\S+) \(0x", needed)}
     found[CUDA], found[ENV] = cuda_caller(), Path(ENV)
     if source := debian_source():
-        found[HIP] = hip_caller(hip_headers())
+        found[HIP] = hip_caller()
+        found |= {path: Path(path) for path in libraries_for_hip()}
         found |= _with_musl(unpack_from_debian(source, "musl", "musl-dev"))
     return {path.lstrip("/"): file.read_bytes() for path, file in found.items()}
 

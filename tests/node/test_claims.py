@@ -1,17 +1,13 @@
 """ResourceClaims on the real kubelet."""
 
-import shutil
-
 from gpuslice.kube import paths
 from gpuslice.model.claims import device_name
 from tests.builders import on_claim
-from tests.debian import hip_headers
 from tests.node.environment import gpu_container
 from tests.node.gpu_programs import CUDA, HIP
 from tests.node.workload import Workload
-from tests.standins.compiler import hip_library
 from tests.standins.host import STRIX_HALO
-from tests.standins.machine import Machine
+from tests.standins.rocm import install_kfd
 from tests.waiting import eventually
 
 OK, REFUSED = "0", "2"
@@ -20,11 +16,9 @@ SOON = {"gracePeriodSeconds": 1}
 
 async def test_an_inference_pod_and_an_image_pod_share_a_claim_on_strix_halo(env):
     host = env.host
-    host.add_amd(STRIX_HALO)
+    host.add_amd(STRIX_HALO, bank=96 << 30)
     host.write("sys/module/amdgpu/version", "1")
-    (rocm := host.root / "rocm").mkdir()
-    shutil.copy(hip_library(hip_headers()), rocm)
-    Machine.beside(rocm).add(96 << 10, bus=0xC4, minor=0)
+    rocm, _ = install_kfd(host, 96 << 10)
     host.write("proc/meminfo", f"MemTotal: {128 << 20} kB")
     await env.start_agent(gpus=1, mode="dra", procDir=f"{host.root}/proc")
     await env.claim("halo", "gpu.architecture == 'gfx1151'", "gpu.driverVersion == semver('1.0.0')")

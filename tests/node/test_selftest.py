@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 import signal
 import sys
 
@@ -17,9 +16,10 @@ from tests.node import python_image
 from tests.node.amdgpu import strix_halo_with_hip
 from tests.node.workload import Workload
 from tests.running import run
+from tests.standins.rocm import hip_library
 from tests.waiting import eventually
 
-MEMORY = ("start", "limit", "allocation", "refusal", "measurement")
+MEMORY = ("start", "limit", "allocation", "refusal", "pools", "graphs", "measurement")
 ALL_PASS = dict.fromkeys((*MEMORY, "compute"), "passed")
 IMAGE = f"--image={python_image.NAME}"
 
@@ -97,10 +97,10 @@ async def test_it_fails_when_the_limiter_neither_refuses_nor_paces(env):
     broken = build(without=("plain.c", "launches.c")).read_bytes()
     write_atomically(env.host.root / "state/limiter/libgpuslice.so", broken, 0o755)
     _, outcomes = await selftest(env, IMAGE, status=1)
-    assert outcomes == ALL_PASS | {"refusal": "failed", "compute": "failed"}
+    assert outcomes == ALL_PASS | dict.fromkeys(("refusal", "graphs", "compute"), "failed")
     selftests, (finding,) = await doctor(env)
     assert (selftests, finding["subjects"]) == ({"real": "failed"}, ["node/real"])
-    assert finding["problem"].endswith("NVIDIA H100: refusal, compute")
+    assert finding["problem"].endswith("NVIDIA H100: refusal, graphs, compute")
     assert await leftovers(env) == []
 
 
@@ -110,7 +110,8 @@ async def test_beside_a_pod_it_checks_memory_only_and_names_a_missing_limiter(en
     program = await Workload.in_pod(env, "tenant", gpumem=70000, gpucores=90)
     assert await program.ask("plain 69000") == "0"
     result, outcomes = await selftest(env, IMAGE, status=1)
-    assert outcomes == ALL_PASS | {"limit": "failed", "refusal": "failed", "compute": "skipped"}
+    failed = dict.fromkeys(("limit", "refusal", "pools", "graphs"), "failed")
+    assert outcomes == ALL_PASS | failed | {"compute": "skipped"}
     assert "The limiter is not in the container" in result["checks"][1]["remedy"]
     assert all(not each.done for each in env.host.nvidia.processes().values())
     assert [await program.ask("free"), await program.stays()] == ["0", True]
@@ -123,13 +124,15 @@ async def test_it_passes_on_amd_with_the_node_s_rocm(env):
     result, _ = await selftest(env, IMAGE, status=3)
     assert result["checks"][0]["detail"] == "neither the image nor the node has HIP"
 
-    shutil.copytree(rocm, folder := env.host.root / "opt/rocm-7.1.0/lib")
     # The pod mounts ROCm read-only, but a mount beneath that stays writable.
-    files = rocm / "standin-machine", folder / "standin-machine"
-    assert await env.node.spawn("mount", "mount", "--bind", *files).wait() == 0
-    result, outcomes = await selftest(env, IMAGE, f"--rocm-dir={folder.parents[1]}", status=0)
+    opt = env.host.root / "opt"
+    mounts = {opt / "rocm-6.3.3": hip_library().parents[1], opt / python_image.KFD_FOLDER: rocm}
+    for target, source in mounts.items():
+        target.mkdir(parents=True)
+        assert await env.node.spawn("mount", "mount", "--bind", source, target).wait() == 0
+    result, outcomes = await selftest(env, IMAGE, f"--rocm-dir={opt}", status=0)
     assert (result["vendor"], outcomes) == ("amd", ALL_PASS)
-    assert await env.node.spawn("mount", "umount", files[1]).wait() == 0
+    assert await env.node.spawn("mount", "umount", *mounts).wait() == 0
 
 
 @pytest.mark.slow

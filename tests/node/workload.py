@@ -6,6 +6,7 @@ from tests.builders import on_claim
 from tests.node.environment import gpu_container
 from tests.node.gpu_programs import CUDA
 from tests.standins.compiler import cuda_caller
+from tests.standins.rocm import hip_library
 from tests.waiting import eventually
 
 
@@ -36,16 +37,23 @@ class Workload:
     ):
         """As a user with no rights and an empty environment, and once it has started."""
         self = cls(env, name)
-        folders = {"/orders": self.folder} | ({"/usr/lib": libraries} if libraries else {})
+        folders = {"/orders": self.folder}
+        if libraries:
+            # HIP compiles its own kernels in /tmp.
+            (scratch := self.folder / "tmp").mkdir()
+            scratch.chmod(0o777)
+            hip = hip_library().parents[1]
+            folders |= {"/usr/lib": libraries, "/tmp": scratch, str(hip): hip}
+        mounts = {f"folder-{number}": path for number, path in enumerate(folders)}
         app = gpu_container(
             then=f"exec env -i {program} </orders/in >>/orders/out",
-            volumeMounts=[{"name": path[-3:], "mountPath": path} for path in folders],
+            volumeMounts=[{"name": name, "mountPath": path} for name, path in mounts.items()],
             securityContext={"runAsUser": 1000, "readOnlyRootFilesystem": True},
             env=list(variables),
         )
         if limits:
             app["resources"] = {"limits": limits}
-        volumes = [{"name": to[-3:], "hostPath": {"path": str(at)}} for to, at in folders.items()]
+        volumes = [{"name": n, "hostPath": {"path": str(folders[to])}} for n, to in mounts.items()]
         own = on_claim(*claims, app=app) if claims else {"containers": [app]}
         await env.create(name, spec=own | {"volumes": volumes, **(spec or {})}, **asks)
         self.report = await env.report(name)

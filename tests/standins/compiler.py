@@ -19,7 +19,7 @@ def compile_c(output, *arguments):
 
 def stand_in(name, *arguments):
     """Compiled from the sources in this folder. The file is in the cache, so do not change it."""
-    sources = *HERE.glob("*.[ch]"), HERE / "hip.map", *NVIDIA_HEADERS.glob("*.h")
+    sources = *HERE.glob("*.[ch]"), *NVIDIA_HEADERS.glob("*.h")
     return cache.compiled(name, (*_FLAGS, *arguments), sources)
 
 
@@ -27,22 +27,10 @@ def stand_in(name, *arguments):
 def library(source, soname):
     # -Bsymbolic, as the real ones: their own calls and pointers are not interposed.
     shared = ("-shared", "-fPIC", f"-Wl,-soname,{soname},-Bsymbolic")
-    return stand_in(soname, *shared, HERE / source, "-ldl", "-lpthread")
+    return stand_in(soname, *shared, f"-I{HERE}", HERE / source, "-ldl", "-lpthread")
 
 
 @functools.cache
 def cuda_caller(*flags):
     driver = library("cuda.c", "libcuda.so.1")
     return stand_in("cuda_caller", HERE / "cuda_caller.c", driver, "-ldl", "-lpthread", *flags)
-
-
-@functools.cache
-def hip_library(headers):
-    shared = "-shared", "-fPIC", f"-Wl,-soname,libamdhip64.so.6,--version-script={HERE}/hip.map"
-    return stand_in("libamdhip64.so.6", *shared, f"-I{headers}", HERE / "hip.c")
-
-
-@functools.cache
-def hip_caller(headers, *flags):
-    sources = f"-I{headers}", HERE / "hip_caller.c", hip_library(headers)
-    return stand_in("hip_caller", *sources, "-ldl", "-lpthread", *flags)

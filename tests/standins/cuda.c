@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-struct CUctx_st { int device, retained; };
+struct CUctx_st { int device, retained; CUdeviceptr unused; };
 static struct CUctx_st primaries[MAX_GPUS];
 static __thread CUcontext current;
 
@@ -42,7 +42,7 @@ static CUresult open_context(CUcontext context, CUdevice device) {
     return allocate(&own, device, gpu_at(device)->multiprocessors * (4 << 20), context);
 }
 
-CUresult cuCtxCreate_v2(CUcontext *to, unsigned flags, CUdevice device) { return open_context(*to = current = malloc(sizeof **to), device); }
+CUresult cuCtxCreate_v2(CUcontext *to, unsigned flags, CUdevice device) { return open_context(*to = current = calloc(1, sizeof **to), device); }
 CUresult cuCtxCreate_v3(CUcontext *to, CUexecAffinityParam *all, int count, unsigned flags, CUdevice device) { return cuCtxCreate_v2(to, flags, device); }
 CUresult cuCtxCreate_v4(CUcontext *to, CUctxCreateParams *how, unsigned flags, CUdevice device) { return cuCtxCreate_v2(to, flags, device); }
 CUresult cuCtxDestroy_v2(CUcontext context) { release_all_of(context); current = NULL; return free(context), CUDA_SUCCESS; }
@@ -63,25 +63,62 @@ CUresult cuGLCtxCreate_v2(CUcontext *to, unsigned flags, CUdevice device) { retu
 CUresult cuGreenCtxCreate(CUgreenCtx *to, CUdevResourceDesc part, CUdevice device, unsigned flags) { return cuDevicePrimaryCtxRetain((CUcontext *)to, device); }
 CUresult cuGreenCtxDestroy(CUgreenCtx context) { return cuDevicePrimaryCtxRelease_v2(((CUcontext)context)->device); }
 
+/* Plain memory comes in pages of 2 MiB, and allocations of up to half a page share one. */
+enum { PAGE = 2 << 20, SLAB_SHIFT = 40, FIRST_SLAB = 1 << 16, MAX_SLABS = 1 << 14 };
+static struct memory *slabs[MAX_SLABS];
+static struct memory **slab_at(CUdeviceptr pointer) { return pointer >> SLAB_SHIFT >= FIRST_SLAB ? &slabs[(pointer >> SLAB_SHIFT) - FIRST_SLAB] : NULL; }
+
+static CUresult in_slab(CUdeviceptr *to, size_t bytes) {
+    static unsigned next;
+    LOCKED;
+    bool is_small = bytes <= PAGE / 2;
+    if (!to || bytes >> 60) return to ? NO_MEMORY : INVALID;
+    struct memory **open = slab_at(current->unused);
+    if (is_small && open && *open && (current->unused & (2 * PAGE - 1)) + bytes <= PAGE && (*open)->is_shared && (*open)->owner == current) {
+        (*open)->references++;
+        *to = current->unused;
+    } else {
+        size_t size = (bytes + PAGE - 1) / PAGE * PAGE;
+        if (take(current->device, size)) return NO_MEMORY;
+        while (slabs[++next % MAX_SLABS]) {}
+        struct memory **slab = &slabs[next % MAX_SLABS];
+        *slab = record(current->device, size, NULL, current);
+        (*slab)->listed = slab;
+        (*slab)->is_shared = is_small;
+        *to = (CUdeviceptr)(FIRST_SLAB + next % MAX_SLABS) << SLAB_SHIFT;
+    }
+    if (is_small) current->unused = *to + (bytes + 511) / 512 * 512;
+    return OK;
+}
+
+static struct memory *memory_at(CUdeviceptr pointer) { return slab_at(pointer) ? *slab_at(pointer) : (void *)pointer; }
+
+CUresult cuPointerGetAttribute(void *to, CUpointer_attribute which, CUdeviceptr pointer) {
+    if (which == CU_POINTER_ATTRIBUTE_MAPPING_SIZE) ANSWER((size_t *)to, memory_at(pointer)->bytes);
+    if (which == CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR) ANSWER((CUdeviceptr *)to, pointer >> SLAB_SHIFT << SLAB_SHIFT);
+    return CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemGetAllocationGranularity(size_t *to, const CUmemAllocationProp *as, CUmemAllocationGranularity_flags flags) { ANSWER(to, PAGE); }
 CUresult cuMemGetInfo_v2(size_t *free, size_t *size) { IN_CONTEXT; *free = free_on(current->device, 1); return cuDeviceTotalMem_v2(size, current->device); }
-CUresult cuMemAlloc_v2(CUdeviceptr *to, size_t bytes) { IN_CONTEXT; return allocate(to, current->device, bytes, current); }
+CUresult cuMemAlloc_v2(CUdeviceptr *to, size_t bytes) { IN_CONTEXT; return in_slab(to, bytes); }
 CUresult cuMemAllocManaged(CUdeviceptr *to, size_t bytes, unsigned flags) { return cuMemAlloc_v2(to, bytes); }
-CUresult cuMemFree_v2(CUdeviceptr pointer) { IN_CONTEXT; return release((void *)pointer); }
+CUresult cuMemFree_v2(CUdeviceptr pointer) { IN_CONTEXT; return pointer & 1 ? release_from_graph((void *)(pointer - 1)) : release(memory_at(pointer)); }
 
 CUresult cuMemAllocPitch_v2(CUdeviceptr *to, size_t *pitch, size_t width, size_t rows, unsigned element) {
-    IN_CONTEXT;
-    return allocate_rows(to, pitch, width, rows, current->device, current, 512);
+    *pitch = (width + 511) / 512 * 512;
+    return cuMemAlloc_v2(to, *pitch * rows);
 }
 
 CUresult cuMipmappedArrayCreate(CUmipmappedArray *to, const CUDA_ARRAY3D_DESCRIPTOR *as, unsigned levels) {
     size_t bytes = levels_size(as->Width, as->Height, as->Depth, element(as->Format, as->NumChannels), levels);
-    return cuMemAlloc_v2((CUdeviceptr *)to, as->Flags & CUDA_ARRAY3D_SPARSE ? 0 : bytes);
+    return as->Flags & CUDA_ARRAY3D_SPARSE ? allocate(to, -1, 0, current) : cuMemAlloc_v2((CUdeviceptr *)to, bytes);
 }
 
 CUresult cuArray3DCreate_v2(CUarray *to, const CUDA_ARRAY3D_DESCRIPTOR *as) { return cuMipmappedArrayCreate((void *)to, as, 1); }
 CUresult cuArrayCreate_v2(CUarray *to, const CUDA_ARRAY_DESCRIPTOR *as) { return cuMemAlloc_v2((void *)to, as->Width * as->Height * element(as->Format, as->NumChannels)); }
-CUresult cuArrayDestroy(CUarray array) { return release(array); }
-CUresult cuMipmappedArrayDestroy(CUmipmappedArray array) { return release(array); }
+CUresult cuArrayDestroy(CUarray array) { return release(memory_at((uintptr_t)array)); }
+CUresult cuMipmappedArrayDestroy(CUmipmappedArray array) { return release(memory_at((uintptr_t)array)); }
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *to, size_t bytes, const CUmemAllocationProp *as, unsigned long long flags) { return allocate(to, device_in(&as->location), bytes, NULL); }
 CUresult cuMemAddressReserve(CUdeviceptr *to, size_t bytes, size_t alignment, CUdeviceptr at, unsigned long long flags) { static _Atomic CUdeviceptr end = 1ull << 44; ANSWER(to, (end += bytes) - bytes); }
@@ -99,42 +136,54 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute which, voi
 CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void *to) { return tell(to, pool, which == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, which == CU_MEMPOOL_ATTR_USED_MEM_CURRENT); }
 TWINS(cuMemAllocAsync, (CUdeviceptr *to, size_t bytes, CUstream stream), return from_pool(to, bytes, &default_pools[device_of(stream)], stream))
 TWINS(cuMemAllocFromPoolAsync, (CUdeviceptr *to, size_t bytes, CUmemoryPool pool, CUstream stream), return from_pool(to, bytes, pool, stream))
-TWINS(cuMemFreeAsync, (CUdeviceptr pointer, CUstream stream), return capture_of(stream) ? OK : release((void *)pointer))
+TWINS(cuMemFreeAsync, (CUdeviceptr pointer, CUstream stream), return capture_of(stream) ? (capture_of(stream)->frees = 1, OK) : cuMemFree_v2(pointer))
 
 CUresult cuStreamCreate(CUstream *to, unsigned flags) { IN_CONTEXT; return create_stream(to, current->device); }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { return swap_mode(mode); }
 CUresult cuCtxSynchronize(void) { wait_until_queued(current->device, 0); return shrink_pools(); }
 TWINS(cuStreamGetDevice, (CUstream stream, CUdevice *to), ANSWER(to, device_of(stream)))
-TWINS(cuStreamSynchronize, (CUstream stream), return cuCtxSynchronize())
-TWINS(cuStreamQuery, (CUstream stream), return check_for_capture() ?: queue_work(device_of(stream), 0) ? CUDA_ERROR_NOT_READY : OK)
+TWINS(cuStreamSynchronize, (CUstream stream), return check_for_capture() ?: cuCtxSynchronize())
+TWINS(cuStreamQuery, (CUstream stream), return check_for_capture() ?: queue_work(device_of(stream), 0) || is_waiting() ? CUDA_ERROR_NOT_READY : OK)
 TWINS(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *to), ANSWER(to, capture_of(stream) != NULL))
 TWINS(cuStreamBeginCapture_v2, (CUstream stream, CUstreamCaptureMode mode), return begin_capture(stream))
 TWINS(cuStreamEndCapture, (CUstream stream, CUgraph *to), return end_capture(stream, to))
 
+/* An event is the work that its process will have done by then. */
+struct CUevent_st { int device; int64_t done_at; bool is_behind_waiter; };
+CUresult cuEventCreate(CUevent *to, unsigned flags) { IN_CONTEXT; ANSWER(to, calloc(1, sizeof **to)); }
+CUresult cuEventDestroy_v2(CUevent event) { return free(event), CUDA_SUCCESS; }
+CUresult cuEventQuery(CUevent event) { return check_for_capture() ?: work_done(event->device, 0) < event->done_at || (event->is_behind_waiter && is_waiting()) ? CUDA_ERROR_NOT_READY : OK; }
+CUresult cuEventRecord(CUevent event, CUstream stream) { ANSWER(event, ((struct CUevent_st){device_of(stream), work_done(device_of(stream), 1), is_waiting()})); }
+long standin_stalls(void) { return stalls; }
+
 CUresult cuGraphCreate(CUgraph *to, unsigned flags) { return create_graph(to); }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *to, CUgraph graph, unsigned long long flags) { ANSWER(to, (CUgraphExec)graph); }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { return CUDA_SUCCESS; }
 CUresult cuDeviceGraphMemTrim(CUdevice device) { return trim(&graph_pools[device], 0); }
 CUresult cuDeviceGetGraphMemAttribute(CUdevice device, CUgraphMem_attribute which, void *to) { return tell(to, &graph_pools[device], which == CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, 0); }
 
 CUresult cuGraphAddMemAllocNode(CUgraphNode *to, CUgraph graph, const CUgraphNode *after, size_t count, CUDA_MEM_ALLOC_NODE_PARAMS *as) {
+    as->dptr = (CUdeviceptr)graph + 1;
     return plan(graph, device_in(&as->poolProps.location), as->bytesize);
 }
 
 CUresult cuGraphAddNode_v2(CUgraphNode *to, CUgraph graph, const CUgraphNode *after, const CUgraphEdgeData *edges, size_t count, CUgraphNodeParams *as) {
+    as->alloc.dptr = (CUdeviceptr)graph + 1;
     return plan(graph, device_in(&as->alloc.poolProps.location), as->alloc.bytesize);
 }
 
 #define SHAPE unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by, unsigned bz, unsigned shared
 #define RUN(stream, work) IN_CONTEXT; return run(current->device, stream, (intptr_t)(work))
-TWINS(cuGraphUpload, (CUgraphExec graph, CUstream stream), return upload(graph))
-TWINS(cuGraphLaunch, (CUgraphExec graph, CUstream stream), if (upload(graph)) return CUDA_ERROR_OUT_OF_MEMORY; RUN(stream, ((struct graph *)graph)->work))
+TWINS(cuGraphUpload, (CUgraphExec graph, CUstream stream), return upload(graph, 0))
+TWINS(cuGraphLaunch, (CUgraphExec graph, CUstream stream), if (upload(graph, 1)) return CUDA_ERROR_OUT_OF_MEMORY; RUN(stream, ((struct graph *)graph)->work))
 TWINS(cuLaunchKernel, (CUfunction kernel, SHAPE, CUstream stream, void **arguments, void **extra), RUN(stream, kernel))
 TWINS(cuLaunchCooperativeKernel, (CUfunction kernel, SHAPE, CUstream stream, void **arguments), RUN(stream, kernel))
 TWINS(cuLaunchKernelEx, (const CUlaunchConfig *how, CUfunction kernel, void **arguments, void **extra), RUN(how->hStream, kernel))
 
 CUresult cuModuleLoadData(CUmodule *to, const void *text) { IN_CONTEXT; ANSWER(to, (CUmodule)strdup(text)); }
 CUresult cuModuleGetFunction(CUfunction *to, CUmodule text, const char *name) { *to = (CUfunction)500000; return strstr((char *)text, name) ? OK : CUDA_ERROR_NOT_FOUND; }
-CUresult cuMemsetD8_v2(CUdeviceptr at, unsigned char value, size_t bytes) { return bytes > ((struct memory *)at)->bytes ? INVALID : OK; }
+CUresult cuMemsetD8_v2(CUdeviceptr at, unsigned char value, size_t bytes) { return bytes > memory_at(at)->bytes ? INVALID : OK; }
 CUresult cuLaunch(CUfunction kernel) { RUN(NULL, kernel); }
 CUresult cuLaunchGrid(CUfunction kernel, int x, int y) { RUN(NULL, kernel); }
 CUresult cuLaunchGridAsync(CUfunction kernel, int x, int y, CUstream stream) { RUN(stream, kernel); }
@@ -165,7 +214,7 @@ static const struct { const char *name; int since; void *legacy, *per_thread; } 
     ONE(cuMemAllocManaged), ONE(cuMipmappedArrayCreate), ONE(cuArrayDestroy), ONE(cuMipmappedArrayDestroy),
     ONE(cuMemCreate), ONE(cuMemRelease), ONE(cuMemMap), ONE(cuMemUnmap), ONE(cuMemRetainAllocationHandle),
     ONE(cuDeviceGetDefaultMemPool), ONE(cuMemPoolCreate), ONE(cuMemPoolDestroy), ONE(cuMemPoolTrimTo), ONE(cuMemPoolSetAttribute),
-    ONE(cuStreamCreate), ONE(cuGraphCreate), ONE(cuGraphInstantiateWithFlags), ONE(cuDeviceGraphMemTrim), ONE(cuGraphAddMemAllocNode),
+    ONE(cuGraphExecDestroy), ONE(cuGraphDestroy), ONE(cuStreamCreate), ONE(cuGraphCreate), ONE(cuGraphInstantiateWithFlags), ONE(cuDeviceGraphMemTrim), ONE(cuGraphAddMemAllocNode),
     TWO(cuMemAllocAsync), TWO(cuMemAllocFromPoolAsync), TWO(cuMemFreeAsync), TWO(cuStreamSynchronize), TWO(cuStreamEndCapture),
     TWO(cuGraphUpload), TWO(cuGraphLaunch), TWO(cuLaunchKernel), TWO(cuLaunchCooperativeKernel), TWO(cuLaunchKernelEx),
 };

@@ -2,8 +2,11 @@
  *
  *   kernels NS, graphs NS   launch work of that length, without pause and for ever
  *   old_kernels NS          the same through the three calls that came before cuLaunchKernel
+ *   waiters N               N times a kernel that waits, three others, and the one that it waits for:
+ *                           the most times that the launching thread looked at a waiter
  *   time_launches N, time_allocations N   ns for each, the best of several tries
  */
+#define TURNS 1000
 #include "caller.h"
 
 #include <cuda.h>
@@ -17,17 +20,17 @@ static void enter(void) {
     cuCtxSetCurrent(context);
 }
 
-static int allocate(const char *kind, void **to, size_t mib) {
+static int allocate(const char *kind, void **to, size_t bytes) {
     CUdeviceptr *pointer = (CUdeviceptr *)to;
     __typeof__(&cuMemAlloc) found = NULL;
     size_t pitch;
     CUmemAllocationProp on_gpu = {.location = {CU_MEM_LOCATION_TYPE_DEVICE}};
-    if (IS("plain")) return cuMemAlloc(pointer, mib * MIB);
-    if (IS("managed")) return cuMemAllocManaged(pointer, mib * MIB, CU_MEM_ATTACH_GLOBAL);
-    if (IS("pitched")) return cuMemAllocPitch(pointer, &pitch, 1000, mib * 1024, 4);
-    if (IS("array")) return cuArrayCreate((CUarray *)to, &(CUDA_ARRAY_DESCRIPTOR){256 * mib, 1024, CU_AD_FORMAT_FLOAT, 1});
-    if (IS("virtual")) return cuMemCreate(pointer, mib * MIB, &on_gpu, 0);
-    if (IS("async")) return cuMemAllocAsync(pointer, mib * MIB, NULL);
+    if (IS("plain")) return cuMemAlloc(pointer, bytes);
+    if (IS("managed")) return cuMemAllocManaged(pointer, bytes, CU_MEM_ATTACH_GLOBAL);
+    if (IS("pitched")) return cuMemAllocPitch(pointer, &pitch, 1000, bytes / 1024, 4);
+    if (IS("array")) return cuArrayCreate((CUarray *)to, &(CUDA_ARRAY_DESCRIPTOR){bytes / 4096, 1024, CU_AD_FORMAT_FLOAT, 1});
+    if (IS("virtual")) return cuMemCreate(pointer, bytes, &on_gpu, 0);
+    if (IS("async")) return cuMemAllocAsync(pointer, bytes, NULL);
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     if (IS("dlsym")) found = dlsym(driver, "cuMemAlloc_v2");
     if (IS("dlsym_default")) found = dlsym(RTLD_DEFAULT, "cuMemAlloc_v2");
@@ -40,11 +43,11 @@ static int allocate(const char *kind, void **to, size_t mib) {
         look_up("cuMemAlloc", &found, 3020, 0);
     }
     /* A way round the limiter, as the driver's undocumented tables are. */
-    if (IS("unseen")) return ((CUresult (*)(void *, size_t))dlsym(driver, "standin_allocate"))(to, mib * MIB);
-    return found(pointer, mib * MIB);
+    if (IS("unseen")) return ((CUresult (*)(void *, size_t))dlsym(driver, "standin_allocate"))(to, bytes);
+    return found(pointer, bytes);
 }
 
-static int release(const char *kind, void *pointer) {
+static int release(const char *kind, void *pointer, size_t bytes) {
     if (IS("array")) return cuArrayDestroy(pointer);
     if (IS("virtual")) return cuMemRelease((uintptr_t)pointer);
     if (IS("async")) return cuMemFreeAsync((uintptr_t)pointer, NULL) ?: cuStreamSynchronize(NULL);
@@ -80,7 +83,8 @@ static void keep_busy(long work, int as_graphs) {
     for (int turn = 1;; turn++) {
         if (as_graphs) cuGraphLaunch(ready, stream);
         else launch(work, stream);
-        if (as_graphs || turn % 200 == 0) cuStreamSynchronize(stream);
+        if (as_graphs) cuCtxSynchronize();
+        else if (turn % 200 == 0) cuStreamSynchronize(stream);
     }
 }
 
@@ -88,6 +92,19 @@ static void keep_busy_in_old_ways(CUfunction work) {
     puts("0");
     fflush(stdout);
     for (;;) cuLaunch(work), cuLaunchGrid(work, 1, 1), cuLaunchGridAsync(work, 1, 1, NULL);
+}
+
+static long launch_waiters(long count) {
+    long (*stalls)(void) = dlsym(RTLD_DEFAULT, "standin_stalls"), most = 0;
+    while (count-- && most < 1000) {
+        long before = stalls();
+        launch(-1, NULL);
+        for (int each = 0; each < 3; each++) launch(100000, NULL);
+        launch(-2, NULL);
+        cuCtxSynchronize();
+        if (stalls() - before > most) most = stalls() - before;
+    }
+    return most;
 }
 
 static double best_time(long count, int launches) {
@@ -111,6 +128,7 @@ static double best_time(long count, int launches) {
 static int other_order(const char *kind, long number) {
     if (IS("kernels") || IS("graphs")) keep_busy(number, IS("graphs"));
     if (IS("old_kernels")) keep_busy_in_old_ways((CUfunction)number);
+    if (IS("waiters")) return printf("%ld", launch_waiters(number));
     if (IS("time_launches") || IS("time_allocations")) return printf("%.1f", best_time(number, IS("time_launches")));
     return 0;
 }

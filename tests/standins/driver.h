@@ -1,5 +1,5 @@
-/* What the CUDA and HIP stand-ins have in common: memory, pools, graphs and captures.
- * A device pointer or handle is the address of its record, so freed ones soon come back. */
+/* The CUDA stand-in's memory, pools, graphs and captures.
+ * A handle, or a pointer from a pool, is the address of its record, so freed ones soon come back. */
 #pragma once
 #include "machine.h"
 
@@ -8,22 +8,25 @@
 enum { OK, INVALID, NO_MEMORY, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED };
 enum { POOL_STEP = 32 << 20, MAX_MAPPINGS = 256 };
 
-struct pool { int gpu; int64_t reserved, used, kept; struct pool *next; };
+struct pool { int gpu; int64_t reserved, used, kept, is_destroyed; struct pool *next; };
 struct memory {
     int gpu, references;
     int64_t bytes;
     struct pool *pool;
     void *owner;
     struct memory *next, **link;
+    /* Of a slab: its place in the table, and whether it is for small allocations. */
+    struct memory **listed;
+    int is_shared;
 };
-struct graph { int gpu; int64_t bytes, work; };
+/* Unless it frees its allocation itself, that is held from its launch on. The pointer is its address and 1. */
+struct graph { int gpu, frees, is_held; int64_t bytes, work; };
 struct stream { int gpu; struct graph *capture; };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void unlock(int *unused) { pthread_mutex_unlock(&mutex); }
 #define LOCKED __attribute__((cleanup(unlock))) int locked = pthread_mutex_lock(&mutex)
 
-static struct holder *self;
 static struct memory *memories;
 static struct pool *pools, default_pools[MAX_GPUS], graph_pools[MAX_GPUS];
 static struct { char *at; size_t bytes; struct memory *memory; } mappings[MAX_MAPPINGS];
@@ -49,16 +52,6 @@ __attribute__((constructor)) static void start(void) {
 
 static int index_of(int device) { return (device + first_gpu) % machine->count; }
 static struct gpu *gpu_at(int device) { return &machine->gpus[index_of(device)]; }
-
-static struct holder *holder(void) {
-    for (int index = 0; !self; index++) {
-        if (fcntl(machine_file, F_SETLK, &(struct flock){.l_type = F_WRLCK, .l_start = index, .l_len = 1})) continue;
-        self = memset(&machine->holders[index], 0, sizeof *self);
-        for (int64_t used; (used = machine->holders_used) <= index;)
-            __atomic_compare_exchange_n((int64_t *)&machine->holders_used, &used, index + 1, 0, 5, 5);
-    }
-    return self;
-}
 
 static int64_t free_on(int device, int exactly) {
     return gpu_at(device)->total - gpu_at(device)->reserved - used_on(gpu_at(device), exactly);
@@ -87,10 +80,14 @@ static int allocate(void *to, int device, size_t bytes, void *owner) {
     return OK;
 }
 
+static int resize(struct pool *, int64_t bytes);
+
 static void drop(struct memory *memory) {
     if (!memory || --memory->references) return;
     if (memory->pool) memory->pool->used -= memory->bytes;
     else take(memory->gpu, -memory->bytes);
+    if (memory->pool && memory->pool->is_destroyed && !memory->pool->used) resize(memory->pool, 0);
+    if (memory->listed) *memory->listed = NULL;
     if ((*memory->link = memory->next)) memory->next->link = memory->link;
     free(memory);
 }
@@ -101,13 +98,8 @@ static void release_all_of(void *owner) {
     LOCKED;
     for (struct memory *memory = memories, *next; memory; memory = next) {
         next = memory->next;
-        if (memory->owner == owner) drop(memory);
+        if (memory->owner == owner) memory->references = 1, drop(memory);
     }
-}
-
-static int allocate_rows(void *to, size_t *pitch, size_t width, size_t rows, int device, void *owner, size_t step) {
-    *pitch = (width + step - 1) / step * step;
-    return allocate(to, device, *pitch * rows, owner);
 }
 
 static size_t levels_size(size_t width, size_t height, size_t depth, size_t element, unsigned levels) {
@@ -176,16 +168,26 @@ static int resize(struct pool *pool, int64_t bytes) {
     return take(pool->gpu, bytes - pool->reserved) ?: (pool->reserved = bytes, OK);
 }
 
-static int upload(void *exec) {
+static int upload(void *exec, int launches) {
     LOCKED;
     struct graph *graph = exec;
-    return graph->bytes > graph_pools[graph->gpu].reserved ? resize(&graph_pools[graph->gpu], graph->bytes) : OK;
+    struct pool *pool = &graph_pools[graph->gpu];
+    int64_t needed = pool->used + (graph->is_held ? 0 : graph->bytes);
+    if (needed > pool->reserved && resize(pool, needed)) return NO_MEMORY;
+    if (launches && !graph->frees) graph->is_held = 1, pool->used = needed;
+    return OK;
+}
+
+static int release_from_graph(struct graph *graph) {
+    LOCKED;
+    graph_pools[graph->gpu].used -= graph->is_held * graph->bytes;
+    return graph->is_held = 0;
 }
 
 static int from_pool(void *to, size_t bytes, void *handle, void *stream) {
     LOCKED;
     struct pool *pool = handle;
-    if (capture_of(stream)) return *(void **)to = pool, plan(capture_of(stream), pool->gpu, bytes);
+    if (capture_of(stream)) return *(char **)to = (char *)capture_of(stream) + 1, plan(capture_of(stream), pool->gpu, bytes);
     if (bytes >> 60 || (pool->used + bytes > pool->reserved && resize(pool, pool->used + bytes))) return NO_MEMORY;
     pool->used += bytes;
     return *(void **)to = record(pool->gpu, bytes, pool, NULL), OK;
@@ -224,9 +226,11 @@ static int destroy_pool(void *handle) {
     LOCKED;
     struct pool **link = &pools;
     while (*link != handle) link = &(*link)->next;
-    resize(*link, 0);
+    /* Its memory stays until its last allocation is freed. */
+    if (!(*link)->used) resize(*link, 0);
+    (*link)->is_destroyed = 1;
     *link = (*link)->next;
-    return free(handle), OK;
+    return OK;
 }
 
 static int tell(void *to, void *handle, int wants_reserved, int wants_used) {

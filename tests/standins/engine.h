@@ -2,6 +2,7 @@
 #pragma once
 #include "driver.h"
 
+#include <stdbool.h>
 #include <sys/file.h>
 #include <time.h>
 
@@ -34,6 +35,23 @@ static int64_t queue_work(int device, int64_t work) {
     return queued;
 }
 
+static int64_t work_done(int device, bool with_queued) {
+    queue_work(device, 0);
+    LOCKED;
+    flock(machine_file, LOCK_EX);
+    int64_t done = self->done + (with_queued ? self->queued : 0);
+    flock(machine_file, LOCK_UN);
+    return done;
+}
+
+/* Two kernels that take no time: one waits until the other has been launched. */
+enum { WAITER = -1, RELEASER = -2 };
+static _Atomic bool has_waiter;
+/* How often this thread has looked at the waiter, and not launched what that waits for. */
+static __thread long stalls;
+
+static bool is_waiting(void) { return has_waiter && ++stalls; }
+
 static void wait_until_queued(int device, int64_t most) {
     for (int64_t queued; (queued = queue_work(device, 0)) > most;) usleep((queued - most) / 1000);
 }
@@ -41,6 +59,7 @@ static void wait_until_queued(int device, int64_t most) {
 /* The real queue also takes about a thousand launches before it blocks. */
 static int run(int device, void *stream, int64_t work) {
     if (capture_of(stream)) return capture_of(stream)->work += work, OK;
-    if (work && queue_work(device, work) > 1024 * work) wait_until_queued(device, 1024 * work);
+    if (work < 0) has_waiter = work == WAITER;
+    if (work > 0 && queue_work(device, work) > 1024 * work) wait_until_queued(device, 1024 * work);
     return OK;
 }

@@ -32,6 +32,24 @@ RX_7900_XTX = (
     {"mem_info_vram_total": 25753026560, "mem_info_gtt_total": 64 * GIB},
 )
 
+# What ROCr needs of a GPU besides.
+_FOR_ROCR = {
+    "io_links_count": 1,
+    "caches_count": 1,
+    "capability": 0x2A280,
+    "vendor_id": 0x1002,
+    "fw_version": 550,
+    "max_waves_per_simd": 8,
+    "wave_front_size": 64,
+    "lds_size_in_kb": 64,
+    "num_cp_queues": 24,
+    "array_count": 4,
+    "simd_arrays_per_engine": 1,
+    "cu_per_simd_array": 10,
+    "max_slots_scratch_cu": 32,
+    "max_engine_clk_fcompute": 2000,
+}
+
 
 def capabilities_of(instance):
     first = 3 + instance.minor * 135 + instance.gpu_instance * 9
@@ -145,7 +163,9 @@ class StandInHost:
         """Returns the folder of its PCI device."""
         properties, files = model[0], model[1] | files
         if not self._kfd_nodes:
-            self._kfd_node({"cpu_cores_count": 32, "simd_count": 0, "simd_per_cu": 0}, 0)
+            self.write("sys/class/kfd/kfd/topology/generation_id", 1)
+            self.write("sys/class/kfd/kfd/topology/system_properties", "platform_id 0")
+            self._kfd_node({"cpu_cores_count": 1, "simd_count": 0, "simd_per_cu": 0}, 64 * GIB)
             self.device_file("kfd")
         pci = self.pci_device(bus)
         for name, content in files.items():
@@ -159,10 +179,11 @@ class StandInHost:
                 "domain": 0,
                 "drm_render_minor": minor,
                 "hive_id": hive_id,
+                "unique_id": 0xABCD << 48 | bus,
                 "num_xcc": 8 // partitions if properties["gfx_target_version"] == 90402 else 1,
             }
             size = files.get("mem_info_vram_total", 0) // partitions if bank is None else bank
-            self._kfd_node(properties | own, size)
+            self._kfd_node(_FOR_ROCR | properties | own, size)
         return pci
 
     def add_drm_client(self, pid, cgroups="0::/", client=None, render=128, gfx_ns=0, **pools):
@@ -198,7 +219,15 @@ class StandInHost:
 
     def _kfd_node(self, properties, bank):
         folder = f"sys/class/kfd/kfd/topology/nodes/{self._kfd_nodes}"
-        self.write(f"{folder}/gpu_id", 4000 + self._kfd_nodes if properties["simd_count"] else 0)
-        self.write(f"{folder}/mem_banks/0/properties", f"heap_type 1\nsize_in_bytes {bank}")
-        self.write(f"{folder}/properties", "\n".join(f"{k} {v}" for k, v in properties.items()))
+        is_gpu = int(properties["simd_count"] > 0)
+        self.write(f"{folder}/gpu_id", 4000 + self._kfd_nodes if is_gpu else 0)
+        tables = {
+            "mem_banks/0": {"heap_type": is_gpu, "size_in_bytes": bank},
+            "caches/0": {"level": 1, "size": 32, "type": 9},
+            "io_links/0": {"type": 2, "node_from": self._kfd_nodes, "node_to": 0, "flags": 1},
+            ".": {"mem_banks_count": 1} | properties,
+        }
+        for name, table in tables.items():
+            lines = (f"{key} {value}" for key, value in table.items())
+            self.write(f"{folder}/{name}/properties", "\n".join(lines))
         self._kfd_nodes += 1

@@ -35,6 +35,11 @@ struct gpu {
     int64_t serial;
     /* What creating a compute instance answers. -1 kills the next process that tries. */
     int64_t compute_error;
+    /* The most that AMD's kernel driver has given out at once. */
+    int64_t peak;
+    int64_t remapping_failed, fabric_state, fabric_status, encoder_load, decoder_load;
+    /* How often its MIG devices have been listed, and how long it takes to destroy one. */
+    int64_t listings, destruction_ms;
 };
 
 /* A process that uses GPUs. It is alive while that byte of the file is locked. Work is in ns. */
@@ -55,6 +60,7 @@ struct machine {
 };
 
 static struct machine *machine;
+static struct holder *self;
 static int machine_file;
 static char machine_path[4096];
 
@@ -77,6 +83,16 @@ static void open_machine(void) {
 static inline int pid_of(int holder) {
     struct flock byte = {.l_type = F_WRLCK, .l_start = holder, .l_len = 1};
     return fcntl(machine_file, F_OFD_GETLK, &byte) || byte.l_type == F_UNLCK ? -1 : byte.l_pid;
+}
+
+static inline struct holder *holder(void) {
+    for (int index = 0; !self; index++) {
+        if (fcntl(machine_file, F_SETLK, &(struct flock){.l_type = F_WRLCK, .l_start = index, .l_len = 1})) continue;
+        self = memset(&machine->holders[index], 0, sizeof *self);
+        for (int64_t used; (used = machine->holders_used) <= index;)
+            __atomic_compare_exchange_n((int64_t *)&machine->holders_used, &used, index + 1, 0, 5, 5);
+    }
+    return self;
 }
 
 static inline int64_t used_on(struct gpu *gpu, int check_for_dead) {

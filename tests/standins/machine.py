@@ -27,7 +27,9 @@ class Gpu(ctypes.Structure):
         ("limited_cgroup", ctypes.c_char * 512),
         *_numbers("worked_until parent slot gpu_instance compute_instance slices"),
         *_numbers("misreported_bytes compute_mode"),
-        *_numbers("profile start width lacks_compute serial compute_error"),
+        *_numbers("profile start width lacks_compute serial compute_error peak"),
+        *_numbers("remapping_failed fabric_state fabric_status encoder_load decoder_load"),
+        *_numbers("listings destruction_ms"),
     ]
 
     @property

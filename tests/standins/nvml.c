@@ -77,6 +77,9 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_
     ANSWER(to, (nvmlUtilization_t){.gpu = gpu->load});
 }
 
+nvmlReturn_t nvmlDeviceGetEncoderUtilization(nvmlDevice_t device, unsigned *to, unsigned *period) { GPU; ANSWER(to, gpu->encoder_load); }
+nvmlReturn_t nvmlDeviceGetDecoderUtilization(nvmlDevice_t device, unsigned *to, unsigned *period) { GPU; ANSWER(to, gpu->decoder_load); }
+
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *to) {
     GPU;
     if (to->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
@@ -126,10 +129,10 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUti
     if (gpu->mig || gpu->parent) return NVML_ERROR_NOT_SUPPORTED;
     nvmlProcessInfo_t all[MAX_HOLDERS];
     unsigned found = MAX_HOLDERS, room = *count;
-    if (list_processes(gpu, &found, all) || !found || !gpu->load) return NVML_ERROR_NOT_FOUND;
+    if (list_processes(gpu, &found, all) || !found || !(gpu->load || gpu->encoder_load || gpu->decoder_load)) return NVML_ERROR_NOT_FOUND;
     if ((*count = found) > room) return NVML_ERROR_INSUFFICIENT_SIZE;
     for (unsigned each = 0; each < found; each++)
-        to[each] = (nvmlProcessUtilizationSample_t){all[each].pid, since + 1, gpu->load / found};
+        to[each] = (nvmlProcessUtilizationSample_t){all[each].pid, since + 1, gpu->load / found, 0, gpu->encoder_load, gpu->decoder_load};
     return NVML_SUCCESS;
 }
 
@@ -162,6 +165,7 @@ nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t device, unsigned *to) {
 
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned slot, nvmlDevice_t *to) {
     GPU;
+    gpu->listings += !slot;
     for (struct gpu *each = machine->gpus; each < machine->gpus + MAX_GPUS; each++)
         if (each->parent == gpu - machine->gpus + 1 && each->slot == slot && !each->lacks_compute)
             ANSWER(to, (nvmlDevice_t)each);
@@ -182,6 +186,19 @@ nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorTyp
     GPU;
     /* Corrected and lifetime counts are never zero here, since they must not matter. */
     ANSWER(to, type == NVML_MEMORY_ERROR_TYPE_UNCORRECTED && counter == NVML_VOLATILE_ECC ? gpu->ecc_errors : 7);
+}
+
+/* Rows that have been remapped, or soon will be, must not matter. */
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    GPU;
+    *corrected = *uncorrected = *pending = 1;
+    ANSWER(failed, gpu->remapping_failed);
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t *to) {
+    GPU;
+    int state = gpu->fabric_status ? NVML_GPU_FABRIC_STATE_COMPLETED : gpu->fabric_state;
+    ANSWER(to, ((nvmlGpuFabricInfo_t){.status = gpu->fabric_status, .state = state}));
 }
 
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {

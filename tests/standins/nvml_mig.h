@@ -151,5 +151,6 @@ nvmlReturn_t nvmlComputeInstanceDestroy(nvmlComputeInstance_t handle) {
 nvmlReturn_t nvmlGpuInstanceDestroy(nvmlGpuInstance_t handle) {
     INSTANCE;
     if (!instance->lacks_compute) return NVML_ERROR_IN_USE;
+    usleep(gpu->destruction_ms * 1000);
     ANSWER(&instance->parent, 0);
 }

@@ -5,6 +5,7 @@ import subprocess
 from gpuslice_cli.localcluster.programs import fetch
 from tests.debian import debian_source, unpack_from_debian
 from tests.standins.compiler import PACKAGES
+from tests.standins.rocm import hip_library
 
 # By NVIDIA's driver, conda-forge's package of its libcuda.
 _COMPAT = {"595": "13.2.0", "575": "12.9.1"}
@@ -29,7 +30,7 @@ def nvml():
 
 
 async def hip():
-    return await fetch("hip-6.3", ["hip-runtime-amd 6.3.3.*"], print) / "lib/libamdhip64.so.6"
+    return hip_library()
 
 
 def libcudart():

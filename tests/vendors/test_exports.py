@@ -15,6 +15,8 @@ HINTS = re.compile(
     "Alloc|Malloc|Launch|Create|Load|Import|Instantiate|Upload|MemFree|MemPool$|MemGetInfo"
     "|TotalMem|MemoryInfo|ProcAddress|PrimaryCtxRe|CtxDestroy|Reset"
 )
+# ROCm 7 has these, and the tests have only HIP 6.3.
+LATER = {"hipLaunchKernelExC", "hipDrvLaunchKernelEx"}
 REVIEWED = {
     name
     for names in tomllib.loads(Path(__file__).with_name("unwrapped.toml").read_text()).values()
@@ -52,5 +54,5 @@ def test_new_calls_and_new_versions_of_wrapped_ones_would_be_noticed():
 
 def test_every_wrapped_or_reviewed_name_is_a_vendor_s(names):
     wrapped = set(filter(CALL.fullmatch, exports(built_library())))
-    assert (wrapped | REVIEWED) - names == set()
+    assert (wrapped | REVIEWED) - names == LATER
     assert wrapped & REVIEWED == set()

@@ -14,6 +14,8 @@ from gpuslice_cli.selftest import probe
 from gpuslice_cli.selftest.checks import SHARES, Observed, Report, judge, part_of_work
 from gpuslice_cli.selftest.choice import choices_on
 
+KINDS = {"pools": (992, 2), "graphs": (992, 2)}
+
 
 def steady(rate, start=0, seconds=10):
     return [(start + 250 * step, rate * step) for step in range(4 * seconds)]
@@ -22,7 +24,8 @@ def steady(rate, start=0, seconds=10):
 def failures(measured=1530, **changes):
     def good(share):
         got, sizes = share.memory - 544, [share.memory] * 2
-        return Report(True, False, "", "", sizes, got + 16, got, got, 2, steady(share.cores))
+        amounts = got + 16, got, got, 2
+        return Report(True, False, "", "", sizes, *amounts, steady(share.cores), kinds=KINDS)
 
     first = Observed(SHARES[0], dataclasses.replace(good(SHARES[0]), **changes), measured)
     checks = judge([first, Observed(SHARES[1], good(SHARES[1]), 2040)])
@@ -42,6 +45,11 @@ def failures(measured=1530, **changes):
         ({"got": 1568, "refusal": 0}, ["refusal"]),
         ({"refusal": 999}, ["refusal"]),
         ({"measured": 1800}, ["refusal"]),
+        ({"held": 496, "odd": 248}, []),
+        ({"held": 496, "odd": 496, "measured": 2020}, ["refusal"]),
+        ({"kinds": KINDS | {"pools": (1568, 0)}}, ["pools"]),
+        ({"kinds": KINDS | {"graphs": (320, 700)}}, ["graphs"]),
+        ({"kinds": KINDS | {"graphs": (0, 801)}}, []),
         ({"measured": None}, ["measurement"]),
         ({"measured": 500}, ["measurement"]),
         ({"progress": steady(37)}, []),
