@@ -4,6 +4,8 @@ from gpuslice.model.fleet import GpuGroup, simulated_gpus
 from gpuslice.model.inventory import Inventory
 
 H100_MIB = 81920
+# The sizes of its 7g.80gb, and of its 3g.40gb and 4g.40gb.
+WHOLE_MIB, HALF_MIB = 80896, 40448
 
 
 def h100s(count=1, **fields):

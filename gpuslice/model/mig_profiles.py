@@ -18,6 +18,8 @@ _PROFILES = (
     (4, 4, (0,)),
     (7, 8, (0,)),
 )
+# By memory slices, how much smaller than its name an instance of an H100 is.
+_RESERVED_MIB = {1: 256, 2: 384, 4: 512, 8: 1024}
 _LEAST_MIB = 8192
 
 
@@ -33,8 +35,10 @@ def simulated_placements(gpu: Gpu) -> Iterator[Gpu]:
             f"memoryMiB is {gpu.memory_mib}; with dynamic-mig, write that of the whole GPU, "
             "such as 81920"
         )
+    # nvidia-smi shows a little less than the size on the box.
+    nominal_mib = -(-gpu.memory_mib // 1024) * 1024
     for compute, width, starts in _PROFILES:
-        memory = gpu.memory_mib * width // _MEMORY_SLICES
+        memory = nominal_mib * width // _MEMORY_SLICES
         profile = f"{compute}g.{-(-memory // 1024)}gb"
         for start in starts:
             yield replace(
@@ -42,7 +46,7 @@ def simulated_placements(gpu: Gpu) -> Iterator[Gpu]:
                 id=placement_id(gpu.id, profile, start, width),
                 parent=gpu.id,
                 model=f"{gpu.model} MIG {profile}",
-                memory_mib=memory,
+                memory_mib=memory - _RESERVED_MIB[width],
                 max_containers=1,
                 isolation="mig",
                 compute_percent=100 * compute // _COMPUTE_SLICES,

@@ -8,7 +8,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
 from tests.builders import manifest
 from tests.cluster.environment import gpus, grants
-from tests.mig import H100_MIB
+from tests.mig import H100_MIB, HALF_MIB, WHOLE_MIB
 from tests.waiting import eventually
 
 
@@ -29,7 +29,7 @@ async def replicas_that_fit(env, status=0, **asks):
 async def test_the_commands_count_each_slice_once(env):
     await env.add_nodes(a=h100s())
     stored = await env.api.get(paths.named(paths.GPU_NODES, "a"), dict)
-    assert (stored["spec"]["cards"], stored["status"]["memoryMiB"]) == ([], H100_MIB)
+    assert (stored["spec"]["cards"], stored["status"]["memoryMiB"]) == ([], WHOLE_MIB)
     assert await replicas_that_fit(env, gpumem=4000) == 7
     await env.running("half", gpumem="30Gi", movable="true")
     assert await gpu_of(env, "half") == "gpu-0/3g.40gb@4-7"
@@ -38,10 +38,10 @@ async def test_the_commands_count_each_slice_once(env):
 
     (node,) = (await env.answer("nodes"))["items"]
     assert [(gpu["id"], gpu["bookedMiB"], gpu["fits"]["memoryMiB"]) for gpu in node["cards"]] == [
-        ("gpu-0/4g.40gb@0-3", 0, 40960),
-        ("gpu-0/3g.40gb@4-7", 40960, 0),
+        ("gpu-0/4g.40gb@0-3", 0, HALF_MIB),
+        ("gpu-0/3g.40gb@4-7", HALF_MIB, 0),
     ]
-    assert await env.metric("gpu_memory_capacity_bytes") == H100_MIB << 20
+    assert await env.metric("gpu_memory_capacity_bytes") == WHOLE_MIB << 20
     assert (await env.answer("defrag"))["moves"] == []
     edit = {"metadata": {"annotations": {"gpuslice.io/gpumem": "5000"}}}
     with pytest.raises(ApiError, match="MIG instance"):

@@ -18,7 +18,7 @@ from gpuslice.model.fit import capacity, left_after
 from gpuslice.model.quota import UNLIMITED
 from gpuslice.model.resizing import resized
 from tests.builders import container, pod
-from tests.mig import H100_MIB, h100s, profile_of
+from tests.mig import HALF_MIB, WHOLE_MIB, h100s, profile_of
 from tests.seeds import seeds
 from tests.unit.extender.cluster import Cluster, ServedCluster
 from tests.unit.extender.teams import TeamCluster
@@ -39,9 +39,10 @@ def assert_disjoint(gpus):
     ("asks", "wanted"),
     [
         ({"gpumem": 1000}, "1g.10gb@6-6"),
-        ({"gpumem": "10Gi"}, "1g.10gb@6-6"),
+        ({"gpumem": "9Gi"}, "1g.10gb@6-6"),
         ({"gpumem": 10241}, "1g.20gb@6-7"),
         ({"gpumem": 1000, "gpucores": 20}, "2g.20gb@4-5"),
+        ({"gpumem": "10Gi"}, "1g.20gb@6-7"),
         ({"gpumem": "30Gi"}, "3g.40gb@4-7"),
         ({"gpumem": "30Gi", "gpucores": 50}, "4g.40gb@0-3"),
         ({"gpumem": "41Gi"}, "7g.80gb@0-7"),
@@ -56,7 +57,7 @@ def test_small_instances_gather_so_that_large_ones_still_fit():
     small = [cluster.gpu_of(gpumem=4000) for _ in range(3)]
     assert len({(node, gpu.partition("/")[0]) for node, gpu in small}) == 1
     assert profile_of(cluster.gpu_of(gpumem=4000, gpucores=50)[1]) == "4g.40gb"
-    assert [profile_of(cluster.gpu_of(gpumem="80Gi")[1]) for _ in range(2)] == ["7g.80gb"] * 2
+    assert [profile_of(cluster.gpu_of(gpumem="79Gi")[1]) for _ in range(2)] == ["7g.80gb"] * 2
     assert cluster.filter(pod(gpumem=1)).nodes == []
 
 
@@ -68,7 +69,7 @@ def test_a_gap_is_filled_before_a_free_half_is_broken():
 
 def test_an_allocation_counts_while_its_placement_is_not_listed():
     cluster = ServedCluster(a=(whole := h100s()))
-    (own,) = held(cluster.run(pod(gpumem="80Gi")))
+    (own,) = held(cluster.run(pod(gpumem="79Gi")))
     rest = tuple(gpu for gpu in whole.cards if gpu.id != own)
     cluster.placer.ledger.set_inventory("a", msgspec.structs.replace(whole, cards=rest))
     cluster.pending(pod(gpumem=1))
@@ -81,7 +82,7 @@ def test_an_init_container_reuses_an_instance_or_keeps_clear_of_it():
 
     assert len(set(held(ServedCluster(a=h100s()).run(with_init(1000, "30Gi"))))) == 1
     assert_disjoint(held(ServedCluster(a=h100s()).run(with_init("30Gi", 1000))))
-    assert set(held(ServedCluster(a=h100s()).run(with_init("80Gi", 1000)))) == {"gpu-0/7g.80gb@0-7"}
+    assert set(held(ServedCluster(a=h100s()).run(with_init("79Gi", 1000)))) == {"gpu-0/7g.80gb@0-7"}
 
 
 @pytest.mark.parametrize(("mib", "most"), [(1000, 7), (20000, 4), (40000, 2), (80000, 1)])
@@ -117,7 +118,7 @@ def test_a_pod_is_refused_only_if_no_placement_is_free(seed):
     assert outcomes == {True, False}
 
 
-@pytest.mark.parametrize(("mib", "victims"), [("10Gi", 1), ("40Gi", 3), ("80Gi", 7)])
+@pytest.mark.parametrize(("mib", "victims"), [("9Gi", 1), ("39Gi", 3), ("79Gi", 7)])
 def test_preemption_clears_the_fewest_small_instances(mib, victims):
     cluster = ServedCluster(a=h100s())
     small = {each.metadata.uid: each for each in (cluster.run(pod(gpumem=1)) for _ in range(7))}
@@ -157,7 +158,7 @@ def test_gangs_and_preemptors_overlap_nothing(seed):
 def test_a_reservation_closes_every_placement_of_its_gpu():
     cluster = ServedCluster(a=h100s())
     first, second = (cluster.run(pod(gpumem=1)) for _ in range(2))
-    large = cluster.pending(pod(gpumem="80Gi"))
+    large = cluster.pending(pod(gpumem="79Gi"))
     assert len(cluster.wait(601)) == 1
     cluster.end(first)
     later = pod(gpumem=1)
@@ -172,13 +173,17 @@ def test_metrics_and_the_page_count_each_slice_once():
     cluster.run(pod(gpumem="30Gi"))
     (metrics := Metrics(cluster.placer, as_hami=True)).snapshot()
     sums = {each.name: sum(s.value for s in each.samples) for each in metrics.collect()}
-    assert sums["gpuslice_gpu_memory_capacity_bytes"] == 2 * H100_MIB << 20
-    assert sums["hami_gpu_memory_limit_bytes"] == 2 * H100_MIB << 20
-    assert sums["gpuslice_gpu_memory_allocated_bytes"] == 40 << 30
+    assert sums["gpuslice_gpu_memory_capacity_bytes"] == 2 * WHOLE_MIB << 20
+    assert sums["hami_gpu_memory_limit_bytes"] == 2 * WHOLE_MIB << 20
+    assert sums["gpuslice_gpu_memory_allocated_bytes"] == HALF_MIB << 20
     assert sums["gpuslice_gpu_containers"] == 1
-    assert cluster.placer.ledger.use_of("test") == (40960, 100)
+    assert cluster.placer.ledger.use_of("test") == (HALF_MIB, 100)
     totals = selected(cluster.placer, Query()).totals
-    assert (totals.capacity, totals.booked, totals.largest_fit) == (2 * H100_MIB, 40960, H100_MIB)
+    assert (totals.capacity, totals.booked, totals.largest_fit) == (
+        2 * WHOLE_MIB,
+        HALF_MIB,
+        WHOLE_MIB,
+    )
 
 
 def test_an_instance_keeps_its_size():
@@ -195,7 +200,7 @@ def test_a_move_makes_room_and_its_reserved_room_takes_what_it_overlaps():
         moving.placer.ledger.set_inventory(node, h100s())
     small = moving.put("a", 4000, **MOVABLE)
     moving.put("b", 30000)
-    assert moving.propose(gpumem="80Gi") == {(small.metadata.uid, "b")}
+    assert moving.propose(gpumem="79Gi") == {(small.metadata.uid, "b")}
     moving.begin(small, "b", "gpu-0/1g.10gb@0-0")
     moving.pending(pod(gpumem=30000), ["b"])
     assert held(moving.run(pod(gpumem=15000), ["b"])) == ["gpu-0/1g.20gb@2-3"]

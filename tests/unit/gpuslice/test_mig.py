@@ -12,7 +12,7 @@ from gpuslice.model.pools import Pools
 from gpuslice.model.quota import ResourceQuota
 from gpuslice_cli.doctor.guarantees import fleet_findings
 from tests.builders import manifest
-from tests.mig import H100_MIB, h100s
+from tests.mig import WHOLE_MIB, h100s
 
 GPU = {"vendor": "nvidia", "model": "H100", "memoryMiB": 81920, "isolation": "dynamic-mig"}
 
@@ -84,7 +84,7 @@ def test_the_recount_sees_an_overlap(one, other, is_overbooked):
 
 
 @pytest.mark.parametrize(
-    ("amount", "most"), [("guaranteed-gpumem", H100_MIB), ("guaranteed-gpucores", 700)]
+    ("amount", "most"), [("guaranteed-gpumem", WHOLE_MIB), ("guaranteed-gpucores", 700)]
 )
 def test_doctor_adds_up_what_can_be_allocated_at_once(amount, most):
     def findings(guaranteed):
