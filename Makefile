@@ -4,10 +4,10 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest \
 	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
-NEED_A_BINARY := --ignore tests/kueue --ignore tests/karpenter
+NEED_A_BINARY := --ignore tests/kueue --ignore tests/karpenter --ignore tests/nvml
 
 .PHONY: demo test lint test-node test-install test-limiter test-vendors test-hardware
-.PHONY: test-unit test-slow test-cgroup-v2 test-selinux test-kueue test-karpenter
+.PHONY: test-unit test-slow test-cgroup-v2 test-selinux test-kueue test-karpenter test-nvml
 .PHONY: format protos constraints compiled clean
 
 demo: $(INSTALLED)
@@ -50,6 +50,10 @@ test-karpenter: $(INSTALLED)
 	$(BIN)/python -c 'import asyncio, gpuslice_cli.localcluster.programs as p; asyncio.run(p.find_programs(None, print))'
 	KARPENTER='$(KARPENTER)' KARPENTER_SOURCE='$(KARPENTER_SOURCE)' unshare --map-root-user --net \
 		sh -c 'ip link set lo up && $(BIN)/pytest tests/karpenter $(ARGS)'
+
+# MOCK_NVML is pkg/gpu/mocknvml in a checkout of NVIDIA/k8s-test-infra, after make has run there.
+test-nvml: $(INSTALLED)
+	MOCK_NVML='$(MOCK_NVML)' $(BIN)/pytest tests/nvml $(ARGS)
 
 test-vendors: $(INSTALLED)
 	GPUSLICE_LARGE_DOWNLOADS=1 $(BIN)/pytest tests/vendors $(ARGS)

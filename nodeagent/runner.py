@@ -86,7 +86,7 @@ class Runner:
         files = LimiterFiles(host, settings.state_dir, settings.sys_dir, settings.proc_dir)
         preload = PreloadFiles(host, settings.state_dir, settings.sys_dir)
         injector = self._injector = LimitInjector(files, preload, settings, agent.events)
-        self._sampler = Sampler(host.path(settings.proc_dir), settings, pod_cache)
+        self._sampler = Sampler(host.path(settings.proc_dir), settings, pod_cache, files)
         self._resizing = Resizing(files, pod_cache, stale)
         self._adviser = Adviser(files, settings, stale, counters.drop)
         self._enforcer = Enforcer(agent.api, agent.events, counters, settings, stale)

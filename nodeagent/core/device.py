@@ -16,6 +16,10 @@ class Process(msgspec.Struct, frozen=True):
     # import from another.
     shared: int = 0
     allocated: int = 0
+    # Whether it uses the video encoder or decoder, which its load leaves out.
+    codes_video: bool = False
+    # Whether it has work besides its load that shows only in the GPU's own, as ROCm's on RDNA.
+    is_unmetered: bool = False
 
 
 def memory_of(processes: Collection[Process]) -> int | None:
@@ -38,6 +42,7 @@ class Gauges(msgspec.Struct, frozen=True):
     processes: dict[int, Process] | None = None
     # When the reading began, on the monotonic clock.
     at: float = 0
+    codes_video: bool = False
 
 
 class Units(msgspec.Struct, frozen=True):

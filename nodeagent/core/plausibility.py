@@ -108,13 +108,13 @@ def _checked_gauges(gauges: Gauges, most_bytes: int, checker: Checker) -> Gauges
     # Nothing tells which of them is wrong.
     if checker.within("process_memory_total", memory_of(known), most_bytes) is None:
         processes = None
-    return Gauges(
+    return replace(
+        gauges,
         memory_used=checker.within("memory_used", gauges.memory_used, most_bytes),
         load=checker.within("utilization", gauges.load, 1),
         celsius=checker.within("temperature", gauges.celsius, _MOST_CELSIUS, -_MOST_CELSIUS),
         watts=checker.within("power", gauges.watts, _MOST_WATTS),
         processes=processes,
-        at=gauges.at,
     )
 
 
@@ -124,7 +124,7 @@ def _checked_process(process: Process, most_bytes: int, checker: Checker) -> Pro
     allocated, shared = (
         max(0, min(part, memory or 0)) for part in (process.allocated, process.shared)
     )
-    return Process(memory, load, shared, allocated)
+    return replace(process, memory=memory, load=load, shared=shared, allocated=allocated)
 
 
 def is_possible(account: Account, share: Share, latest: float) -> bool:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from gpuslice.model.inventory import Gpu
 from gpuslice.model.units import MIB
 from nodeagent.core.device import Gauges, Process, memory_of
@@ -66,7 +68,13 @@ def attribute(
     shares: Sequence[Share],
     owner_of: Callable[[int], Owner | None],
     reserved: int,
+    launched: Mapping[str, bool] = {},
 ) -> Usage:
+    """Divides a reading among the shares.
+
+    launched: by container id, whether its limiter has seen a launch since the last reading. A
+    container in which none was ever seen is left out.
+    """
     if gauges.processes is None:
         return Usage(card, gauges.at, [Use(share, None, None) for share in shares], None, None)
     by_container: dict[str, list[Process]] = {
@@ -76,9 +84,13 @@ def attribute(
     starting = {share.pod.uid for share in shares if not share.container_id}
     unmanaged, unassigned, is_complete = [], [], True
     loads: dict[str | None, list[float | None]] = {}
-    for pid, process in gauges.processes.items():
-        owner = owner_of(pid)
-        loads.setdefault(owner.pod_uid if owner else None, []).append(process.load)
+    for share in shares:
+        if launched.get(share.container_id):
+            loads[share.pod.uid] = [True]
+    owned = [(owner_of(pid), process) for pid, process in gauges.processes.items()]
+    for owner, process in _metered(owned, gauges.load, launched):
+        work = process.codes_video or process.load
+        loads.setdefault(owner.pod_uid if owner else None, []).append(work)
         if not owner:
             is_complete = False
             unassigned.append(process)
@@ -99,14 +111,43 @@ def attribute(
     outside = memory_of(unmanaged)
     taken = _total(map(memory_of, (*by_container.values(), unmanaged, unassigned)), 0)
     unnoticed = min(outside or 0, reserved)
+    uids = {share.pod.uid for share in shares}
+    is_video_untraced = gauges.codes_video and not any(p.codes_video for _, p in owned)
     return Usage(
         card,
         gauges.at,
         list(map(use_of, shares)),
         outside - unnoticed if outside is not None and (outside or is_complete) else None,
         None if taken is None else card.memory_mib * MIB + unnoticed - taken,
-        _busy_pods({share.pod.uid for share in shares}, loads, gauges.load),
+        dict.fromkeys(uids, True) if is_video_untraced else _busy_pods(uids, loads, gauges.load),
     )
+
+
+def _metered(
+    owned: Sequence[tuple[Owner | None, Process]],
+    of_gpu: float | None,
+    launched: Mapping[str, bool],
+) -> list[tuple[Owner | None, Process]]:
+    """Divides the load that the driver traces to no process among those that can have caused it."""
+    traced = sum(process.load or 0 for _, process in owned)
+    unmetered = [owner for owner, process in owned if process.is_unmetered]
+    states = {owner: launched.get(owner.container_id) if owner else None for owner in unmetered}
+    suspects = [owner for owner in unmetered if states[owner] is not False]
+    if not suspects and not traced:
+        # A kernel can run long after its launch.
+        suspects = unmetered
+    is_clear = all(states[owner] for owner in suspects) or (len(set(suspects)) == 1 and not traced)
+
+    def load_of(owner: Owner | None, process: Process) -> float | None:
+        if of_gpu is None or (of_gpu and owner in suspects and not is_clear):
+            return process.load or None
+        part = max(of_gpu - traced, 0) / len(suspects) if owner in suspects else 0
+        return (process.load or 0) + part
+
+    return [
+        (owner, replace(process, load=load_of(owner, process)) if process.is_unmetered else process)
+        for owner, process in owned
+    ]
 
 
 def _busy_pods(

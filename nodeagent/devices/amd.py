@@ -85,6 +85,8 @@ class _Node(NamedTuple):
 
 
 class AmdBackend:
+    slow_keys = ()
+
     def __init__(self, sys: Path, rocm: Path, proc: Path) -> None:
         self._sys = sys
         self._rocm = rocm

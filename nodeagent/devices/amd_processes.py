@@ -21,6 +21,7 @@ _SEARCH_SECONDS = 60
 _SIGN_BYTES = 32 << 20
 # The busy time of a client adds up over the GPU's rings, of which there are fewer than this.
 _MOST_RINGS = 64
+_VIDEO_ENGINES = "engine-enc", "engine-dec", "engine-jpeg", "engine-vpe"
 
 
 class Target(NamedTuple):
@@ -38,6 +39,7 @@ class _Client(NamedTuple):
     pid: int
     held: Process
     busy_ns: int
+    video_ns: int
     # The kinds of impossible figure that it had.
     dropped: list[str]
 
@@ -82,9 +84,14 @@ class AmdProcesses:
                 known = (each for each in (drm.memory, counted) if each is not None)
                 # DRM's busy time leaves out ROCm's queues.
                 busy = number_in(self._kfd / f"{pid}/stats_{card.kfd_id}/cu_occupancy")
-                load = busy and busy / card.units
-                # KFD counts no buffer that a process has imported.
-                processes[pid] = Process(max(known, default=None), load, drm.shared, counted or 0)
+                processes[pid] = replace(
+                    drm,
+                    memory=max(known, default=None),
+                    load=drm.load if busy is None else max(busy / card.units, drm.load or 0),
+                    # KFD counts no buffer that a process has imported.
+                    allocated=counted or 0,
+                    is_unmetered=busy is None,
+                )
         return processes
 
     def _files_of(self, pid: int, gpu: Target) -> Iterator[tuple[int, str]]:
@@ -110,7 +117,9 @@ class AmdProcesses:
             checker = Checker()
             held = _held(facts, gpu, checker)
             busy = facts.get("engine-gfx", 0) + facts.get("engine-compute", 0)
-            clients.setdefault(str(facts["client-id"]), _Client(pid, held, busy, checker.dropped))
+            video = sum(ns for name, ns in facts.items() if name.startswith(_VIDEO_ENGINES))
+            client = _Client(pid, held, busy, video, checker.dropped)
+            clients.setdefault(str(facts["client-id"]), client)
         return clients
 
     def _by_process(self, clients: dict[str, _Client], seconds: float) -> dict[int, Process]:
@@ -118,7 +127,9 @@ class AmdProcesses:
         for name, client in clients.items():
             before = self._earlier.get(name)
             load = before and max(0, client.busy_ns - before.busy_ns) / 1e9 / seconds
-            held.setdefault(client.pid, []).append(replace(client.held, load=load))
+            codes_video = client.video_ns > before.video_ns if before else False
+            process = replace(client.held, load=load, codes_video=codes_video)
+            held.setdefault(client.pid, []).append(process)
         return {pid: _together(each) for pid, each in held.items()}
 
 
@@ -139,7 +150,8 @@ def _together(clients: list[Process]) -> Process:
     load = sum(loads) if len(loads) == len(clients) else None
     if load and load <= _MOST_RINGS:
         load = min(load, 1)
-    return Process(memory_of(clients), load, max(each.shared for each in clients))
+    shared, codes_video = max(c.shared for c in clients), any(c.codes_video for c in clients)
+    return Process(memory_of(clients), load, shared, codes_video=codes_video)
 
 
 def _numbered(folder: Path) -> list[int]:

@@ -34,9 +34,10 @@ from nodeagent.host.sysfs import ram_bytes
 
 T = TypeVar("T")
 
-# A busy driver can stall a call for a second or two. Its first call can take far longer.
+# A busy driver can stall a call for a second or two. Its first call can take far longer, and so
+# can listing or changing MIG instances.
 _HUNG_SECONDS = 4
-_START_SECONDS = 60
+_SLOW_SECONDS = 60
 _HUNG = "the driver does not answer"
 
 
@@ -49,7 +50,9 @@ class _Call(Generic[T]):
         self._since = 0.0
         self._answer: T | str = ""
 
-    def ask(self, wait: float, hung_after: float = _HUNG_SECONDS) -> T | str | None:
+    def ask(
+        self, wait: float, hung_after: Callable[[], float] = lambda: _HUNG_SECONDS
+    ) -> T | str | None:
         """The answer, the error, or None if it is too early to tell."""
         if not self._thread:
             self._since = time.monotonic()
@@ -57,7 +60,7 @@ class _Call(Generic[T]):
             self._thread.start()
             self._thread.join(wait)
         if self._thread.is_alive():
-            return _HUNG if time.monotonic() - self._since >= hung_after else None
+            return _HUNG if time.monotonic() - self._since >= hung_after() else None
         self._thread = None
         return self._answer
 
@@ -102,7 +105,8 @@ def _backend(config: ReaderConfig, told: _Input) -> Backend:
 
         return AmdBackend(*map(host.path, (settings.sys_dir, settings.rocm_dir, settings.proc_dir)))
     if config.backend == "nvidia":
-        from nodeagent.devices.nvidia import MigSetup, NvidiaBackend
+        from nodeagent.devices.nvidia.backend import NvidiaBackend
+        from nodeagent.devices.nvidia.mig import MigSetup
 
         driver = find_driver(host, settings)
         if isinstance(driver, str):
@@ -130,9 +134,12 @@ def _report(config: ReaderConfig, out: BinaryIO) -> None:
     def read(key: str, limiter: CgroupLimiter) -> Device:
         return limiter.apply(backend.read(key), told.caps)
 
+    def hung_after(key: str) -> float:
+        return _SLOW_SECONDS if key in backend.slow_keys else _HUNG_SECONDS
+
     listing = _Call(backend.list_devices)
     readers: dict[str, _Call[Device]] = {}
-    keys = listing.ask(_START_SECONDS, _START_SECONDS)
+    keys = listing.ask(_SLOW_SECONDS, lambda: _SLOW_SECONDS)
     patience = _HUNG_SECONDS
     while not isinstance(keys, str):
         start = time.monotonic()
@@ -145,7 +152,8 @@ def _report(config: ReaderConfig, out: BinaryIO) -> None:
                 say(key)
                 if key not in readers:
                     readers[key] = _Call(partial(read, key, CgroupLimiter(backend, key, cgroups)))
-                gpus[key] = readers[key].ask(max(0.1, start + patience - time.monotonic()))
+                wait = max(0.1, start + patience - time.monotonic())
+                gpus[key] = readers[key].ask(wait, partial(hung_after, key))
             say(PollResult(gpus, {key: text for key, text in keys.items() if text}))
             patience = 1
         told.wants_other_instances.wait(max(0, start + config.every_seconds - time.monotonic()))

@@ -16,7 +16,7 @@ from nodeagent.host.mig_records import Created, MigRecord
 log = logging.getLogger(__name__)
 
 # A reading that takes much longer counts as hung, so further changes wait for the next one.
-_SECONDS_FOR_CHANGES = 1
+_SECONDS_FOR_CHANGES = 10
 
 
 class Profile(NamedTuple):
@@ -66,6 +66,8 @@ class DynamicMig:
         # By the placement's id, why it cannot be destroyed, and why it cannot be created.
         self._lingering: dict[str, str] = {}
         self._failures: dict[str, str] = {}
+        # Since the last look, which is slow on a busy GPU.
+        self._has_changed = False
 
     def update(
         self, wanted: Sequence[WantedInstance] | None, *, may_create: bool
@@ -76,6 +78,8 @@ class DynamicMig:
         if wanted is not None:
             earlier = self._lingering | self._failures
             self._change(own, may_create=may_create)
+            if self._has_changed:
+                self._look()
             for name, cause in (self._lingering | self._failures).items() - earlier.items():
                 log.warning("MIG instance %s: %s", name, cause)
         # Were the record lost, such an instance would be offered while its pod still used it.
@@ -96,7 +100,7 @@ class DynamicMig:
 
     def _look(self) -> None:
         found = {(each.profile, each.start): each for each in self._driver.instances()}
-        self._ours, kept = {}, {}
+        self._ours, self._has_changed, kept = {}, False, {}
         for name, created in self._record.instances.items():
             instance = found.get(self._key_of(name)) if name in self._placements else None
             uuid = instance.device.id if instance and instance.device else created.uuid
@@ -124,7 +128,8 @@ class DynamicMig:
                 self._lingering[name] = f"its pod has ended, but it cannot be destroyed: {error}"
             else:
                 log.info("destroyed the MIG instance %s", name)
-                self._look()
+                del self._ours[name]
+                self._has_changed = True
                 if time.monotonic() > deadline:
                     return
         for name, pod in wanted if may_create else ():
@@ -159,7 +164,10 @@ class DynamicMig:
         except OSError as error:
             return f"{error} (setting stateDir)"
         log.info("created the MIG instance %s", name)
-        self._look()
+        profile, start = self._placements[name]
+        # The next look tells its number and its device.
+        self._ours[name] = GpuInstance(-1, profile.id, start, profile.width, None)
+        self._has_changed = True
         return ""
 
     def _device(self, name: str, *, is_open: bool) -> Device:

@@ -1,5 +1,6 @@
 """What every source of GPUs provides. Any call may block for ever, or crash the process."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -14,6 +15,10 @@ class DriverError(Exception):
 
 
 class Backend(Protocol):
+    # The GPUs that can take many seconds to read although nothing is wrong.
+    @property
+    def slow_keys(self) -> Collection[str]: ...
+
     def list_devices(self) -> dict[str, str]:
         """A key for each GPU, with the fault that it has announced since the last call, if any."""
 

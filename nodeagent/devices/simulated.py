@@ -10,6 +10,8 @@ from nodeagent.devices.protocol import DriverError
 
 
 class SimulatedBackend:
+    slow_keys = ()
+
     def __init__(self, groups: Sequence[GpuGroup]) -> None:
         self._gpus = {gpu.id: gpu for gpu in simulated_gpus(groups)}
 

@@ -77,7 +77,8 @@ class Enforcer:
             await self._ask_to_evict(pod)
         except ApiError as error:
             # With no clear answer it may yet go, so the next in line must not follow it.
-            if error.refused:
+            # But a pod that two budgets select gets status 500 for as long as they do.
+            if error.refused or "PodDisruptionBudget" in str(error):
                 watchdog.spare(pod.uid, time.monotonic())
             self._counters.evictions.labels(cause, "refused").inc()
             self._say(pod, "GPUEvictionRefused", f"The pod should go, as {why}. But: {error}")

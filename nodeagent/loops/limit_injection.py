@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpuslice.errors import Failure
 from gpuslice.kube.events import Events
@@ -126,27 +126,36 @@ class LimitInjector:
         amd = [
             (share, each.units) for share, each in zip(shares, devices, strict=True) if each.units
         ]
-        masked = [(share, units) for share, units in amd if 0 < share.cores < ALL_CORES]
-        if not masked:
+        limited = [(share, units) for share, units in amd if share.cores < ALL_CORES]
+        if not limited:
             return Edits()
         masks, own = self.files.masks(), (shares[0].pod.uid, shares[0].container)
+        # A container takes over the units of the init containers that ran before it.
+        beside = {name for phase in phases if own[1] in phase for name in phase}
+        ended = {key for key in masks if key[0] == own[0] and key[1] not in beside}
+
+        def parts_of(keys: Iterable[tuple[str, str]], gpu: str) -> list[int]:
+            return [part for key in keys for part in masks[key].get(gpu, ())]
+
+        parts = dict(masks.get(own, {}))
         if own not in masks:
-            # A container takes over the units of the init containers that ran before it.
-            beside = {name for phase in phases if own[1] in phase for name in phase}
-            ended = {key for key in masks if key[0] == own[0] and key[1] not in beside}
-            masks[own] = {
+            parts = {
                 share.gpu: choose_parts(
                     units,
                     share.cores,
-                    [
-                        part
-                        for key in masks.keys() - ended
-                        for part in masks[key].get(share.gpu, ())
-                    ],
-                    {part for key in ended for part in masks[key].get(share.gpu, ())},
+                    parts_of(masks.keys() - ended, share.gpu),
+                    parts_of(ended, share.gpu),
                 )
-                for share, units in masked
+                for share, units in limited
+                if share.cores
             }
-            self.files.keep_mask(shares[0], masks[own])
-        gpus = [(units, masks[own].get(share.gpu, [])) for share, units in amd]
+            if parts:
+                self.files.keep_mask(shares[0], parts)
+        # One with no cores runs on what is free now, but does not keep it from those that come.
+        for share, units in limited:
+            if not share.cores and (taken := parts_of(masks.keys() - ended, share.gpu)):
+                parts[share.gpu] = choose_parts(units, ALL_CORES, taken)
+        if not parts:
+            return Edits()
+        gpus = [(units, parts.get(share.gpu, [])) for share, units in amd]
         return setting({"HSA_CU_MASK": mask_variable(gpus)})

@@ -1,6 +1,6 @@
 """Turns each reading of a GPU's processes into its containers' use and its unmanaged use."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from gpuslice.model.inventory import Gpu
@@ -8,15 +8,22 @@ from gpuslice.model.units import MIB
 from nodeagent.core.device import Device
 from nodeagent.core.offer import reserved_mib
 from nodeagent.core.settings import NodeSettings
+from nodeagent.core.shares import Share
 from nodeagent.core.unmanaged_memory import UnmanagedMemory
 from nodeagent.core.usage import Owner, Usage, attribute, owner_in
 from nodeagent.devices.protocol import Cap
+from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.host.sysfs import text_in
 from nodeagent.loops.pod_cache import PodCache
 
 
 class Sampler:
-    def __init__(self, proc: Path, settings: NodeSettings, pod_cache: PodCache) -> None:
+    def __init__(
+        self, proc: Path, settings: NodeSettings, pod_cache: PodCache, files: LimiterFiles
+    ) -> None:
+        self._files = files
+        # By GPU and container id.
+        self._launches: dict[str, dict[str, int]] = {}
         self._proc = proc
         self._settings = settings
         self._pod_cache = pod_cache
@@ -31,7 +38,8 @@ class Sampler:
             if not usage or usage.at != device.gauges.at or not usage.at:
                 reserved = reserved_mib(device, gpu, self._settings) * MIB
                 shares = self._pod_cache.shares_on(gpu.id)
-                usage = attribute(gpu, device.gauges, shares, self._owner_of, reserved)
+                launched = self._launched(gpu.id, shares)
+                usage = attribute(gpu, device.gauges, shares, self._owner_of, reserved, launched)
                 self._unmanaged.setdefault(gpu.id, UnmanagedMemory()).update(usage.outside)
             self.usages[gpu.id] = usage
 
@@ -45,6 +53,16 @@ class Sampler:
             for share, _, _ in usage.uses
             if share.container_id and usage.is_enforced(share)
         ]
+
+    def _launched(self, gpu: str, shares: Iterable[Share]) -> dict[str, bool]:
+        earlier, latest = self._launches.get(gpu, {}), {}
+        for share in shares:
+            # The seat of a container that has stopped launching can go to another.
+            launch = self._files.last_launch(share) or earlier.get(share.container_id)
+            if launch and share.container_id:
+                latest[share.container_id] = launch
+        self._launches[gpu] = latest
+        return {container: launch != earlier.get(container) for container, launch in latest.items()}
 
     def _owner_of(self, pid: int) -> Owner | None:
         return owner_in(text_in(self._proc / f"{pid}/cgroup"))

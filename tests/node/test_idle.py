@@ -2,11 +2,18 @@
 
 import json
 
+import pytest
+
 from gpuslice.kube import paths
 from gpuslice.model import names
 from tests.cluster.environment import grants
+from tests.debian import debian_source
+from tests.node.amdgpu import strix_halo_with_hip
+from tests.node.gpu_programs import HIP
 from tests.node.workload import Workload
 from tests.waiting import eventually
+
+ASKS = {"gpumem": 4000, "idle_timeout": "1h"}
 
 
 async def test_only_the_idle_pod_goes_and_its_clock_outlives_the_agent(env):
@@ -52,3 +59,39 @@ async def test_only_the_idle_pod_goes_and_its_clock_outlives_the_agent(env):
         assert await env.agent_metric("pod_idle_timeout_seconds", pod=name) == 2
         assert "deletionTimestamp" not in (await env.get(name))["metadata"]
         assert await env.events(name, "GPUIdle") == []
+
+
+async def is_idle(env, name):
+    return await env.agent_metric("pod_idle_seconds", pod=name) >= 2
+
+
+async def test_requests_too_short_for_the_driver_to_show_are_use(env):
+    env.host.install_nvidia()
+    env.host.add_nvidia()
+    await env.start_agent(gpus=1)
+    server, idle = [await Workload.in_pod(env, n, **ASKS) for n in ("server", "idle")]
+    assert [await pod.ask("plain 100") for pod in (server, idle)] == ["0", "0"]
+
+    async def serve_until_the_other_is_idle():
+        await server.ask("time_launches 1")
+        return await is_idle(env, "idle")
+
+    await eventually(serve_until_the_other_is_idle)
+    assert not await is_idle(env, "server")
+    await eventually(lambda: is_idle(env, "server"))
+
+
+@pytest.mark.skipif(not debian_source(), reason="needs Debian's packages")
+async def test_on_strix_halo_a_pod_is_measured_and_idle_beside_a_busy_one(env):
+    rocm = await strix_halo_with_hip(env, gpu_busy_percent=80)
+    await env.start_agent(gpus=1, procDir=f"{env.host.root}/proc")
+    busy, idle = [await Workload.in_pod(env, n, HIP, rocm, **ASKS) for n in ("busy", "idle")]
+    assert await idle.ask("launch") == "0"
+    busy.tell("launches")
+
+    async def are_told_apart():
+        load = await env.agent_metric("container_utilization_ratio", pod="busy")
+        return load == 0.8 and await is_idle(env, "idle")
+
+    await eventually(are_told_apart)
+    assert not await is_idle(env, "busy")

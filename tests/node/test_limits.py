@@ -134,4 +134,4 @@ async def test_amd_masks_are_disjoint_across_a_restart_of_the_agent(env):
     await env.has_slots(64)
     await env.delete("a", {"gracePeriodSeconds": 1})
     await eventually(lambda: len(list(env.host.root.glob("state/containers/*"))) == 1)
-    assert [await mask_of("c", 70), await mask_of("d", 0)] == ["0:0-9,22-39", None]
+    assert [await mask_of("c", 70), await mask_of("d", 0)] == ["0:0-9,22-39", "0:0-1"]

@@ -69,14 +69,31 @@ async def test_a_disruption_budget_is_honoured(env):
     await eventually(pod.is_gone)
 
 
+async def test_a_pod_that_two_budgets_select_is_passed_over(env):
+    await start(env, limiter="off")
+    stuck, other = [await Workload.in_pod(env, name, gpumem=4000) for name in ("stuck", "other")]
+    labels = {"guarded": "twice"}
+    pods = paths.namespaced(env.namespace, "pods")
+    await env.api.patch(f"{pods}/stuck", {"metadata": {"labels": labels}})
+    budgets = paths.namespaced(env.namespace, "poddisruptionbudgets", "/apis/policy/v1")
+    for name in ("first", "second"):
+        spec = {"minAvailable": 0, "selector": {"matchLabels": labels}}
+        await env.api.call("POST", budgets, {"metadata": {"name": name}, "spec": spec})
+    assert await stuck.ask("plain 9000") == OK
+    assert "more than one PodDisruptionBudget" in await stuck.event("GPUEvictionRefused")
+    assert await other.ask("plain 6000") == OK
+    await eventually(other.is_gone)
+    assert await stuck.stays()
+
+
 async def test_it_can_be_set_to_only_observe(env):
     await start(env, watchdog="observe", limiter="off")
     assert (await env.inventory())["cards"][0]["enforcement"] == "none"
     pod = await Workload.in_pod(env, "pod", gpumem=4000)
     assert await pod.ask("plain 6000") == OK
     assert "stays past its limit" in await pod.event("GPUWouldEvict")
-    assert await pod.ask("plain 1") == OK
-    await pod.uses(6001)
+    assert await pod.ask("plain 2") == OK
+    await pod.uses(6002)
     assert await pod.stays()
 
 

@@ -63,7 +63,10 @@ async def agent(mig, discover):
 
 async def test_the_placements_are_the_drivers_plain_ones(agent):
     def shapes(gpus):
-        return [(gpu.id.partition("/")[2], gpu.compute_percent, gpu.max_containers) for gpu in gpus]
+        return [
+            (gpu.id.partition("/")[2], gpu.memory_mib, gpu.compute_percent, gpu.max_containers)
+            for gpu in gpus
+        ]
 
     gpus = agent.discovery.inventory.cards
     assert shapes(gpus) == shapes(h100s().cards)
@@ -87,6 +90,25 @@ async def test_other_gpus_are_left_alone(mig, discover, settings, is_in_mig_mode
     assert [gpu.id for gpu in agent.discovery.inventory.cards] == [mig.gpu.id]
     assert finding in agent.findings()
     assert bool(finding) == bool(agent.findings())
+
+
+async def test_a_slow_change_leaves_the_gpu_healthy(mig, agent):
+    await agent.has(first=HALF)
+    seen, discovery = set(), agent.discovery
+    discovery.on_update.append(lambda: seen.update(g.problem for g in discovery.inventory.cards))
+    mig.gpu.destruction_ms = 5000
+    await agent.has(second=OTHER_HALF)
+    assert seen == {""}
+
+
+async def test_a_reading_lists_the_instances_at_most_twice_however_much_it_changes(mig, agent):
+    await agent.has(**{f"pod{n}": f"1g.10gb@{n}-{n}" for n in range(7)})
+    counts = []
+    agent.discovery.on_update.append(lambda: counts.append(mig.gpu.listings))
+    await eventually(lambda: counts)
+    await agent.has(first=HALF, second=OTHER_HALF)
+    # The next reading may have begun before this one is heard of.
+    assert counts[-1] - counts[0] <= len(counts) + 6
 
 
 @pytest.mark.parametrize("seed", seeds(3, quick=3))

@@ -70,7 +70,8 @@ def test_gpus_are_numbered_as_rocm_finds_them():
     assert mask_variable(gpus) == "1:1-2,9;2:0-1"
 
 
-def test_an_app_container_takes_over_from_its_init_container(tmp_path):
+@pytest.fixture
+def mask_of(tmp_path):
     device = Device(id="gpu", vendor="amd", model="", memory_bytes=1 << 40, units=HALO)
     gpu = Gpu(id="gpu", vendor="amd", model="", memory_mib=96000)
 
@@ -89,7 +90,19 @@ def test_an_app_container_takes_over_from_its_init_container(tmp_path):
         )
         return injector.edits(msgspec.convert(content, NodePod), name, [device], [gpu]).env
 
+    return mask_of
+
+
+def test_an_app_container_takes_over_from_its_init_container(mask_of):
     assert mask_of("a", "init", init=60, app=30) == ("HSA_CU_MASK=0:0-23",)
     assert mask_of("b", "app", app=40) == ("HSA_CU_MASK=0:24-39",)
     assert mask_of("a", "app", init=60, app=30) == ("HSA_CU_MASK=0:0-11",)
     assert mask_of("b", "app", app=40) == ("HSA_CU_MASK=0:24-39",)
+
+
+def test_a_container_with_no_cores_keeps_off_the_units_of_others(mask_of):
+    assert mask_of("a", "app", app=0) == ()
+    assert mask_of("b", "app", app=30) == ("HSA_CU_MASK=0:0-11",)
+    assert mask_of("c", "app", app=0) == ("HSA_CU_MASK=0:12-39",)
+    assert mask_of("d", "app", app=70) == ("HSA_CU_MASK=0:12-39",)
+    assert mask_of("e", "app", app=0) == ("HSA_CU_MASK=0:0-1",)

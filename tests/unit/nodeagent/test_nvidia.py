@@ -6,8 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice_cli.doctor.findings import FIXES
+from nodeagent.core.device import Process
 from nodeagent.core.slices import slices_of
-from nodeagent.devices import nvidia
+from nodeagent.devices.nvidia import backend as nvidia
+from nodeagent.devices.nvidia import gauges
 from tests.waiting import eventually
 
 
@@ -80,6 +82,9 @@ async def test_it_waits_for_the_driver(host, discover):
         ("error", 15, "GPU is lost"),
         ("error", 999, "Unknown Error"),
         ("ecc_errors", 1, "uncorrectable ECC errors; reset the GPU"),
+        ("remapping_failed", 1, "its memory could not be remapped; replace the GPU"),
+        ("fabric_state", 2, "its NVLink fabric is not ready; see the fabric manager's log"),
+        ("fabric_status", 999, "its NVLink fabric is not ready; see the fabric manager's log"),
         ("recovery_action", 2, "the driver asks for a reboot"),
         (
             "compute_mode",
@@ -172,15 +177,18 @@ async def test_only_hardware_xids_count_and_a_restart_remembers_them(host, disco
 
 
 def test_a_burst_between_two_readings_that_are_far_apart_is_seen(monkeypatch, tmp_path):
-    now, burst = 100, SimpleNamespace(pid=7, smUtil=40, timeStamp=101e6)
+    now, burst = 100, SimpleNamespace(pid=7, smUtil=40, encUtil=0, decUtil=0, timeStamp=101e6)
 
     def samples(_, since):
         return [burst] * (since < burst.timeStamp <= now * 1e6)
 
-    monkeypatch.setattr(nvidia, "time", SimpleNamespace(time=lambda: now, monotonic=lambda: now))
+    for module in (nvidia, gauges):
+        monkeypatch.setattr(
+            module, "time", SimpleNamespace(time=lambda: now, monotonic=lambda: now)
+        )
     monkeypatch.setattr(nvidia.pynvml, "nvmlDeviceGetProcessUtilization", samples)
     backend, seen = nvidia.NvidiaBackend(tmp_path, tmp_path, 0, ()), []
     for _ in range(3):
-        seen.append(nvidia._loads(None, backend._window_of("0")))
+        seen.append(gauges._work(None, backend._window_of("0")))
         now += 30
-    assert seen == [{}, {7: 0.4}, {}]
+    assert seen == [{}, {7: Process(load=0.4)}, {}]

@@ -1,5 +1,6 @@
 """Each vendor's processes and cgroup limits, through the agent's real child process."""
 
+import itertools
 import shutil
 
 import pytest
@@ -45,6 +46,46 @@ async def test_nvidia_s_processes(host, discover):
     await shows(discovery, None)
     assert not device(discovery).problem
     program.kill()
+
+
+def busy_pods(discovery):
+    (gpu,) = discovery.inventory.cards
+    return attribute(gpu, device(discovery).gauges, [share("a"), share("b")], lambda _: A, 0).busy
+
+
+@pytest.mark.parametrize("engine", ["encoder_load", "decoder_load"])
+async def test_a_pod_that_only_codes_video_on_nvidia_is_busy(host, discover, engine):
+    host.install_nvidia()
+    host.add_nvidia(**{engine: 5})
+    discovery = await discover()
+    # It could be anyone's, until a process shows.
+    assert busy_pods(discovery) == {"a": True, "b": True}
+    program = Program([cuda_caller()], {"LD_LIBRARY_PATH": host.libraries})
+    program.ask("plain 2")
+    await eventually(lambda: busy_pods(discovery) == {"a": True, "b": False})
+    assert [each.load for each in device(discovery).gauges.processes.values()] == [0]
+    program.kill()
+
+
+@pytest.mark.parametrize("engine", ["enc_1", "dec", "jpeg"])
+async def test_a_pod_that_only_codes_video_on_amd_is_busy(host, discover, engine):
+    host.add_amd(RX_7900_XTX, gpu_busy_percent=0)
+    host.add_drm_client(10, vram=GIB)
+    discovery, clock = await discover(), itertools.count(1)
+    await eventually(lambda: busy_pods(discovery) == {"a": False, "b": False})
+
+    def works():
+        lines = "drm-client-id:\t10", f"drm-engine-{engine}:\t{next(clock)} ns"
+        host.write("proc/10/fdinfo/128", "\n".join(lines))
+        return busy_pods(discovery) == {"a": True, "b": False}
+
+    await eventually(works)
+
+
+async def test_a_rocm_pod_on_a_radeon_that_does_nothing_is_idle(host, discover):
+    host.add_amd(RX_7900_XTX, gpu_busy_percent=0)
+    host.write("sys/class/kfd/kfd/proc/30/vram_4001", GIB)
+    assert busy_pods(await discover()) == {"a": False, "b": False}
 
 
 async def test_on_an_apu_gtt_counts_and_a_forked_client_counts_once(host, discover):

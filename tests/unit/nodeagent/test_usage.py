@@ -106,3 +106,24 @@ def test_memory_that_was_freed_since_the_reading_is_not_taken_for_unseen():
     assert unseen.update(3400, 2, Account(3000, 0, 0), 2.1) == 400
     assert unseen.update(3400, 3, Account(0, 1, 0), 3.1) == 400
     assert unseen.update(100, 4, Account(0, 2, 0), 4.1) == 100
+
+
+@pytest.mark.parametrize(
+    ("of_gpu", "launched", "loads", "busy"),
+    [
+        (0, {}, [0, 0], {"a": False, "b": False}),
+        (0, {"id-a": True}, [0, 0], {"a": True, "b": False}),
+        (0.8, {"id-a": True, "id-b": False}, [0.8, 0], {"a": True, "b": False}),
+        (0.8, {"id-a": True, "id-b": True}, [0.4, 0.4], {"a": True, "b": True}),
+        (0.8, {"id-b": False}, [0.8, 0], {"a": True, "b": False}),
+        # The second may work in a way that the limiter does not see.
+        (0.8, {"id-a": True}, [None, None], {"a": True}),
+        # Either may have a long kernel.
+        (0.8, {"id-a": False, "id-b": False}, [None, None], {"a": True, "b": True}),
+        (None, {"id-a": False}, [None, None], {}),
+    ],
+)
+def test_launches_tell_whose_load_it_is_where_the_driver_does_not(of_gpu, launched, loads, busy):
+    gauges = Gauges(load=of_gpu, processes=dict.fromkeys((0, 1), Process(1, is_unmetered=True)))
+    usage = attribute(GPU, gauges, BOTH, (A, B).__getitem__, 0, launched)
+    assert ([use.load for use in usage.uses], usage.busy) == (loads, busy)
