@@ -4,8 +4,14 @@ import pytest
 
 from gpuslice_cli.localcluster.programs import KUBERNETES
 from tests.debian import debian_source
+from tests.install import release
 from tests.install.installation import NAMESPACE, InstalledNodeEnv, gke_like
 from tests.node.programs import why_no_node
+
+
+def pytest_itemcollected(item):
+    # Whichever test comes first on a fresh machine builds two images.
+    item.add_marker(pytest.mark.timeout(1500))
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -15,7 +21,12 @@ def can_run():
 
 
 @pytest.fixture(scope="package")
-async def empty_installation(tmp_path_factory):
+async def empty_installation(tmp_path_factory, request):
+    if release.is_in_history() and any(
+        t.path.stem == "test_upgrade" for t in request.session.items
+    ):
+        # Now, since the node's network reaches no package.
+        await release.image()
     async with gke_like(
         tmp_path_factory.mktemp("installation"), KUBERNETES, helm_major=4
     ) as started:

@@ -15,26 +15,33 @@ from tests.debian import SUITE, bootstrap
 
 ROOT = Path(__file__).parents[2]
 REGISTRY = "registry.test:5000/team"
-NAME = f"{REGISTRY}/gpuslice:0.2.0"
+VERSION = "0.2.0"
 _SOURCES = ("extender", "gpuslice", "gpuslice_cli", "nodeagent")
 _NVIDIA_TOOLS = ("nvidia-ctk", "nvidia-cdi-hook")
 
 
-async def build():
+def name_of(version):
+    return f"{REGISTRY}/gpuslice:{version}"
+
+
+NAME = name_of(VERSION)
+
+
+async def build(root=ROOT, version=VERSION):
     """An archive of deploy/Containerfile's result. It is kept until a source file changes."""
     tools = list(filter(None, map(shutil.which, _NVIDIA_TOOLS)))
-    archive = cache_folder() / f"image-{_fingerprint(tools)}.tar"
+    archive = cache_folder() / f"gpuslice-{version}-{_fingerprint(root, tools)}.tar"
     program = await fetch("buildah", ["buildah >=1.43"], print) / "bin/buildah"
     with cache.locked("image"), tempfile.TemporaryDirectory(dir=cache_folder()) as work:
         if not archive.exists():
-            built = _build(_Buildah(program, Path(work)), Path(work), tools)
-            for earlier in cache_folder().glob("image-*.tar"):
+            built = _build(_Buildah(program, Path(work)), Path(work), tools, root, version)
+            for earlier in cache_folder().glob(f"gpuslice-{version}-*.tar"):
                 earlier.unlink()
             built.rename(archive)
     return archive
 
 
-def _build(buildah, work, tools):
+def _build(buildah, work, tools, root, version):
     settings = _pip_settings(work)
     base = f"base-{cache.digest(*(source.read_bytes() for source, _ in settings))}"
     if f"localhost/{base}" not in buildah("images", "--format={{.Name}}").split():
@@ -47,11 +54,17 @@ def _build(buildah, work, tools):
     # Its own defaults are above what a caller may be allowed.
     limits = [f"--ulimit={name}=4096:4096" for name in ("nofile", "nproc")]
     options = "--pull=never", "--layers", f"--build-arg=BASE=localhost/{base}", nvidia, *limits
-    source = "--file", ROOT / "deploy/Containerfile", ROOT
+    source, name = ("--file", root / "deploy/Containerfile", root), name_of(version)
     # Only layers with a tag outlast the pruning.
-    buildah("build", *options, "--target=dependencies", "--tag=localhost/dependencies", *source)
-    buildah("build", *options, f"--tag={NAME}", *source)
-    buildah("push", NAME, f"docker-archive:{work}/image.tar:{NAME}")
+    buildah(
+        "build",
+        *options,
+        "--target=dependencies",
+        f"--tag=localhost/dependencies:{version}",
+        *source,
+    )
+    buildah("build", *options, f"--tag={name}", *source)
+    buildah("push", name, f"docker-archive:{work}/image.tar:{name}")
     buildah("rmi", "--prune")
     return work / "image.tar"
 
@@ -114,9 +127,9 @@ def _pip_settings(work):
     return (work / "pip.conf", "/etc/pip.conf"), (authorities, "/etc/site.crt")
 
 
-def _fingerprint(tools):
-    files = [ROOT / name for name in ("deploy/Containerfile", "pyproject.toml", "constraints.txt")]
-    files += [file for name in _SOURCES for file in (ROOT / name).rglob("*.[pch]*")]
+def _fingerprint(root, tools):
+    files = [root / name for name in ("deploy/Containerfile", "pyproject.toml", "constraints.txt")]
+    files += [file for name in _SOURCES for file in (root / name).rglob("*.[pch]*")]
     sources = sorted(file for file in files if file.suffix != ".pyc")
-    names = repr((tools, [str(file.relative_to(ROOT)) for file in sources]))
+    names = repr((tools, [str(file.relative_to(root)) for file in sources]))
     return cache.digest(names.encode(), *(file.read_bytes() for file in sources))
