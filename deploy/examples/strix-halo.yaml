@@ -13,6 +13,7 @@ spec:
       annotations:
         gpuslice.io/gpumem: 60Gi
         gpuslice.io/gpucores: "60"
+        gpuslice.io/model: 8060S
     spec:
       containers:
         - name: server
@@ -43,6 +44,7 @@ spec:
       annotations:
         gpuslice.io/gpumem: 28Gi
         gpuslice.io/gpucores: "40"
+        gpuslice.io/model: 8060S
     spec:
       containers:
         # Put your own image and command here.

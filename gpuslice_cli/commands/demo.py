@@ -28,6 +28,7 @@ from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
 from gpuslice_cli.terminal import console, indented, steps
 
 _PODS = paths.namespaced("default", "pods")
+_WITH_PODS = ("Pod", "Deployment")
 
 
 def demo(
@@ -59,7 +60,7 @@ async def _run_examples(cluster: LocalCluster) -> None:
     examples = manifests.load_folder("examples")
     await manifests.create(cluster.api, examples, "default")
     expected = sum(
-        each["spec"].get("replicas", 1) for each in examples if each["kind"] != "ResourceClaim"
+        each["spec"].get("replicas", 1) for each in examples if each["kind"] in _WITH_PODS
     )
 
     async def all_decided() -> bool:
