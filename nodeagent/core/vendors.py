@@ -12,6 +12,8 @@ class Traits(NamedTuple):
     pci_id: str
     # Those under which the vendor's own device plugin offers GPUs.
     gpu_resources: re.Pattern[str]
+    # Containers take turns through a file that their limiters share.
+    has_fair_queue: bool = False
     # A container with cores gets its own compute units, and never more.
     masks_compute: bool = False
     # Containers get the driver's user space from the host.
@@ -25,6 +27,7 @@ _NVIDIA = Traits(
     pci_id="0x10de",
     # Not every nvidia.com/ resource is a GPU: network GPUs have the same prefix.
     gpu_resources=re.compile(r"nvidia\.com/gpu(\.shared)?"),
+    has_fair_queue=True,
     mounts_driver=True,
 )
 _AMD = Traits(

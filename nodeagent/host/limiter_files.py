@@ -15,6 +15,7 @@ from gpuslice.errors import Failure
 from nodeagent.core.cdi import Edits, Mount
 from nodeagent.core.device import Device
 from nodeagent.core.shares import Share
+from nodeagent.core.vendors import TRAITS
 from nodeagent.host.container_roots import ContainerRoots
 from nodeagent.host.files import Host, write_atomically
 from nodeagent.host.selinux import Labeller
@@ -70,7 +71,8 @@ class LimiterFiles:
         self.pods.add(shares[0].pod.uid)
         writable = {"ledger": _created(folder / "ledger", bytes(ACCOUNT_BYTES * len(shares)))}
         for position, device in enumerate(devices):
-            writable[f"seats-{position}"] = self._fair_queue(device)
+            if TRAITS[device.vendor].has_fair_queue:
+                writable[f"seats-{position}"] = self._fair_queue(device)
         limits = _created(folder / "limits", _allowances(shares, devices), 0o644)
         return Edits(
             mounts=(
@@ -89,8 +91,9 @@ class LimiterFiles:
             self._mount(folder, f"{IN_CONTAINER}/containers"),
             Mount("tmpfs", f"{IN_CONTAINER}/ledgers", own, "tmpfs"),
         ]
-        fair_queue = self._fair_queue(device)
-        mounts.append(self._mount(fair_queue, f"{IN_CONTAINER}/{fair_queue.name}", "rw"))
+        if TRAITS[device.vendor].has_fair_queue:
+            fair_queue = self._fair_queue(device)
+            mounts.append(self._mount(fair_queue, f"{IN_CONTAINER}/{fair_queue.name}", "rw"))
         return Edits(mounts=tuple(mounts))
 
     def prepare_claimant(
@@ -105,7 +108,8 @@ class LimiterFiles:
         self._open_folder(folder)
         links = {"ledger": _own_ledger(shares[0])}
         for position, device in enumerate(devices):
-            links[f"seats-{position}"] = self._fair_queue(device).name
+            if TRAITS[device.vendor].has_fair_queue:
+                links[f"seats-{position}"] = self._fair_queue(device).name
         for name, target in links.items():
             (folder / name).unlink(missing_ok=True)
             (folder / name).symlink_to(f"{IN_CONTAINER}/{target}")
@@ -126,15 +130,6 @@ class LimiterFiles:
         except OSError:
             return None
         return formats.decode_account(content)
-
-    def last_launch(self, share: Share) -> int | None:
-        """Returns a number that changes with each launch, or None if the limiter has noted none."""
-        try:
-            limits = (self._folder(share) / "limits").read_bytes()
-            with self._seats(share.gpu).open("rb") as seats:
-                return formats.decode_launch(limits, seats.read(FAIR_QUEUE_BYTES))
-        except OSError:
-            return None
 
     def advise(self, share: Share, advice: Advice, until: float) -> None:
         with (self._folder(share) / "limits").open("r+b", buffering=0) as file:
@@ -198,10 +193,8 @@ class LimiterFiles:
         return folder
 
     def _fair_queue(self, device: Device) -> Path:
-        return _created(self._seats(device.id), bytes(FAIR_QUEUE_BYTES))
-
-    def _seats(self, gpu: str) -> Path:
-        return self._shared / f"seats-{hashlib.sha256(gpu.encode()).hexdigest()[:16]}"
+        name = f"seats-{hashlib.sha256(device.id.encode()).hexdigest()[:16]}"
+        return _created(self._shared / name, bytes(FAIR_QUEUE_BYTES))
 
     def _library_mount(self) -> Mount:
         return self._mount(self._shared / LIBRARY, f"{IN_CONTAINER}/{LIBRARY}")

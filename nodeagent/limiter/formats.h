@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-enum { MAX_GPUS = 256, MAX_PROCESSES = 1024, QUEUE_ENTRIES = 128, RUNNERS = 16 };
+enum { MAX_GPUS = 256, SLOTS = 1024, MAX_PROCESSES = SLOTS - 1, QUEUE_ENTRIES = 128, RUNNERS = 16 };
 
 /* "limits": one for each GPU. Only the agent writes it. */
 struct allowance {
@@ -24,8 +24,9 @@ struct allowance {
 /* "ledger": one for each GPU, shared by the container's processes. */
 struct account {
     _Atomic int64_t refunds, starved_at, starved_for, slots_used;
-    /* A process owns a slot for as long as it holds the lock on that byte of the file. */
-    _Atomic int64_t bytes[MAX_PROCESSES];
+    /* A process owns a slot for as long as it holds the lock on that byte of the file.
+     * The last is no process's: it holds the time of the container's last launch. */
+    _Atomic int64_t bytes[SLOTS];
 };
 
 /* "seats-N": that GPU's fair queue, shared by all containers on it. Each has one entry. */

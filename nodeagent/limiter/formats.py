@@ -11,12 +11,10 @@ _TERMS = struct.Struct("=96s4q")
 _ADVICE = struct.Struct("=4q")
 _ACCOUNT = struct.Struct("=4q")
 _AMOUNT = struct.Struct("=q")
-# The container and its last launch, around its cores and before the rest.
-_SEAT = struct.Struct("=q8xq264x")
 _NS = 1e9
 
 ACCOUNT_BYTES = _ACCOUNT.size + 1024 * 8
-FAIR_QUEUE_BYTES = 128 * _SEAT.size
+FAIR_QUEUE_BYTES = 128 * (4 + 16 * 2) * 8
 
 
 class Limits(NamedTuple):
@@ -41,6 +39,8 @@ class Account(NamedTuple):
     starved_at: float
     # The size of that allocation.
     starved_for: int = 0
+    # 0: it has launched nothing.
+    launched_at: float = 0
 
 
 def encode_limits(cards: Iterable[Limits]) -> bytes:
@@ -69,13 +69,6 @@ def decode_account(content: bytes) -> Account | None:
     if len(content) != ACCOUNT_BYTES:
         return None
     refunds, starved_at, starved_for, slots = _ACCOUNT.unpack_from(content)
-    counted = sum(memoryview(content)[_ACCOUNT.size :].cast("q")[: max(slots, 0)])
-    return Account(counted, refunds, starved_at / _NS if starved_for else 0, starved_for)
-
-
-def decode_launch(limits: bytes, fair_queue: bytes) -> int | None:
-    """Returns a number that changes with the container's launches, if it has a seat."""
-    if len(limits) < _TERMS.size or len(fair_queue) != FAIR_QUEUE_BYTES:
-        return None
-    seats: dict[int, int] = dict(_SEAT.iter_unpack(fair_queue))
-    return seats.get(_TERMS.unpack_from(limits)[1])
+    words = memoryview(content)[_ACCOUNT.size :].cast("q")
+    counted, starved = sum(words[:-1][: max(slots, 0)]), starved_at / _NS if starved_for else 0
+    return Account(counted, refunds, starved, starved_for, words[-1] / _NS)

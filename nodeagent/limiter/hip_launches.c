@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "blocks.h"
-#include "fair_queue.h"
 #include "hip.h"
 #include "kfd.h"
 #include "ledger.h"
@@ -16,7 +15,7 @@ static void note_launch(void) {
     if (tick == noted_at) return;
     noted_at = tick;
     struct gpu *gpu = current_gpu(HIP);
-    if (gpu && gpu->queue) look_at(gpu, now());
+    if (gpu) note_use(gpu, tick);
 }
 
 #define LAUNCHES(name, arguments, ...) \

@@ -5,6 +5,7 @@
 #define _GNU_SOURCE
 #include "fair_queue.h"
 #include "graphs.h"
+#include "ledger.h"
 #include "overdue.h"
 #include "pool_sizes.h"
 
@@ -60,6 +61,7 @@ static bool must_go_ahead(struct gpu *gpu, void *kernel, void *stream) {
 static void await_turn(int64_t tick, void *kernel, void *stream) {
     struct gpu *gpu = paced_gpu();
     int64_t asked_at = now();
+    if (gpu) note_use(gpu, tick);
     struct view view = gpu ? look_at(gpu, asked_at) : (struct view){0};
     if (!view.is_contended) {
         /* A thread can go from GPU to GPU. */

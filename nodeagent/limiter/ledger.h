@@ -13,6 +13,8 @@ int64_t used_on(struct gpu *);
 int64_t free_on(struct gpu *, int64_t really_free);
 /* This process's place in the ledger, or -1 if all are taken. */
 int own_slot(void);
+/* Tells the agent that the container is not idle. Unlike a seat, no neighbour can forge this. */
+static inline void note_use(struct gpu *gpu, int64_t time) { gpu->account->bytes[MAX_PROCESSES] = time; }
 
 struct wait { struct gpu *gpu; int64_t since; };
 /* After the driver's own refusal on that GPU, if any: whether to ask again, since a borrower may be evicted. */

@@ -23,7 +23,7 @@ class Sampler:
     ) -> None:
         self._files = files
         # By GPU and container id.
-        self._launches: dict[str, dict[str, int]] = {}
+        self._launches: dict[str, dict[str, float]] = {}
         self._proc = proc
         self._settings = settings
         self._pod_cache = pod_cache
@@ -57,10 +57,9 @@ class Sampler:
     def _launched(self, gpu: str, shares: Iterable[Share]) -> dict[str, bool]:
         earlier, latest = self._launches.get(gpu, {}), {}
         for share in shares:
-            # The seat of a container that has stopped launching can go to another.
-            launch = self._files.last_launch(share) or earlier.get(share.container_id)
-            if launch and share.container_id:
-                latest[share.container_id] = launch
+            account = self._files.account(share) if share.container_id else None
+            if account and account.launched_at:
+                latest[share.container_id] = account.launched_at
         self._launches[gpu] = latest
         return {container: launch != earlier.get(container) for container, launch in latest.items()}
 

@@ -6,6 +6,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.model import names
+from nodeagent.limiter.formats import FAIR_QUEUE_BYTES
 from tests.cluster.environment import grants
 from tests.debian import debian_source
 from tests.node.amdgpu import strix_halo_with_hip
@@ -71,6 +72,10 @@ async def test_requests_too_short_for_the_driver_to_show_are_use(env):
     await env.start_agent(gpus=1)
     server, idle = [await Workload.in_pod(env, n, **ASKS) for n in ("server", "idle")]
     assert [await pod.ask("plain 100") for pod in (server, idle)] == ["0", "0"]
+    # The agent finds the shared file blank, as if a neighbour kept wiping it.
+    (seats,) = env.host.root.glob("state/limiter/seats-*")
+    seats.unlink()
+    seats.write_bytes(bytes(FAIR_QUEUE_BYTES))
 
     async def serve_until_the_other_is_idle():
         await server.ask("time_launches 1")
