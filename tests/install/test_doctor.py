@@ -52,7 +52,7 @@ async def test_the_self_test_runs_in_the_agent_s_image(installation, env):
 
     await eventually(is_offered, 120)
     (result,) = (await env.answer("selftest"))["results"]
-    assert [each["outcome"] for each in result["checks"]] == ["passed"] * 6
+    assert [each["outcome"] for each in result["checks"]] == ["passed"] * 8
     assert json.loads(await installation.doctor("-ojson"))["selftests"] == {"real": "passed"}
 
 
