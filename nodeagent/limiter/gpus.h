@@ -12,7 +12,7 @@
 struct gpu {
     const struct allowance *allowance;
     struct account *account;
-    /* Null if the agent gave the container none. */
+    /* Null where launches are not paced. */
     queue_entry *queue;
 };
 

@@ -1,6 +1,7 @@
 {{- /* The CRD is a template, since Helm never upgrades what is in crds/. Agents rewrite its objects. */ -}}
 {{- $files := list "crd" "access" "rbac" "moves" }}
-{{- if include "gpuslice.hasPolicies" . }}{{ $files = append $files "policy" }}{{ end }}
+{{- /* Without its policy, the right to create placeholders would be as good as the agent's privilege. */ -}}
+{{- if include "gpuslice.hasPolicies" . }}{{ $files = concat $files (list "policy" "placeholders") }}{{ end }}
 {{- if and (include "gpuslice.hasPolicies" .) (dig "warnings" true .Values.AsMap) }}{{ $files = append $files "warnings" }}{{ end }}
 {{- $aliases := include "gpuslice.keys" .Values.resourceAliases | fromJsonArray }}
 {{- range $files }}
