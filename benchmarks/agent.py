@@ -13,7 +13,7 @@ import grpc
 from google.protobuf import wrappers_pb2
 
 from benchmarks.node import node_env
-from gpuslice.program import command, run
+from gpuslice.runtime.program import command, run
 from nodeagent.host.specs import DRIVER_DEVICE, SHARE_KIND
 from nodeagent.kubelet.checkpoint import read_holders
 from nodeagent.kubelet.plugin import sockets_in

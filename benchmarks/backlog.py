@@ -18,9 +18,9 @@ from benchmarks.processes import settle
 from benchmarks.progress import Progress, progress_of, until
 from benchmarks.recount import recount
 from benchmarks.spread import spread
-from gpuslice.errors import Failure
 from gpuslice.kube.client import Api
-from gpuslice.program import command, for_each, run
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import command, for_each, run
 
 _FIRST_TRY_SECONDS = 300
 _PATIENCE_SECONDS = 120

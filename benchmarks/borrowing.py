@@ -16,11 +16,11 @@ import typer
 from benchmarks import fleet
 from benchmarks.recount import Json, count
 from benchmarks.spread import TURNS, ratios, spread
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.program import command, for_each, run
+from gpuslice.objects import names
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import command, for_each, run
 
 TEAMS = ("vision", "speech", "text")
 MODES = ("no quota", "guarantees", "hard quotas")

@@ -12,8 +12,8 @@ import typer
 from benchmarks import fleet
 from benchmarks.decisions import PODS
 from benchmarks.scale import fill
-from gpuslice.model import names
-from gpuslice.program import command, run
+from gpuslice.objects import names
+from gpuslice.runtime.program import command, run
 from gpuslice_cli.localcluster.cluster import LocalCluster
 from gpuslice_cli.localcluster.processes import python_module
 

@@ -11,8 +11,8 @@ from benchmarks.decisions import PODS
 from benchmarks.processes import cpu_seconds, settle
 from benchmarks.progress import progress_of, until
 from benchmarks.spread import TURNS, spread
-from gpuslice.errors import Failure
-from gpuslice.program import command, for_each, run
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import command, for_each, run
 from gpuslice_cli.localcluster.cluster import LocalCluster
 
 _PROCESSES = ("extender", "kube-apiserver", "kube-scheduler", "etcd")

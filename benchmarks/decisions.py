@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.program import running
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import running
 from gpuslice_cli.localcluster.cluster import LocalCluster
 
 PODS = paths.namespaced("default", "pods")

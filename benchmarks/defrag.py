@@ -16,8 +16,8 @@ from benchmarks.decisions import PODS
 from benchmarks.progress import progress_of, until
 from benchmarks.spread import TURNS, spread
 from benchmarks.worst_pods.probes import Probes
-from gpuslice.model import names
-from gpuslice.program import command, run
+from gpuslice.objects import names
+from gpuslice.runtime.program import command, run
 from gpuslice_cli.localcluster.cluster import LocalCluster
 from gpuslice_cli.localcluster.processes import python_module
 

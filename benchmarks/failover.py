@@ -15,8 +15,8 @@ from benchmarks.decisions import PODS, Decisions
 from benchmarks.replicas import Replicas, replicated
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.program import command, run, running
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.runtime.program import command, run, running
 
 
 class Clock:

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.model.fleet import Fleet, GpuGroup, NodeGroup
+from gpuslice.objects import names
+from gpuslice.simulation.fleet import Fleet, GpuGroup, NodeGroup
 from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
 from gpuslice_cli.localcluster.processes import Process
 from nodeagent.simulation.kubelets import NEVER_START

@@ -12,10 +12,10 @@ from benchmarks.processes import settle
 from benchmarks.progress import progress_of, until
 from benchmarks.recount import recount
 from benchmarks.spread import TURNS, ratios, spread
-from gpuslice.errors import Failure
-from gpuslice.model import names
-from gpuslice.model.gangs import MAX_GANG_SIZE
-from gpuslice.program import command, for_each, run
+from gpuslice.objects import names
+from gpuslice.requests.gangs import MAX_GANG_SIZE
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import command, for_each, run
 from gpuslice_cli.localcluster.cluster import LocalCluster
 
 _PATIENCE_SECONDS = 120

@@ -15,8 +15,8 @@ from benchmarks.fleet import GPU_MIB, GPUS
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod import Pod
-from gpuslice.program import for_each, running
+from gpuslice.objects.pod import Pod
+from gpuslice.runtime.program import for_each, running
 from gpuslice_cli.localcluster.cluster import LocalCluster
 from gpuslice_cli.localcluster.processes import Process, flags
 

@@ -13,9 +13,9 @@ from benchmarks.decisions import PODS, Decisions, decisions_of
 from benchmarks.fleet import NOW
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.model.fleet import Fleet, GpuGroup, NodeGroup
-from gpuslice.program import command, run
+from gpuslice.objects import names
+from gpuslice.runtime.program import command, run
+from gpuslice.simulation.fleet import Fleet, GpuGroup, NodeGroup
 from gpuslice_cli.localcluster.cluster import local_cluster
 
 

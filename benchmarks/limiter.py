@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from gpuslice.program import command
+from gpuslice.runtime.program import command
 from tests.limiter.environment import LimiterEnv
 
 _TURNS = 9

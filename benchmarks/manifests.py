@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gpuslice.model import names
-from gpuslice.model.fleet import Fleet, GpuGroup, NodeGroup
-from gpuslice.trace import TraceNode, TracePod
+from gpuslice.objects import names
+from gpuslice.simulation.fleet import Fleet, GpuGroup, NodeGroup
+from gpuslice.simulation.trace import TraceNode, TracePod
 
 
 def fleet_of(nodes: Iterable[TraceNode]) -> Fleet:

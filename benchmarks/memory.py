@@ -10,7 +10,7 @@ import typer
 from benchmarks import fleet
 from benchmarks.decisions import PODS, decisions_of
 from gpuslice.kube import paths
-from gpuslice.program import command, for_each, run
+from gpuslice.runtime.program import command, for_each, run
 
 _NODES = 50
 _ALIVE = 1000

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from tests.node.environment import NodeEnv
 from tests.node.programs import why_no_node
 from tests.node.realnode import real_node

@@ -14,9 +14,9 @@ import typer
 from extender.memory import keep_freed_memory
 from extender.simulation.experiment import SIZES, Result, run
 from extender.simulation.plot import draw
-from gpuslice.program import command
-from gpuslice.simulation import Mode
-from gpuslice.trace import TraceNode, TracePod, read_rows
+from gpuslice.runtime.program import command
+from gpuslice.simulation.job import Mode
+from gpuslice.simulation.trace import TraceNode, TracePod, read_rows
 
 VARIANTS = ("default", "gpushare100", "multigpu50", "gpuspec33", "cpu250")
 _FIRST_SEED = 42

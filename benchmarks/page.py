@@ -16,9 +16,9 @@ from benchmarks.decisions import PODS
 from benchmarks.processes import paused, settle
 from benchmarks.scale import fill, filter_requests
 from benchmarks.spread import TURNS, ratios, spread
-from gpuslice.errors import Failure
-from gpuslice.model import names
-from gpuslice.program import command, for_each, run, running
+from gpuslice.objects import names
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import command, for_each, run, running
 from gpuslice_cli.localcluster.cluster import LocalCluster
 from tests.browser import chromium
 

@@ -16,8 +16,8 @@ from benchmarks.processes import settle
 from benchmarks.progress import progress_of, until
 from benchmarks.recount import recount
 from benchmarks.spread import TURNS, spread
-from gpuslice.errors import Failure
-from gpuslice.program import command, for_each, run
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import command, for_each, run
 from gpuslice_cli.localcluster.cluster import LocalCluster
 
 _PRIORITIES = (400, 300, 200, 100)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from benchmarks import fleet
 from benchmarks.decisions import PODS
+from gpuslice.gpus.allocation import Allocation, Grant
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
-from gpuslice.model import names
-from gpuslice.model.allocation import Allocation, Grant
-from gpuslice.model.pod import Object, Owner
-from gpuslice.program import for_each
+from gpuslice.objects import names
+from gpuslice.objects.pod import Object, Owner
+from gpuslice.runtime.program import for_each
 
 # Apart from the pods that are measured, so that no benchmark's watch pays for them.
 _NAMESPACE = "prefill"

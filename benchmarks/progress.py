@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable
 from benchmarks.decisions import PODS
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.program import running
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.runtime.program import running
 
 
 class Progress:

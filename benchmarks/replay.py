@@ -13,10 +13,10 @@ from benchmarks.decisions import PODS, decisions_of
 from benchmarks.manifests import fleet_of, manifest_of
 from benchmarks.recount import GpuKey, recount
 from extender.simulation import experiment
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
-from gpuslice.program import command, for_each, run
-from gpuslice.trace import TraceNode, TracePod, read_rows
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import command, for_each, run
+from gpuslice.simulation.trace import TraceNode, TracePod, read_rows
 from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
 
 # Enough to keep the scheduler busy, and few enough to keep the trace's order.

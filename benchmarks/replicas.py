@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 from gpuslice.kube import paths
-from gpuslice.program import running
+from gpuslice.runtime.program import running
 from gpuslice_cli.localcluster.cluster import LocalCluster
 from gpuslice_cli.localcluster.controlplane import LOOPBACK
 from gpuslice_cli.localcluster.manifests import DEPLOY, load

@@ -15,8 +15,8 @@ from typing import Annotated
 import typer
 
 from benchmarks.spread import TURNS, spread
-from gpuslice.options import DAY
-from gpuslice.program import command, run
+from gpuslice.runtime.options import DAY
+from gpuslice.runtime.program import command, run
 from gpuslice_cli.localcluster.processes import Ports, python_module
 from gpuslice_cli.report.queries import CAPACITY, CORES, INFO, LOAD, MEMORY
 from tests.prometheus import backfill, prometheus

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.node import node_env
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
-from gpuslice.model import names
-from gpuslice.program import command, run
+from gpuslice.objects import names
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import command, run
 from tests.node.workload import Workload
 
 _FIRST_MIB, _STEP_MIB = 1000, 10

@@ -17,10 +17,10 @@ from benchmarks import fleet
 from benchmarks.decisions import PODS
 from benchmarks.processes import settle
 from benchmarks.spread import TURNS, ratios, spread
+from gpuslice.gpus.allocation import Allocation, Grant
 from gpuslice.kube import paths
-from gpuslice.model import names
-from gpuslice.model.allocation import Allocation, Grant
-from gpuslice.program import command, for_each, run
+from gpuslice.objects import names
+from gpuslice.runtime.program import command, for_each, run
 from gpuslice_cli.localcluster.cluster import LocalCluster
 
 _PODS_PER_NODE = 10

@@ -16,10 +16,10 @@ from benchmarks import fleet, hami
 from benchmarks.decisions import PODS, Decisions
 from benchmarks.processes import paused, settle
 from benchmarks.spread import TURNS, ratios, spread
-from gpuslice.errors import Failure
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.program import command, for_each, run, running
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import command, for_each, run, running
 from gpuslice_cli.localcluster.cluster import LocalCluster
 
 Json = dict[str, Any]

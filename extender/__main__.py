@@ -10,19 +10,19 @@ from typing import Annotated
 
 import typer
 
-from extender.cluster.leadership import Election
-from extender.core.admission import Additions
-from extender.core.admission_request import Conventions
-from extender.core.cluster_state import Rules
+from extender.admission.rules.pods import Additions
+from extender.admission.rules.request import Conventions
+from extender.leader.leadership import Election
 from extender.memory import keep_freed_memory
 from extender.service import Settings, run_extender
 from extender.web.client_auth import Credentials, client_auth_for
-from gpuslice.errors import Failure
+from gpuslice.allocations.moves import MOST_MOVES_A_MINUTE
+from gpuslice.autoscaling.poolfile import read_pools
+from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube import paths
-from gpuslice.model import names
-from gpuslice.model.moves import MOST_MOVES_A_MINUTE
-from gpuslice.model.pools import Pools
-from gpuslice.options import (
+from gpuslice.objects import names
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.options import (
     DAY,
     HamiMetrics,
     MetricsConfig,
@@ -32,10 +32,10 @@ from gpuslice.options import (
     parse_patterns,
     parse_seconds,
 )
-from gpuslice.poolfile import read_pools
-from gpuslice.program import LogLevel, command, run, start_logging
-from gpuslice.serving import parse_address
-from gpuslice.yamlfile import FollowedFile
+from gpuslice.runtime.program import LogLevel, command, run, start_logging
+from gpuslice.runtime.serving import parse_address
+from gpuslice.runtime.yamlfile import FollowedFile
+from gpuslice.scheduling.state.cluster_state import Rules
 
 
 class DefaultPolicy(enum.StrEnum):

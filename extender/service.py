@@ -6,45 +6,45 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from extender.cluster.certificate import CertificateKeeper
-from extender.cluster.credentials import CredentialKeeper
-from extender.cluster.event_handlers import GpuNodeHandler, QuotaHandler
-from extender.cluster.leader_tasks import NOT_READY, LeaderTasks
-from extender.cluster.leadership import Election
-from extender.cluster.limit_ranges import LimitRangeHandler
-from extender.cluster.policy_refresh import keep_refreshing, refresh_policy
-from extender.cluster.tickets import TicketOffice
-from extender.core.admission import Additions
-from extender.core.admission_request import NO_CONTEXT, Conventions
-from extender.core.cluster_state import Rules
-from extender.core.placer import Placer
-from extender.core.whole_gpu_pods import is_left_without_a_plugin
+from extender.admission.certificate import CertificateKeeper
+from extender.admission.credentials import CredentialKeeper
+from extender.admission.pass_webhook import pass_route
+from extender.admission.rules.pods import Additions
+from extender.admission.rules.request import NO_CONTEXT, Conventions
+from extender.admission.rules.whole_gpu_pods import is_left_without_a_plugin
+from extender.admission.uninstall_webhook import uninstall_route
+from extender.admission.validating_webhook import ValidatingWebhook
+from extender.admission.webhook import webhook_route
+from extender.execution.tickets import TicketOffice
+from extender.leader.leadership import Election
+from extender.leader.policy_refresh import keep_refreshing, refresh_policy
+from extender.leader.tasks import NOT_READY, LeaderTasks
 from extender.memory import collect_seldom, keep_sweeping
-from extender.metrics import Metrics
+from extender.metrics.registry import Metrics
+from extender.page.fleet_view import PageSources
+from extender.page.routes import FleetRoutes
+from extender.watches.event_handlers import GpuNodeHandler, QuotaHandler
+from extender.watches.limit_ranges import LimitRangeHandler
 from extender.web.client_auth import ClientAuth
-from extender.web.fleet import FleetRoutes
-from extender.web.fleet_view import PageSources
 from extender.web.json_routes import ReviewReads, application
-from extender.web.pass_webhook import pass_route
 from extender.web.shutdown import GracefulShutdown
-from extender.web.uninstall_webhook import uninstall_route
-from extender.web.validating_webhook import ValidatingWebhook
 from extender.web.verbs import Verbs
-from extender.web.webhook import webhook_route
 from gpuslice.access.gate import Gate
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.gpus.inventory import GPUNode
 from gpuslice.kube import paths
 from gpuslice.kube.client import connect
 from gpuslice.kube.events import Events
 from gpuslice.kube.faults import report_faults_to
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.metricchoice import ChosenMetrics
-from gpuslice.model.inventory import GPUNode
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.pools import Pools
-from gpuslice.model.quota import ResourceQuota
-from gpuslice.program import running
-from gpuslice.serving import Address, serve, status_routes
-from gpuslice.yamlfile import FollowedFile
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.runtime.metricchoice import ChosenMetrics
+from gpuslice.runtime.program import running
+from gpuslice.runtime.serving import Address, serve, status_routes
+from gpuslice.runtime.yamlfile import FollowedFile
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.teams.quota import ResourceQuota
 
 
 @dataclass(frozen=True)

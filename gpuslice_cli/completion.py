@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import typer
 
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import connect_as_user
 from gpuslice.kube.watch import list_all
-from gpuslice.model.pod import Object
+from gpuslice.objects.pod import Object
+from gpuslice.runtime.errors import Failure
 
 _SECONDS = 3
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
-from gpuslice.model.allocation import Load
-from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.environment import PodWithEnv
-from gpuslice.model.holdings import holdings
-from gpuslice.model.inventory import Gpu, GPUNode
-from gpuslice.model.mig import layout
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.allocations.holdings import holdings
+from gpuslice.gpus.allocation import Load
+from gpuslice.gpus.inventory import Gpu, GPUNode
+from gpuslice.gpus.mig import layout
+from gpuslice.objects.environment import PodWithEnv
 
 _WIDTH = 32
 # Neighbours differ in shade as well as colour, for terminals and pipes that have none.

@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from gpuslice.kube.client import Api, connect_as_user
-from gpuslice.program import run
+from gpuslice.runtime.program import run
 from gpuslice_cli.completion import namespace_names
 
 

@@ -12,11 +12,11 @@ import aiohttp
 import msgspec
 import typer
 
-from gpuslice.errors import Failure
 from gpuslice.kube import relay
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_all
-from gpuslice.model.pod import Object
+from gpuslice.objects.pod import Object
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.terminal import printable
 
 _SECONDS = 120

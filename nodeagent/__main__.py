@@ -5,9 +5,15 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.options import HamiMetrics, MetricsConfig, OpenMetrics, parse_name, parse_seconds
-from gpuslice.program import LogLevel, command, run, start_logging
-from gpuslice.serving import parse_address
+from gpuslice.runtime.options import (
+    HamiMetrics,
+    MetricsConfig,
+    OpenMetrics,
+    parse_name,
+    parse_seconds,
+)
+from gpuslice.runtime.program import LogLevel, command, run, start_logging
+from gpuslice.runtime.serving import parse_address
 from nodeagent.service import Options, run_agent
 
 

@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpuslice.metricchoice import ChosenMetrics
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.units import ALL_CORES
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.objects.units import ALL_CORES
+from gpuslice.runtime.metricchoice import ChosenMetrics
 from nodeagent.core.device import Device
 from nodeagent.core.usage import Usage, Use
 

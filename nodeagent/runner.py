@@ -10,13 +10,14 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from gpuslice.gpus.inventory import Gpu, Inventory
+from gpuslice.gpus.mig import layout
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
-from gpuslice.model import names, reasons
-from gpuslice.model.inventory import Gpu, Inventory
-from gpuslice.model.mig import layout
-from gpuslice.model.pod import Metadata
-from gpuslice.program import running, wait_at_most
+from gpuslice.objects import names
+from gpuslice.objects.pod import Metadata
+from gpuslice.requests import reasons
+from gpuslice.runtime.program import running, wait_at_most
 from nodeagent.core.claimed import with_pools_divided
 from nodeagent.core.gpu_count import gpu_counts
 from nodeagent.core.mode import mode_now

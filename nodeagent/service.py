@@ -14,9 +14,9 @@ from gpuslice.kube.client import connect
 from gpuslice.kube.events import Events
 from gpuslice.kube.faults import report_faults_to
 from gpuslice.kube.named_watches import NamedWatches
-from gpuslice.metricchoice import ChosenMetrics
-from gpuslice.program import running
-from gpuslice.serving import Address, serve, status_routes
+from gpuslice.runtime.metricchoice import ChosenMetrics
+from gpuslice.runtime.program import running
+from gpuslice.runtime.serving import Address, serve, status_routes
 from nodeagent.core.idle_clock import activity_of
 from nodeagent.core.report import report
 from nodeagent.hami_metrics import HamiMetrics

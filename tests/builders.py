@@ -4,8 +4,8 @@ import itertools
 
 import msgspec
 
-from gpuslice.model.inventory import Gpu, Inventory
-from gpuslice.model.pod import Pod
+from gpuslice.gpus.inventory import Gpu, Inventory
+from gpuslice.objects.pod import Pod
 
 _uids = itertools.count()
 

@@ -1,6 +1,6 @@
 """The largest pods that the API server stores: 256 KB of annotations, thousands of containers."""
 
-from gpuslice.model import hami_options
+from gpuslice.hami import options as hami_options
 from tests.builders import container, manifest, sidecar
 
 CPU = {"requests": {"cpu": "1m", "memory": "1Mi"}, "limits": {"cpu": "1"}}

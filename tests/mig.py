@@ -1,7 +1,7 @@
 """Simulated GPUs with dynamic MIG."""
 
-from gpuslice.model.fleet import GpuGroup, simulated_gpus
-from gpuslice.model.inventory import Inventory
+from gpuslice.gpus.inventory import Inventory
+from gpuslice.simulation.fleet import GpuGroup, simulated_gpus
 
 H100_MIB = 81920
 # The sizes of its 7g.80gb, and of its 3g.40gb and 4g.40gb.

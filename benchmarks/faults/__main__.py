@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from benchmarks.faults.rounds import fault_run
-from gpuslice.errors import Failure
-from gpuslice.program import LogLevel, command, run, start_logging
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import LogLevel, command, run, start_logging
 
 _PODS_A_ROUND = 125
 

@@ -20,7 +20,7 @@ from benchmarks.faults.teams import GangChecker, gang_of, size_of
 from benchmarks.recount import Count, GpuKey, Json, count, overlap
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.program import running
+from gpuslice.runtime.program import running
 
 MEMORY, CORES = "limits.gpuslice.io/gpumem", "limits.gpuslice.io/gpucores"
 _SCRAPE_SECONDS = 0.5

@@ -14,7 +14,7 @@ from benchmarks.fleet import NOW, PRIORITY_CLASSES
 from benchmarks.recount import Count, Json
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.program import for_each
+from gpuslice.runtime.program import for_each
 from tests.waiting import eventually
 
 _QUOTA = {MEMORY: "120000", CORES: "300"}

@@ -10,7 +10,7 @@ from benchmarks.fleet import NOW
 from benchmarks.recount import Json
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model.fleet import GpuGroup, NodeGroup
+from gpuslice.simulation.fleet import GpuGroup, NodeGroup
 
 # The name of the nodes. They are in no autoscaled pool.
 MIG = "mig"

@@ -7,7 +7,7 @@ from collections import Counter
 from benchmarks.recount import Json
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model.fleet import GpuGroup, NodeGroup
+from gpuslice.simulation.fleet import GpuGroup, NodeGroup
 
 HOME = "gpuslice-system"
 GPU_MIB = 24_000

@@ -20,11 +20,11 @@ from benchmarks.faults.pools import GROUPS, POOLS, await_placeholders
 from benchmarks.faults.reservations import count_announced
 from benchmarks.faults.teams import namespaces_with_a_guarantee, reclaimed_from
 from benchmarks.replicas import SHORT_LEASE, replicated
+from gpuslice.autoscaling.poolfile import read_pools
+from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube.client import Api, connect
-from gpuslice.model.fleet import Fleet
-from gpuslice.model.pools import Pools
-from gpuslice.poolfile import read_pools
-from gpuslice.yamlfile import FollowedFile
+from gpuslice.runtime.yamlfile import FollowedFile
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import LocalCluster, local_cluster
 from gpuslice_cli.localcluster.controlplane import LOOPBACK
 from nodeagent.simulation.nodes import simulate

@@ -8,7 +8,7 @@ import typer
 
 from benchmarks.node_hours.days import Trial, outcome
 from benchmarks.spread import spread
-from gpuslice.program import command
+from gpuslice.runtime.program import command
 
 
 def main(

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.node_hours.pool import SimulatedPool
-from extender.core.cluster_state import Rules
 from extender.simulation.arrivals import Draw
-from gpuslice.trace import TraceNode, TracePod, read_rows
+from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.simulation.trace import TraceNode, TracePod, read_rows
 
 _HOUR = 3600
 _STEP_SECONDS = 120

@@ -6,21 +6,21 @@ from collections.abc import Iterable
 import msgspec
 
 from benchmarks.manifests import manifest_of
-from extender.core.autoscaling.scale_up import ScaleUp
-from extender.core.cluster_state import Rules
-from extender.core.gangs.planning import Counted
-from extender.core.placer import Placer
-from gpuslice.model import names
-from gpuslice.model.assignment import Assignment
-from gpuslice.model.footprint import footprint_of
-from gpuslice.model.inventory import Inventory
-from gpuslice.model.moves import REST_SECONDS
-from gpuslice.model.node import Node
-from gpuslice.model.node_rules import PodWithRules, node_requests_of
-from gpuslice.model.pools import Pools
-from gpuslice.model.request import Request
-from gpuslice.model.resources import total_of
-from gpuslice.trace import TraceNode, TracePod
+from extender.autoscaling.planning.scale_up import ScaleUp
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.allocations.moves import REST_SECONDS
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.gpus.inventory import Inventory
+from gpuslice.gpus.request import Request
+from gpuslice.objects import names
+from gpuslice.objects.footprint import footprint_of
+from gpuslice.objects.node import Node
+from gpuslice.objects.node_rules import PodWithRules, node_requests_of
+from gpuslice.objects.resources import total_of
+from gpuslice.scheduling.gangs.planning import Counted
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.simulation.trace import TraceNode, TracePod
 from gpuslice_cli.defrag.planning import plan_defrag
 from gpuslice_cli.defrag.room import FleetNode, Occupant, Place
 

@@ -8,7 +8,7 @@ from benchmarks.fleet import ExtenderOptions
 from benchmarks.spread import TURNS
 from benchmarks.worst_pods.cases import CASES
 from benchmarks.worst_pods.turns import measure
-from gpuslice.program import command, run
+from gpuslice.runtime.program import command, run
 
 
 def main(

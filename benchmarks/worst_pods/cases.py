@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from benchmarks import fleet
 from benchmarks.prefill import PrefilledPod
-from gpuslice.model import names
-from gpuslice.model.request import MAX_GPU_CONTAINERS
+from gpuslice.gpus.request import MAX_GPU_CONTAINERS
+from gpuslice.objects import names
 
 PRIORITY = 100
 LIST_CHARACTERS = 16_000

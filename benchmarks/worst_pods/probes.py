@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from benchmarks import fleet
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.localcluster.cluster import LocalCluster
 
 # A stall is understated by at most this.

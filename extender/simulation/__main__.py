@@ -14,9 +14,9 @@ from extender.memory import keep_freed_memory
 from extender.simulation.experiment import SIZES, Result, run
 from extender.simulation.plot import draw
 from extender.simulation.replay import Placement
-from gpuslice.errors import Failure
-from gpuslice.simulation import SimulationConfig
-from gpuslice.trace import TraceNode, TracePod, read_rows
+from gpuslice.runtime.errors import Failure
+from gpuslice.simulation.job import SimulationConfig
+from gpuslice.simulation.trace import TraceNode, TracePod, read_rows
 
 
 def _write_placements(path: Path, placements: Sequence[Placement]) -> None:

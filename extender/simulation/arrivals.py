@@ -6,8 +6,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from gpuslice.errors import Failure
-from gpuslice.trace import TracePod
+from gpuslice.runtime.errors import Failure
+from gpuslice.simulation.trace import TracePod
 
 MAX_PODS = 2_000_000
 # With departures, how many times over the cluster's pods are replaced, and how many at the least.

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from extender.core.fit import Fit
-from extender.core.policies import Ranking
-from extender.core.table import GRID, UNTOUCHED, Floats, GpuArrays, Indexes, Ints
-from gpuslice.model.footprint import Footprint
-from gpuslice.model.request import Selector
-from gpuslice.model.sizing import GpuKind
-from gpuslice.trace import TracePod
+from gpuslice.gpus.request import Selector
+from gpuslice.gpus.sizing import GpuKind
+from gpuslice.objects.footprint import Footprint
+from gpuslice.scheduling.placement.fit import Fit
+from gpuslice.scheduling.placement.policies import Ranking
+from gpuslice.scheduling.state.table import GRID, UNTOUCHED, Floats, GpuArrays, Indexes, Ints
+from gpuslice.simulation.trace import TracePod
 
 _TYPICAL = 0.95
 

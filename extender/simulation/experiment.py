@@ -10,8 +10,8 @@ import numpy as np
 from extender.simulation.arrivals import Draw, Step, churn, filling, timeline
 from extender.simulation.gpu_sizes import GpuSizes
 from extender.simulation.replay import Cluster, Placement
-from gpuslice.simulation import Mode
-from gpuslice.trace import TraceNode, TracePod
+from gpuslice.simulation.job import Mode
+from gpuslice.simulation.trace import TraceNode, TracePod
 
 SIZES = ("no GPU", "under 0.5", "0.5 to 1", "1", "2 to 4", "over 4")
 

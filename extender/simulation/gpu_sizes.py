@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from gpuslice.errors import Failure
-from gpuslice.model.request import Selector
-from gpuslice.trace import TraceNode, TracePod
+from gpuslice.gpus.request import Selector
+from gpuslice.runtime.errors import Failure
+from gpuslice.simulation.trace import TraceNode, TracePod
 
 
 class GpuSizes:

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from extender.core.cluster_state import Rules
-from extender.core.placer import Placer
 from extender.simulation.baselines import BestFit, Fgd
-from gpuslice.errors import Failure
-from gpuslice.model.footprint import Footprint
-from gpuslice.model.inventory import Gpu, Inventory
-from gpuslice.model.request import ContainerRequest, Request, Selector
-from gpuslice.model.units import Memory
-from gpuslice.trace import TraceNode, TracePod
+from gpuslice.gpus.inventory import Gpu, Inventory
+from gpuslice.gpus.request import ContainerRequest, Request, Selector
+from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.units import Memory
+from gpuslice.runtime.errors import Failure
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.simulation.trace import TraceNode, TracePod
 
 _APP = "app"
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from extender.web.own_user import own_user_checks
-from gpuslice.serving import Address
+from gpuslice.runtime.serving import Address
 
 
 class Credentials(NamedTuple):

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 
-from extender.metrics import Metrics
+from extender.metrics.registry import Metrics
 from gpuslice.access.rate_limit import RateLimit
 
 T = TypeVar("T")

@@ -7,15 +7,15 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from extender.cluster.leader_tasks import LeaderTasks
-from extender.core.placer import CannotPlace, Placer
-from extender.metrics import Metrics
+from extender.leader.tasks import LeaderTasks
+from extender.metrics.registry import Metrics
 from extender.web.json_routes import BadRequest, route
 from extender.web.nodenames import node_names
+from gpuslice.gpus.request import RequestError
 from gpuslice.kube.client import ApiError
-from gpuslice.model import pod as k8s
-from gpuslice.model import reasons
-from gpuslice.model.request import RequestError
+from gpuslice.objects import pod as k8s
+from gpuslice.requests import reasons
+from gpuslice.scheduling.placer import CannotPlace, Placer
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import msgspec
 from gpuslice.access import passes
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model.pod import Fields, Object
+from gpuslice.objects.pod import Fields, Object
 
 # Every agent is scraped, and must not read the key each time.
 _KEPT_SECONDS = 600

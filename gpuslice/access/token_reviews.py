@@ -11,7 +11,7 @@ import msgspec
 from gpuslice.access import passes
 from gpuslice.access.rate_limit import RateLimit
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model.pod import Fields
+from gpuslice.objects.pod import Fields
 
 # The API server refuses a token for this audience, so whoever overhears one gains little.
 AUDIENCE = "gpuslice"

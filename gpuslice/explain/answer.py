@@ -4,9 +4,9 @@ from gpuslice.explain import changes
 from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.explain.gangs import GangStatus
 from gpuslice.explain.wanted import Wanted
-from gpuslice.model import names
-from gpuslice.model.pod import Fields
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.objects import names
+from gpuslice.objects.pod import Fields
+from gpuslice.objects.pod_details import PodDetails
 
 MOST_REPLICAS = 1000
 NO_QUOTAS = "Quotas are not checked, since you may not list them"

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from gpuslice.explain.placing import Gap
 from gpuslice.explain.spelling import Spelling, as_annotation
-from gpuslice.model import names
-from gpuslice.model.request import ContainerRequest, Request, Selector
-from gpuslice.model.units import ALL_CORES, WHOLE_GPU, Memory
-from gpuslice.model.words import quantity
+from gpuslice.gpus.request import ContainerRequest, Request, Selector
+from gpuslice.objects import names
+from gpuslice.objects.units import ALL_CORES, WHOLE_GPU, Memory
+from gpuslice.objects.words import quantity
 
 
 class Change(NamedTuple):

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import msgspec
 
+from gpuslice.allocations.overview import NodeView
 from gpuslice.explain import changes
 from gpuslice.explain.obstacles import NodeRules, Obstacle
 from gpuslice.explain.placing import Gap, Placing
 from gpuslice.explain.spelling import Spelling
-from gpuslice.model.accounts import Charges, charges_of
-from gpuslice.model.allocation import Load
-from gpuslice.model.inventory import Mode
-from gpuslice.model.node import Node
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.quota import MEMORY, Allowance
-from gpuslice.model.request import ContainerRequest, Request
-from gpuslice.model.unified_memory import TOO_LITTLE_RAM
-from gpuslice.model.words import counted, quantity
+from gpuslice.gpus.allocation import Load
+from gpuslice.gpus.inventory import Mode
+from gpuslice.gpus.request import ContainerRequest, Request
+from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.words import counted, quantity
+from gpuslice.teams.accounts import Charges, charges_of
+from gpuslice.teams.quota import MEMORY, Allowance
 
 _SHOWN = 3
 _CAUSES_SHOWN = 6

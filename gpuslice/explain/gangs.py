@@ -5,10 +5,14 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model import names
-from gpuslice.model.gangs import (
+from gpuslice.objects import names
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.words import counted
+from gpuslice.requests.gangs import (
     KUEUE_COUNT,
     POD_GROUP,
     GangName,
@@ -17,10 +21,6 @@ from gpuslice.model.gangs import (
     gang_of,
     stated_size,
 )
-from gpuslice.model.pod import Metadata
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.request import RequestError
-from gpuslice.model.words import counted
 
 
 class GangStatus(msgspec.Struct, rename="camel"):

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuslice.model import names
-from gpuslice.model.footprint import footprint_of
-from gpuslice.model.node import CORDON, Node, NodeLimits, Taint
-from gpuslice.model.node_rules import node_requests_of, required_nodes
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.resources import CPU, MEMORY, PODS, Quantities
-from gpuslice.model.units import MIB
+from gpuslice.allocations.overview import NodeView
+from gpuslice.objects import names
+from gpuslice.objects.footprint import footprint_of
+from gpuslice.objects.node import CORDON, Node, NodeLimits, Taint
+from gpuslice.objects.node_rules import node_requests_of, required_nodes
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.resources import CPU, MEMORY, PODS, Quantities
+from gpuslice.objects.units import MIB
 
 _MOST_PODS = 1 << 30
 

@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuslice.model.accounts import Charges, charges_of
-from gpuslice.model.allocation import Load, peak_loads
-from gpuslice.model.arrangement import Options, arrange, largest_first
-from gpuslice.model.fit import Room, excess, need_by_claim, need_of, taken_by
-from gpuslice.model.footprint import NOTHING, Footprint
-from gpuslice.model.inventory import Mode
-from gpuslice.model.mig import has_placements, losses, with_overlaps
-from gpuslice.model.overview import GpuView, NodeView
-from gpuslice.model.quota import UNLIMITED, Allowance
-from gpuslice.model.request import ContainerRequest, Request
-from gpuslice.model.sizing import GpuKind
-from gpuslice.model.unified_memory import ram_held_by, ram_to_hold
-from gpuslice.model.units import ALL_CORES
+from gpuslice.allocations.arrangement import Options, arrange, largest_first
+from gpuslice.allocations.overview import GpuView, NodeView
+from gpuslice.gpus.allocation import Load, peak_loads
+from gpuslice.gpus.fit import Room, excess, need_by_claim, need_of, taken_by
+from gpuslice.gpus.inventory import Mode
+from gpuslice.gpus.mig import has_placements, losses, with_overlaps
+from gpuslice.gpus.request import ContainerRequest, Request
+from gpuslice.gpus.sizing import GpuKind
+from gpuslice.gpus.unified_memory import ram_held_by, ram_to_hold
+from gpuslice.objects.footprint import NOTHING, Footprint
+from gpuslice.objects.units import ALL_CORES
+from gpuslice.teams.accounts import Charges, charges_of
+from gpuslice.teams.quota import UNLIMITED, Allowance
 
 _STEPS = 1000
 

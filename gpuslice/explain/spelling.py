@@ -2,14 +2,15 @@
 
 import contextlib
 
-from gpuslice.model import hami_options, names
-from gpuslice.model.admission_record import admission_record
-from gpuslice.model.parsing import stated_by
-from gpuslice.model.pod import Pod
-from gpuslice.model.request import RequestError
-from gpuslice.model.statements import Statement
-from gpuslice.model.vendors import BY_RESOURCE, VENDORS
-from gpuslice.model.words import quantity
+from gpuslice.gpus.request import RequestError
+from gpuslice.hami import options as hami_options
+from gpuslice.objects import names
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.vendors import BY_RESOURCE, VENDORS
+from gpuslice.objects.words import quantity
+from gpuslice.requests.admission_record import admission_record
+from gpuslice.requests.parsing import stated_by
+from gpuslice.requests.statements import Statement
 
 
 def as_annotation(key: str, amount: str, number: int) -> str:

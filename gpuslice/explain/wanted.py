@@ -8,19 +8,25 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.gpus.inventory import Mode
+from gpuslice.gpus.request import ContainerRequest, Request, RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model import names
-from gpuslice.model.claim_spec import Choice, ClaimSpec, ClaimTemplate, WrittenClaim, is_our_class
-from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.footprint import number_in
-from gpuslice.model.inventory import Mode
-from gpuslice.model.parsing import read_request
-from gpuslice.model.pod import Container, PodClaim
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.request import ContainerRequest, Request, RequestError
-from gpuslice.model.units import MIB, WHOLE_GPU, Memory
+from gpuslice.objects import names
+from gpuslice.objects.footprint import number_in
+from gpuslice.objects.pod import Container, PodClaim
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.units import MIB, WHOLE_GPU, Memory
+from gpuslice.requests.claim_spec import (
+    Choice,
+    ClaimSpec,
+    ClaimTemplate,
+    WrittenClaim,
+    is_our_class,
+)
+from gpuslice.requests.parsing import read_request
+from gpuslice.runtime.errors import Failure
 
 _MOST_ALTERNATIVES = 64
 

@@ -15,11 +15,11 @@ import aiohttp
 import msgspec
 from kubernetes_asyncio import client
 
-from gpuslice.errors import Failure
 from gpuslice.kube.credentials import Credential, Credentials, configured, tls_for
 from gpuslice.kube.kubeconfig import BAD_CONFIG, Target, from_files, from_pod
 from gpuslice.kube.proxies import proxy_for
-from gpuslice.model.decoding import decode
+from gpuslice.objects.decoding import decode
+from gpuslice.runtime.errors import Failure
 
 T = TypeVar("T")
 Query = Mapping[str, str]

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 
 # Well within the two minutes or more by which the kubelet replaces a token before its end.
 _REREAD_SECONDS = 60

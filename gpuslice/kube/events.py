@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model.pod import Metadata
+from gpuslice.objects.pod import Metadata
 
 log = logging.getLogger(__name__)
 

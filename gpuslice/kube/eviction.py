@@ -2,7 +2,7 @@
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, Query
-from gpuslice.model.pod import Metadata
+from gpuslice.objects.pod import Metadata
 
 
 async def evict(api: Api, pod: Metadata, query: Query, grace_seconds: int | None = None) -> None:

@@ -18,8 +18,8 @@ from typing import Any
 
 import msgspec
 
-from gpuslice.errors import Failure
 from gpuslice.kube.credentials import Credential, tls_for
+from gpuslice.runtime.errors import Failure
 
 _CLUSTER_KEYS = ("server", "tls-server-name", "insecure-skip-tls-verify", "proxy-url")
 _CLUSTER_EXTENSION = "client.authentication.k8s.io/exec"

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from prometheus_client import CollectorRegistry, Counter
 
 from gpuslice.kube.events import Events
-from gpuslice.model.pod import Metadata
+from gpuslice.objects.pod import Metadata
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from kubernetes_asyncio import client, config
 from kubernetes_asyncio.config import incluster_config
 from kubernetes_asyncio.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-from gpuslice.errors import Failure
 from gpuslice.kube.credentials import Source, configured, token_file
 from gpuslice.kube.exec_plugin import ExecPlugin
+from gpuslice.runtime.errors import Failure
 
 BAD_CONFIG = (
     Failure,

@@ -7,7 +7,7 @@ from typing import NoReturn
 from gpuslice.kube.client import Api
 from gpuslice.kube.store import Store
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod import Metadata, Object
+from gpuslice.objects.pod import Metadata, Object
 
 # Long, since a fleet has many of these. So read the object again before acting on it.
 _WATCH_SECONDS = 600

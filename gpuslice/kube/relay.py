@@ -9,10 +9,10 @@ import aiohttp
 import msgspec
 
 from gpuslice.access import passes
+from gpuslice.gpus.readings import NodeReading, Readings
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError, Query
-from gpuslice.model.readings import NodeReading, Readings
-from gpuslice.program import for_each
+from gpuslice.runtime.program import for_each
 
 # Each is a call of its own.
 MOST_AGENTS = 200

@@ -5,7 +5,7 @@ from typing import Generic, NoReturn, TypeVar
 
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod import Object
+from gpuslice.objects.pod import Object
 
 T = TypeVar("T", bound=Object)
 

@@ -10,10 +10,10 @@ from typing import Any, Generic, NoReturn, Protocol, TypeVar
 import msgspec
 
 from gpuslice.kube.client import Api, ApiError, Query
+from gpuslice.kube.fallbacks import fallback_of, identity_of
 from gpuslice.kube.faults import Faults
-from gpuslice.model.decoding import decode
-from gpuslice.model.fallbacks import fallback_of, identity_of
-from gpuslice.model.pod import Fields, Metadata, Object
+from gpuslice.objects.decoding import decode
+from gpuslice.objects.pod import Fields, Metadata, Object
 
 log = logging.getLogger(__name__)
 

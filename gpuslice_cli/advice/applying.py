@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Iterable
 
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.model.pod import Pod
-from gpuslice.program import for_each
+from gpuslice.objects import names
+from gpuslice.objects.pod import Pod
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import for_each
 from gpuslice_cli.advice.history import Key
 from gpuslice_cli.advice.resizing import Advice, workload_of
 from gpuslice_cli.fleet.resizing import ask_for, await_resize

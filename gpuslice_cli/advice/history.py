@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import Any, NamedTuple
 
-from gpuslice.model.units import ALL_CORES, MIB
+from gpuslice.objects.units import ALL_CORES, MIB
 from gpuslice_cli.prometheus import Ask, quoted, series_of
 
 _BY = "namespace, pod, container, node, gpu"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from gpuslice.model.units import ALL_CORES
+from gpuslice.objects.units import ALL_CORES
 from gpuslice_cli.advice.history import History, Key, Past, Running
 
 _HEADROOM = 1.2

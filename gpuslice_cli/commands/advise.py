@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.errors import Failure
 from gpuslice.kube.client import Api
-from gpuslice.model.words import counted, mib
-from gpuslice.options import parse_seconds, parse_time
+from gpuslice.objects.words import counted, mib
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.options import parse_seconds, parse_time
 from gpuslice_cli import kubectl
 from gpuslice_cli.advice import history, resizing
 from gpuslice_cli.advice.applying import apply_advice

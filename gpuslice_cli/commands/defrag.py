@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.moves import MOST_MOVES, MovesConfigMap
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.model.moves import MOST_MOVES, MovesConfigMap
-from gpuslice.model.words import counted
+from gpuslice.objects import names
+from gpuslice.objects.words import counted
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import namespace_names
 from gpuslice_cli.defrag.applying import apply

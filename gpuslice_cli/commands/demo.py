@@ -11,16 +11,16 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.gpus.inventory import GPUNode
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
-from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.environment import PodWithEnv
-from gpuslice.model.fleet import Fleet
-from gpuslice.model.inventory import GPUNode
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.program import run
-from gpuslice.yamlfile import read_yaml
+from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.runtime.program import run
+from gpuslice.runtime.yamlfile import read_yaml
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.commands.local import BinDir
 from gpuslice_cli.gpu_bars import draw_gpus
 from gpuslice_cli.localcluster import manifests

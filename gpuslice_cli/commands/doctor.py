@@ -7,7 +7,7 @@ import typer
 from rich.text import Text
 
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model.words import counted
+from gpuslice.objects.words import counted
 from gpuslice_cli import kubectl
 from gpuslice_cli.doctor.examination import examine
 from gpuslice_cli.doctor.findings import FIXES, Finding

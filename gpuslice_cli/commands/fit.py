@@ -7,12 +7,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from gpuslice.errors import Failure
 from gpuslice.explain.answer import MOST_REPLICAS, Answer
 from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube.client import Api
-from gpuslice.model.words import counted
-from gpuslice.yamlfile import read_documents
+from gpuslice.objects.words import counted
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.yamlfile import read_documents
 from gpuslice_cli import kubectl
 from gpuslice_cli.explain.ignored_requests import ignored_requests_in
 from gpuslice_cli.explain.printing import headline, show_answer

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.model.fleet import Fleet
-from gpuslice.options import OpenMetrics
-from gpuslice.program import run
-from gpuslice.yamlfile import read_yaml
+from gpuslice.runtime.options import OpenMetrics
+from gpuslice.runtime.program import run
+from gpuslice.runtime.yamlfile import read_yaml
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from gpuslice_cli.localcluster.extender_options import CLOSED
 from gpuslice_cli.terminal import steps

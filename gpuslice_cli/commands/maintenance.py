@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.errors import Failure
 from gpuslice.kube.client import Api
-from gpuslice.model.maintenance import ALL
-from gpuslice.options import parse_seconds
+from gpuslice.requests.maintenance import ALL
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.options import parse_seconds
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.cordons import cordon_gpus, gpus_named, uncordon_gpus

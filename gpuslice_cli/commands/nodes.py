@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.overview import GpuView, NodeView, Occupant
+from gpuslice.explain.bounds import Bounds, plain_account
 from gpuslice.kube.client import Api
-from gpuslice.model.bounds import Bounds, plain_account
-from gpuslice.model.limit_ranges import NO_RANGES
-from gpuslice.model.overview import GpuView, NodeView, Occupant
-from gpuslice.model.quota import UNLIMITED
-from gpuslice.model.units import ALL_CORES
-from gpuslice.model.words import counted, mib
+from gpuslice.objects.units import ALL_CORES
+from gpuslice.objects.words import counted, mib
+from gpuslice.requests.limit_ranges import NO_RANGES
+from gpuslice.runtime.errors import Failure
+from gpuslice.teams.quota import UNLIMITED
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.quotas import read_quotas, read_ranges

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.words import mib
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.words import mib
 from gpuslice_cli import kubectl
 from gpuslice_cli.fleet.pod_gpus import (
     ContainerShare,

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from gpuslice.kube.client import Api
-from gpuslice.model.quota import MEMORY, meaning_of
-from gpuslice.model.teams import Demand, OtherLimit, Team
-from gpuslice.model.words import counted, mib
+from gpuslice.objects.words import counted, mib
+from gpuslice.teams.quota import MEMORY, meaning_of
+from gpuslice.teams.standing import Demand, OtherLimit, Team
 from gpuslice_cli import kubectl
 from gpuslice_cli.fleet.teams import read_team, read_teams
 from gpuslice_cli.tables import Cell, print_table, remark

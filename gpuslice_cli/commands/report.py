@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from gpuslice.kube.client import Api
-from gpuslice.options import parse_time
-from gpuslice.program import run
+from gpuslice.runtime.options import parse_time
+from gpuslice.runtime.program import run
 from gpuslice_cli import kubectl
 from gpuslice_cli.prometheus import Ask, Where, at_url, find_prometheus, is_url
 from gpuslice_cli.report import printing

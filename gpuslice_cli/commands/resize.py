@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.errors import Failure
+from gpuslice.gpus.allocation import read_allocation
 from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.model.allocation import read_allocation
-from gpuslice.model.pod import Pod
-from gpuslice.model.words import mib
-from gpuslice.options import parse_seconds
+from gpuslice.objects import names
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.words import mib
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.options import parse_seconds
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import pod_names
 from gpuslice_cli.fleet.named_pod import find_pod

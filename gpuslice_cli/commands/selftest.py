@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from gpuslice.gpus.selftest import Result
 from gpuslice.kube.client import Api
-from gpuslice.model.selftest import Result
-from gpuslice.model.words import counted
+from gpuslice.objects.words import counted
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
 from gpuslice_cli.selftest.fleet import must_know, try_nodes

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from gpuslice.simulation import POLICIES, Mode, SimulationConfig
+from gpuslice.simulation.job import POLICIES, Mode, SimulationConfig
 from gpuslice_cli.localcluster.processes import python_module
 
 _HIGHEST_LOAD = 10

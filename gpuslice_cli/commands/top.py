@@ -10,12 +10,12 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.overview import NodeView
+from gpuslice.gpus.readings import ContainerReading
 from gpuslice.kube.client import Api
-from gpuslice.model.overview import NodeView
-from gpuslice.model.readings import ContainerReading
-from gpuslice.model.words import counted, mib
-from gpuslice.options import parse_seconds
+from gpuslice.objects.words import counted, mib
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.options import parse_seconds
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.source import Source, remark_on_use

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 from aiohttp import web
 
-from gpuslice.errors import Failure
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.page import FILES, HEADERS
-from gpuslice.program import forever
-from gpuslice.serving import Address, serve
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.page import FILES, HEADERS
+from gpuslice.runtime.program import forever
+from gpuslice.runtime.serving import Address, serve
 from gpuslice_cli import kubectl
 from gpuslice_cli.fleet.extender import Extender
 from gpuslice_cli.fleet.source import NotAllowed

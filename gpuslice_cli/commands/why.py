@@ -6,12 +6,12 @@ from typing import Annotated
 import msgspec
 import typer
 
+from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.request import RequestError
-from gpuslice.model.request_syntax import wants_limiter
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.requests.syntax import wants_limiter
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import pod_names
 from gpuslice_cli.explain.inquire import inquire

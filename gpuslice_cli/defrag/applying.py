@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.moves import REQUEST, MoveRequest, MovesConfigMap, WantedMove
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model.moves import REQUEST, MoveRequest, MovesConfigMap, WantedMove
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.defrag.planning import PlannedMove
 
 _LOOK_SECONDS = 0.5

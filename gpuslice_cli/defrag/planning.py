@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuslice.model.units import ALL_CORES
+from gpuslice.objects.units import ALL_CORES
 from gpuslice_cli.defrag.room import FleetNode, FleetRoom, Occupant, Place
 
 

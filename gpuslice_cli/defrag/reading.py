@@ -5,15 +5,9 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from gpuslice.kube import paths
-from gpuslice.kube.client import Api
-from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.model.affinity_terms import AffinityTerms
-from gpuslice.model.assignment import assignment_of, inventory_of, loads_by_gpu
-from gpuslice.model.disruption import Budget, Budgets, allocated_pod_of
-from gpuslice.model.inventory import GPUNode, Inventory
-from gpuslice.model.mig import is_placement
-from gpuslice.model.moves import (
+from gpuslice.allocations.assignment import assignment_of, inventory_of, loads_by_gpu
+from gpuslice.allocations.disruption import Budget, Budgets, allocated_pod_of
+from gpuslice.allocations.moves import (
     PROTECTED,
     RESTING,
     Progress,
@@ -21,15 +15,21 @@ from gpuslice.model.moves import (
     request_as_allocated,
     stated_movable,
 )
-from gpuslice.model.node import Node
-from gpuslice.model.node_rules import (
+from gpuslice.gpus.inventory import GPUNode, Inventory
+from gpuslice.gpus.mig import is_placement
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice.kube.watch import FROM_CACHE, list_all
+from gpuslice.objects.affinity_terms import AffinityTerms
+from gpuslice.objects.node import Node
+from gpuslice.objects.node_rules import (
     NodeConstraints,
     PodWithRules,
     node_requests_of,
     required_terms,
 )
-from gpuslice.model.pod import Object
-from gpuslice.model.resources import Quantities, requests_of, total_of
+from gpuslice.objects.pod import Object
+from gpuslice.objects.resources import Quantities, requests_of, total_of
 from gpuslice_cli.defrag.room import FleetNode, Occupant, Place
 
 

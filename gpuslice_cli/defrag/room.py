@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuslice.model.allocation import Load, peak_loads
-from gpuslice.model.arrangement import largest_first, tightest
-from gpuslice.model.fit import Amounts, capacity, need_of, taken_by
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.node import NodeLimits
-from gpuslice.model.node_rules import NodeConstraints
-from gpuslice.model.request import ContainerRequest, Request
-from gpuslice.model.resources import Quantities
-from gpuslice.model.sizing import GpuKind
-from gpuslice.model.units import ALL_CORES
+from gpuslice.allocations.arrangement import largest_first, tightest
+from gpuslice.gpus.allocation import Load, peak_loads
+from gpuslice.gpus.fit import Amounts, capacity, need_of, taken_by
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.gpus.request import ContainerRequest, Request
+from gpuslice.gpus.sizing import GpuKind
+from gpuslice.objects.node import NodeLimits
+from gpuslice.objects.node_rules import NodeConstraints
+from gpuslice.objects.resources import Quantities
+from gpuslice.objects.units import ALL_CORES
 
 Bools = NDArray[np.bool_]
 Ints = NDArray[np.int64]

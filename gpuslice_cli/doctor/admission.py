@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model import names
+from gpuslice.objects import names
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.firewall import firewall_findings
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
+from gpuslice.autoscaling.pools import POOLS_KEY, Pool, Pools
+from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.model.inventory import Inventory
-from gpuslice.model.pools import POOLS_KEY, Pool, Pools
+from gpuslice.objects import names
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import Node, Pod
 from gpuslice_cli.doctor.scheduler import ConfigMap

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from gpuslice.gpus.inventory import GPUNode, UnreadableInventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.model.inventory import GPUNode, UnreadableInventory
-from gpuslice.model.pod import Object
-from gpuslice.model.quota import ResourceQuota
+from gpuslice.objects.pod import Object
+from gpuslice.teams.quota import ResourceQuota
 from gpuslice_cli.doctor.admission import gpu_pod_findings, own_pod_findings
 from gpuslice_cli.doctor.autoscaling import autoscaling_findings
 from gpuslice_cli.doctor.findings import Finding, finding, grouped

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpuslice.model import names, reasons
-from gpuslice.model.inventory import Inventory
-from gpuslice.model.mig import layout
+from gpuslice.gpus.inventory import Inventory
+from gpuslice.gpus.mig import layout
+from gpuslice.objects import names
+from gpuslice.requests import reasons
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import Node, Pod
 

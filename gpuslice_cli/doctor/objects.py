@@ -2,9 +2,9 @@
 
 import msgspec
 
-from gpuslice.model.environment import ContainerWithEnv
-from gpuslice.model.pod import Fields, Object, Quantity
-from gpuslice.model.pod_details import PodDetails, SpecDetails
+from gpuslice.objects.environment import ContainerWithEnv
+from gpuslice.objects.pod import Fields, Object, Quantity
+from gpuslice.objects.pod_details import PodDetails, SpecDetails
 
 APP = "app.kubernetes.io/name"
 

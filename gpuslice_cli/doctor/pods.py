@@ -2,8 +2,8 @@
 
 from collections.abc import Container, Iterator, Sequence
 
-from gpuslice.model import names
-from gpuslice.model.footprint import number_in
+from gpuslice.objects import names
+from gpuslice.objects.footprint import number_in
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import Pod, PodContainer
 

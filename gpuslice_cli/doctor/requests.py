@@ -2,10 +2,11 @@
 
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 
+from gpuslice.explain import ignored_requests
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import pages
-from gpuslice.model import ignored_requests, names
+from gpuslice.objects import names
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import Pod
 from gpuslice_cli.explain.ignored_requests import ignored_requests_in

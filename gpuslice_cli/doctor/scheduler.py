@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import yaml
 
-from gpuslice.model import names
-from gpuslice.model.pod import Fields, Object
+from gpuslice.objects import names
+from gpuslice.objects.pod import Fields, Object
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import APP, Pod
 

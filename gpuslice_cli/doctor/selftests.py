@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpuslice.model.pod import Object
-from gpuslice.model.selftest import LastTest, Result, stored_in
-from gpuslice.model.words import counted
+from gpuslice.gpus.selftest import LastTest, Result, stored_in
+from gpuslice.objects.pod import Object
+from gpuslice.objects.words import counted
 from gpuslice_cli.doctor.findings import Finding, finding
 
 

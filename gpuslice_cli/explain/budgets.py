@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 
+from gpuslice.allocations.disruption import Budget, Budgets, allocated_pod_of
+from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
-from gpuslice.model.disruption import Budget, Budgets, allocated_pod_of
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice_cli.explain.victims import Clearing, Victims
 from gpuslice_cli.fleet.guarantees import Lending, shares_on
 from gpuslice_cli.fleet.source import list_if_allowed

@@ -8,24 +8,24 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuslice.allocations.assignment import assignment_of, loads_by_gpu
+from gpuslice.allocations.overview import NodeView, Occupant
 from gpuslice.explain.explanation import Blocker, Explanation, Inquiry, nearest_explanation
 from gpuslice.explain.gangs import gang_holding
 from gpuslice.explain.obstacles import NodeRules
 from gpuslice.explain.wanted import Wanted
-from gpuslice.model.accounts import account_of, charges_of
-from gpuslice.model.allocation import Load
-from gpuslice.model.assignment import assignment_of, loads_by_gpu
-from gpuslice.model.footprint import footprint_of
-from gpuslice.model.node import Node
-from gpuslice.model.overview import NodeView, Occupant
-from gpuslice.model.pod import Pod
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.quota import UNLIMITED
-from gpuslice.model.request import Request
-from gpuslice.model.resources import MEMORY, Quantities, requests_of, total_of
-from gpuslice.model.unified_memory import ram_held_by
-from gpuslice.model.units import MIB
-from gpuslice.model.words import counted
+from gpuslice.gpus.allocation import Load
+from gpuslice.gpus.request import Request
+from gpuslice.gpus.unified_memory import ram_held_by
+from gpuslice.objects.footprint import footprint_of
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.resources import MEMORY, Quantities, requests_of, total_of
+from gpuslice.objects.units import MIB
+from gpuslice.objects.words import counted
+from gpuslice.teams.accounts import account_of, charges_of
+from gpuslice.teams.quota import UNLIMITED
 from gpuslice_cli.fleet.quotas import Charged, NamespaceQuotas, usage_of
 
 _SHOWN = 3

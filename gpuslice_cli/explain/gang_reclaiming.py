@@ -4,12 +4,12 @@ import asyncio
 import itertools
 from collections.abc import Iterable, Sequence
 
+from gpuslice.allocations.disruption import Budget, Budgets, allocated_pod_of
+from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import Answer
 from gpuslice.kube.client import Api
-from gpuslice.model.disruption import Budget, Budgets, allocated_pod_of
-from gpuslice.model.guarantees import Use
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.teams.guarantees import Use
 from gpuslice_cli.explain.budgets import add_budget_cause, holders_on, read_budgets
 from gpuslice_cli.explain.forecast import Forecast, Subject
 from gpuslice_cli.explain.reclaiming import add_guarantee_cause, borrowers_on

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import msgspec
 
-from gpuslice.model import ignored_requests
-from gpuslice.model.pod import Metadata, Pod
+from gpuslice.explain import ignored_requests
+from gpuslice.objects.pod import Metadata, Pod
 from gpuslice_cli.explain.kinds import reader_for
 from gpuslice_cli.explain.templates import (
     Template,

@@ -7,16 +7,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import NO_QUOTAS, Answer
 from gpuslice.explain.explanation import Blocker, Explanation, Inquiry
 from gpuslice.explain.wanted import wanted_by
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import FROM_CACHE
-from gpuslice.model import reasons
-from gpuslice.model.node import Node
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.requests import reasons
 from gpuslice_cli.explain.budgets import blame_budgets
 from gpuslice_cli.explain.forecast import Forecast, Subject, without_holds
 from gpuslice_cli.explain.pending_gang import blame_gang, read_gang, shapes_of

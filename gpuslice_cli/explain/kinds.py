@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from gpuslice.model import names
+from gpuslice.objects import names
 from gpuslice_cli.explain.templates import (
     Template,
     Tree,

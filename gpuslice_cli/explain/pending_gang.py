@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from gpuslice.errors import Failure
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.explain.gangs import (
@@ -20,11 +19,12 @@ from gpuslice.explain.wanted import Wanted, wanted_by
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
-from gpuslice.model import reasons
-from gpuslice.model.accounts import account_of
-from gpuslice.model.gangs import gang_of, run_of
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.resources import requests_of
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.resources import requests_of
+from gpuslice.requests import reasons
+from gpuslice.requests.gangs import gang_of, run_of
+from gpuslice.runtime.errors import Failure
+from gpuslice.teams.accounts import account_of
 from gpuslice_cli.explain.forecast import Forecast, Subject
 from gpuslice_cli.explain.gang_reclaiming import blame_for_gang
 from gpuslice_cli.explain.together import best_plan, size_for_sorting

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
+from gpuslice.allocations.overview import NodeView
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod import Pod
-from gpuslice.model.resources import requests_of, total_of
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import requests_of, total_of
 from gpuslice_cli.explain.forecast import Forecast
 from gpuslice_cli.fleet.source import list_if_allowed
 

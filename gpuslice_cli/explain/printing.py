@@ -4,8 +4,8 @@ from rich.text import Text
 
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import NearGpu
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.words import mib
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.words import mib
 from gpuslice_cli.fleet.pod_gpus import PodGpu
 from gpuslice_cli.tables import percent, print_table, print_wrapped, remark, short_id
 from gpuslice_cli.terminal import console, printable

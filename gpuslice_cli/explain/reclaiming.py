@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from gpuslice.allocations.overview import BORROWERS, NodeView
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model.guarantees import Use
-from gpuslice.model.overview import BORROWERS, NodeView
-from gpuslice.model.pod import Metadata, Object
-from gpuslice.model.pod_details import PodDetails, SpecDetails
-from gpuslice.model.quota import MEMORY
-from gpuslice.model.words import counted, quantity
+from gpuslice.objects.pod import Metadata, Object
+from gpuslice.objects.pod_details import PodDetails, SpecDetails
+from gpuslice.objects.words import counted, quantity
+from gpuslice.teams.guarantees import Use
+from gpuslice.teams.quota import MEMORY
 from gpuslice_cli.explain.victims import Clearing
 from gpuslice_cli.fleet.guarantees import (
     ANNOTATIONS,

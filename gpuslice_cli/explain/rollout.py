@@ -8,9 +8,9 @@ from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
-from gpuslice.model.node import Node
-from gpuslice.model.pod import Metadata
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice_cli.explain.forecast import Forecast, Subject
 from gpuslice_cli.fleet.source import list_if_allowed
 

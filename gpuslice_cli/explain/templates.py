@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gpuslice.model import names
+from gpuslice.objects import names
 
 Tree = dict[str, Any]
 

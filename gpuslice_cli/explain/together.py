@@ -9,8 +9,8 @@ from gpuslice.explain.gangs import gang_holding
 from gpuslice.explain.wanted import wanted_by
 from gpuslice.kube import paths
 from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.model.node import Node
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice_cli.explain.forecast import Forecast, Subject
 from gpuslice_cli.explain.plain_nodes import add_plain_nodes
 from gpuslice_cli.fleet.quotas import NO_LIMITS, read_quotas, usage_of

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuslice.model.guarantees import Use
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.allocations.overview import NodeView
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.teams.guarantees import Use
 from gpuslice_cli.explain.forecast import Forecast, Subject
 from gpuslice_cli.fleet.guarantees import Lending, shares_on
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model import names
-from gpuslice.model.node import DEFAULT_TOLERATIONS
-from gpuslice.model.pod import Fields
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.objects import names
+from gpuslice.objects.node import DEFAULT_TOLERATIONS
+from gpuslice.objects.pod import Fields
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.explain.kinds import Reader, Unread, reader_for
 from gpuslice_cli.explain.templates import (
     Tree,

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpuslice.errors import Failure
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import Explanation
 from gpuslice.explain.gangs import (
@@ -18,10 +17,11 @@ from gpuslice.explain.gangs import (
     smaller_size,
 )
 from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.model.gangs import KUEUE_GROUP, POD_GROUP, PodGroup
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.words import counted
+from gpuslice.objects import names
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.words import counted
+from gpuslice.requests.gangs import KUEUE_GROUP, POD_GROUP, PodGroup
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.explain.templates import Tree, merged_metadata, tree_at
 from gpuslice_cli.explain.workloads import Workload, as_admitted, is_pod_group, label_of
 

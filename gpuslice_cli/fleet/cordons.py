@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from gpuslice.errors import Failure
+from gpuslice.gpus.inventory import GPUNode, Inventory, UnreadableInventory
+from gpuslice.hami import options as hami_options
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model import hami_options, names
-from gpuslice.model.inventory import GPUNode, Inventory, UnreadableInventory
-from gpuslice.model.maintenance import ALL, is_meant, listed_in
-from gpuslice.model.pod import Object
+from gpuslice.objects import names
+from gpuslice.objects.pod import Object
+from gpuslice.requests.maintenance import ALL, is_meant, listed_in
+from gpuslice.runtime.errors import Failure
 
 
 async def inventory_at(api: Api, node: str) -> Inventory:

@@ -4,17 +4,17 @@ import asyncio
 import time
 from collections.abc import Sequence
 
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.allocations.holdings import holdings
+from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.eviction import evict
 from gpuslice.kube.watch import list_all
-from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.environment import PodWithEnv
-from gpuslice.model.holdings import holdings
-from gpuslice.model.inventory import Inventory
-from gpuslice.model.maintenance import is_meant
-from gpuslice.model.pod import Metadata
-from gpuslice.model.words import counted
+from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.words import counted
+from gpuslice.requests.maintenance import is_meant
 from gpuslice_cli.fleet.cordons import inventory_at
 from gpuslice_cli.terminal import say
 

@@ -10,7 +10,7 @@ from gpuslice.access import passes
 from gpuslice.access.key import manifest
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api, ApiError, Query
-from gpuslice.model import names
+from gpuslice.objects import names
 
 _EXTENDER_SECONDS = 6
 # Rights that have been taken away then end soon, and the replicas' clocks may differ.

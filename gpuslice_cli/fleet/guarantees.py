@@ -4,14 +4,14 @@ import contextlib
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 
+from gpuslice.allocations.overview import BORROWERS, NodeView
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
-from gpuslice.model import names
-from gpuslice.model.guarantees import Guarantee, Use, guarantee_of, smallest
-from gpuslice.model.overview import BORROWERS, NodeView
-from gpuslice.model.quota import MEMORY, ResourceQuota
-from gpuslice.model.words import counted, quantity
+from gpuslice.objects import names
+from gpuslice.objects.words import counted, quantity
+from gpuslice.teams.guarantees import Guarantee, Use, guarantee_of, smallest
+from gpuslice.teams.quota import MEMORY, ResourceQuota
 from gpuslice_cli.fleet.source import list_if_allowed
 
 # In the order of the amounts.

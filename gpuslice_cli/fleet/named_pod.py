@@ -1,10 +1,10 @@
 """Finds the pod that a user has named."""
 
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_all
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.runtime.errors import Failure
 
 
 async def find_pod(api: Api, typed: str, namespace: str) -> PodDetails:

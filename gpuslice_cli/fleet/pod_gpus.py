@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from gpuslice.allocations.claims import ResourceClaim, portions
+from gpuslice.allocations.holdings import holdings
+from gpuslice.allocations.overview import NodeView
+from gpuslice.allocations.records import Unreadable, record_of
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.gpus.readings import ContainerReading, Readings
+from gpuslice.hami.allocation import HamiAllocation
 from gpuslice.kube.client import ApiError
-from gpuslice.model.claims import ResourceClaim, portions
-from gpuslice.model.hami_allocation import HamiAllocation
-from gpuslice.model.holdings import holdings
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.readings import ContainerReading, Readings
-from gpuslice.model.records import Unreadable, record_of
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice_cli.fleet.source import NotAllowed, Source, remark_on_use
 
 

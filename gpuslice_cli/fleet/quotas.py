@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
+from gpuslice.allocations.assignment import assignment_of
+from gpuslice.allocations.overview import NodeView
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model.accounts import Account, Accounts, Charges, account_of, charges_of
-from gpuslice.model.assignment import assignment_of
-from gpuslice.model.limit_ranges import LimitRange, Ranges, entries_of
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod import Container, Fields, Pod, Quantity, Resources
-from gpuslice.model.quota import Allowance, Limit, Quotas, ResourceQuota, limits_of
-from gpuslice.model.resources import CPU, MEMORY, PODS, Quantities, quantities_in, requests_of
-from gpuslice.model.selection import Requirement
+from gpuslice.objects.pod import Container, Fields, Pod, Quantity, Resources
+from gpuslice.objects.resources import CPU, MEMORY, PODS, Quantities, quantities_in, requests_of
+from gpuslice.objects.selectors import Requirement
+from gpuslice.requests.limit_ranges import LimitRange, Ranges, entries_of
+from gpuslice.teams.accounts import Account, Accounts, Charges, account_of, charges_of
+from gpuslice.teams.quota import Allowance, Limit, Quotas, ResourceQuota, limits_of
 from gpuslice_cli.fleet.source import list_if_allowed, resource_aliases
 
 Charged = tuple[Account, Charges]

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gpuslice.model.assignment import Assignment, assignment_of, inventory_of, loads_by_gpu
-from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.footprint import Footprint
-from gpuslice.model.inventory import GPUNode
-from gpuslice.model.node import Node
-from gpuslice.model.overview import NodeView, Occupant, node_view
-from gpuslice.model.pod import Metadata, Pod
-from gpuslice.model.resources import Quantities, requests_of
+from gpuslice.allocations.assignment import Assignment, assignment_of, inventory_of, loads_by_gpu
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.allocations.overview import NodeView, Occupant, node_view
+from gpuslice.gpus.inventory import GPUNode
+from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.objects.resources import Quantities, requests_of
 
 
 def recount(

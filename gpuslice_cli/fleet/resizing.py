@@ -6,17 +6,17 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.records import OwnAllocation, record_of
+from gpuslice.allocations.resizing import asked_time, unfinished_resize
+from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_all
-from gpuslice.model import names
-from gpuslice.model.decoding import decode
-from gpuslice.model.parsing import stated_by
-from gpuslice.model.pod import Object, Pod
-from gpuslice.model.records import OwnAllocation, record_of
-from gpuslice.model.request import RequestError
-from gpuslice.model.resizing import asked_time, unfinished_resize
+from gpuslice.objects import names
+from gpuslice.objects.decoding import decode
+from gpuslice.objects.pod import Object, Pod
+from gpuslice.requests.parsing import stated_by
+from gpuslice.runtime.errors import Failure
 
 _LOOK_SECONDS = 0.2
 _LOOKS_BETWEEN_EVENTS = 5

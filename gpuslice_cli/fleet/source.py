@@ -11,17 +11,17 @@ import msgspec
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
 from gpuslice.access.readable import NODE_PATH, namespace_in
-from gpuslice.errors import Failure
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.allocations.overview import NodeView
+from gpuslice.gpus.inventory import GPUNode
+from gpuslice.gpus.readings import Readings
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api, ApiError, Query
 from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.model import names
-from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.inventory import GPUNode
-from gpuslice.model.node import Node
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod import Object, Pod
-from gpuslice.model.readings import Readings
+from gpuslice.objects import names
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod import Object, Pod
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.fleet.extender import Extender, home_in
 from gpuslice_cli.fleet.recount import recount
 

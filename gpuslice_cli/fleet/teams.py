@@ -3,16 +3,16 @@
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 
+from gpuslice.allocations.assignment import assignment_of
+from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.model.assignment import assignment_of
-from gpuslice.model.guarantees import Use
-from gpuslice.model.parsing import read_request
-from gpuslice.model.pod import Pod
-from gpuslice.model.quota import ResourceQuota, limits_of
-from gpuslice.model.request import RequestError
-from gpuslice.model.teams import Amounts, Demand, Team
+from gpuslice.objects.pod import Pod
+from gpuslice.requests.parsing import read_request
+from gpuslice.teams.guarantees import Use
+from gpuslice.teams.quota import ResourceQuota, limits_of
+from gpuslice.teams.standing import Amounts, Demand, Team
 from gpuslice_cli.fleet.guarantees import (
     by_namespace,
     guarantee_in,

@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 import aiohttp
 import msgspec
 
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError, connect
-from gpuslice.model import names
-from gpuslice.model.fleet import Fleet
-from gpuslice.model.words import counted
+from gpuslice.objects import names
+from gpuslice.objects.words import counted
+from gpuslice.runtime.errors import Failure
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster import manifests
 from gpuslice_cli.localcluster.controlplane import LIFETIME, LOOPBACK, ControlPlane
 from gpuslice_cli.localcluster.extender_options import (

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from gpuslice.certificates import issue
-from gpuslice.serving import Address
+from gpuslice.runtime.certificates import issue
+from gpuslice.runtime.serving import Address
 from gpuslice_cli.localcluster.processes import Ports, flags
 
 LOOPBACK = "127.0.0.1"

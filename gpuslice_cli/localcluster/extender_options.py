@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gpuslice.errors import Failure
-from gpuslice.options import parse_aliases
-from gpuslice.yamlfile import read_yaml
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.options import parse_aliases
+from gpuslice.runtime.yamlfile import read_yaml
 from gpuslice_cli.localcluster.manifests import Manifest, for_autoscaling
 from gpuslice_cli.localcluster.processes import python_module
 

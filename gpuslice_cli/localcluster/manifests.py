@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
+from gpuslice.autoscaling.pools import POOLS_KEY
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model import names
-from gpuslice.model.pools import POOLS_KEY
+from gpuslice.objects import names
 from gpuslice_cli.localcluster.controlplane import SIMULATION
 
 DEPLOY = Path(__file__).parent.parent / "deploy"

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.05

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from subprocess import PIPE
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.localcluster.processes import Process, python_module
 
 VERSION_VARIABLE = "GPUSLICE_KUBERNETES"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.advice.history import Key
 from gpuslice_cli.advice.resizing import workload_of
 from gpuslice_cli.report.queries import Labels

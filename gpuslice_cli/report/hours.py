@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.advice.history import Key
 from gpuslice_cli.prometheus import Ask
 from gpuslice_cli.report.gaps import Gap, gaps_in, moment

@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Iterator
 
-from gpuslice.model.durations import written_duration
-from gpuslice.model.words import counted
+from gpuslice.objects.durations import written_duration
+from gpuslice.objects.words import counted
 from gpuslice_cli.kubectl import print_json
 from gpuslice_cli.report.hours import Hours, Report
 from gpuslice_cli.tables import print_table, remark

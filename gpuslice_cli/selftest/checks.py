@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuslice.model.selftest_check import Check, Outcome
+from gpuslice.gpus.selftest_check import Check, Outcome
 
 # The watchdog's default, which covers what the limiter has to estimate.
 TOLERANCE = 256

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from gpuslice.model.overview import GpuView, NodeView
-from gpuslice.model.selftest_check import Check
+from gpuslice.allocations.overview import GpuView, NodeView
+from gpuslice.gpus.selftest_check import Check
 from gpuslice_cli.selftest.checks import MOST_CONTEXT, SHARES, Share
 
 # Beside other pods there must also be room for what a failed limiter would let the pods take.

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.overview import NodeView
+from gpuslice.gpus.selftest import Result
+from gpuslice.gpus.selftest_check import Check
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.model.overview import NodeView
-from gpuslice.model.selftest import Result
-from gpuslice.model.selftest_check import Check
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.fleet.source import Source
 from gpuslice_cli.selftest.choice import choices_on
 from gpuslice_cli.selftest.manifests import LABELS, Options

@@ -4,8 +4,8 @@ import inspect
 import json
 from typing import Any, NamedTuple
 
-from gpuslice.model import names
-from gpuslice.model.overview import GpuView
+from gpuslice.allocations.overview import GpuView
+from gpuslice.objects import names
 from gpuslice_cli.selftest import probe
 from gpuslice_cli.selftest.checks import Share
 

@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.gpus.selftest import ANNOTATION, Result, stored_in
+from gpuslice.gpus.selftest_check import Check, Outcome
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.pod import Object
-from gpuslice.model.selftest import ANNOTATION, Result, stored_in
-from gpuslice.model.selftest_check import Check, Outcome
+from gpuslice.objects.pod import Object
 
 
 def result_of(node: str, gpu: Gpu | None, checks: Sequence[Check]) -> Result:

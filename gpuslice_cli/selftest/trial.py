@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import msgspec
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.overview import NodeView
+from gpuslice.gpus.selftest_check import Check, Outcome
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
 from gpuslice.kube.watch import list_all
-from gpuslice.model.overview import NodeView
-from gpuslice.model.pod import Object
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.selftest_check import Check, Outcome
+from gpuslice.objects.pod import Object
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.runtime.errors import Failure
 from gpuslice_cli.doctor.objects import Pod
 from gpuslice_cli.fleet.source import Source
 from gpuslice_cli.selftest import manifests

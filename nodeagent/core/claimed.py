@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from gpuslice.model.allocation import IDLE
-from gpuslice.model.claims import Claimed, Portion, portions
-from gpuslice.model.units import ALL_CORES, MIB
+from gpuslice.allocations.claims import Claimed, Portion, portions
+from gpuslice.gpus.allocation import IDLE
+from gpuslice.objects.units import ALL_CORES, MIB
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import Share
 from nodeagent.core.startcheck import Refusal

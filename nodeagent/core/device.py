@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import msgspec
 
-from gpuslice.model.inventory import Isolation, Vendor
+from gpuslice.gpus.inventory import Isolation, Vendor
 
 
 class Process(msgspec.Struct, frozen=True):

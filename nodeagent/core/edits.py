@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuslice.model.allocation import Grant
+from gpuslice.gpus.allocation import Grant
 from nodeagent.core.cdi import DeviceNode, Edits
 from nodeagent.core.device import Device
 from nodeagent.core.shares import limit_mib

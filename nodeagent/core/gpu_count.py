@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from gpuslice.model.inventory import Inventory
-from gpuslice.model.mig import layout
-from gpuslice.model.vendors import VENDORS
+from gpuslice.gpus.inventory import Inventory
+from gpuslice.gpus.mig import layout
+from gpuslice.objects.vendors import VENDORS
 
 # Of the devices, which stand for nothing.
 ID_PREFIX = "gpuslice-placeholder-"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuslice.model.pod import Pod
+from gpuslice.objects.pod import Pod
 from nodeagent.core.usage import Usage
 
 LONGEST_NOTICE_SECONDS = 900

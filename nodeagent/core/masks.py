@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from gpuslice.model.units import ALL_CORES
+from gpuslice.objects.units import ALL_CORES
 from nodeagent.core.device import Units
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuslice.model.inventory import Finding
+from gpuslice.gpus.inventory import Finding
 from nodeagent.core.device import Device
 from nodeagent.core.offer import is_named
 from nodeagent.core.settings import NodeSettings, listed

@@ -1,6 +1,6 @@
 """Which allocator has the node's GPUs."""
 
-from gpuslice.model.inventory import Mode
+from gpuslice.gpus.inventory import Mode
 
 
 def mode_now(wanted: str, *, has_shares: bool, has_claims: bool) -> tuple[Mode, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuslice.model.inventory import Inventory
+from gpuslice.gpus.inventory import Inventory
 
 
 class NodeEvent(NamedTuple):

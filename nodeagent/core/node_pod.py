@@ -2,8 +2,8 @@
 
 import msgspec
 
-from gpuslice.model.environment import PodWithEnv, StatusWithClaims
-from gpuslice.model.pod import ContainerStatus, Fields
+from gpuslice.objects.environment import PodWithEnv, StatusWithClaims
+from gpuslice.objects.pod import ContainerStatus, Fields
 
 
 class _State(Fields):

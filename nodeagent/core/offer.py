@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.mig import is_placement
-from gpuslice.model.model_match import model_words
-from gpuslice.model.units import MIB, parse_memory
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.gpus.mig import is_placement
+from gpuslice.gpus.model_match import model_words
+from gpuslice.objects.units import MIB, parse_memory
 from nodeagent.core.device import Device
 from nodeagent.core.settings import NodeSettings, PerGpu, is_zero, listed
 

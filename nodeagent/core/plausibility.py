@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpuslice.model.units import MAX_MEMORY_MIB, MIB
+from gpuslice.objects.units import MAX_MEMORY_MIB, MIB
 from nodeagent.core.device import Device, Gauges, PollResult, Process, memory_of
 from nodeagent.core.shares import Share
 from nodeagent.limiter.formats import Account

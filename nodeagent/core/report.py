@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from gpuslice.model.pod import Metadata
-from gpuslice.model.readings import ContainerReading, GpuReading, NodeReading
-from gpuslice.model.units import ALL_CORES, MIB
+from gpuslice.gpus.readings import ContainerReading, GpuReading, NodeReading
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.units import ALL_CORES, MIB
 from nodeagent.core.claimed import Prepared, with_pools_divided
 from nodeagent.core.usage import Usage, Use
 from nodeagent.core.vendors import TRAITS

@@ -6,9 +6,9 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec.structs import astuple
 
-from gpuslice.model.fleet import GpuGroup, simulated_gpus
-from gpuslice.model.inventory import DEFAULT_MAX_CONTAINERS
-from gpuslice.model.units import parse_memory
+from gpuslice.gpus.inventory import DEFAULT_MAX_CONTAINERS
+from gpuslice.objects.units import parse_memory
+from gpuslice.simulation.fleet import GpuGroup, simulated_gpus
 
 T = TypeVar("T")
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple, assert_never
 
-from gpuslice.model.allocation import Allocation, Grant, pod_loads
-from gpuslice.model.hami_allocation import HamiAllocation
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.pod import Metadata
-from gpuslice.model.records import OwnAllocation, Unreadable, record_of
-from gpuslice.model.units import MIB
+from gpuslice.allocations.records import OwnAllocation, Unreadable, record_of
+from gpuslice.gpus.allocation import Allocation, Grant, pod_loads
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.hami.allocation import HamiAllocation
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.units import MIB
 from nodeagent.core.node_pod import NodePod
 
 

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuslice.model.allocation import Grant
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.parsing import read_request
-from gpuslice.model.pod import Pod
-from gpuslice.model.records import OwnAllocation, record_of
-from gpuslice.model.request import RequestError
-from gpuslice.model.resizing import UnknownGpu, resized, smaller_of, unfinished_resize
-from gpuslice.model.units import MIB
+from gpuslice.allocations.records import OwnAllocation, record_of
+from gpuslice.allocations.resizing import UnknownGpu, resized, smaller_of, unfinished_resize
+from gpuslice.gpus.allocation import Grant
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.gpus.request import RequestError
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.units import MIB
+from gpuslice.requests.parsing import read_request
 from nodeagent.core.shares import limit_mib
 
 

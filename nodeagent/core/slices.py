@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from gpuslice.model.claims import device_name
-from gpuslice.model.inventory import Gpu, Inventory
-from gpuslice.model.units import ALL_CORES
+from gpuslice.allocations.claims import device_name
+from gpuslice.gpus.inventory import Gpu, Inventory
+from gpuslice.objects.units import ALL_CORES
 
 _DEVICES_PER_SLICE = 128
 _TEXT_BYTES = 64

@@ -6,14 +6,14 @@ from typing import assert_never
 
 import msgspec
 
-from gpuslice.model import names
-from gpuslice.model.allocation import IDLE, Allocation, Grant, Load, UnreadableAllocation, pod_loads
-from gpuslice.model.fit import capacity, excess, taken_by
-from gpuslice.model.hami_allocation import HamiAllocation
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.mig import extent_of, is_placement
-from gpuslice.model.pod import Pod
-from gpuslice.model.records import OwnAllocation, Unreadable, held_on, record_of
+from gpuslice.allocations.records import OwnAllocation, Unreadable, held_on, record_of
+from gpuslice.gpus.allocation import IDLE, Allocation, Grant, Load, UnreadableAllocation, pod_loads
+from gpuslice.gpus.fit import capacity, excess, taken_by
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.gpus.mig import extent_of, is_placement
+from gpuslice.hami.allocation import HamiAllocation
+from gpuslice.objects import names
+from gpuslice.objects.pod import Pod
 
 
 class Refusal(Exception):

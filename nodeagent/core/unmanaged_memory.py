@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from gpuslice.model.units import MIB
+from gpuslice.objects.units import MIB
 
 # Less than one step counts as nothing, or an idle X server would keep out every whole-GPU pod.
 STEP_MIB = 256

@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.units import MIB
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.objects.units import MIB
 from nodeagent.core.device import Gauges, Process, memory_of
 from nodeagent.core.shares import Share
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuslice.model.inventory import Vendor
+from gpuslice.gpus.inventory import Vendor
 
 
 class Traits(NamedTuple):

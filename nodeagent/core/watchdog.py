@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuslice.model.pod import Metadata
-from gpuslice.model.units import MIB
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.units import MIB
 from nodeagent.core.offer import amount
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.usage import Usage, Use

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpuslice.model.units import MIB
+from gpuslice.objects.units import MIB
 from nodeagent.core.device import Device, Gauges, Units
 from nodeagent.core.plausibility import MOST_BYTES, Checker
 from nodeagent.devices.amd_processes import AmdProcesses, Target

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from gpuslice.model.mig import Extent, extent_of, placement_id
-from gpuslice.model.units import MIB
+from gpuslice.gpus.mig import Extent, extent_of, placement_id
+from gpuslice.objects.units import MIB
 from nodeagent.core.device import Device, Placement
 from nodeagent.devices.protocol import DriverError, WantedInstance
 from nodeagent.host.mig_records import Created, MigRecord

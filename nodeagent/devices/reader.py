@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import msgspec
 
-from gpuslice.program import running
+from gpuslice.runtime.program import running
 from nodeagent.core.device import PollResult
 from nodeagent.devices.protocol import Cap, ReaderConfig, WantedInstances
 

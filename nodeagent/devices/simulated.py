@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuslice.model.fleet import GpuGroup, simulated_gpus
-from gpuslice.model.units import MIB
+from gpuslice.objects.units import MIB
+from gpuslice.simulation.fleet import GpuGroup, simulated_gpus
 from nodeagent.core.device import Device
 from nodeagent.devices.protocol import DriverError
 

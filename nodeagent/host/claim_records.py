@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.claimed import Prepared
 from nodeagent.host.files import write_atomically
 

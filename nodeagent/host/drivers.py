@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.device import Device
 from nodeagent.core.edits import Access, access_by_files
 from nodeagent.core.settings import NodeSettings

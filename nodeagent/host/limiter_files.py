@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits, Mount
 from nodeagent.core.device import Device
 from nodeagent.core.shares import Share

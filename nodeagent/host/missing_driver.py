@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from gpuslice.model.inventory import Finding
+from gpuslice.gpus.inventory import Finding
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.vendors import TRAITS
 from nodeagent.host.drivers import drivers_on

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import DeviceNode, Edits, Spec
 from nodeagent.core.device import Device
 from nodeagent.core.edits import Access

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits, Hook, Mount
 from nodeagent.core.edits import setting
 from nodeagent.host.files import Host, write_atomically

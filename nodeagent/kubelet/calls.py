@@ -5,7 +5,7 @@ from pathlib import Path
 import grpc
 from google.protobuf.message import Message
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 
 _OPTIONS = (
     # The default is the socket's path, which Go's servers reject.

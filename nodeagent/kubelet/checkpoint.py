@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 from google.protobuf.message import DecodeError
 
-from gpuslice.errors import Failure
-from gpuslice.model import names
+from gpuslice.objects import names
+from gpuslice.runtime.errors import Failure
 from nodeagent.host.specs import DRIVER_DEVICE, SHARE_KIND
 from nodeagent.kubelet.proto.deviceplugin_pb2 import ContainerResponse
 

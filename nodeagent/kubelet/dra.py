@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import grpc
 
-from gpuslice.errors import Failure
-from gpuslice.model import names
+from gpuslice.objects import names
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.startcheck import Refusal
 from nodeagent.kubelet.proto import dra_pb2 as api
 from nodeagent.kubelet.proto import registration_pb2 as registration

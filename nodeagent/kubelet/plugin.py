@@ -10,9 +10,9 @@ from typing import Any, NoReturn, Protocol
 
 import grpc
 
-from gpuslice.errors import Failure
-from gpuslice.model import names
-from gpuslice.program import wait_at_most
+from gpuslice.objects import names
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import wait_at_most
 from nodeagent.core.startcheck import Refusal
 from nodeagent.kubelet.calls import call
 from nodeagent.kubelet.proto import deviceplugin_pb2 as api

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpuslice.model import names
+from gpuslice.objects import names
 from nodeagent.core.gpu_count import ID_PREFIX
 from nodeagent.kubelet.calls import call
 from nodeagent.kubelet.proto import podresources_pb2 as api

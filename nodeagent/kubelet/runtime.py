@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from nodeagent.kubelet.calls import call
 from nodeagent.kubelet.proto import runtime_pb2 as api
 

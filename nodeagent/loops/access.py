@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from gpuslice.errors import Failure
-from gpuslice.program import wait_at_most
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import wait_at_most
 from nodeagent.core.device import Device
 from nodeagent.core.edits import Access
 from nodeagent.core.settings import NodeSettings

@@ -7,12 +7,12 @@ mounts a folder of limits, which is kept up as pods come, and in which the limit
 import logging
 from collections.abc import Sequence
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.claims import Claimed, ResourceClaim, device_name
+from gpuslice.gpus.allocation import Grant
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
-from gpuslice.model.allocation import Grant
-from gpuslice.model.claims import Claimed, ResourceClaim, device_name
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits
 from nodeagent.core.claimed import Prepared, check_room, portions_of
 from nodeagent.core.device import Device

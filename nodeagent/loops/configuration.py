@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gpuslice.errors import Failure
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.footprint import NOTHING, footprint_in
-from gpuslice.model.pod import Fields, Object, Quantity
-from gpuslice.program import running
-from gpuslice.yamlfile import FollowedFile, read_yaml
+from gpuslice.objects.footprint import NOTHING, footprint_in
+from gpuslice.objects.pod import Fields, Object, Quantity
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import running
+from gpuslice.runtime.yamlfile import FollowedFile, read_yaml
 from nodeagent.core.settings import NodeSettings, SettingsFile
 
 log = logging.getLogger(__name__)

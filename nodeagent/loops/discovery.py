@@ -8,9 +8,9 @@ from functools import partial
 
 import msgspec
 
-from gpuslice.model.inventory import Finding, Inventory
-from gpuslice.model.units import MIB
-from gpuslice.program import forever, running
+from gpuslice.gpus.inventory import Finding, Inventory
+from gpuslice.objects.units import MIB
+from gpuslice.runtime.program import forever, running
 from nodeagent.core.device import Device, PollResult
 from nodeagent.core.device_health import DeviceHealth, Incident
 from nodeagent.core.edits import Access

@@ -8,8 +8,8 @@ from typing import NoReturn
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
 from gpuslice.kube.eviction import evict
-from gpuslice.model.pod import Metadata
-from gpuslice.model.units import MIB
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.units import MIB
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.usage import Usage, Use
 from nodeagent.core.watchdog import OVER_LIMIT, Excess, Watchdog

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from gpuslice.program import running
+from gpuslice.runtime.program import running
 from nodeagent.core.edits import NO_OTHER_GPUS
 from nodeagent.core.gpu_count import ID_PREFIX
 from nodeagent.kubelet.plugin import DevicePlugin

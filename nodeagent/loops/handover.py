@@ -11,9 +11,9 @@ import logging
 import secrets
 from collections.abc import Collection
 
-from gpuslice.errors import Failure
-from gpuslice.model import names
-from gpuslice.model.inventory import Inventory
+from gpuslice.gpus.inventory import Inventory
+from gpuslice.objects import names
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits
 from nodeagent.core.edits import (
     NO_OTHER_GPUS,

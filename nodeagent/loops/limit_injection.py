@@ -4,15 +4,15 @@ import contextlib
 import logging
 from collections.abc import Iterable, Sequence
 
-from gpuslice.errors import Failure
+from gpuslice.allocations.claims import Claimed
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.gpus.request import RequestError
 from gpuslice.kube.events import Events
-from gpuslice.model import names
-from gpuslice.model.claims import Claimed
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.pod import Metadata
-from gpuslice.model.request import RequestError
-from gpuslice.model.request_syntax import wants_limiter
-from gpuslice.model.units import ALL_CORES, MIB
+from gpuslice.objects import names
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.units import ALL_CORES, MIB
+from gpuslice.requests.syntax import wants_limiter
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits
 from nodeagent.core.claimed import Prepared
 from nodeagent.core.device import Device

@@ -5,12 +5,12 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from gpuslice.gpus.inventory import Gpu
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
 from gpuslice.kube.eviction import evict
-from gpuslice.model import names
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.maintenance import with_cordons
+from gpuslice.objects import names
+from gpuslice.requests.maintenance import with_cordons
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.upgrades import Step, steps_due
 from nodeagent.loops.configuration import Configuration

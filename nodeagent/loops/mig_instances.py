@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from gpuslice.model.mig import is_placement
+from gpuslice.gpus.mig import is_placement
 from nodeagent.core.startcheck import Refusal, has_started
 from nodeagent.devices.protocol import WantedInstance, WantedInstances
 from nodeagent.loops.discovery import Discovery

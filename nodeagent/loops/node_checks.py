@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from gpuslice.errors import Failure
-from gpuslice.model.inventory import Finding
+from gpuslice.gpus.inventory import Finding
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.vendors import TRAITS
 from nodeagent.host.files import Host

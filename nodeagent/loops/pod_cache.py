@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
+from gpuslice.allocations.records import record_of
+from gpuslice.gpus.inventory import Gpu
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.records import record_of
 from nodeagent.core.claimed import Prepared, claim_shares
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import Share, shares_of

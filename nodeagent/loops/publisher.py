@@ -4,14 +4,14 @@ import contextlib
 import logging
 from typing import Any
 
+from gpuslice.gpus.inventory import GPUNode, Inventory, UnreadableInventory
+from gpuslice.gpus.mig import layout
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.decoding import decode
-from gpuslice.model.inventory import GPUNode, Inventory, UnreadableInventory
-from gpuslice.model.mig import layout
-from gpuslice.model.pod import Object
-from gpuslice.program import running
+from gpuslice.objects.decoding import decode
+from gpuslice.objects.pod import Object
+from gpuslice.runtime.program import running
 from nodeagent.loops.reconciler import Reconciler
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import abc
 import asyncio
 from typing import NoReturn
 
-from gpuslice.model.inventory import Inventory
-from gpuslice.program import for_each
+from gpuslice.gpus.inventory import Inventory
+from gpuslice.runtime.program import for_each
 
 _AT_ONCE = 16
 _LONGEST_PAUSE_SECONDS = 5

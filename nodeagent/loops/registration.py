@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NoReturn
 
-from gpuslice.errors import Failure
-from gpuslice.program import running, wait_at_most
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import running, wait_at_most
 from nodeagent.kubelet.plugin import UNREGISTERED, DevicePlugin, PluginBackend
 
 # The kubelet gives PreStartContainer 30 s, and calls it again after a failure.

@@ -13,9 +13,9 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.eviction import evict
 from gpuslice.kube.store import Store
-from gpuslice.model import names
-from gpuslice.model.pod import Pod, PodStatus
-from gpuslice.program import running
+from gpuslice.objects import names
+from gpuslice.objects.pod import Pod, PodStatus
+from gpuslice.runtime.program import running
 
 log = logging.getLogger(__name__)
 

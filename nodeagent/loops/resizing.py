@@ -4,10 +4,10 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 
-from gpuslice.model import names
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.resizing import acknowledgement
-from gpuslice.model.units import MIB
+from gpuslice.allocations.resizing import acknowledgement
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.objects import names
+from gpuslice.objects.units import MIB
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import limit_mib
 from nodeagent.core.shrinking import Shrink, shrinks_of

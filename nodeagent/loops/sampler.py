@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.units import MIB
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.objects.units import MIB
 from nodeagent.core.device import Device
 from nodeagent.core.offer import reserved_mib
 from nodeagent.core.settings import NodeSettings

@@ -6,9 +6,9 @@ from typing import Any
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_all, list_and_watch
-from gpuslice.model import names
-from gpuslice.model.pod import Fields, Object
-from gpuslice.program import running
+from gpuslice.objects import names
+from gpuslice.objects.pod import Fields, Object
+from gpuslice.runtime.program import running
 from nodeagent.core.shortening import shortened
 from nodeagent.core.slices import SliceDevice, slices_of
 from nodeagent.loops.publisher import Publisher

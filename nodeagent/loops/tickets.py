@@ -1,8 +1,8 @@
 """Answers the kubelet about tickets: the claims through which a pod waits for the agent."""
 
+from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
-from gpuslice.model.claims import ResourceClaim
 from nodeagent.core.startcheck import Refusal
 from nodeagent.kubelet.dra import PreparedDevice
 from nodeagent.loops.handover import Handover

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from gpuslice.autoscaling.poolfile import read_pools
+from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube.client import connect
-from gpuslice.model.fleet import Fleet
-from gpuslice.model.pools import Pools
-from gpuslice.poolfile import read_pools
-from gpuslice.program import command, forever, run, start_logging
-from gpuslice.yamlfile import FollowedFile, read_yaml
+from gpuslice.runtime.program import command, forever, run, start_logging
+from gpuslice.runtime.yamlfile import FollowedFile, read_yaml
+from gpuslice.simulation.fleet import Fleet
 from nodeagent.simulation.nodes import simulate
 
 # Each namespace with an idle pod keeps one.

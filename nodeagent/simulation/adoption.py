@@ -5,16 +5,16 @@ import logging
 from collections.abc import Callable, Set
 from typing import NoReturn
 
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.fleet import NodeGroup
-from gpuslice.model.inventory import Inventory
-from gpuslice.model.node import Node
-from gpuslice.model.pools import Pools
-from gpuslice.model.resources import PODS, quantities_in
-from gpuslice.program import running
-from gpuslice.yamlfile import FollowedFile
+from gpuslice.objects.node import Node
+from gpuslice.objects.resources import PODS, quantities_in
+from gpuslice.runtime.program import running
+from gpuslice.runtime.yamlfile import FollowedFile
+from gpuslice.simulation.fleet import NodeGroup
 from nodeagent.loops.publisher import Publisher
 from nodeagent.simulation.kubelets import NEVER_START
 from nodeagent.simulation.objects import kubelet_labels, status_of

@@ -7,15 +7,15 @@ from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
+from gpuslice.allocations.records import record_of
+from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
 from gpuslice.kube.named_watches import NamedWatches
-from gpuslice.model.inventory import Inventory
-from gpuslice.model.pod import Metadata, Pod
-from gpuslice.model.records import record_of
-from gpuslice.model.units import truth_in
-from gpuslice.program import running
+from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.objects.units import truth_in
+from gpuslice.runtime.program import running
 from nodeagent.core.idle_clock import Activity
 from nodeagent.core.report import Idleness
 from nodeagent.loops.idle.evictor import IdleEvictor

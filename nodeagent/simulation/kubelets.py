@@ -12,8 +12,8 @@ import msgspec
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod import Container, Metadata, Pod, PodSpec
-from gpuslice.program import running
+from gpuslice.objects.pod import Container, Metadata, Pod, PodSpec
+from gpuslice.runtime.program import running
 from nodeagent.simulation.idling import Idling
 from nodeagent.simulation.shrinks import Shrinks
 

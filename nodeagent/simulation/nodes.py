@@ -8,19 +8,19 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from gpuslice.access.gate import Gate
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.gpus.inventory import Inventory, Mode
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model import names
-from gpuslice.model.fleet import Fleet, NodeGroup, simulated_gpus
-from gpuslice.model.footprint import footprint_in
-from gpuslice.model.inventory import Inventory, Mode
-from gpuslice.model.maintenance import with_cordons
-from gpuslice.model.pod import Object
-from gpuslice.model.pools import Pools
-from gpuslice.program import for_each, running
-from gpuslice.serving import Address, serve
-from gpuslice.yamlfile import FollowedFile
+from gpuslice.objects import names
+from gpuslice.objects.footprint import footprint_in
+from gpuslice.objects.pod import Object
+from gpuslice.requests.maintenance import with_cordons
+from gpuslice.runtime.program import for_each, running
+from gpuslice.runtime.serving import Address, serve
+from gpuslice.runtime.yamlfile import FollowedFile
+from gpuslice.simulation.fleet import Fleet, NodeGroup, simulated_gpus
 from nodeagent.loops.publisher import Publisher
 from nodeagent.loops.reconciler import Reconciler
 from nodeagent.loops.slices import SlicePublisher

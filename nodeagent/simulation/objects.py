@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gpuslice.model import names
-from gpuslice.model.fleet import NodeGroup
-from gpuslice.model.inventory import Inventory
-from gpuslice.model.node_rules import HOSTNAME
+from gpuslice.gpus.inventory import Inventory
+from gpuslice.objects import names
+from gpuslice.objects.node_rules import HOSTNAME
+from gpuslice.simulation.fleet import NodeGroup
 from nodeagent.core.gpu_count import gpu_counts
 from nodeagent.core.shortening import shortened
 

@@ -6,9 +6,9 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.pod import Pod
-from gpuslice.model.resizing import acknowledgement, unfinished_resize
+from gpuslice.allocations.resizing import acknowledgement, unfinished_resize
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.objects.pod import Pod
 from nodeagent.core.shrinking import shrinks_of
 from nodeagent.loops.reconciler import Reconciler
 from nodeagent.simulation.usage import held_by

@@ -9,13 +9,13 @@ import msgspec
 from aiohttp import web
 
 from gpuslice.access.gate import Gate
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.gpus.inventory import Gpu, Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.inventory import Gpu, Inventory
-from gpuslice.model.pod import Metadata
-from gpuslice.model.units import ALL_CORES, MIB
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.units import ALL_CORES, MIB
 from nodeagent.core.claimed import Prepared, claim_shares
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.report import IdlenessOf, report

@@ -5,7 +5,7 @@ import itertools
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
+from gpuslice.objects import names
 from tests.builders import manifest
 from tests.cluster.environment import NOW, ClusterEnv, gpus
 from tests.waiting import eventually

@@ -6,9 +6,9 @@ import json
 import pytest
 from aiohttp import web
 
+from gpuslice.allocations.moves import MovesConfigMap
 from gpuslice.kube import paths
-from gpuslice.model import names
-from gpuslice.model.moves import MovesConfigMap
+from gpuslice.objects import names
 from tests.autoscaling.environment import HOME
 from tests.builders import manifest
 from tests.cluster.environment import grants

@@ -4,7 +4,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
-from gpuslice.model import names
+from gpuslice.objects import names
 from gpuslice_cli.localcluster import manifests
 from nodeagent.simulation.kubelets import NEVER_START
 from tests.autoscaling import cluster_autoscaler as rules

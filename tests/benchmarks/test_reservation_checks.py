@@ -7,7 +7,7 @@ from aiohttp import web
 
 from benchmarks.faults.checker import Checker
 from gpuslice.kube import paths
-from gpuslice.serving import Address, serve
+from gpuslice.runtime.serving import Address, serve
 from tests.builders import manifest
 
 GPU_NODES = [

@@ -11,7 +11,7 @@ from benchmarks.prefill import PrefilledPod
 from benchmarks.spread import ratios, spread
 from benchmarks.worst_pods import turns
 from benchmarks.worst_pods.cases import CASES, LIST_CHARACTERS
-from gpuslice.model import names
+from gpuslice.objects import names
 from tests.benchmarks.workload import write_trace
 from tests.cluster.pages import needs_chromium
 

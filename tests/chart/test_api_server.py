@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from extender.cluster.registration import register
+from extender.admission.registration import register
 from gpuslice.kube import paths
 from gpuslice_cli.localcluster import manifests
 from tests.chart.bare import bare_cluster

@@ -4,7 +4,7 @@ import pytest
 import typer.main
 
 from extender.__main__ import extender
-from gpuslice.program import command
+from gpuslice.runtime.program import command
 from tests.autoscaling.environment import POOLS
 
 # They join the chart's own parts, so no value may change them.

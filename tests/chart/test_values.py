@@ -7,7 +7,7 @@ import tomllib
 import pytest
 import yaml
 
-from gpuslice.poolfile import read_pools
+from gpuslice.autoscaling.poolfile import read_pools
 from nodeagent.core.settings import NodeSettings, SettingsFile
 from nodeagent.loops.configuration import read_settings
 from tests.autoscaling.environment import POOLS

@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect, connect_as_user
 from gpuslice.kube.eviction import evict
-from gpuslice.model.pod import Metadata
-from gpuslice.serving import Address, serve
+from gpuslice.objects.pod import Metadata
+from gpuslice.runtime.serving import Address, serve
 from tests.waiting import eventually
 
 FLOW_CONTROL = "/apis/flowcontrol.apiserver.k8s.io/v1"

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from kubernetes_asyncio.config import incluster_config
 
-from gpuslice.errors import Failure
 from gpuslice.kube import relay
 from gpuslice.kube.client import ApiError, connect, connect_as_user
+from gpuslice.runtime.errors import Failure
 from tests.client.conftest import ACCOUNTS
 from tests.running import run
 from tests.waiting import eventually

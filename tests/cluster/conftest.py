@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.recount import recount
 from benchmarks.replicas import ON_A_HOST
-from gpuslice.model.fleet import Fleet
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from tests.cluster.environment import ClusterEnv
 from tests.cluster.extender_process import ExtenderProcess

@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.recount import recount
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
-from gpuslice.model.fleet import Fleet
-from gpuslice.model.pod_details import PodDetails
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster import manifests
 from nodeagent.simulation.nodes import simulate
 from tests import cli

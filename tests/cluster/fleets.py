@@ -4,12 +4,12 @@ import itertools
 
 from msgspec.structs import replace
 
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.gpus.inventory import GPUNode
 from gpuslice.kube import paths
 from gpuslice.kube.watch import list_all
-from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.inventory import GPUNode
-from gpuslice.model.node import Node
-from gpuslice.model.pod import Pod
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod import Pod
 from gpuslice_cli.fleet.recount import recount
 from gpuslice_cli.fleet.source import Source
 from tests.waiting import eventually

@@ -1,6 +1,6 @@
 """Objects that look as if they ask for a GPU, with words that the warning must have."""
 
-from gpuslice.model.gangs import MAX_GANG_SIZE
+from gpuslice.requests.gangs import MAX_GANG_SIZE
 from tests.builders import container, manifest
 
 LABELS = {"app": "a"}

@@ -2,8 +2,9 @@
 
 import json
 
-from gpuslice.model import hami_options, names
-from gpuslice.model.hami_records import RECORDS
+from gpuslice.hami import options as hami_options
+from gpuslice.hami.records import RECORDS
+from gpuslice.objects import names
 from tests.builders import container
 
 QUANTITIES = [

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from gpuslice.kube import paths
-from gpuslice.serving import Address, serve
+from gpuslice.runtime.serving import Address, serve
 from tests.builders import manifest
 from tests.waiting import eventually
 

@@ -8,7 +8,7 @@ import aiohttp
 import yaml
 from aiohttp import web
 
-from gpuslice.serving import Address, serve
+from gpuslice.runtime.serving import Address, serve
 
 
 class Proxy:

@@ -10,7 +10,7 @@ from gpuslice.access import passes
 from gpuslice.access.key import AccessKey, manifest
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
-from gpuslice.model.names import GPUMEM
+from gpuslice.objects.names import GPUMEM
 from gpuslice_cli.fleet.extender import Extender
 from gpuslice_cli.localcluster import manifests
 from nodeagent.simulation.usage import HOLDS

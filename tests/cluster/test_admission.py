@@ -8,7 +8,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
+from gpuslice.objects import names
 from gpuslice_cli.localcluster import manifests
 from tests.builders import container, manifest
 from tests.cluster.environment import gpus, grants

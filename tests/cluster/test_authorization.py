@@ -11,7 +11,7 @@ import trustme
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
 from gpuslice.kube.eviction import evict
-from gpuslice.model.pod import Metadata
+from gpuslice.objects.pod import Metadata
 from tests.cluster.environment import gpus
 
 # By namespace. The first has everything that is not tied to one.

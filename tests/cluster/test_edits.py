@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
+from gpuslice.allocations.claims import Claimed, portions
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
-from gpuslice.model.claims import Claimed, portions
-from gpuslice.model.environment import PodWithEnv
+from gpuslice.objects import names
+from gpuslice.objects.environment import PodWithEnv
 from tests.builders import container, on_claim
 from tests.cluster.environment import gpus, shares
 from tests.waiting import eventually

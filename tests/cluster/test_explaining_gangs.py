@@ -3,7 +3,7 @@
 import json
 
 from gpuslice.kube import paths
-from gpuslice.model.gangs import POD_GROUP
+from gpuslice.requests.gangs import POD_GROUP
 from tests.builders import manifest
 from tests.cluster.environment import gpus
 from tests.cluster.fleets import change_node, extender_knows_all

@@ -8,7 +8,7 @@ from playwright.async_api import expect
 
 from benchmarks.replicas import SHORT_LEASE, replicated
 from gpuslice.kube import paths
-from gpuslice.model.names import GPUMEM
+from gpuslice.objects.names import GPUMEM
 from tests.builders import manifest
 from tests.cluster.conftest import needs_host_names
 from tests.cluster.environment import gpus, in_a_task_of_its_own, scrape

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
-from gpuslice.model.gangs import KUEUE_COUNT, KUEUE_GROUP, POD_GROUP
+from gpuslice.objects import names
+from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP, POD_GROUP
 from tests.builders import manifest, on_claim
 
 HELD = {"schedulingGates": [{"name": "example.com/held"}]}

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gpuslice.kube import paths
-from gpuslice.model.gangs import KUEUE_COUNT, KUEUE_GROUP, POD_GROUP
+from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP, POD_GROUP
 from gpuslice_cli.localcluster import manifests
 from tests.builders import container, manifest
 from tests.chart.test_api_server import any_content

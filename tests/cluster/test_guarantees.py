@@ -3,7 +3,7 @@
 import aiohttp
 import pytest
 
-from gpuslice.model.names import GUARANTEED_GPUCORES, GUARANTEED_GPUMEM
+from gpuslice.objects.names import GUARANTEED_GPUCORES, GUARANTEED_GPUMEM
 from tests.cluster.environment import ClusterEnv, gpus
 from tests.cluster.test_preemption import a_later_pod_preempts, evicted, leaving, protect
 from tests.waiting import eventually

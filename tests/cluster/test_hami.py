@@ -8,7 +8,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
-from gpuslice.model.fleet import Fleet
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from tests.builders import container, inventory, make_gpu, manifest
 from tests.cluster.environment import ClusterEnv, gpus, grants, scrape, shares

@@ -2,7 +2,7 @@
 
 from gpuslice.kube import paths
 from gpuslice.kube.faults import REASON
-from gpuslice.model.vendors import AMD, NVIDIA
+from gpuslice.objects.vendors import AMD, NVIDIA
 from tests.builders import container
 from tests.cluster.environment import gpus, grants
 from tests.cluster.test_hami import OPT_OUT, SHARE

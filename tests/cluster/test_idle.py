@@ -7,7 +7,7 @@ from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
+from gpuslice.objects import names
 from nodeagent.simulation.idling import IDLE
 from tests.builders import manifest, on_claim
 from tests.cluster.environment import gpus

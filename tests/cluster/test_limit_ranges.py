@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
+from gpuslice.objects import names
 from tests.builders import container, manifest, on_claim
 from tests.cluster.environment import gpus, grants, shares, slots
 from tests.cluster.other_webhook import ORDERS, first, mutated

@@ -7,7 +7,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
+from gpuslice.objects import names
 from tests.builders import container, manifest, on_claim
 from tests.cluster.environment import gpus, shares, slots
 from tests.cluster.other_webhook import ORDERS, add, annotate, first, last, mutated

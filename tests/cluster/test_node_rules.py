@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuslice.model import names
+from gpuslice.objects import names
 from gpuslice_cli.fleet.extender import Extender
 from tests.builders import container, manifest, on_claim, sidecar
 from tests.cluster import fleets

@@ -9,10 +9,10 @@ import time
 
 import pytest
 
-from extender.core.node_facts import SKEW_SECONDS
-from extender.core.pending import LONG_QUEUE
 from gpuslice.kube import paths
-from gpuslice.program import for_each
+from gpuslice.runtime.program import for_each
+from gpuslice.scheduling.state.node_facts import SKEW_SECONDS
+from gpuslice.scheduling.state.pending import LONG_QUEUE
 from tests.builders import container, inventory, manifest
 from tests.cluster.environment import gpus, grants
 from tests.cluster.test_preemption import a_later_pod_preempts, evicted, fill, leaving

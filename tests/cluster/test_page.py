@@ -11,8 +11,8 @@ import pytest
 from playwright.async_api import expect
 
 from gpuslice.kube import paths
-from gpuslice.model import names
-from gpuslice.program import for_each
+from gpuslice.objects import names
+from gpuslice.runtime.program import for_each
 from nodeagent.simulation.idling import IDLE
 from nodeagent.simulation.usage import HOLDS
 from tests.browser import chromium, relayed_page

@@ -6,7 +6,8 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
-from gpuslice.model import kueue, names
+from gpuslice.objects import names
+from gpuslice.teams import kueue
 from tests.builders import manifest
 from tests.cluster.environment import gpus, grants
 from tests.cluster.other_webhook import ORDERS, add, annotate, mutated

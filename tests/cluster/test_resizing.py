@@ -7,7 +7,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
-from gpuslice.model import names
+from gpuslice.objects import names
 from nodeagent.simulation.usage import HOLDS
 from tests.builders import container, manifest
 from tests.cluster.environment import gpus, grants, shares

@@ -4,7 +4,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.eviction import evict
-from gpuslice.model.pod import Metadata
+from gpuslice.objects.pod import Metadata
 from tests.builders import manifest, on_claim
 from tests.cluster.environment import gpus
 from tests.waiting import eventually

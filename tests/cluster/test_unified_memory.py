@@ -7,11 +7,11 @@ import signal
 
 import msgspec
 
+from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM
 from gpuslice.kube import paths
 from gpuslice.kube.client import connect
-from gpuslice.model.fleet import Fleet
-from gpuslice.model.footprint import footprint_in
-from gpuslice.model.unified_memory import TOO_LITTLE_RAM
+from gpuslice.objects.footprint import footprint_in
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster import manifests
 from nodeagent.simulation.nodes import simulate
 from tests.builders import container, manifest

@@ -77,7 +77,7 @@ def test_the_demo_from_a_wheel_which_has_the_same_files_as_one_from_git(reposito
     (tmp_path / "extender/__init__.py").write_text("raise SystemExit('the wrong package')")
 
     assert list(tmp_path.glob("venv/lib/*/site-packages/nodeagent/limiter/libgpuslice*.so"))
-    assert list(tmp_path.glob("venv/lib/*/site-packages/extender/web/page/page.js"))
+    assert list(tmp_path.glob("venv/lib/*/site-packages/extender/page/static/page.js"))
     shown = " ".join(run("venv/bin/gpuslice", "demo", "--exit", cwd=tmp_path).split())
     assert "gke-acceptance 4000 MiB, 30% cores" in shown
     assert "90112 of 98304 MiB 100% cores" in shown

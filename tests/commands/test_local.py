@@ -17,7 +17,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import connect
-from gpuslice.model.fleet import Fleet
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from gpuslice_cli.localcluster.programs import KUBERNETES, fetch_kubernetes, minor_version
 from tests.builders import manifest

@@ -3,9 +3,9 @@
 import ast
 import re
 
-from gpuslice.model.reasons import Shortfalls
-from gpuslice.model.request import ContainerRequest, Request, Selector
-from gpuslice.model.units import Memory
+from gpuslice.gpus.request import ContainerRequest, Request, Selector
+from gpuslice.objects.units import Memory
+from gpuslice.requests.reasons import Shortfalls
 from tests.docs.markdown import ANY_TEXT, ROOT, files, nodes, pattern, tree
 
 PACKAGES = "gpuslice", "extender", "nodeagent", "gpuslice_cli"

@@ -8,7 +8,7 @@ import subprocess
 import trustme
 
 from gpuslice.kube import paths
-from gpuslice.serving import Address
+from gpuslice.runtime.serving import Address
 from gpuslice_cli.localcluster import manifests
 from gpuslice_cli.localcluster.programs import fetch_kubernetes
 from tests import cli, prometheus

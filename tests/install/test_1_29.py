@@ -5,13 +5,13 @@ import json
 
 import pytest
 
+from gpuslice.hami.options import OPT_OUT
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
 from gpuslice.kube.eviction import evict
-from gpuslice.model.hami_options import OPT_OUT
-from gpuslice.model.kueue import POD_SET
-from gpuslice.model.names import ALLOCATION, GPUMEM, SLOT
-from gpuslice.model.pod import Metadata
+from gpuslice.objects.names import ALLOCATION, GPUMEM, SLOT
+from gpuslice.objects.pod import Metadata
+from gpuslice.teams.kueue import POD_SET
 from tests.install.installation import NAMESPACE, InstalledNodeEnv, gke_like
 from tests.waiting import eventually
 

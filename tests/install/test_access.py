@@ -10,7 +10,7 @@ import yaml
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
 from gpuslice.kube import relay
-from gpuslice.model.names import GPUMEM
+from gpuslice.objects.names import GPUMEM
 from tests.chart.helm import DEPLOY
 from tests.cluster.tenants import (
     DATA_ROUTES,

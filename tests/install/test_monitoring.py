@@ -12,7 +12,7 @@ from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
 from gpuslice.kube import paths, relay
 from gpuslice.kube.watch import list_all
-from gpuslice.model.pod import Object
+from gpuslice.objects.pod import Object
 from tests.browser import relayed_page
 from tests.chart.helm import DEPLOY, WITH_OPERATORS
 from tests.cluster.pages import page_in_a_new_browser

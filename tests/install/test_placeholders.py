@@ -1,6 +1,6 @@
 """Placeholders with the installed chart, on the real kubelet."""
 
-from gpuslice.model import names
+from gpuslice.objects import names
 from tests.install.installation import OWN_PODS
 from tests.node.realnode import NODE
 from tests.waiting import eventually

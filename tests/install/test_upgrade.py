@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from gpuslice.model.names import ALLOCATION
+from gpuslice.objects.names import ALLOCATION
 from tests.install import images, release
 from tests.install.installation import NAMESPACE, InstalledNodeEnv
 from tests.node.workload import Workload

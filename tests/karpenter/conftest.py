@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from benchmarks.recount import recount
-from gpuslice.model.fleet import Fleet
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from tests.autoscaling.environment import POOLS, PoolEnv
 from tests.karpenter.installation import find_karpenter, install_karpenter

@@ -5,8 +5,8 @@ from collections import Counter
 
 from gpuslice.kube import paths
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.pod import Object
-from gpuslice.program import running
+from gpuslice.objects.pod import Object
+from gpuslice.runtime.program import running
 from tests.builders import container
 from tests.karpenter.installation import NODE_CLAIMS
 from tests.waiting import eventually

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from benchmarks.recount import recount
-from gpuslice.model.fleet import Fleet
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from tests.cluster.environment import gpus
 from tests.kueue.environment import QueueEnv

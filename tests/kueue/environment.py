@@ -5,10 +5,10 @@ import json
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
-from gpuslice.model.footprint import number_in
-from gpuslice.model.kueue import QUEUE_NAME
-from gpuslice.model.units import MIB
+from gpuslice.objects import names
+from gpuslice.objects.footprint import number_in
+from gpuslice.objects.units import MIB
+from gpuslice.teams.kueue import QUEUE_NAME
 from gpuslice_cli.localcluster import manifests
 from tests.builders import manifest
 from tests.cluster.environment import NOW, ClusterEnv

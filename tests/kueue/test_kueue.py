@@ -5,8 +5,9 @@ import yaml
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
-from gpuslice.model import kueue, names
-from gpuslice.model.gangs import KUEUE_COUNT, KUEUE_GROUP
+from gpuslice.objects import names
+from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP
+from gpuslice.teams import kueue
 from tests.builders import container
 from tests.docs.markdown import ROOT, nodes, tree
 from tests.kueue.environment import URGENT, workload

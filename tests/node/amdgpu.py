@@ -5,7 +5,7 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from gpuslice.program import running
+from gpuslice.runtime.program import running
 from tests.cluster.environment import in_a_task_of_its_own
 from tests.standins.host import STRIX_HALO
 from tests.standins.rocm import install_kfd

@@ -9,7 +9,7 @@ import signal
 import aiohttp
 
 from gpuslice.kube import paths
-from gpuslice.model.names import ALLOCATION
+from gpuslice.objects.names import ALLOCATION
 from nodeagent.core.settings import NodeSettings
 from nodeagent.kubelet.plugin import sockets_in
 from tests.builders import container, manifest

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from gpuslice.kube import paths
-from gpuslice.model.fleet import Fleet
+from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from gpuslice_cli.localcluster.processes import Process, flags, python_module
 from gpuslice_cli.localcluster.programs import find_programs

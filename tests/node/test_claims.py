@@ -1,7 +1,7 @@
 """ResourceClaims on the real kubelet."""
 
+from gpuslice.allocations.claims import device_name
 from gpuslice.kube import paths
-from gpuslice.model.claims import device_name
 from tests.builders import on_claim
 from tests.node.environment import gpu_container
 from tests.node.gpu_programs import CUDA, HIP

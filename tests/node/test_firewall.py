@@ -7,7 +7,7 @@ import socket
 from aiohttp import web
 
 from gpuslice.kube import paths
-from gpuslice.serving import Address, serve, status_routes
+from gpuslice.runtime.serving import Address, serve, status_routes
 from tests.running import run
 
 PODS = paths.namespaced("gpuslice-system", "pods")

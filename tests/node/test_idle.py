@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpuslice.kube import paths
-from gpuslice.model import names
+from gpuslice.objects import names
 from nodeagent.limiter.formats import FAIR_QUEUE_BYTES
 from tests.cluster.environment import grants
 from tests.debian import debian_source

@@ -2,10 +2,10 @@
 
 from prometheus_client import CollectorRegistry
 
-from extender.core.cluster_state import Rules
-from extender.core.placer import Placer
-from extender.metrics import Metrics
-from gpuslice.metricchoice import ChosenMetrics
+from extender.metrics.registry import Metrics
+from gpuslice.runtime.metricchoice import ChosenMetrics
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.cluster_state import Rules
 from nodeagent.hami_metrics import HamiMetrics
 from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
 

@@ -5,12 +5,12 @@ import json
 import msgspec
 import yaml
 
-from gpuslice.model.admission_record import admission_record
-from gpuslice.model.allocation import read_allocation
-from gpuslice.model.inventory import GPUNode
-from gpuslice.model.moves import MovesConfigMap
-from gpuslice.model.parsing import read_request
-from gpuslice.model.pod import Pod
+from gpuslice.allocations.moves import MovesConfigMap
+from gpuslice.gpus.allocation import read_allocation
+from gpuslice.gpus.inventory import GPUNode
+from gpuslice.objects.pod import Pod
+from gpuslice.requests.admission_record import admission_record
+from gpuslice.requests.parsing import read_request
 from nodeagent.core.cdi import Spec
 from nodeagent.core.device_health import Incident
 from nodeagent.host.claim_records import ClaimRecords

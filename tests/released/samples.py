@@ -3,8 +3,8 @@
 import json
 import re
 
-from gpuslice.model.pod import Metadata
-from gpuslice.model.units import MIB
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.units import MIB
 from nodeagent.core.device import Device
 from nodeagent.core.shares import Share
 from nodeagent.host.files import Host

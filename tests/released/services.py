@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from gpuslice.serving import Address, serve
+from gpuslice.runtime.serving import Address, serve
 from gpuslice_cli.localcluster.processes import Ports, Process, flags, python_module
 
 from .facts import ROOT
@@ -21,7 +21,11 @@ _PORTS = {
 
 def possible_routes():
     """To freeze them: each word that is quoted where routes are made."""
-    files = [ROOT / "gpuslice/page.py", ROOT / "gpuslice/serving.py", ROOT / "nodeagent/service.py"]
+    files = [
+        ROOT / "gpuslice/runtime/page.py",
+        ROOT / "gpuslice/runtime/serving.py",
+        ROOT / "nodeagent/service.py",
+    ]
     words = {
         node.value
         for file in (*files, *ROOT.glob("extender/web/*.py"))

@@ -8,8 +8,8 @@ import pytest
 import typer
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from gpuslice.model import names
-from gpuslice.program import command
+from gpuslice.objects import names
+from gpuslice.runtime.program import command
 from tests.released import (
     chart_values,
     commands,

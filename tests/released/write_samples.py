@@ -6,16 +6,23 @@ import time
 
 import msgspec
 
-from gpuslice.model.accounts import Account
-from gpuslice.model.admission_record import AdmissionRecord
-from gpuslice.model.allocation import Allocation, Grant, Load
-from gpuslice.model.claims import Claimed
-from gpuslice.model.footprint import Footprint
-from gpuslice.model.inventory import Finding, Gpu, Inventory
-from gpuslice.model.moves import PROGRESS, REQUEST, MoveRequest, Progress, StoredMove, WantedMove
-from gpuslice.model.parsing import read_request
-from gpuslice.model.pod import Pod
-from gpuslice.model.units import MIB
+from gpuslice.allocations.claims import Claimed
+from gpuslice.allocations.moves import (
+    PROGRESS,
+    REQUEST,
+    MoveRequest,
+    Progress,
+    StoredMove,
+    WantedMove,
+)
+from gpuslice.gpus.allocation import Allocation, Grant, Load
+from gpuslice.gpus.inventory import Finding, Gpu, Inventory
+from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.units import MIB
+from gpuslice.requests.admission_record import AdmissionRecord
+from gpuslice.requests.parsing import read_request
+from gpuslice.teams.accounts import Account
 from nodeagent.core.cdi import DeviceNode, Edits, Hook, Mount
 from nodeagent.core.claimed import Prepared
 from nodeagent.core.device_health import Incident

@@ -1,6 +1,6 @@
 # Warns at kubectl apply about what looks like a GPU request and is not honoured. It runs inside
 # the API server, so it refuses nothing and slows nothing when gpuslice is down.
-# gpuslice/model/ignored_requests.py does the same for doctor and fit, and a test keeps the two alike.
+# gpuslice/explain/ignored_requests.py does the same for doctor and fit, and a test keeps the two alike.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: gpuslice-warnings}

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import pynvml
 
-from gpuslice.model.inventory import MAX_GPUS
+from gpuslice.gpus.inventory import MAX_GPUS
 from nodeagent.core.device import Device
 from nodeagent.core.plausibility import is_size
 from nodeagent.devices.nvidia.calls import optional

@@ -8,11 +8,11 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
 from gpuslice.kube.eviction import evict
-from gpuslice.model import names
-from gpuslice.model.durations import written_duration
-from gpuslice.model.idle_timeout import stated_timeout
-from gpuslice.model.pod import Metadata, Object
-from gpuslice.program import running
+from gpuslice.objects import names
+from gpuslice.objects.durations import written_duration
+from gpuslice.objects.pod import Metadata, Object
+from gpuslice.requests.idle_timeout import stated_timeout
+from gpuslice.runtime.program import running
 from nodeagent.core.idle_clock import notice_seconds
 from nodeagent.loops.idle.gangs import least_idle_seconds
 from nodeagent.loops.idle.timers import IdleTimers, Timer

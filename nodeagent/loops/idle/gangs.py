@@ -4,13 +4,13 @@ import math
 
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
+from gpuslice.allocations.records import record_of
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.model.environment import PodWithEnv
-from gpuslice.model.gangs import gang_of
-from gpuslice.model.pod import Fields, Metadata, Object
-from gpuslice.model.records import record_of
+from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod import Fields, Metadata, Object
+from gpuslice.requests.gangs import gang_of
 
 _AT_ONCE = 16
 

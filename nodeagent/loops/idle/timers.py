@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from gpuslice.kube.named_watches import NamedWatches
-from gpuslice.model.gangs import gang_of
-from gpuslice.model.idle_timeout import stated_timeout
-from gpuslice.model.pod import Metadata, Pod
+from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.requests.gangs import gang_of
+from gpuslice.requests.idle_timeout import stated_timeout
 from nodeagent.core.idle_clock import Activity, IdleClock
 from nodeagent.core.report import Idleness
 from nodeagent.host.idle_file import IdleFile, SavedClock

@@ -4,9 +4,9 @@ import copy
 
 import msgspec
 
-from extender.core.admission import admit
-from extender.core.admission_request import NO_CONTEXT
-from gpuslice.model.pod import Pod
+from extender.admission.rules.pods import admit
+from extender.admission.rules.request import NO_CONTEXT
+from gpuslice.objects.pod import Pod
 
 
 def patched(content, patch):

@@ -1,9 +1,9 @@
 """A Placer, called as the scheduler would."""
 
-from extender.core.cluster_state import Rules
-from extender.core.dispatch import dispatch
-from extender.core.placer import Placer
-from extender.core.reservations import Reserver
+from gpuslice.scheduling.actions.reserve import Reserver
+from gpuslice.scheduling.dispatch import dispatch
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.cluster_state import Rules
 from tests.builders import pod
 
 

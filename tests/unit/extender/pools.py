@@ -4,10 +4,10 @@ import itertools
 
 import msgspec
 
-from extender.core.gangs.planning import Counted
-from gpuslice.model import names
-from gpuslice.model.node import Node
-from gpuslice.model.node_rules import PodWithRules
+from gpuslice.objects import names
+from gpuslice.objects.node import Node
+from gpuslice.objects.node_rules import PodWithRules
+from gpuslice.scheduling.gangs.planning import Counted
 from tests.builders import inventory, manifest
 from tests.unit.extender.cluster import ServedCluster
 

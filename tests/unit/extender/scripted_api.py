@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from gpuslice.kube.client import ApiError
-from gpuslice.model.pod import Pod
+from gpuslice.objects.pod import Pod
 
 
 def decode(content):

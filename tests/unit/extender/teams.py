@@ -3,12 +3,12 @@
 import itertools
 import math
 
-from extender.core.gangs import attempts
-from extender.core.gangs.planning import Counted
-from extender.core.preemption_round import PreemptionRound
-from extender.core.records import Stage
-from gpuslice.model.footprint import footprint_of
-from gpuslice.model.guarantees import Guarantee
+from gpuslice.objects.footprint import footprint_of
+from gpuslice.scheduling.gangs import attempts
+from gpuslice.scheduling.gangs.planning import Counted
+from gpuslice.scheduling.preemption_round import PreemptionRound
+from gpuslice.scheduling.state.records import Stage
+from gpuslice.teams.guarantees import Guarantee
 from tests.builders import container, pod
 from tests.unit.extender.cluster import ServedCluster
 

@@ -7,13 +7,13 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extender.core.admission import admit
-from extender.core.admission_request import Context
-from gpuslice.model import names
-from gpuslice.model.limit_ranges import LimitRange, Ranges, entries_of
-from gpuslice.model.parsing import read_request, slots_of
-from gpuslice.model.pod import Pod
-from gpuslice.model.request import RequestError
+from extender.admission.rules.pods import admit
+from extender.admission.rules.request import Context
+from gpuslice.gpus.request import RequestError
+from gpuslice.objects import names
+from gpuslice.objects.pod import Pod
+from gpuslice.requests.limit_ranges import LimitRange, Ranges, entries_of
+from gpuslice.requests.parsing import read_request, slots_of
 from tests.builders import container, manifest
 from tests.seeds import examples
 from tests.unit.extender.admitting import patched

@@ -1,7 +1,7 @@
 from datetime import UTC, datetime, timedelta
 
-from extender.cluster.certificate import rotate
-from gpuslice.certificates import KeyPair
+from extender.admission.certificate import rotate
+from gpuslice.runtime.certificates import KeyPair
 
 HOSTS = ["gpuslice-webhook.gpuslice-system.svc"]
 START, YEAR = datetime(2030, 1, 1, tzinfo=UTC), timedelta(days=365)

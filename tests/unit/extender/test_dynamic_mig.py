@@ -7,16 +7,16 @@ import msgspec
 import pytest
 
 from benchmarks.recount import overlap
-from extender.core.page.query import Query
-from extender.core.preemption import Planner
-from extender.core.victim_sets import PreemptionRequest
-from extender.metrics import Metrics
-from gpuslice.model.allocation import peak_loads, read_allocation
-from gpuslice.model.arrangement import tightest
-from gpuslice.model.disruption import Budgets
-from gpuslice.model.fit import capacity, left_after
-from gpuslice.model.quota import UNLIMITED
-from gpuslice.model.resizing import resized
+from extender.metrics.registry import Metrics
+from extender.page.views.query import Query
+from gpuslice.allocations.arrangement import tightest
+from gpuslice.allocations.disruption import Budgets
+from gpuslice.allocations.resizing import resized
+from gpuslice.gpus.allocation import peak_loads, read_allocation
+from gpuslice.gpus.fit import capacity, left_after
+from gpuslice.scheduling.preemption import Planner
+from gpuslice.scheduling.victim_sets import PreemptionRequest
+from gpuslice.teams.quota import UNLIMITED
 from tests.builders import container, pod
 from tests.mig import HALF_MIB, WHOLE_MIB, h100s, profile_of
 from tests.seeds import seeds

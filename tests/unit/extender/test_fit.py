@@ -7,20 +7,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extender.core.dispatch import search_further
-from extender.core.fit import Fit
-from extender.core.ledger import Ledger
-from extender.core.preemption import Planner
-from extender.core.searches import STEPS_PER_NODE
-from extender.core.victim_sets import PreemptionRequest
-from gpuslice.model import arrangement
-from gpuslice.model.accounts import account_of
-from gpuslice.model.allocation import Load
-from gpuslice.model.assignment import Assignment
-from gpuslice.model.disruption import Budgets
-from gpuslice.model.fit import fits, free_beside, need_of
-from gpuslice.model.request import ContainerRequest, Selector
-from gpuslice.model.units import Memory
+from gpuslice.allocations import arrangement
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.allocations.disruption import Budgets
+from gpuslice.gpus.allocation import Load
+from gpuslice.gpus.fit import fits, free_beside, need_of
+from gpuslice.gpus.request import ContainerRequest, Selector
+from gpuslice.objects.units import Memory
+from gpuslice.scheduling.dispatch import search_further
+from gpuslice.scheduling.placement.fit import Fit
+from gpuslice.scheduling.placement.searches import STEPS_PER_NODE
+from gpuslice.scheduling.preemption import Planner
+from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.victim_sets import PreemptionRequest
+from gpuslice.teams.accounts import account_of
 from tests.builders import inventory, make_gpu, pod, prefers
 from tests.seeds import seeds
 from tests.unit.extender.cluster import ServedCluster, uids

@@ -3,9 +3,11 @@
 import msgspec
 import pytest
 
-from extender.core.admission_request import Context, Conventions
-from gpuslice.model import names
-from gpuslice.model.gangs import (
+from extender.admission.rules.request import Context, Conventions
+from gpuslice.gpus.request import RequestError
+from gpuslice.objects import names
+from gpuslice.objects.pod import Metadata, Owner
+from gpuslice.requests.gangs import (
     KUEUE_COUNT,
     KUEUE_GROUP,
     MAX_GANG_NAME,
@@ -13,8 +15,6 @@ from gpuslice.model.gangs import (
     POD_GROUP,
     gang_of,
 )
-from gpuslice.model.pod import Metadata, Owner
-from gpuslice.model.request import RequestError
 from tests.builders import manifest
 from tests.unit.extender.admitting import admitted
 

@@ -1,7 +1,7 @@
 """The scheduler's calls come while a gang's attempt is being repaired."""
 
-from extender.core.gangs import attempts
-from extender.core.gangs.planning import Trial
+from gpuslice.scheduling.gangs import attempts
+from gpuslice.scheduling.gangs.planning import Trial
 from tests.builders import inventory
 from tests.unit.extender.teams import TeamCluster
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpuslice.model import reasons
-from gpuslice.model.gangs import KUEUE_COUNT, KUEUE_GROUP, MAX_GANG_SIZE, POD_GROUP, GangName
-from gpuslice.model.names import GPUMEM
+from gpuslice.objects.names import GPUMEM
+from gpuslice.requests import reasons
+from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP, MAX_GANG_SIZE, POD_GROUP, GangName
 from tests.builders import inventory
 from tests.unit.extender.teams import TeamCluster, bound
 from tests.unit.extender.test_quota import limits

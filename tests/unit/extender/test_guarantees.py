@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from benchmarks.recount import count
-from gpuslice.model.guarantees import Guarantee, Use, guarantee_of
-from gpuslice.model.names import GUARANTEED_GPUCORES, GUARANTEED_GPUMEM
-from gpuslice.model.pod import Metadata
+from gpuslice.objects.names import GUARANTEED_GPUCORES, GUARANTEED_GPUMEM
+from gpuslice.objects.pod import Metadata
+from gpuslice.teams.guarantees import Guarantee, Use, guarantee_of
 from tests.builders import inventory
 from tests.seeds import seeds
 from tests.unit.extender.teams import TeamCluster, bound

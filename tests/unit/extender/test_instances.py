@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuslice.model.request import RequestError
+from gpuslice.gpus.request import RequestError
 from tests.builders import container, inventory, make_gpu, pod
 from tests.unit.extender.cluster import Cluster
 

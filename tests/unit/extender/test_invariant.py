@@ -9,19 +9,19 @@ import msgspec
 import pytest
 
 from benchmarks.recount import count
-from extender.cluster.binder import Binder
-from extender.cluster.event_handlers import PodHandler
-from extender.cluster.gangs import GangScheduler
-from extender.cluster.requeue import Requeuer
-from extender.cluster.resizer import Resizer
-from extender.core.cluster_state import Rules
-from extender.core.gangs import attempts
-from extender.core.placer import CannotPlace, Placer
-from extender.metrics import Metrics
+from extender.execution.binder import Binder
+from extender.execution.gangs import GangScheduler
+from extender.execution.requeue import Requeuer
+from extender.execution.resizer import Resizer
+from extender.metrics.registry import Metrics
+from extender.watches.event_handlers import PodHandler
+from gpuslice.allocations.resizing import acknowledgement
 from gpuslice.kube.client import ApiError
 from gpuslice.kube.events import Events
-from gpuslice.model import names
-from gpuslice.model.resizing import acknowledgement
+from gpuslice.objects import names
+from gpuslice.scheduling.gangs import attempts
+from gpuslice.scheduling.placer import CannotPlace, Placer
+from gpuslice.scheduling.state.cluster_state import Rules
 from tests.builders import container, inventory, manifest, sidecar
 from tests.mig import h100s
 from tests.seeds import seeds

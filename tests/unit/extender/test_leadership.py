@@ -5,12 +5,12 @@ import asyncio
 import msgspec
 import pytest
 
-from extender.cluster.event_handlers import PodHandler
-from extender.cluster.leadership import Election, Leadership
-from extender.cluster.pod_watch import PodWatch
-from extender.core.cluster_state import Rules
-from extender.core.placer import CannotPlace, Placer
-from gpuslice.model.pod import Metadata, Pod
+from extender.leader.leadership import Election, Leadership
+from extender.watches.event_handlers import PodHandler
+from extender.watches.pod_watch import PodWatch
+from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.scheduling.placer import CannotPlace, Placer
+from gpuslice.scheduling.state.cluster_state import Rules
 
 
 class Replica:

@@ -3,12 +3,12 @@
 import msgspec
 import pytest
 
-from extender.cluster.moves.record import MoveRecord
-from extender.core.ledger import Ledger
-from extender.core.moves.active import ActiveMoves
+from extender.execution.moves.record import MoveRecord
+from gpuslice.allocations.moves import PROGRESS
 from gpuslice.kube.client import ApiError
-from gpuslice.model import names
-from gpuslice.model.moves import PROGRESS
+from gpuslice.objects import names
+from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.state.moves import ActiveMoves
 
 
 @pytest.mark.parametrize(("status", "request_id"), [(401, "7"), (429, "7"), (404, "")])

@@ -5,12 +5,13 @@ import random
 
 import pytest
 
-from extender.core.moves.making_room import RoomMaker
-from extender.core.moves.outcomes import REPLACEMENT_SECONDS, finished_moves
-from extender.core.moves.relocation import MoveRules, Relocation
-from extender.core.overview import node_view_now, overview_later
-from extender.core.page.summaries import Summaries
-from gpuslice.model import names, reasons
+from extender.page.views.summaries import Summaries
+from gpuslice.objects import names
+from gpuslice.requests import reasons
+from gpuslice.scheduling.moves.making_room import RoomMaker
+from gpuslice.scheduling.moves.outcomes import REPLACEMENT_SECONDS, finished_moves
+from gpuslice.scheduling.moves.relocation import MoveRules, Relocation
+from gpuslice.scheduling.overview import node_view_now, overview_later
 from gpuslice_cli.fleet.guarantees import uses_in
 from tests.seeds import seeds
 from tests.unit.extender.pools import ClusterWithNodes, result_of, stored

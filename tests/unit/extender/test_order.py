@@ -5,11 +5,11 @@ import random
 import msgspec
 import pytest
 
-from extender.core.dispatch import dispatch
-from extender.core.pending import LONG_QUEUE
-from extender.core.records import DENIED_SECONDS, Stage, Write
-from gpuslice.model import reasons
-from gpuslice.model.node import Node
+from gpuslice.objects.node import Node
+from gpuslice.requests import reasons
+from gpuslice.scheduling.dispatch import dispatch
+from gpuslice.scheduling.state.pending import LONG_QUEUE
+from gpuslice.scheduling.state.records import DENIED_SECONDS, Stage, Write
 from tests.builders import container, inventory, make_gpu, pod
 from tests.seeds import seeds
 from tests.unit.extender.cluster import ServedCluster, uids

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extender.cluster.event_handlers import PodHandler
-from extender.core.packed.demand import REMEMBERED, History
-from extender.core.packed.fragmentation import _ways_to_fill, expected_fill
-from extender.core.placer import SHORTLIST
+from extender.watches.event_handlers import PodHandler
 from extender.web.nodenames import node_names
-from gpuslice.model.footprint import Footprint, footprint_of
-from gpuslice.model.inventory import DEFAULT_MAX_CONTAINERS
+from gpuslice.gpus.inventory import DEFAULT_MAX_CONTAINERS
+from gpuslice.objects.footprint import Footprint, footprint_of
+from gpuslice.scheduling.placement.packed.demand import REMEMBERED, History
+from gpuslice.scheduling.placement.packed.fragmentation import _ways_to_fill, expected_fill
+from gpuslice.scheduling.placer import SHORTLIST
 from tests.builders import container, inventory, make_gpu, pod
 from tests.seeds import examples
 from tests.unit.extender.cluster import Cluster

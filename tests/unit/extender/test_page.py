@@ -7,25 +7,25 @@ import random
 import msgspec
 import pytest
 
-from extender.core.cluster_state import Rules
-from extender.core.gangs.planning import Counted
-from extender.core.overview import node_view_now, overview_later
-from extender.core.page.pending import PendingSummaries
-from extender.core.page.query import Query, natural
-from extender.core.page.selection import select_nodes
-from extender.core.page.summaries import Summaries
-from extender.core.placer import Placer
-from extender.web.fleet_view import FleetViews, PageSources
-from extender.web.view_cache import PART, Effort, ViewCache
+from extender.page.fleet_view import FleetViews, PageSources
+from extender.page.view_cache import PART, Effort, ViewCache
+from extender.page.views.pending import PendingSummaries
+from extender.page.views.query import Query, natural
+from extender.page.views.selection import select_nodes
+from extender.page.views.summaries import Summaries
 from gpuslice.access.key import AccessKey
-from gpuslice.model import names
-from gpuslice.model.allocation import Load
-from gpuslice.model.assignment import Assignment
-from gpuslice.model.bounds import Bounds
-from gpuslice.model.disruption import AllocatedPod
-from gpuslice.model.quota import MEMORY, Allowance, Limit
-from gpuslice.model.readings import GpuReading
-from gpuslice.program import running
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.allocations.disruption import AllocatedPod
+from gpuslice.explain.bounds import Bounds
+from gpuslice.gpus.allocation import Load
+from gpuslice.gpus.readings import GpuReading
+from gpuslice.objects import names
+from gpuslice.runtime.program import running
+from gpuslice.scheduling.gangs.planning import Counted
+from gpuslice.scheduling.overview import node_view_now, overview_later
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.teams.quota import MEMORY, Allowance, Limit
 from tests.builders import inventory, make_gpu
 from tests.seeds import seeds
 from tests.unit.extender.pools import stored

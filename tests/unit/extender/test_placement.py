@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extender.core.placer import SHORTLIST, CannotPlace
-from gpuslice.model import reasons
+from gpuslice.requests import reasons
+from gpuslice.scheduling.placer import SHORTLIST, CannotPlace
 from tests.builders import container, inventory, make_gpu, pod, prefers, sidecar
 from tests.unit.extender.cluster import Cluster
 

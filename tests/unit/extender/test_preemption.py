@@ -6,11 +6,11 @@ import random
 import msgspec
 import pytest
 
-from extender.core.preemption import Planner
-from extender.core.victim_sets import PreemptionRequest
-from gpuslice.model.allocation import Allocation, Grant
-from gpuslice.model.disruption import Budget, Budgets
-from gpuslice.model.quota import UNLIMITED
+from gpuslice.allocations.disruption import Budget, Budgets
+from gpuslice.gpus.allocation import Allocation, Grant
+from gpuslice.scheduling.preemption import Planner
+from gpuslice.scheduling.victim_sets import PreemptionRequest
+from gpuslice.teams.quota import UNLIMITED
 from tests.builders import inventory, pod
 from tests.seeds import seeds
 from tests.unit.extender.cluster import Cluster

@@ -5,18 +5,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extender.core.admission_request import Context
-from gpuslice.model import kueue, names
-from gpuslice.model.allocation import peak_loads
-from gpuslice.model.arrangement import arrange, options_of
-from gpuslice.model.footprint import number_in
-from gpuslice.model.gangs import KUEUE_COUNT, KUEUE_GROUP
-from gpuslice.model.guarantees import Use
-from gpuslice.model.limit_ranges import LimitRange, Ranges, entries_of
-from gpuslice.model.parsing import read_request
-from gpuslice.model.pod import Pod
-from gpuslice.model.request import RequestError
-from gpuslice.model.units import MIB
+from extender.admission.rules.request import Context
+from gpuslice.allocations.arrangement import arrange, options_of
+from gpuslice.gpus.allocation import peak_loads
+from gpuslice.gpus.request import RequestError
+from gpuslice.objects import names
+from gpuslice.objects.footprint import number_in
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.units import MIB
+from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP
+from gpuslice.requests.limit_ranges import LimitRange, Ranges, entries_of
+from gpuslice.requests.parsing import read_request
+from gpuslice.teams import kueue
+from gpuslice.teams.guarantees import Use
 from gpuslice_cli.localcluster import manifests
 from tests.builders import container, inventory, make_gpu, manifest, sidecar
 from tests.seeds import examples

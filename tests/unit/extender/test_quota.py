@@ -3,7 +3,7 @@ import random
 import msgspec
 import pytest
 
-from gpuslice.model.quota import ResourceQuota, limits_of
+from gpuslice.teams.quota import ResourceQuota, limits_of
 from tests.builders import inventory, make_gpu, pod
 from tests.seeds import seeds
 from tests.unit.extender.cluster import Cluster

@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from extender.core.cluster_state import Rules
-from extender.core.placer import CannotPlace
-from extender.core.preemption import Planner
-from extender.core.reservations import Outcome
-from extender.core.victim_sets import PreemptionRequest
-from gpuslice.model import reasons
-from gpuslice.model.disruption import Budgets
-from gpuslice.model.quota import UNLIMITED
+from gpuslice.allocations.disruption import Budgets
+from gpuslice.requests import reasons
+from gpuslice.scheduling.actions.reserve import Outcome
+from gpuslice.scheduling.placer import CannotPlace
+from gpuslice.scheduling.preemption import Planner
+from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.scheduling.victim_sets import PreemptionRequest
+from gpuslice.teams.quota import UNLIMITED
 from tests.builders import inventory, make_gpu, pod
 from tests.seeds import seeds
 from tests.unit.extender.cluster import ServedCluster, uids

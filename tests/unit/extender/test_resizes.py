@@ -4,12 +4,12 @@ import copy
 
 from msgspec.structs import replace
 
-from extender.core.cluster_state import Rules
-from extender.core.overview import overview_later
-from gpuslice.model import names
-from gpuslice.model.allocation import read_allocation
-from gpuslice.model.guarantees import Guarantee, Use
-from gpuslice.model.resizing import acknowledgement
+from gpuslice.allocations.resizing import acknowledgement
+from gpuslice.gpus.allocation import read_allocation
+from gpuslice.objects import names
+from gpuslice.scheduling.overview import overview_later
+from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.teams.guarantees import Guarantee, Use
 from tests.builders import inventory, pod
 from tests.unit.extender.cluster import ServedCluster, uids
 

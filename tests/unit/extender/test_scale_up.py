@@ -7,13 +7,13 @@ import random
 import msgspec
 import pytest
 
-from extender.core.autoscaling.placeholders import changes_for
-from extender.core.autoscaling.pool_nodes import SETTLE_SECONDS, STARTUP_SECONDS
-from extender.core.autoscaling.scale_up import PATIENCE_SECONDS, ScaleUp
-from extender.core.autoscaling.setbacks import ANSWER_SECONDS, PAUSE_SECONDS
-from gpuslice.model.pod import Pod
-from gpuslice.model.pools import Pools
-from gpuslice.model.quota import MEMORY, Limit
+from extender.autoscaling.planning.placeholders import changes_for
+from extender.autoscaling.planning.pool_nodes import SETTLE_SECONDS, STARTUP_SECONDS
+from extender.autoscaling.planning.scale_up import PATIENCE_SECONDS, ScaleUp
+from extender.autoscaling.planning.setbacks import ANSWER_SECONDS, PAUSE_SECONDS
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.objects.pod import Pod
+from gpuslice.teams.quota import MEMORY, Limit
 from tests.seeds import seeds
 from tests.unit.extender.pools import ClusterWithNodes, result_of, stored
 

@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 from extender.simulation.experiment import run
-from gpuslice.errors import Failure
-from gpuslice.simulation import POLICIES
-from gpuslice.trace import TraceNode, TracePod
+from gpuslice.runtime.errors import Failure
+from gpuslice.simulation.job import POLICIES
+from gpuslice.simulation.trace import TraceNode, TracePod
 
 SIZES = {"small": 15360, "large": 81920}
 NODES = [TraceNode(name, 10**6, 10**6, 2, name, size) for name, size in SIZES.items()]

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from extender.core.table import Table
-from gpuslice.model.allocation import IDLE, Load
-from gpuslice.model.footprint import Footprint
+from gpuslice.gpus.allocation import IDLE, Load
+from gpuslice.objects.footprint import Footprint
+from gpuslice.scheduling.state.table import Table
 from tests.builders import inventory
 
 

@@ -7,13 +7,13 @@ from http import HTTPStatus
 import msgspec
 import pytest
 
-from extender.cluster.credentials import metrics_pass
+from extender.admission.credentials import metrics_pass
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
 from gpuslice.access.rate_limit import RateLimit
 from gpuslice.access.token_reviews import TokenReviews
 from gpuslice.kube.client import ApiError
-from gpuslice.options import DAY
+from gpuslice.runtime.options import DAY
 from tests.seeds import seeds
 
 

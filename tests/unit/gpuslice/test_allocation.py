@@ -1,6 +1,6 @@
 import pytest
 
-from gpuslice.model.allocation import (
+from gpuslice.gpus.allocation import (
     Allocation,
     Grant,
     Load,

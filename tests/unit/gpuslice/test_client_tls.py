@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from kubernetes_asyncio.config import incluster_config
 
 from gpuslice.kube.client import ApiError, connect, connect_as_user
-from gpuslice.serving import Address, serve
+from gpuslice.runtime.serving import Address, serve
 
 PEM = serialization.Encoding.PEM
 

@@ -3,13 +3,13 @@
 import msgspec
 import pytest
 
-from gpuslice.model.accounts import plugin_charges
-from gpuslice.model.claims import Result
-from gpuslice.model.decoding import decode
-from gpuslice.model.footprint import footprint_of, number_in
-from gpuslice.model.pod import Object
-from gpuslice.model.quota import ResourceQuota, fault_of, limits_of
-from gpuslice.model.selection import Requirement
+from gpuslice.allocations.claims import Result
+from gpuslice.objects.decoding import decode
+from gpuslice.objects.footprint import footprint_of, number_in
+from gpuslice.objects.pod import Object
+from gpuslice.objects.selectors import Requirement
+from gpuslice.teams.accounts import plugin_charges
+from gpuslice.teams.quota import ResourceQuota, fault_of, limits_of
 from nodeagent.limiter.formats import Limits, encode_limits
 from tests.builders import container, inventory, pod
 

@@ -1,8 +1,8 @@
 import pytest
 
-from gpuslice.errors import Failure
-from gpuslice.model.fleet import Fleet, simulated_gpus
-from gpuslice.yamlfile import read_yaml
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.yamlfile import read_yaml
+from gpuslice.simulation.fleet import Fleet, simulated_gpus
 
 CLEAN = """\
 nodes:

@@ -1,10 +1,10 @@
 import msgspec
 import pytest
 
-from gpuslice.model.footprint import footprint_in, footprint_of
-from gpuslice.model.pod import Pod
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.resources import requests_of
+from gpuslice.objects.footprint import footprint_in, footprint_of
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.resources import requests_of
 from tests.builders import container, manifest, pod, sidecar
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from gpuslice.model.allocation import UnreadableAllocation
-from gpuslice.model.hami_allocation import read_within_limits
-from gpuslice.model.vendors import AMD, NVIDIA
+from gpuslice.gpus.allocation import UnreadableAllocation
+from gpuslice.hami.allocation import read_within_limits
+from gpuslice.objects.vendors import AMD, NVIDIA
 from tests.builders import container, pod
 
 ONE_GPU = {"containers": [container(limits={"nvidia.com/gpu": 1})]}

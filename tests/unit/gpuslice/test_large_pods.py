@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extender.cluster.claims import gpu_claims_of
-from extender.core.admission import admit
-from gpuslice.model.allocation import Allocation, Grant, peak_loads, pod_loads
-from gpuslice.model.assignment import assignment_of
-from gpuslice.model.claims import Claimed, portions
-from gpuslice.model.environment import PodWithEnv
-from gpuslice.model.footprint import footprint_of
-from gpuslice.model.model_match import model_words
-from gpuslice.model.parsing import read_request
-from gpuslice.model.request import RequestError, Selector
+from extender.admission.rules.pods import admit
+from extender.watches.claims import gpu_claims_of
+from gpuslice.allocations.assignment import assignment_of
+from gpuslice.allocations.claims import Claimed, portions
+from gpuslice.gpus.allocation import Allocation, Grant, peak_loads, pod_loads
+from gpuslice.gpus.model_match import model_words
+from gpuslice.gpus.request import RequestError, Selector
+from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.footprint import footprint_of
+from gpuslice.requests.parsing import read_request
 from tests.builders import container, inventory, manifest, on_claim, pod, sidecar
 from tests.large_pods import with_long_selectors, with_many_annotations, with_many_containers
 

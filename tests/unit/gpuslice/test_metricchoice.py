@@ -3,8 +3,8 @@ import os
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from gpuslice.errors import Failure
-from gpuslice.metricchoice import ChosenMetrics
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.metricchoice import ChosenMetrics
 
 
 def test_the_longest_pattern_decides_and_a_bad_change_keeps_the_choice(tmp_path):

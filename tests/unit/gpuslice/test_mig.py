@@ -6,10 +6,10 @@ import msgspec
 import pytest
 
 from benchmarks.recount import count
-from gpuslice.model.fleet import Fleet, simulated_gpus
-from gpuslice.model.inventory import GPUNode, UnreadableInventory
-from gpuslice.model.pools import Pools
-from gpuslice.model.quota import ResourceQuota
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.gpus.inventory import GPUNode, UnreadableInventory
+from gpuslice.simulation.fleet import Fleet, simulated_gpus
+from gpuslice.teams.quota import ResourceQuota
 from gpuslice_cli.doctor.guarantees import fleet_findings
 from tests.builders import manifest
 from tests.mig import WHOLE_MIB, h100s

@@ -1,9 +1,9 @@
 import pytest
 
-from gpuslice.model.parsing import read_request
-from gpuslice.model.request import RequestError, Selector
-from gpuslice.model.request_syntax import wants_limiter
-from gpuslice.model.units import WHOLE_GPU, Memory
+from gpuslice.gpus.request import RequestError, Selector
+from gpuslice.objects.units import WHOLE_GPU, Memory
+from gpuslice.requests.parsing import read_request
+from gpuslice.requests.syntax import wants_limiter
 from tests.builders import container, pod, sidecar
 
 NVIDIA, AMD = Selector(vendors=("nvidia",)), Selector(vendors=("amd",))

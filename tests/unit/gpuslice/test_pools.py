@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuslice.errors import Failure
-from gpuslice.poolfile import read_pools
+from gpuslice.autoscaling.poolfile import read_pools
+from gpuslice.runtime.errors import Failure
 
 GPUS = "gpus: [{vendor: nvidia, model: Tesla T4, memoryMiB: 15360, count: 1}]"
 T4 = f"pools:\n  t4:\n    nodeSelector: {{pool: t4}}\n    {GPUS}\n"

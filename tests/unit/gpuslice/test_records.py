@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from gpuslice.model.assignment import assignment_of, loads_by_gpu
-from gpuslice.model.holdings import holdings
-from gpuslice.model.records import Unreadable, record_of
-from gpuslice.model.vendors import AMD, NVIDIA
+from gpuslice.allocations.assignment import assignment_of, loads_by_gpu
+from gpuslice.allocations.holdings import holdings
+from gpuslice.allocations.records import Unreadable, record_of
+from gpuslice.objects.vendors import AMD, NVIDIA
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import shares_of
 from nodeagent.core.startcheck import Refusal, check_room, has_started

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuslice.errors import Failure
-from gpuslice.trace import TraceNode, TracePod, read_rows
+from gpuslice.runtime.errors import Failure
+from gpuslice.simulation.trace import TraceNode, TracePod, read_rows
 
 CLEAN = "sn,cpu_milli,memory_mib,gpu,model\na,64000,262144,2,T4\nb,96500,1048576,8,A 100\n"
 NODES = [TraceNode("a", 64000, 262144, 2, "T4"), TraceNode("b", 96500, 1048576, 8, "A 100")]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuslice.model.units import MAX_MEMORY_MIB, Memory, parse_cores, parse_memory
+from gpuslice.objects.units import MAX_MEMORY_MIB, Memory, parse_cores, parse_memory
 
 
 @pytest.mark.parametrize(

@@ -8,17 +8,17 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
-from extender.cluster.claims import ClaimHandler
-from extender.cluster.event_handlers import GpuNodeHandler, PodHandler, QuotaHandler
+from extender.watches.claims import ClaimHandler
+from extender.watches.event_handlers import GpuNodeHandler, PodHandler, QuotaHandler
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.gpus.inventory import GPUNode
 from gpuslice.kube.client import ApiError
 from gpuslice.kube.events import Events
 from gpuslice.kube.faults import report_faults_to
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.model.claims import ResourceClaim
-from gpuslice.model.inventory import GPUNode
-from gpuslice.model.pod import Object, Pod
-from gpuslice.model.quota import ResourceQuota
-from gpuslice.program import running
+from gpuslice.objects.pod import Object, Pod
+from gpuslice.runtime.program import running
+from gpuslice.teams.quota import ResourceQuota
 from nodeagent.core.node_pod import NodePod
 from nodeagent.loops.pod_cache import PodCache
 from tests.builders import inventory, manifest, pod

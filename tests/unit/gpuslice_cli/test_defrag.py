@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from gpuslice.model.allocation import Load
-from gpuslice.model.node import NodeLimits, Taint
-from gpuslice.model.node_rules import NodeConstraints
-from gpuslice.model.parsing import read_request
+from gpuslice.gpus.allocation import Load
+from gpuslice.objects.node import NodeLimits, Taint
+from gpuslice.objects.node_rules import NodeConstraints
+from gpuslice.requests.parsing import read_request
 from gpuslice_cli.defrag.planning import plan_defrag
 from gpuslice_cli.defrag.room import FleetNode, Occupant, Place
 from tests.builders import inventory, pod

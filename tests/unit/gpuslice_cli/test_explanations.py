@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extender.core.overview import overview_later
 from gpuslice.explain.changes import describe
 from gpuslice.explain.explanation import Inquiry
-from gpuslice.model.node import Node
-from gpuslice.model.parsing import read_request
-from gpuslice.model.pod_details import PodDetails
-from gpuslice.model.quota import UNLIMITED
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.requests.parsing import read_request
+from gpuslice.scheduling.overview import overview_later
+from gpuslice.teams.quota import UNLIMITED
 from gpuslice_cli.advice.history import Key
 from gpuslice_cli.advice.resizing import workload_of
 from tests.builders import inventory, make_gpu, manifest, pod

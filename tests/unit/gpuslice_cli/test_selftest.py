@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuslice.model.overview import GpuView, NodeView, Occupant
+from gpuslice.allocations.overview import GpuView, NodeView, Occupant
 from gpuslice_cli.selftest import probe
 from gpuslice_cli.selftest.checks import SHARES, Observed, Report, judge, part_of_work
 from gpuslice_cli.selftest.choice import choices_on

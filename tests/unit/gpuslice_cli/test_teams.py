@@ -5,9 +5,9 @@ import json
 import msgspec
 import pytest
 
-from gpuslice.model.guarantees import Use
-from gpuslice.model.quota import ResourceQuota
-from gpuslice.model.teams import Amounts, Demand
+from gpuslice.teams.guarantees import Use
+from gpuslice.teams.quota import ResourceQuota
+from gpuslice.teams.standing import Amounts, Demand
 from gpuslice_cli.doctor.guarantees import fleet_findings, namespace_findings
 from gpuslice_cli.doctor.scheduler import ConfigMap, setting_findings
 from gpuslice_cli.fleet.teams import demand_of, team_of

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuslice.errors import Failure
-from gpuslice.yamlfile import read_documents
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.yamlfile import read_documents
 from gpuslice_cli.explain.workloads import contents_of
 from tests.builders import container, manifest
 

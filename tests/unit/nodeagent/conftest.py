@@ -4,7 +4,7 @@ from collections import Counter
 import msgspec
 import pytest
 
-from gpuslice.program import running
+from gpuslice.runtime.program import running
 from nodeagent.core.settings import NodeSettings
 from nodeagent.host.files import Host
 from nodeagent.loops.discovery import Discovery

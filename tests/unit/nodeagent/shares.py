@@ -1,8 +1,8 @@
 """Shares of one GPU of 24000 MiB."""
 
-from gpuslice.model.inventory import Gpu
-from gpuslice.model.pod import Metadata
-from gpuslice.model.units import MIB
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.units import MIB
 from nodeagent.core.shares import Share
 
 GPU = Gpu(id="gpu", vendor="nvidia", model="A10", memory_mib=24000)

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuslice.model.claims import Claimed, device_name
-from gpuslice.model.units import MIB
+from gpuslice.allocations.claims import Claimed, device_name
+from gpuslice.objects.units import MIB
 from nodeagent.core.claimed import Prepared, check_room, claim_shares, with_pools_divided
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.slices import semver

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
+from gpuslice.gpus.request import RequestError
 from gpuslice.kube.client import ApiError
 from gpuslice.kube.events import Events
-from gpuslice.model import names
-from gpuslice.model.idle_timeout import stated_timeout
-from gpuslice.model.parsing import read_request
-from gpuslice.model.pod import Metadata, Object
-from gpuslice.model.request import RequestError
+from gpuslice.objects import names
+from gpuslice.objects.pod import Metadata, Object
+from gpuslice.requests.idle_timeout import stated_timeout
+from gpuslice.requests.parsing import read_request
 from nodeagent.core.device import Gauges, Process
 from nodeagent.core.idle_clock import STARTUP_SECONDS, Activity, activity_of, notice_seconds
 from nodeagent.core.usage import NO_POD, Owner, Usage, attribute

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from gpuslice.model.inventory import Inventory
+from gpuslice.gpus.inventory import Inventory
 from nodeagent.core.device import Device, Gauges, PollResult, Process, Units
 from nodeagent.core.device_health import DeviceHealth
 from nodeagent.core.masks import choose_parts

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuslice.model.inventory import Gpu
+from gpuslice.gpus.inventory import Gpu
 from nodeagent.core.device import Device, Units
 from nodeagent.core.masks import choose_parts, mask_variable
 from nodeagent.core.node_pod import NodePod

@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from gpuslice.program import running
+from gpuslice.runtime.program import running
 from nodeagent.kubelet import plugin
 from nodeagent.kubelet.calls import call
 from nodeagent.kubelet.proto import deviceplugin_pb2 as api

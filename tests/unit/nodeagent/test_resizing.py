@@ -6,9 +6,9 @@ import time
 import msgspec
 import pytest
 
-from gpuslice.model import names
-from gpuslice.model.allocation import Allocation, Grant
-from gpuslice.model.units import MIB
+from gpuslice.gpus.allocation import Allocation, Grant
+from gpuslice.objects import names
+from gpuslice.objects.units import MIB
 from nodeagent.core.node_pod import NodePod
 from nodeagent.core.usage import Usage, Use
 from nodeagent.host.files import Host

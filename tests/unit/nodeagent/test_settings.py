@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.device import Device
 from nodeagent.core.offer import offer
 from nodeagent.core.plugin_conflicts import find_conflict

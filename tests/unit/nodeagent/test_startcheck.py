@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuslice.errors import Failure
+from gpuslice.runtime.errors import Failure
 from nodeagent.core.startcheck import Refusal, check_room, grants_of
 from nodeagent.kubelet.checkpoint import FILE, read_holders
 from tests.builders import container, inventory, make_gpu, pod

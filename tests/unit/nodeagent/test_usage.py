@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gpuslice.model.units import MIB
+from gpuslice.objects.units import MIB
 from nodeagent.core.advice import UntrackedMemory
 from nodeagent.core.device import Gauges, Process
 from nodeagent.core.unmanaged_memory import UnmanagedMemory

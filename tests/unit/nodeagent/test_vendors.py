@@ -4,7 +4,7 @@ import ast
 from pathlib import Path
 
 import nodeagent
-from gpuslice.model.names import VENDORS
+from gpuslice.objects.names import VENDORS
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.vendors import TRAITS
 from nodeagent.host.drivers import drivers_on

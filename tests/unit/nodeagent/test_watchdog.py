@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuslice.model.units import MIB
+from gpuslice.objects.units import MIB
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.usage import Usage, Use
 from nodeagent.core.watchdog import Watchdog

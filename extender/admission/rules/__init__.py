@@ -1,0 +1,1 @@
+"""What the webhooks decide. It does no I/O."""

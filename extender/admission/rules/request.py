@@ -1,0 +1,185 @@
+"""A new pod's request, whatever a LimitRange, another webhook or an earlier call has put in it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Raw
+
+from extender.admission.rules.authorship import Authored, authored_in
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.gpus.request import Request, RequestError
+from gpuslice.objects import names
+from gpuslice.objects.footprint import number_in
+from gpuslice.objects.pod import Owner, Pod
+from gpuslice.requests import syntax as request_syntax
+from gpuslice.requests.admission_record import (
+    NO_RECORD,
+    AdmissionRecord,
+    MovedLimits,
+    admission_record,
+    limited_containers,
+    moved_limits,
+)
+from gpuslice.requests.limit_ranges import NO_RANGES, Ranges
+from gpuslice.requests.main_container import app_containers, check_kubectl_default, main_container
+from gpuslice.requests.parsing import merge, read_amounts, slots_of
+from gpuslice.requests.statements import Statement, Warn, quote
+
+
+class Conventions(NamedTuple):
+    """What the administrator has told us of the cluster's other tools."""
+
+    # Patterns of names.
+    sidecars: Sequence[str] = ()
+    taken_over_schedulers: Sequence[str] = ()
+    # By another name for a resource, that resource.
+    aliases: Mapping[str, str] = {}
+
+
+class Context(NamedTuple):
+    """What admission knows besides the fields of a Pod."""
+
+    conventions: Conventions = Conventions()
+    ranges: Ranges = NO_RANGES
+    managed_fields: Raw = Raw(b"[]")
+    controller: Owner | None = None
+    has_claims: bool = False
+    scheduling_gates: Sequence[str] = ()
+    # Takes a node's name.
+    gpus_of: Callable[[str], Sequence[Gpu]] = lambda _: ()
+
+    @property
+    def movable(self) -> frozenset[str]:
+        aliases = self.conventions.aliases
+        return names.MOVABLE.union(aliases) if aliases else names.MOVABLE
+
+
+NO_CONTEXT = Context()
+
+
+class Settled(NamedTuple):
+    request: Request | None
+    limits: MovedLimits
+    record: AdmissionRecord
+
+
+class NewPod:
+    """limits and slots are the pod's own: no default, and nothing that admission has added."""
+
+    def __init__(self, pod: Pod, context: Context) -> None:
+        self._pod, self._context = pod, context
+        self._before = admission_record(pod)
+        self._moved = moved_limits(pod)
+        matters = context.ranges or len(pod.spec.containers) > 1
+        self._authored: Authored = authored_in(context.managed_fields) if matters else {}
+        self._aliases = dict(self._before.aliases)
+        self.slots = [name for name in slots_of(pod) if name not in self._before.slots]
+        self.limits = self._own_limits()
+
+    def settle(self, warn: Warn, *, is_on_claim: bool = False, gang: str = "") -> Settled:
+        """gang: the name that admission has given the pod's gang."""
+        pod, ranges = self._pod, self._context.ranges
+        amounts = read_amounts(pod, self.limits, warn)
+        main = self._main_container(amounts, warn)
+        limits, defaults = self.limits, {}
+        if (ranges or self._before.defaults) and not is_on_claim:
+            defaults = self._defaults(amounts, main)
+            limits = limits | {name: limits.get(name, {}) | own for name, own in defaults.items()}
+            amounts = read_amounts(pod, limits, warn, defaults)
+        request = merge(pod, amounts, main, self.slots, warn)
+        if request and not is_on_claim:
+            ranges.check(pod, request)
+        asking = [each.name for each in request.containers] if request else []
+        record = AdmissionRecord(
+            container=main if main in asking else "",
+            slots=[] if is_on_claim else [name for name in asking if name not in self.slots],
+            defaults={name: list(own) for name, own in defaults.items()},
+            placeholders=self._placeholders(),
+            aliases=self._aliases,
+            gang=gang,
+        )
+        return Settled(request, limits, record)
+
+    def _own_limits(self) -> MovedLimits:
+        limits, movable = {}, self._context.movable
+        for container in limited_containers(self._pod, self._moved, movable):
+            name, moved = container.name, self._moved.get(container.name, {})
+            stated = {}
+            for field, amounts in reversed(container.resources.by_field()):
+                for key in sorted(movable.intersection(amounts)):
+                    is_authored = key not in moved and (field, key) in self._authored.get(name, ())
+                    if not self._before.is_placeholder(name, key, amounts[key]) and (
+                        is_authored or not self._context.ranges.could_have_set(key, amounts[key])
+                    ):
+                        stated[key] = str(amounts[key])
+            defaults = self._before.defaults.get(name, ())
+            kept = {key: text for key, text in moved.items() if key not in defaults}
+            if own := kept | self._without_aliases(stated):
+                limits[name] = own
+        return limits
+
+    def _without_aliases(self, stated: dict[str, str]) -> dict[str, str]:
+        aliases = self._context.conventions.aliases
+        for alias in [key for key in stated if key in aliases]:
+            resource, text = aliases[alias], stated.pop(alias)
+            if number_in(stated.setdefault(resource, text)) != number_in(text):
+                other = quote(resource, stated[resource])
+                raise RequestError(f"{quote(alias, text)} and {other} disagree. Keep one")
+            self._aliases[resource] = alias
+        return stated
+
+    def _main_container(self, amounts: list[Statement], warn: Warn) -> str:
+        pod, before = self._pod, self._before
+        apps = app_containers(pod, self._context.conventions.sidecars, self._authored)
+        has_plain = any(not each.container for each in amounts)
+        if before is NO_RECORD and has_plain and self.slots:
+            # In a backup of a pod with no admission record, a sidecar may have the app's slot.
+            first = pod.spec.containers[0].name
+            if first not in apps and first in (self._authored or [first]):
+                self.slots = [name for name in self.slots if name != first]
+        if named := request_syntax.named_container(pod):
+            return named
+        if any(each.name == before.container for each in pod.spec.containers):
+            # In a backup every container looks authored, so the earlier choice among them stands.
+            judged = {before.container, *before.slots, *self._moved}
+            apps = [before.container, *(name for name in apps if name not in judged)]
+        main = main_container(apps, amounts, self.slots, warn)
+        if has_plain:
+            check_kubectl_default(pod, main, warn)
+        return main
+
+    def _defaults(self, amounts: list[Statement], main: str) -> MovedLimits:
+        """They fill the gaps of containers that ask, and never make a sidecar ask."""
+        ranges = self._context.ranges
+        if not ranges:
+            # A backup keeps those of the namespace that it was made in.
+            moved, keys = self._moved, self._before.defaults
+            return {
+                name: {key: text for key, text in moved[name].items() if key in keys[name]}
+                for name in keys
+                if name in moved
+            }
+        request = merge(self._pod, [], main, (), lambda _: None)
+        allowed = request.containers[0].selector.vendors if request else ()
+        stated: dict[str, list[Statement]] = {name: [] for name in self.slots}
+        for each in amounts:
+            stated.setdefault(each.container or main, []).append(each)
+        # Limits that state nothing have a count of 0.
+        if not stated and (request or (ranges.gives_every_pod_a_gpu and not self.limits)):
+            stated[main] = []
+        defaults = {}
+        for name, own in stated.items():
+            vendors = {each.vendor for each in own if each.vendor} or allowed or names.VENDORS
+            found = ranges.defaults({each.amount for each in own}, vendors)
+            if found := {k: v for k, v in found.items() if k not in self.limits.get(name, ())}:
+                defaults[name] = found
+        return defaults
+
+    def _placeholders(self) -> MovedLimits:
+        if not (ranges := self._context.ranges):
+            return {}
+        first, others = ranges.placeholders(is_first=True), ranges.placeholders(is_first=False)
+        return {
+            each.name: first if each is self._pod.spec.containers[0] else others
+            for each in self._pod.all_containers
+        }

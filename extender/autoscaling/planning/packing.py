@@ -1,0 +1,160 @@
+"""Packs pending pods onto new nodes, within the quotas and each pool's cap."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from extender.autoscaling.planning.demand import Demand
+from extender.autoscaling.planning.planned_nodes import PlannedNode
+from gpuslice.allocations.arrangement import largest_first, tightest
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.gpus.fit import capacity
+from gpuslice.teams.accounts import Account, Charges
+from gpuslice.teams.quota import UNLIMITED, Allowance
+
+
+class Choice(NamedTuple):
+    """Where a pod may ask for a node."""
+
+    # The best first.
+    pools: Sequence[str]
+    # Set if its node is not to be shared with the pods of another owner.
+    only_for: str = ""
+
+
+class Refusal(NamedTuple):
+    reason: str
+    cause: str
+
+
+class Packing:
+    def __init__(
+        self,
+        pools: Pools,
+        arriving: Sequence[PlannedNode],
+        nodes_left: Mapping[str, int],
+        allowance_of: Callable[[Account], Allowance],
+    ) -> None:
+        """arriving: nodes that exist, and that pending pods have had no time to take yet.
+
+        nodes_left: by pool, how many more its cap allows.
+        """
+        self._pools, self._allowance_of = pools, allowance_of
+        self.arriving = list(arriving)
+        self.wanted: list[PlannedNode] = []
+        self.nodes_left = Counter(nodes_left)
+        # Nodes that have settled, on which only members of gangs are planned.
+        self.existing: list[PlannedNode] = []
+        self._choices: dict[Demand, Choice] = {}
+        self._spent = Counter[tuple[str, str, str]]()
+        # By a pod's shape and a list of nodes, how many of them are known to have no room for it.
+        self._full = Counter[tuple[int, str, int]]()
+        self._undo: list[tuple[PlannedNode, PlannedNode]] | None = None
+
+    def add(
+        self, demand: Demand, choice: Choice, *, may_use_existing: bool = False
+    ) -> Refusal | None:
+        allowance = self._allowance(demand.account)
+        self._choices[demand] = choice
+        lists = [self.existing] * may_use_existing + [self.arriving, self.wanted]
+        for nodes in lists:
+            if (charges := self._first_fit(demand, nodes, allowance, choice.only_for)) is not None:
+                self._charge(demand.account, allowance, charges)
+                return None
+        refusals = []
+        for name in choice.pools:
+            pool = self._pools.by_name[name]
+            node = self._new_node(name, demand)
+            if (charges := node.take(demand, allowance, choice.only_for)) is None:
+                empty = [*map(capacity, node.gpus)]
+                objection = tightest(demand.request, node.gpus, empty, allowance)
+                refusals.append(Refusal("OverQuota", f"it {objection}"))
+            elif self.nodes_left[name] <= 0:
+                cause = f"the pool {name} would exceed its maxNodes of {pool.max_nodes}"
+                refusals.insert(0, Refusal("PoolFull", cause))
+            else:
+                self.nodes_left[name] -= 1
+                self.wanted.append(node)
+                self._charge(demand.account, allowance, charges)
+                return None
+        return refusals[0]
+
+    def add_all(
+        self, members: Sequence[tuple[Demand, Choice]], *, may_use_existing: bool
+    ) -> Generator[None, None, Refusal | None]:
+        """All of them or none. Room on settled nodes counts only if it is not enough."""
+        before = list(self.wanted), self.nodes_left.copy(), self._spent.copy()
+        self._undo = changed = list[tuple[PlannedNode, PlannedNode]]()
+        refusal = None
+        for demand, choice in members:
+            if refusal := self.add(demand, choice, may_use_existing=may_use_existing):
+                break
+            yield
+        self._undo = None
+        # They are pending, so if all seem to fit, something that we do not judge is in the way.
+        existing = set(self.existing)
+        is_doubtful = len(changed) == len(members) and all(n in existing for n, _ in changed)
+        if refusal or is_doubtful:
+            for node, earlier in reversed(changed):
+                vars(node).update(vars(earlier))
+            self.wanted, self.nodes_left, self._spent = before
+            self._full.clear()
+        if is_doubtful:
+            return (yield from self.add_all(members, may_use_existing=False))
+        return refusal
+
+    def tighten(self) -> Iterator[None]:
+        """The queue's order has decided who gets a node. The largest first may need fewer."""
+        for name in {node.pool for node in self.wanted}:
+            before = [node for node in self.wanted if node.pool == name]
+            size, after = before[0].gpus[0].memory_mib, list[PlannedNode]()
+            pods = [demand for node in before for demand in node.pods]
+            self._full.clear()
+            for demand in sorted(pods, key=lambda each: -_size_of(each, size)):
+                only_for = self._choices[demand].only_for
+                if self._first_fit(demand, after, UNLIMITED, only_for) is None:
+                    after.append(self._new_node(name, demand))
+                    after[-1].take(demand, UNLIMITED, only_for)
+                yield
+            if len(after) < len(before):
+                self.wanted = [node for node in self.wanted if node.pool != name] + after
+
+    def _new_node(self, name: str, demand: Demand) -> PlannedNode:
+        node = PlannedNode.empty(name, self._pools.by_name[name])
+        node.constraints, node.only_for = demand.by_pool[name], self._choices[demand].only_for
+        return node
+
+    def _first_fit(
+        self, demand: Demand, nodes: list[PlannedNode], allowance: Allowance, only_for: str
+    ) -> Charges | None:
+        pools = self._choices[demand].pools
+        key = hash((demand.shape, demand.keeps_apart, *pools)), only_for, id(nodes)
+        for index in range(self._full[key], len(nodes)):
+            node = nodes[index]
+            earlier = copy.copy(node) if self._undo is not None else node
+            is_open = node.pool in pools or nodes is self.existing
+            if is_open and (charges := node.take(demand, allowance, only_for)) is not None:
+                if self._undo is not None:
+                    self._undo.append((node, earlier))
+                return charges
+            self._full[key] = index + 1
+        return None
+
+    def _allowance(self, account: Account) -> Allowance:
+        limits = self._allowance_of(account).limits
+        spent = self._spent
+        return Allowance(
+            [(e, left - spent[account.namespace, e.quota, e.key]) for e, left in limits]
+        )
+
+    def _charge(self, account: Account, allowance: Allowance, charges: Charges) -> None:
+        for limit, _ in allowance.limits:
+            part = sum(limit.part_of(*each) for each in charges)
+            self._spent[account.namespace, limit.quota, limit.key] += part
+
+
+def _size_of(demand: Demand, gpu_mib: int) -> float:
+    """In GPUs, of its largest container."""
+    largest = largest_first(demand.request)[0]
+    return largest.gpus * max(largest.memory.on(gpu_mib) / gpu_mib, (largest.cores or 0) / 100)

@@ -1,0 +1,178 @@
+"""The two kinds of placeholder pod, and what to create and delete so that they match a plan.
+
+A pending one asks for a node. One that is bound keeps its node from being removed, and keeps the
+pending ones off that node, so that the autoscaler does not take it for free.
+"""
+
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from extender.autoscaling.planning.planned_nodes import PlannedNode
+from extender.autoscaling.planning.scale_up import ScalePlan
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.hami import options as hami_options
+from gpuslice.objects import names
+from gpuslice.objects.node_rules import HOSTNAME
+from gpuslice.objects.pod import Pod
+
+Manifest = dict[str, Any]
+
+PRIORITY_CLASS = "gpuslice-placeholder"
+_ASKS, _KEEPS = "gpuslice-new-", "gpuslice-keep-"
+# The autoscalers share no annotation.
+_PROTECTION = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
+# No mesh may add a proxy, and our own webhook must leave the GPU resource as it is.
+_LABELS = dict([hami_options.OPT_OUT]) | {"sidecar.istio.io/inject": "false"}
+_ANNOTATIONS = {"linkerd.io/inject": "disabled"}
+_ALONE = {
+    "labelSelector": {"matchExpressions": [{"key": names.PLACEHOLDER, "operator": "Exists"}]},
+    "topologyKey": HOSTNAME,
+}
+
+
+class Changes(NamedTuple):
+    """In this order. Otherwise an autoscaler would see too many requests, or an unkept node."""
+
+    withdrawn: list[Pod]
+    created: list[Manifest]
+    released: list[Pod]
+
+
+class _Ask(NamedTuple):
+    """One node that is to be asked for."""
+
+    pool: str
+    spec: Manifest
+    # How its placeholder's name begins: by all but its amounts, and then by those too.
+    kind: str
+    stem: str
+    is_fresh: bool
+
+
+def has_landed(placeholder: Pod) -> bool:
+    return placeholder.metadata.name.startswith(_ASKS) and bool(placeholder.spec.node_name)
+
+
+def changes_for(
+    plan: ScalePlan, pools: Pools, present: Iterable[Pod], full: Container[str]
+) -> Changes:
+    """full: the pools that have all the nodes that they may have."""
+    lacking: dict[str, list[_Ask]] = defaultdict(list)
+    for planned in plan.wanted:
+        ask = _ask_for(planned, pools, plan.fresh)
+        lacking[ask.kind].append(ask)
+    unkept, taken = set(plan.kept), set[str]()
+    changes = Changes([], [], [])
+    for pod in sorted(
+        present, key=lambda p: (p.metadata.creation_timestamp or "", p.metadata.name)
+    ):
+        name, node = pod.metadata.name, pod.spec.node_name
+        taken.add(name)
+        if pod.finished or pod.metadata.deletion_timestamp:
+            changes.withdrawn.append(pod)
+        elif node in unkept and name == _keeping_name(node):
+            unkept.remove(node)
+        elif node:
+            changes.released.append(pod)
+        elif served := _served_by(name, asks := lacking[name.rsplit("-", 2)[0]]):
+            asks.remove(served)
+        else:
+            changes.withdrawn.append(pod)
+    for node in sorted(unkept):
+        on_it = {"nodeName": node, "tolerations": [{"operator": "Exists"}]}
+        spec = placeholder_spec(pools.image) | on_it
+        changes.created.append(_pod(_keeping_name(node), spec, {}))
+    free_names: dict[str, Iterator[str]] = {}
+    for ask in itertools.chain.from_iterable(lacking.values()):
+        if ask.pool not in full:
+            free = free_names.setdefault(ask.stem, _names_from(ask.stem, taken))
+            changes.created.append(_pod(next(free), ask.spec, {names.POOL: ask.pool}))
+    return changes
+
+
+def _ask_for(node: PlannedNode, pools: Pools, fresh: Container[str]) -> _Ask:
+    spec = _asking_spec(node, pools)
+    amounts = spec["containers"][0]["resources"]
+    # After a request that went unanswered, the amounts may be what kept the node away.
+    rules = spec if node.only_for else spec | {"containers": pools.image}
+    kind = f"{_ASKS}{node.pool}-{_digest(rules)}"
+    is_fresh = all(demand.uid in fresh for demand in node.pods)
+    return _Ask(node.pool, spec, kind, f"{kind}-{_digest(amounts)}", is_fresh)
+
+
+def _served_by(name: str, asks: list[_Ask]) -> _Ask | None:
+    """A placeholder outlasts changes of its amounts, because a new one would make the cluster
+    autoscaler wait another 30 seconds before it adds or removes any node."""
+    stem = name.rpartition("-")[0]
+    exact = (ask for ask in asks if ask.stem == stem)
+    return next(itertools.chain(exact, (ask for ask in asks if not ask.is_fresh)), None)
+
+
+def _names_from(stem: str, taken: Container[str]) -> Iterator[str]:
+    return (name for n in itertools.count() if (name := f"{stem}-{n}") not in taken)
+
+
+def _asking_spec(node: PlannedNode, pools: Pools) -> Manifest:
+    assert node.constraints
+    # A cloud knows a GPU that is cut into instances as one.
+    gpus = 1 if any(gpu.isolation for gpu in node.gpus) else node.gpus_used
+    limits = {pools.by_name[node.pool].resource: str(gpus)}
+    cpu, ram = node.footprint
+    requests = (
+        limits | ({"cpu": f"{cpu}m"} if cpu else {}) | ({"memory": f"{ram}Mi"} if ram else {})
+    )
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    affinity: Manifest = {"podAntiAffinity": {required: [_ALONE]}}
+    if node.constraints.affinity:
+        affinity["nodeAffinity"] = {required: msgspec.to_builtins(node.constraints.affinity)}
+    return placeholder_spec(pools.image, {"limits": limits, "requests": requests}) | {
+        "nodeSelector": node.constraints.selector,
+        "affinity": affinity,
+        "tolerations": node.constraints.tolerations,
+    }
+
+
+def placeholder_spec(image: str, resources: Manifest | None = None) -> Manifest:
+    locked = {
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "readOnlyRootFilesystem": True,
+    }
+    container = {"name": "pause", "image": image, "securityContext": locked}
+    return {
+        "containers": [container | {"resources": resources or {}}],
+        "priorityClassName": PRIORITY_CLASS,
+        "terminationGracePeriodSeconds": 0,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+    }
+
+
+def placeholder(about: Manifest, spec: Manifest) -> Manifest:
+    marks = {
+        "labels": _LABELS | about["labels"],
+        "annotations": _ANNOTATIONS | about["annotations"],
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": about | marks, "spec": spec}
+
+
+def _pod(name: str, spec: Manifest, labels: dict[str, str]) -> Manifest:
+    labels = {names.PLACEHOLDER: "true", **labels}
+    return placeholder({"name": name, "labels": labels, "annotations": _PROTECTION}, spec)
+
+
+def _keeping_name(node: str) -> str:
+    return f"{_KEEPS}{node[:30].replace('.', '-')}-{_digest(node)}"
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(content, order="deterministic")).hexdigest()[:8]

@@ -1,1 +1,0 @@
-"""Keeps the core in step with the API server."""

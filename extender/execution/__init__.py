@@ -1,0 +1,1 @@
+"""The writes that carry out the engine's decisions."""

@@ -1,0 +1,1 @@
+"""The Lease, and what a replica does while it holds it."""

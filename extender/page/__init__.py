@@ -1,0 +1,1 @@
+"""The web page, and the routes that the commands read."""

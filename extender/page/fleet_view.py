@@ -1,0 +1,185 @@
+"""Builds what one view of the page shows, from what the extender has in memory."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import msgspec
+
+from extender.autoscaling.planning.scale_up import ScalePlan
+from extender.execution.pacing import result_in_slices
+from extender.page.pending_advice import Adviser, PendingRow, PodReader
+from extender.page.view_cache import Effort
+from extender.page.views import lists
+from extender.page.views.pending import PendingSummaries, PendingSummary, select_pending
+from extender.page.views.query import Listing, Query, natural
+from extender.page.views.selection import Selection, select_nodes
+from extender.page.views.shown_nodes import NodeShower
+from extender.page.views.summaries import Summaries
+from gpuslice.access import passes
+from gpuslice.access.key import AccessKey
+from gpuslice.allocations.overview import NodeView
+from gpuslice.explain.bounds import NO_BOUNDS, Bounds, plain_account
+from gpuslice.gpus.readings import NodeReading
+from gpuslice.gpus.selftest import LastTest
+from gpuslice.kube import relay
+from gpuslice.kube.client import Api
+from gpuslice.objects.pod import Pod
+from gpuslice.requests.limit_ranges import NO_RANGES, Ranges
+from gpuslice.scheduling.overview import node_view_now
+from gpuslice.scheduling.placer import Placer
+
+log = logging.getLogger(__name__)
+
+# Views that show the same node share its agent's answer for this long.
+_READING_SECONDS = 2
+# What is read for the views takes memory, so it goes when nobody looks.
+_KEPT_SECONDS = 120
+# Summing up 5000 nodes anew takes half a second, so this costs at most 1% of the time.
+_SUMMARY_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class PageSources:
+    """What the page shows beyond the Placer."""
+
+    unbound: Mapping[str, Pod] = field(default_factory=dict)
+    selftests: Mapping[str, LastTest] = field(default_factory=dict)
+    ranges_in: Callable[[str], Ranges] = lambda _: NO_RANGES
+    scale_plan: Callable[[], ScalePlan] = ScalePlan
+
+
+class FleetView(msgspec.Struct, rename="camel"):
+    fleet: Selection
+    waiting: list[PendingRow]
+    waiting_count: int
+    waiting_page: int
+    waiting_pages: int
+    lists: dict[str, Listing[Any]]
+    # Whether the use is still to come.
+    awaits_agents: bool = False
+    # Of the oldest figure, when the answer is sent.
+    age_seconds: float = 0
+    # Why the figures may be out of date, or incomplete.
+    trouble: str = ""
+    remark: str = ""
+
+
+class FleetViews:
+    def __init__(
+        self,
+        api: Api,
+        key: AccessKey,
+        placer: Placer,
+        sources: PageSources,
+        tolerated: Sequence[str],
+    ) -> None:
+        self._api, self._placer, self._sources, self._tolerated = api, placer, sources, tolerated
+        self._key = key
+        self._forgetting: asyncio.TimerHandle | None = None
+        self._additions: set[asyncio.Task[None]] = set()
+        self._summaries = Summaries(placer)
+        self._pending = PendingSummaries(placer, sources.unbound)
+        self._forget()
+
+    async def keep_summaries(self) -> NoReturn:
+        """A first view then has to sum up only what has changed lately."""
+        while True:
+            try:
+                await result_in_slices(self._summaries.read())
+                await result_in_slices(self._pending.read())
+            except Exception:
+                # It reads tenants' objects, and a fault with one must not stop placement.
+                log.exception("summing up the fleet for the page failed")
+            await asyncio.sleep(_SUMMARY_SECONDS)
+
+    async def build(self, query: Query, effort: Effort, *, is_connected: bool) -> FleetView:
+        if self._forgetting:
+            self._forgetting.cancel()
+        self._forgetting = asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._forget)
+        placer, bounds = self._placer, self._bounds_of(query.namespace)
+        view_of = functools.cache(functools.partial(node_view_now, placer, self._tolerated))
+        fleet = await effort.work_on(self._summaries.read())
+        selection = await effort.work_on(select_nodes(fleet, query, view_of, bounds))
+        pending, listed = await effort.work_on(self._lists(query, selection))
+        pods = [each.pod for each in pending.items]
+        if is_connected:
+            await self._reader.read(pods, effort)
+        rows = await effort.work_on(Adviser(placer, fleet, view_of, self._reader).rows(pods))
+        view = FleetView(selection, rows, pending.count, pending.page, pending.pages, listed)
+        nodes, shower = selection.nodes, NodeShower(placer, query, bounds)
+
+        async def add_use() -> None:
+            if is_connected:
+                await self._read_agents(nodes, effort)
+            selection.nodes = await effort.work_on(self._show(nodes, shower))
+            view.awaits_agents = False
+
+        if query.is_hurried and any(n.agent and n.name not in self._readings for n in nodes):
+            selection.nodes = await effort.work_on(self._show(nodes, shower))
+            view.awaits_agents = True
+            self._additions.add(task := asyncio.create_task(add_use()))
+            task.add_done_callback(self._additions.discard)
+        else:
+            await add_use()
+        return view
+
+    def _forget(self) -> None:
+        self._reader = PodReader(self._api)
+        self._readings: dict[str, tuple[float, NodeReading]] = {}
+
+    def _bounds_of(self, namespace: str) -> Bounds:
+        if not namespace:
+            return NO_BOUNDS
+        allowance = self._placer.ledger.quotas.allowance(plain_account(namespace))
+        return Bounds(allowance, self._sources.ranges_in(namespace))
+
+    def _lists(
+        self, query: Query, selection: Selection
+    ) -> Generator[None, None, tuple[Listing[PendingSummary], dict[str, Listing[Any]]]]:
+        placer = self._placer
+        pending = yield from self._pending.read()
+        chosen = select_pending(pending, query, placer.ledger.kinds)
+        yield
+        with_pending = {each.pod.metadata.namespace for each in pending}
+        rows: dict[str, Sequence[Any]] = {
+            "teams": lists.teams(placer, selection.namespaces, pending, query)
+        }
+        yield
+        rows["gangs"] = lists.gangs(placer, query)
+        rows["reservations"] = lists.reservations(placer, query)
+        rows["resizes"] = lists.resizes(placer, query)
+        rows["requestedNodes"] = lists.requested_nodes(self._sources.scale_plan(), query)
+        with_quotas = *placer.ledger.quotas.namespaces, *placer.ledger.guarantees
+        every = {*selection.namespaces, *with_pending, *with_quotas}
+        selection.namespaces = (
+            [query.namespace] if query.hides_others else sorted(every, key=natural)
+        )
+        listed = {name: Listing.of(own, query.page_of(name)) for name, own in rows.items()}
+        return Listing.of(chosen, query.page_of("pending"), query.pending_a_page), listed
+
+    async def _read_agents(self, nodes: Sequence[NodeView], effort: Effort) -> None:
+        oldest = time.monotonic() - _READING_SECONDS
+        due = {
+            node.name: node.agent
+            for node in nodes
+            if node.agent and self._readings.get(node.name, (0, {}))[0] < oldest
+        }
+        effort.count_calls(len(due))
+        found = await relay.readings(self._api, due, await self._key.issue(passes.USAGE))
+        self._readings |= {name: (time.monotonic(), found.get(name, {})) for name in due}
+
+    def _show(
+        self, nodes: Sequence[NodeView], shower: NodeShower
+    ) -> Generator[None, None, list[NodeView]]:
+        shown: list[NodeView] = []
+        for node in nodes:
+            _, reading = self._readings.get(node.name, (0, {}))
+            selftest = self._sources.selftests.get(node.name, LastTest())
+            shown.append(shower.show(node, reading, selftest))
+            yield
+        return shown

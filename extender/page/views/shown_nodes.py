@@ -1,0 +1,140 @@
+"""A node's view with all that the page says of it, its GPUs and their pods."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from extender.page.views.query import Query, natural
+from gpuslice.allocations.overview import GpuView, NodeView, Occupant
+from gpuslice.explain.bounds import Bounds
+from gpuslice.gpus.readings import ContainerReading, NodeReading
+from gpuslice.gpus.selftest import LastTest
+from gpuslice.objects.durations import written_duration
+from gpuslice.scheduling.placer import Placer
+
+# A shorter pause between two batches is nothing to act on.
+_NOTABLY_IDLE_SECONDS = 300
+
+
+class Mark(msgspec.Struct, frozen=True):
+    text: str
+    level: Literal["soft", "warn", "bad"]
+
+
+class ShownOccupant(Occupant, frozen=True, kw_only=True):
+    # Whether the filters and the search let it through. The others still fill the GPU's bar.
+    matches: bool
+    # Those that use a claim.
+    pods: Sequence[str]
+    marks: Sequence[Mark]
+
+
+class ShownGpu(GpuView, frozen=True, kw_only=True):
+    state: str
+    free_mib: int = msgspec.field(name="freeMiB")
+    fits_mib: int = msgspec.field(name="fitsMiB")
+
+
+class ShownNode(NodeView, frozen=True, kw_only=True):
+    # With no default, so that it is written also for a node that has none.
+    cards: tuple[GpuView, ...]
+    selftest: LastTest
+
+
+class NodeShower(NamedTuple):
+    placer: Placer
+    query: Query
+    bounds: Bounds
+
+    def show(self, node: NodeView, reading: NodeReading, selftest: LastTest) -> ShownNode:
+        gpus = (
+            self._gpu(node, gpu, reading[gpu.id].containers if gpu.id in reading else ())
+            for gpu in node.with_use(reading).cards
+        )
+        return ShownNode(**asdict(replace(node, cards=tuple(gpus))), selftest=selftest)
+
+    def _gpu(self, node: NodeView, gpu: GpuView, read: Sequence[ContainerReading]) -> ShownGpu:
+        ordered = sorted(gpu.tenants, key=lambda each: natural(f"{each.namespace}/{each.name}"))
+        hidden = list(filter(self._is_hidden, ordered))
+        occupants = [
+            self._occupant(node.name, gpu, each, read)
+            for each in ordered
+            if not self._is_hidden(each)
+        ]
+        if hidden:
+            total = asdict(Occupant.sum_of(hidden))
+            occupants.append(ShownOccupant(**total, matches=False, pods=(), marks=()))
+        return ShownGpu(
+            **asdict(replace(gpu, tenants=tuple(occupants))),
+            state=node.why_closed(gpu),
+            free_mib=gpu.room.memory_mib,
+            fits_mib=self.bounds.largest_on(node, gpu)[0],
+        )
+
+    def _is_hidden(self, occupant: Occupant) -> bool:
+        return self.query.hides_others and occupant.namespace != self.query.namespace
+
+    def _occupant(
+        self, node: str, gpu: GpuView, occupant: Occupant, read: Sequence[ContainerReading]
+    ) -> ShownOccupant:
+        namespace, name = occupant.namespace, occupant.name
+        own = [
+            each
+            for each in read
+            if (each.namespace, each.claim or each.pod, bool(each.claim))
+            == (namespace, name, occupant.is_claim)
+        ]
+        pods = self._pods_of(node, occupant) if occupant.is_claim else []
+        found_by = node, gpu.model, *(f"{namespace}/{each}" for each in pods)
+        marks = [*self._marks_of_record(node, occupant), *_marks_of_use(occupant, own)]
+        return ShownOccupant(
+            **asdict(occupant),
+            matches=self.query.shows(namespace, name, *found_by),
+            pods=pods,
+            marks=list(dict.fromkeys(marks)),
+        )
+
+    def _pods_of(self, node: str, claimed: Occupant) -> list[str]:
+        claims = self.placer.ledger.claims.get(node, {}).values()
+        pods = (
+            pod
+            for claim in claims
+            if (claim.metadata.namespace, claim.metadata.name) == (claimed.namespace, claimed.name)
+            for pod in claim.pod_names
+        )
+        return sorted(pods, key=natural)
+
+    def _marks_of_record(self, node: str, occupant: Occupant) -> Iterator[Mark]:
+        if occupant.is_claim:
+            yield Mark("claim", "soft")
+            return
+        placer = self.placer
+        for uid in placer.ledger.assignments_on(node):
+            pod = placer.name_of(uid)
+            if pod and (pod.name, pod.namespace) == (occupant.name, occupant.namespace):
+                if uid in placer.records.by_uid or occupant.is_reserved:
+                    yield Mark("reserved", "warn")
+                if uid in placer.resizes.by_uid:
+                    yield Mark("resize pending", "warn")
+                if uid in placer.allocated_pods.leaving:
+                    yield Mark("terminating", "soft")
+
+
+def _marks_of_use(occupant: Occupant, read: Sequence[ContainerReading]) -> Iterator[Mark]:
+    for each in read:
+        subject = f"{each.pod if occupant.is_claim else each.container} " * (len(read) > 1)
+        if each.is_over_limit:
+            yield Mark(f"{subject}{'is ' * bool(subject)}over its limit", "bad")
+        elif each.is_borrowing:
+            yield Mark(f"{subject}borrows", "warn")
+        idle, timeout = each.idle_seconds or 0, each.idle_timeout_seconds
+        if idle >= min(_NOTABLY_IDLE_SECONDS, (timeout or math.inf) / 2):
+            text = f"{each.pod} " * occupant.is_claim + f"idle for {written_duration(idle)}"
+            yield (
+                Mark(f"{text} of {written_duration(timeout)}", "warn")
+                if timeout
+                else Mark(text, "soft")
+            )

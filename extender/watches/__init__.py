@@ -1,0 +1,1 @@
+"""Feeds the cluster's objects into the engine's state."""

@@ -1,0 +1,207 @@
+"""Feeds the cluster's pods, GPUNodes and quotas into the ledger."""
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+import logging
+from collections.abc import Mapping
+
+from extender.watches.agents import AgentHandler
+from gpuslice.allocations.assignment import Assignment, inventory_of
+from gpuslice.allocations.records import hami_fault_of
+from gpuslice.gpus.inventory import GPUNode
+from gpuslice.gpus.request import RequestError
+from gpuslice.gpus.selftest import LastTest, stored_in
+from gpuslice.kube.faults import report_fault
+from gpuslice.objects import names
+from gpuslice.objects.footprint import footprint_of
+from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.requests import reasons
+from gpuslice.scheduling.placement.packed.demand import REMEMBERED
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.teams.guarantees import Guarantee, guarantee_of, smallest
+from gpuslice.teams.quota import ResourceQuota, fault_of, limits_of
+
+log = logging.getLogger(__name__)
+
+_UNREADABLE = Guarantee()
+
+
+class PodHandler:
+    def __init__(self, placer: Placer, namespace: str = "") -> None:
+        """namespace: the one that has the agents' pods."""
+        self.agents = AgentHandler(placer.ledger, namespace)
+        self._placer = placer
+        self.synced = asyncio.Event()
+        self.unbound: dict[str, Pod] = {}
+        self._arrivals = itertools.count()
+        self._sample: list[tuple[str, Pod]] = []
+
+    def changed(self, pod: Pod) -> None:
+        uid = pod.metadata.uid
+        self.agents.changed(pod)
+        before = self._placer.ledger.assignment(uid)
+        try:
+            self._placer.observe(pod)
+        except Exception:
+            self._close_node_if_uncounted(pod)
+            raise
+        if pod.spec.node_name and (fault := hami_fault_of(pod)):
+            report_fault(pod.metadata, fault)
+        assignment = self._placer.ledger.assignment(uid)
+        if assignment and assignment.fault and assignment != before:
+            cause = (
+                f"node {assignment.node}: {assignment.fault}. Delete that pod to reopen the node"
+            )
+            report_fault(pod.metadata, cause)
+        if assignment and not before:
+            if not self.synced.is_set():
+                # Uids are random, so the highest are a fair sample.
+                keep = heapq.heappush if len(self._sample) < REMEMBERED else heapq.heappushpop
+                keep(self._sample, (f"{uid} {next(self._arrivals)}", pod))
+            elif assignment.loads:
+                # Another replica has placed it.
+                self._learn_from(pod)
+        if pod.spec.node_name or pod.finished:
+            self.unbound.pop(uid, None)
+        else:
+            self.unbound[uid] = pod
+
+    def deleted(self, pod: Pod) -> None:
+        self.unbound.pop(pod.metadata.uid, None)
+        self._placer.forget(pod.metadata.uid)
+        self._placer.gangs.remove(pod.metadata.uid)
+        self.agents.deleted(pod)
+
+    def listed(self, uids: set[str]) -> None:
+        for uid in self.unbound.keys() - uids:
+            self.deleted(self.unbound[uid])
+        self._placer.keep_only(uids)
+        self.agents.listed(uids)
+        self.synced.set()
+
+    def contested(self) -> list[Metadata]:
+        """The pods for which an earlier leader may have a Binding under way."""
+        members = self._placer.gangs.of_pod
+        return [
+            pod.metadata
+            for uid, pod in self.unbound.items()
+            if uid in members or self._asks_for_gpu(pod)
+        ]
+
+    def record_listed_demand(self) -> None:
+        """Lets the policy learn the mix of requests from the pods that the first list found."""
+        for _, pod in self._sample:
+            try:
+                self._learn_from(pod)
+            except Exception:
+                # This runs outside the watch, and at every start.
+                log.exception("cannot learn from pod %s", pod.full_name)
+        self._sample = []
+
+    def _close_node_if_uncounted(self, pod: Pod) -> None:
+        """Until the watch's fallback for it is counted. No tenant can write that annotation."""
+        about, node, ledger = pod.metadata, pod.spec.node_name, self._placer.ledger
+        if node and names.ALLOCATION in about.annotations:
+            known = ledger.assignment(about.uid)
+            if not known or known.node != node or not known.loads:
+                fault = reasons.unreadable_allocation(about.uid, "see its Events")
+                ledger.allocate(about.uid, Assignment(node, {}, fault))
+
+    def _learn_from(self, pod: Pod) -> None:
+        placer = self._placer
+        with contextlib.suppress(RequestError):
+            request = placer.request_of(pod)
+            if request or pod.spec.node_name in placer.ledger.states():
+                placer.packed.history.see(pod.metadata.uid, request, footprint_of(pod))
+
+    def _asks_for_gpu(self, pod: Pod) -> bool:
+        try:
+            return self._placer.request_of(pod) is not None
+        except RequestError:
+            return False
+
+
+class GpuNodeHandler:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._uids: dict[str, str] = {}
+        self.selftests: dict[str, LastTest] = {}
+        self.synced = asyncio.Event()
+
+    def changed(self, gpu_node: GPUNode) -> None:
+        name = gpu_node.metadata.name
+        inventory = inventory_of(gpu_node)
+        if isinstance(inventory, str):
+            report_fault(gpu_node.metadata, inventory)
+        self._uids[name] = gpu_node.metadata.uid
+        self._ledger.set_inventory(name, inventory)
+        self.selftests[name] = LastTest.of(stored_in(gpu_node))
+
+    def deleted(self, gpu_node: GPUNode) -> None:
+        self._remove(gpu_node.metadata.name)
+
+    def listed(self, uids: set[str]) -> None:
+        for name in [name for name, uid in self._uids.items() if uid not in uids]:
+            self._remove(name)
+        self.synced.set()
+
+    def _remove(self, name: str) -> None:
+        self._uids.pop(name, None)
+        self.selftests.pop(name, None)
+        self._ledger.set_inventory(name, None)
+
+
+class QuotaHandler:
+    def __init__(self, ledger: Ledger, aliases: Mapping[str, str] = {}) -> None:
+        self._ledger = ledger
+        self._aliases = aliases
+        self._namespaces: dict[str, str] = {}
+        # By uid, the namespaces of the quotas on the number of ResourceClaims.
+        self._on_claims: dict[str, str] = {}
+        # By namespace, and then by the quota's uid.
+        self._guarantees: dict[str, dict[str, Guarantee]] = {}
+        self.synced = asyncio.Event()
+
+    def counts_claims(self, namespace: str) -> bool:
+        return namespace in self._on_claims.values()
+
+    def changed(self, quota: ResourceQuota) -> None:
+        about = quota.metadata
+        self._on_claims.pop(about.uid, None)
+        if quota.counts_claims:
+            self._on_claims[about.uid] = about.namespace
+        self._namespaces[about.uid] = about.namespace
+        self._ledger.set_limits(about.namespace, about.uid, limits_of(quota, self._aliases))
+        fault = fault_of(quota)
+        try:
+            self._set_guarantee(about.namespace, about.uid, guarantee_of(about))
+        except ValueError as cause:
+            self._set_guarantee(about.namespace, about.uid, _UNREADABLE)
+            fault = fault or f"the namespace has no guarantee, as {cause}"
+        if fault:
+            report_fault(about, fault)
+
+    def deleted(self, quota: ResourceQuota) -> None:
+        self._remove(quota.metadata.uid)
+
+    def listed(self, uids: set[str]) -> None:
+        for uid in self._namespaces.keys() - uids:
+            self._remove(uid)
+        self.synced.set()
+
+    def _remove(self, uid: str) -> None:
+        namespace = self._namespaces.pop(uid, "")
+        self._on_claims.pop(uid, None)
+        self._ledger.set_limits(namespace, uid, [])
+        self._set_guarantee(namespace, uid, None)
+
+    def _set_guarantee(self, namespace: str, uid: str, guarantee: Guarantee | None) -> None:
+        stated = self._guarantees.pop(namespace, {})
+        stated.pop(uid, None)
+        if stated := stated | ({uid: guarantee} if guarantee else {}):
+            self._guarantees[namespace] = stated
+        is_clear = stated and _UNREADABLE not in stated.values()
+        self._ledger.set_guarantee(namespace, smallest(stated.values()) if is_clear else None)

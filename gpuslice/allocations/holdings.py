@@ -1,0 +1,78 @@
+"""Who has what of which GPU, by share or by claim."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuslice.allocations.claims import ResourceClaim, portions
+from gpuslice.allocations.records import held_on, record_of
+from gpuslice.gpus.allocation import Load, UnreadableAllocation, pod_loads
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.hami.allocation import HamiAllocation
+from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.units import ALL_CORES
+
+
+class Holding(NamedTuple):
+    node: str
+    gpu: str
+    namespace: str
+    # Empty for the part of a claim that no pod has.
+    pod: str
+    load: Load
+    claim: str = ""
+    # The pod's allocation cannot be read, so it might hold all of this GPU. With the node's GPUs
+    # unknown, gpu is empty.
+    is_unreadable: bool = False
+
+
+def holdings(
+    pods: Iterable[PodWithEnv], claims: Iterable[ResourceClaim], cards: Mapping[str, Sequence[Gpu]]
+) -> Iterator[Holding]:
+    users: dict[tuple[str, str], list[PodWithEnv]] = defaultdict(list)
+    for pod in pods:
+        about, node = pod.metadata, pod.spec.node_name
+        if pod.finished or not node:
+            continue
+        for claim_name in set(pod.claim_names.values()):
+            users[about.namespace, claim_name].append(pod)
+        yield from _of_record(pod, cards.get(node, ()))
+    for claim in claims:
+        yield from _of_claim(claim, users[claim.metadata.namespace, claim.metadata.name], cards)
+
+
+def _of_record(pod: PodWithEnv, gpus: Sequence[Gpu]) -> Iterator[Holding]:
+    about, node = pod.metadata, pod.spec.node_name
+    try:
+        loads = held_on(pod, gpus)
+    except UnreadableAllocation:
+        for gpu, size in {device.id: device.memory_mib for device in gpus}.items() or [("", 0)]:
+            load = Load(size, ALL_CORES, 1, exclusive=True)
+            yield Holding(node, gpu, about.namespace, about.name, load, is_unreadable=True)
+        return
+    # To someone who may not see the node, HAMi's ids are better than none.
+    if not loads and isinstance(record := record_of(pod), HamiAllocation):
+        loads = pod_loads(record.allocation, pod)
+    for gpu, load in loads.items():
+        yield Holding(node, gpu, about.namespace, about.name, load)
+
+
+def _of_claim(
+    claim: ResourceClaim, pods: list[PodWithEnv], gpus: Mapping[str, Sequence[Gpu]]
+) -> Iterator[Holding]:
+    namespace, name = claim.metadata.namespace, claim.metadata.name
+    lasting = {pod.metadata.name: pod.lasting() for pod in pods}
+    for result in claim.results:
+        claimed = result.on(gpus.get(result.pool, ()))
+        if not claimed or claimed.is_admin:
+            continue
+        by_pod = dict.fromkeys((pod.metadata.name for pod in pods), 0)
+        for each in portions(name, claimed, pods):
+            if each.container in lasting[each.pod.metadata.name]:
+                by_pod[each.pod.metadata.name] += each.memory_mib
+        if (rest := claimed.memory_mib - sum(by_pod.values())) >= len(by_pod):
+            by_pod[""] = rest
+        cores, odd = divmod(claimed.cores, max(len(pods), 1))
+        for index, (pod, memory) in enumerate(by_pod.items()):
+            load = Load(memory, (cores + (index < odd)) * bool(pod or not pods), int(bool(pod)))
+            yield Holding(result.pool, claimed.gpu, namespace, pod, load, name)

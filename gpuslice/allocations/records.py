@@ -1,0 +1,88 @@
+"""The one reader of what a pod has been allocated: nothing, ours, HAMi's, or unreadable."""
+
+from collections.abc import Sequence
+from typing import assert_never
+
+import msgspec
+
+from gpuslice.gpus.allocation import (
+    Allocation,
+    Load,
+    UnreadableAllocation,
+    pod_loads,
+    read_allocation,
+)
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.hami.allocation import HamiAllocation, estimate_from_limits, read_within_limits
+from gpuslice.hami.limits import could_be_from_hami
+from gpuslice.objects import names
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.vendors import AMD, NVIDIA
+
+
+class OwnAllocation(msgspec.Struct, frozen=True):
+    allocation: Allocation
+
+
+class Unreadable(msgspec.Struct, frozen=True):
+    cause: str
+    # A tenant can spoil HAMi's record, so that pod counts with its limits. Only a Binding can
+    # write ours; that pod might hold anything, and has no estimate.
+    estimate: HamiAllocation | None = None
+
+
+Record = OwnAllocation | HamiAllocation | Unreadable | None
+
+
+def record_of(pod: Pod) -> Record:
+    try:
+        if allocation := read_allocation(pod):
+            return OwnAllocation(allocation)
+    except UnreadableAllocation as cause:
+        return Unreadable(str(cause))
+    if not has_hami_annotation(pod) or not could_be_from_hami(pod):
+        return None
+    try:
+        return read_within_limits(pod)
+    except UnreadableAllocation as cause:
+        return Unreadable(str(cause), estimate_from_limits(pod))
+
+
+def has_hami_annotation(pod: Pod) -> bool:
+    annotations = pod.metadata.annotations
+    return NVIDIA.record in annotations or AMD.record in annotations
+
+
+def held_on(pod: Pod, gpus: Sequence[Gpu]) -> dict[str, Load]:
+    """By the node's own ids. Raises UnreadableAllocation if the pod might hold anything."""
+    match record := record_of(pod):
+        case None:
+            return {}
+        case OwnAllocation():
+            return pod_loads(record.allocation, pod)
+        case HamiAllocation():
+            from_hami = record
+        case Unreadable():
+            if not record.estimate:
+                raise UnreadableAllocation(record.cause)
+            from_hami = record.estimate
+        case _:
+            assert_never(record)
+    return from_hami.loads_on(pod_loads(from_hami.allocation, pod), gpus)
+
+
+def hami_fault_of(pod: Pod) -> str:
+    """Why the HAMi record of a bound pod does not count as it is written, if it has one."""
+    if not has_hami_annotation(pod):
+        return ""
+    match record := record_of(pod):
+        case HamiAllocation():
+            return "HAMi's record counts only as far as the pod's limits allow" * record.is_cut
+        case Unreadable(estimate=HamiAllocation()):
+            return f"{record.cause}, so the pod counts with its limits"
+        case OwnAllocation() | Unreadable():
+            return f"HAMi's record is ignored, since the pod has {names.ALLOCATION}"
+        case None:
+            return "HAMi's record is ignored, since HAMi cannot have given this pod a GPU"
+        case _:
+            assert_never(record)

@@ -1,0 +1,1 @@
+"""The pools of nodes that an autoscaler can grow."""

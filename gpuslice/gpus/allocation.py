@@ -1,0 +1,123 @@
+"""The record of which GPUs a pod holds, and what that comes to on each GPU."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+
+from gpuslice.objects import names
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.units import ALL_CORES, MAX_MEMORY_MIB
+
+
+class Grant(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """One container's share of one GPU."""
+
+    gpu: Annotated[str, msgspec.Meta(min_length=1)]
+    memory_mib: Annotated[int, msgspec.Meta(ge=1, le=MAX_MEMORY_MIB)] = msgspec.field(
+        name="memoryMiB"
+    )
+    cores: Annotated[int, msgspec.Meta(ge=0, le=ALL_CORES)]
+    # How far it may borrow. 0: not at all.
+    limit_mib: Annotated[int, msgspec.Meta(ge=0, le=MAX_MEMORY_MIB)] = msgspec.field(
+        name="limitMiB", default=0
+    )
+
+
+class Allocation(msgspec.Struct, frozen=True):
+    version: Literal[1]
+    containers: dict[str, list[Grant]]
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class Load(msgspec.Struct, frozen=True, gc=False):
+    """What is allocated on one GPU."""
+
+    memory_mib: int = 0
+    cores: int = 0
+    containers: int = 0
+    exclusive: bool = False
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(
+            self.memory_mib + other.memory_mib,
+            self.cores + other.cores,
+            self.containers + other.containers,
+            self.exclusive or other.exclusive,
+        )
+
+    def peak(self, other: "Load") -> "Load":
+        return Load(
+            max(self.memory_mib, other.memory_mib),
+            max(self.cores, other.cores),
+            max(self.containers, other.containers),
+            self.exclusive or other.exclusive,
+        )
+
+
+IDLE = Load()
+
+_decode = msgspec.json.Decoder(Allocation).decode
+
+
+class UnreadableAllocation(ValueError):
+    pass
+
+
+def read_allocation(pod: Pod) -> Allocation | None:
+    text = pod.metadata.annotations.get(names.ALLOCATION)
+    if text is None:
+        return None
+    try:
+        allocation = _decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise UnreadableAllocation(str(error)) from None
+    if not allocation.containers or not all(allocation.containers.values()):
+        raise UnreadableAllocation("it names no GPU")
+    if not allocation.containers.keys() <= {each.name for each in pod.all_containers}:
+        raise UnreadableAllocation("it names a container that the pod does not have")
+    return allocation
+
+
+def peak_loads(allocation: Allocation, phases: Iterable[frozenset[str]]) -> dict[str, Load]:
+    """By GPU id, the most that the pod's containers hold at any one time."""
+    peaks: dict[str, Load] = {}
+    for phase in phases:
+        loads: dict[str, Load] = {}
+        for container in phase:
+            loads |= _added(loads, allocation.containers.get(container, ()))
+        _raise_peaks(peaks, loads)
+    return peaks
+
+
+def pod_loads(allocation: Allocation, pod: Pod) -> dict[str, Load]:
+    """The same for all phases of a pod, in one pass."""
+    grants = allocation.containers
+    peaks: dict[str, Load] = {}
+    lasting: dict[str, Load] = {}
+    for container in pod.spec.init_containers:
+        if container.name in grants:
+            loads = _added(lasting, grants[container.name])
+            _raise_peaks(lasting if container.is_sidecar else peaks, loads)
+    for container in pod.spec.containers:
+        if container.name in grants:
+            lasting |= _added(lasting, grants[container.name])
+    _raise_peaks(lasting, peaks)
+    return lasting
+
+
+def _added(loads: dict[str, Load], grants: Iterable[Grant]) -> dict[str, Load]:
+    """The new totals of the GPUs that the grants are on."""
+    totals: dict[str, Load] = {}
+    for grant in grants:
+        load = Load(grant.memory_mib, grant.cores, 1, grant.cores == ALL_CORES)
+        before = totals.get(grant.gpu) or loads.get(grant.gpu)
+        totals[grant.gpu] = before + load if before else load
+    return totals
+
+
+def _raise_peaks(peaks: dict[str, Load], loads: dict[str, Load]) -> None:
+    for gpu, load in loads.items():
+        peaks[gpu] = peaks[gpu].peak(load) if gpu in peaks else load

@@ -1,0 +1,1 @@
+"""HAMi's syntax and records."""

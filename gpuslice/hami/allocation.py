@@ -1,0 +1,141 @@
+"""HAMi's record of a pod, as far as the pod's limits bear it out."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from gpuslice.gpus.allocation import IDLE, Allocation, Grant, Load, UnreadableAllocation
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.hami.limits import Ceiling, ceiling_of
+from gpuslice.hami.records import RECORDS, devices_in, entries_in, grant_of
+from gpuslice.objects.pod import Container, Pod
+from gpuslice.objects.vendors import VENDORS
+
+# Of one pod. By default HAMi puts 10 on a GPU.
+MAX_SHARES = 256
+
+_Asking = list[tuple[Container, Ceiling]]
+
+
+class HamiAllocation(msgspec.Struct, frozen=True):
+    """Its GPUs have HAMi's ids, which cards_for and loads_on match to a node's."""
+
+    allocation: Allocation
+    # By id.
+    vendors: dict[str, str]
+    percents: dict[str, int]
+    # The record had more than the pod's limits allow.
+    is_cut: bool = False
+    # The record cannot be read, so the amounts are the limits and the ids may be no GPU's.
+    is_estimate: bool = False
+
+    def gpus_for(self, gpus: Sequence[Gpu]) -> dict[str, list[Gpu]]:
+        """By id. A share on an AMD GPU that we cannot name might be on any, so it is on all."""
+        by_id: dict[tuple[str, str], Gpu] = {(device.id, device.vendor): device for device in gpus}
+        foreign = [device for device in gpus if VENDORS[device.vendor].has_foreign_ids]
+        unnamed = {
+            vendor: iter([c for c in gpus if c.vendor == vendor and c.id not in self.vendors])
+            for vendor in RECORDS
+        }
+        found = {}
+        for gpu, vendor in self.vendors.items():
+            if device := by_id.get((gpu, vendor)):
+                found[gpu] = [device]
+            elif self.is_estimate:
+                found[gpu] = list(itertools.islice(unnamed[vendor], 1))
+            else:
+                found[gpu] = [device for device in foreign if device.vendor == vendor]
+        return found
+
+    def memory_on(self, device: Gpu, gpu: str, recorded_mib: int) -> int:
+        part = device.memory_mib * self.percents[gpu] // 100
+        # HAMi takes its percentage of a larger size, which it can also be told to scale.
+        return min(recorded_mib if recorded_mib <= 2 * part else part, device.memory_mib)
+
+    def loads_on(self, loads: dict[str, Load], cards: Sequence[Gpu]) -> dict[str, Load]:
+        """By the node's own ids."""
+        placed: dict[str, Load] = {}
+        for gpu, own in self.gpus_for(cards).items():
+            load = loads[gpu]
+            for device in own:
+                memory = self.memory_on(device, gpu, load.memory_mib)
+                here = Load(memory, load.cores, load.containers, load.exclusive)
+                placed[device.id] = placed.get(device.id, IDLE).peak(here)
+        return placed
+
+
+def read_within_limits(pod: Pod) -> HamiAllocation | None:
+    """Raises UnreadableAllocation only if a container asks for the record's vendor."""
+    shares, is_cut = [], False
+    for vendor, text, asking in _records(pod):
+        if max(text.count(":"), text.count(";")) > MAX_SHARES + len(pod.all_containers):
+            raise UnreadableAllocation(f"{RECORDS[vendor]} is longer than HAMi writes it")
+        entries = [devices_in(entry) if entry else [] for entry in entries_in(text)]
+        if (recorded := sum(map(len, entries))) > MAX_SHARES:
+            raise UnreadableAllocation(f"{RECORDS[vendor]} has more than {MAX_SHARES} shares")
+        for (container, ceiling), devices in _owners(pod, asking, entries):
+            grants = {g.gpu: g for g in (grant_of(RECORDS[vendor], d, container) for d in devices)}
+            for grant in itertools.islice(grants.values(), ceiling.gpus):
+                is_allowed = ceiling.allows(grant.memory_mib, grant.cores)
+                shares.append((vendor, ceiling, grant if is_allowed else _cut(grant, ceiling)))
+                recorded -= is_allowed
+        is_cut |= recorded > 0
+    return _joined(shares, is_cut=is_cut) if shares else None
+
+
+def estimate_from_limits(pod: Pod) -> HamiAllocation:
+    """For a record that cannot be read: the limits, on the GPUs that it seems to name."""
+    shares: list[tuple[str, Ceiling, Grant]] = []
+    for vendor, text, asking in _records(pod):
+        devices = text.replace(";", ":").split(":", MAX_SHARES)[:MAX_SHARES]
+        named = filter(None, (device.partition(",")[0][:128] for device in devices))
+        # No id of HAMi's has a comma.
+        ids = itertools.chain(dict.fromkeys(named), (f"{vendor},{n}" for n in itertools.count()))
+        each_gpu = (ceiling for _, ceiling in asking for _ in range(ceiling.gpus))
+        for ceiling, gpu in zip(itertools.islice(each_gpu, MAX_SHARES), ids, strict=False):
+            shares.append((vendor, ceiling, Grant(gpu, ceiling.memory_mib, ceiling.cores or 0)))
+    return _joined(shares, is_estimate=True)
+
+
+def _records(pod: Pod) -> Iterator[tuple[str, str, _Asking]]:
+    """Each with its vendor, and the containers that ask for that vendor, the apps first."""
+    containers = pod.spec.containers + pod.spec.init_containers
+    for vendor, key in RECORDS.items():
+        if text := pod.metadata.annotations.get(key, "").strip():
+            ceilings = ((c, ceiling_of(c, vendor)) for c in containers if c.resources.limits)
+            asking = ((container, ceiling) for container, ceiling in ceilings if ceiling)
+            if first := list(itertools.islice(asking, MAX_SHARES)):
+                yield vendor, text, first
+
+
+def _owners(
+    pod: Pod, asking: _Asking, entries: list[list[str]]
+) -> list[tuple[tuple[Container, Ceiling], list[str]]]:
+    """Older releases have no entries for init containers, and the oldest no empty ones."""
+    by_name = {each[0].name: each for each in asking}
+    for containers in (pod.all_containers, pod.spec.containers):
+        if len(containers) == len(entries):
+            own = [(c.name, entry) for c, entry in zip(containers, entries, strict=True) if entry]
+            if all(name in by_name for name, _ in own):
+                return [(by_name[name], entry) for name, entry in own]
+    devices = itertools.chain.from_iterable(entries)
+    return [(each, list(itertools.islice(devices, each[1].gpus))) for each in asking]
+
+
+def _cut(grant: Grant, ceiling: Ceiling) -> Grant:
+    memory, cores = min(grant.memory_mib, ceiling.memory_mib), min(grant.cores, ceiling.cores or 0)
+    return Grant(grant.gpu, memory, cores)
+
+
+def _joined(
+    shares: list[tuple[str, Ceiling, Grant]], *, is_cut: bool = False, is_estimate: bool = False
+) -> HamiAllocation:
+    grants: dict[str, list[Grant]] = {}
+    vendors: dict[str, str] = {}
+    percents: dict[str, int] = {}
+    for vendor, ceiling, grant in shares:
+        if vendors.setdefault(grant.gpu, vendor) == vendor:
+            grants.setdefault(ceiling.container, []).append(grant)
+            percents[grant.gpu] = percents.get(grant.gpu, 0) + ceiling.percent
+    return HamiAllocation(Allocation(1, grants), vendors, percents, is_cut, is_estimate)

@@ -1,1 +1,0 @@
-"""Requests, allocations and inventories as plain values. No I/O, no clock."""

@@ -1,0 +1,1 @@
+"""Kubernetes' objects, names and amounts, as gpuslice decodes them."""

@@ -1,0 +1,124 @@
+"""On which nodes a pod may run, apart from their GPUs."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from gpuslice.objects import names
+from gpuslice.objects.environment import ContainerWithEnv
+from gpuslice.objects.node import DEFAULT_TOLERATIONS, NodeLimits, Toleration
+from gpuslice.objects.pod import Fields, Pod
+from gpuslice.objects.pod_details import PodDetails, SpecDetails
+from gpuslice.objects.resources import Quantities, requests_of
+from gpuslice.objects.selectors import LabelSelector, NodeSelector
+
+HOSTNAME = "kubernetes.io/hostname"
+
+# kube-scheduler leaves these to the extender.
+_NOT_OF_THE_NODE = frozenset((names.STEERED, *names.AMOUNTS, *names.SHARE_LIMITS))
+# The scheduler's filters do not look at these.
+_VOLUMES = frozenset(
+    ("name", "configMap", "downwardAPI", "emptyDir", "hostPath", "nfs", "projected", "secret")
+)
+_DEFAULT_KEYS = [each["key"] for each in DEFAULT_TOLERATIONS]
+
+
+class NodeConstraints(msgspec.Struct, frozen=True, dict=True):
+    """What a pod requires of a node's labels and taints."""
+
+    selector: dict[str, str] = {}
+    affinity: NodeSelector | None = None
+    tolerations: list[Toleration] = []
+
+    @classmethod
+    def of(cls, pod: PodDetails) -> "NodeConstraints":
+        """Without the default tolerations: no pod should be sent to a node that is not ready."""
+        tolerations = [
+            {field: value for field, value in each.items() if field != "tolerationSeconds"}
+            for each in pod.spec.tolerations
+            if not (each.get("key") in _DEFAULT_KEYS and each.get("effect") == "NoExecute")
+        ]
+        return cls(pod.spec.node_selector, required_nodes(pod), tolerations)
+
+    @functools.cached_property
+    def key(self) -> bytes:
+        return msgspec.json.encode(self, order="deterministic")
+
+    def admit(self, name: str, labels: Mapping[str, str], limits: NodeLimits) -> bool:
+        return (
+            self.selector.items() <= labels.items()
+            and (not self.affinity or self.affinity.selects(name, labels))
+            and not (limits.taints and limits.untolerated(self.tolerations))
+        )
+
+
+class _Port(Fields):
+    host_port: int = 0
+
+
+class _Container(ContainerWithEnv):
+    ports: list[_Port] = []
+
+
+class _Spec(SpecDetails):
+    containers: list[_Container] = []  # type: ignore[assignment]
+    init_containers: list[_Container] = []  # type: ignore[assignment]
+    volumes: list[dict[str, Any]] = []
+    workload_ref: Any = None
+
+
+class PodWithRules(PodDetails):
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+
+    @property
+    def has_host_port(self) -> bool:
+        containers = self.spec.containers + self.spec.init_containers
+        return any(port.host_port for each in containers for port in each.ports)
+
+    @property
+    def has_other_rules(self) -> bool:
+        """Whether more than a node's labels, taints and resources decide if it may run there."""
+        spec = self.spec
+        return bool(
+            self.uses_claims
+            or spec.workload_ref
+            or self.has_host_port
+            or any(not volume.keys() <= _VOLUMES for volume in spec.volumes)
+            or any(
+                c.when_unsatisfiable == "DoNotSchedule" for c in spec.topology_spread_constraints
+            )
+            or any(required_terms(self, kind) for kind in ("podAffinity", "podAntiAffinity"))
+        )
+
+
+def required_terms(pod: Pod, kind: str) -> Any:
+    """kind: a key of spec.affinity."""
+    affinity = pod.spec.affinity.get(kind)
+    return (affinity and affinity.required_during_scheduling_ignored_during_execution) or ()
+
+
+def required_nodes(pod: Pod) -> NodeSelector | None:
+    written = required_terms(pod, "nodeAffinity")
+    return msgspec.convert(written, NodeSelector) if written else None
+
+
+def needs_a_node_of_its_own(pod: Pod) -> bool:
+    """The usual rule for spreading workers. The scheduler's offers tell of any other."""
+    return any(
+        term.get("topologyKey") == HOSTNAME
+        and term.get("labelSelector") is not None
+        and msgspec.convert(term["labelSelector"], LabelSelector).selects(pod.metadata.labels)
+        for term in required_terms(pod, "podAntiAffinity")
+    )
+
+
+def node_requests_of(pod: Pod) -> Quantities:
+    """Returns what a node's allocatable amounts must cover. A ticket needs the agent's slots."""
+    requests = {**requests_of(pod), **({names.SLOT: 1} if pod.ticket else {})}.items()
+    return {
+        name: amount
+        for name, amount in requests
+        if amount and name not in _NOT_OF_THE_NODE and not name.startswith(names.CLASS_RESOURCE)
+    }

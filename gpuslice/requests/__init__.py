@@ -1,0 +1,1 @@
+"""Reads and checks what a pod asks for."""

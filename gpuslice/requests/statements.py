@@ -1,0 +1,139 @@
+"""What a pod states, in the one form that the readers of each syntax give it."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from gpuslice.gpus.inventory import MAX_GPUS
+from gpuslice.gpus.request import RequestError
+from gpuslice.objects import names
+from gpuslice.objects.units import Memory, parse_cores, parse_count, parse_memory
+
+Warn = Callable[[str], None]
+
+MAX_SELECTOR_LENGTH = 16_384
+# That name a GPU resource. With a count of 0, they are more than those that get a GPU.
+MAX_CONTAINERS_WITH_LIMITS = 256
+MAX_WARNINGS = 32
+
+EXAMPLES = {
+    names.GPUMEM: '"4000" (MiB), "4Gi" or "25%"',
+    names.GPUMEM_LIMIT: '"8000" (MiB), "8Gi" or "50%"',
+    names.GPUCORES: '"30" (percent)',
+    names.GPUS: '"2"',
+    names.CONTAINER: '"main"',
+    names.VENDOR: '"nvidia" or "amd"',
+    names.MODEL: '"A100,H100"',
+    names.EXCLUDE_MODEL: '"T4"',
+    names.GPU_ID: '"GPU-8f6c1b2e-0d5a-4c3b-9e7f-2a1d4b6c8e90"',
+    names.POLICY: '"binpack", "spread" or "packed"',
+    names.ISOLATION: '"required" or "excluded"',
+    names.LIMITER: '"off" or "on"',
+    names.GANG: '"train"',
+    names.GANG_SIZE: '"6"',
+    names.MOVABLE_POD: '"true" or "false"',
+    names.IDLE_TIMEOUT: '"2h", "30m" or "1d"',
+}
+
+_NO_LETTER_OR_DIGIT = re.compile(r",(?:[^\w,]|_)++,")
+_LONGEST_CACHED = 32
+
+
+class Statement(msgspec.Struct, frozen=True):
+    """One amount for one container, with the words that it was written in."""
+
+    # Empty for a plain amount, which is the main container's.
+    container: str
+    amount: str
+    value: Memory | int
+    key: str
+    text: str
+    vendor: str = ""
+    is_limit: bool = False
+    # It counts only if nothing else states that amount.
+    is_weak: bool = False
+
+    def __str__(self) -> str:
+        return quote(self.key, self.text)
+
+
+class Filter(NamedTuple):
+    """A list, not yet read, that narrows one field of the Selector."""
+
+    field: str
+    # Our own annotation that is most like it.
+    meaning: str
+    key: str
+    text: str
+    # If set, it counts only where that vendor is allowed.
+    vendor: str = ""
+
+    def items(self) -> tuple[str, ...]:
+        return listed({self.key: self.text}, self.key, self.meaning)
+
+
+class Options(NamedTuple):
+    """What applies to every GPU container of the pod."""
+
+    filters: tuple[Filter, ...] = ()
+    isolated: bool | None = None
+    policy: str | None = None
+    node_policy: str = ""
+    binds_numa: bool = False
+
+
+def quote(key: str, text: str) -> str:
+    shown = text if len(text) <= 60 else text[:57] + "..."
+    return f"{key}: {msgspec.json.encode(shown).decode()}"
+
+
+def unclear(key: str, text: str, why: object, meaning: str) -> RequestError:
+    return RequestError(f"{quote(key, text)}: {why}. Write, for example, {EXAMPLES[meaning]}")
+
+
+def listed(annotations: Mapping[str, str], key: str, meaning: str) -> tuple[str, ...]:
+    if not (text := annotations.get(key)):
+        return ()
+    if len(text) > MAX_SELECTOR_LENGTH:
+        raise unclear(key, text, f"longer than {MAX_SELECTOR_LENGTH} characters", meaning)
+    items = tuple(filter(None, map(str.strip, text.casefold().split(","))))
+    joined = f",{','.join(items)},"
+    if ";" in text or "|" in text or "\n" in joined:
+        raise unclear(key, text, "separate the values with commas", meaning)
+    if _NO_LETTER_OR_DIGIT.search(joined):
+        raise unclear(key, text, "a value has no letter or digit", meaning)
+    if key == names.VENDOR and not set(items) <= set(names.VENDORS):
+        raise unclear(key, text, "unknown vendor", meaning)
+    return items
+
+
+def value_of(amount: str, key: str, text: str) -> Memory | int:
+    try:
+        return (_cached_value if len(text) <= _LONGEST_CACHED else _value)(amount, text)
+    except ValueError as why:
+        raise unclear(key, text, why, amount) from None
+
+
+def _value(amount: str, text: str) -> Memory | int:
+    if amount == names.GPUCORES:
+        return parse_cores(text)
+    if amount != names.GPUS:
+        return parse_memory(text)
+    if (count := parse_count(text)) > MAX_GPUS:
+        raise ValueError(f"a node has at most {MAX_GPUS} GPUs")
+    return count
+
+
+_cached_value = functools.lru_cache(4096)(_value)
+
+
+def switched_on(limits: list[Statement], warn: Warn) -> list[Statement]:
+    """Of one container's limits. A count of 0 is how charts turn a vendor off."""
+    off = {each.vendor: each for each in limits if each.amount == names.GPUS and not each.value}
+    for each in limits:
+        if each.vendor in off and each.amount != names.GPUS:
+            warn(f"{each} is ignored: {off[each.vendor].key} is 0")
+    return [each for each in limits if each.vendor not in off]

@@ -1,0 +1,1 @@
+"""How the programs start, serve, and read their options and files."""

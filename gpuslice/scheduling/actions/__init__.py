@@ -1,0 +1,1 @@
+"""The ways in which a pending workload can get room."""

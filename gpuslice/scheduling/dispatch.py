@@ -1,0 +1,125 @@
+"""Gives room that has come free to the pending pods, in the order of the queue.
+
+That is done before the scheduler's next call is answered. So what filter then finds free is room
+that no pending pod can use, whichever pod the scheduler happens to try first.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from gpuslice.scheduling.gangs import attempts
+from gpuslice.scheduling.placement.searches import SearchBudget
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.gangs import Gang
+from gpuslice.scheduling.state.pending import Changes, PendingPod, QueueScan, assignment_for
+from gpuslice.scheduling.state.records import Hold
+
+
+def is_due(placer: Placer) -> bool:
+    """Whether something has changed that may let a pending pod fit."""
+    nodes, namespaces = placer.ledger.take_roomier_nodes(), placer.ledger.take_eased_namespaces()
+    if nodes or namespaces:
+        placer.queue.note(Changes(set(nodes), namespaces=namespaces))
+        placer.gangs.changed |= placer.gangs.attempting
+        if placer.resizes.by_uid:
+            placer.resizes.note_room(nodes, namespaces)
+    return bool(placer.queue.for_free_room or placer.gangs.changed or placer.resizes.due)
+
+
+def dispatch(placer: Placer, now: float) -> Iterator[None]:
+    """Pauses after each pod that it looks at. Run it to its end, and only one at a time."""
+    budget = placer.search_budget()
+    while is_due(placer):
+        if placer.gangs.changed:
+            yield from attempts.review(placer, now)
+        if not (changes := placer.queue.for_free_room.take()):
+            yield from _grow_the_rest(placer)
+            continue
+        for is_between_pods in _serve(placer, changes, budget, now):
+            yield
+            # A growth that is due waits for its turn in this pass, so it is no cause for another.
+            if (
+                is_between_pods
+                and is_due(placer)
+                and (placer.queue.for_free_room or placer.gangs.changed)
+            ):
+                # Pods that were passed over come first for the new room.
+                placer.queue.for_free_room.add(changes)
+                break
+
+
+def _grow_the_rest(placer: Placer) -> Iterator[None]:
+    """With the room that no pending pod ahead of them could use."""
+    for _ in placer.resizes.grant():
+        yield
+        if is_due(placer) and placer.queue.for_free_room:
+            return
+
+
+def search_further(placer: Placer, now: float) -> None:
+    """Gives one pod whose search ran out of steps some more. Such pods take turns."""
+    queue = placer.queue
+    uid = next(iter(queue.unfinished))
+    del queue.unfinished[uid]
+    if queue.columns["is_served"][queue.numbers[uid]] and not placer.gangs.waiting_gang_of(uid):
+        pending_pod = placer.waiting[uid]
+        barred = placer.facts.barred_since(pending_pod.since)
+        nodes = [node for node in pending_pod.nodes if node not in barred]
+        _try_to_grant(placer, pending_pod, nodes, placer.search_budget(), now)
+
+
+def _serve(placer: Placer, changes: Changes, budget: SearchBudget, now: float) -> Iterator[bool]:
+    ledger, scan = placer.ledger, QueueScan(placer.queue, changes)
+    served: set[Gang] = set()
+    # To anyone else, the room that their victims have left is taken.
+    for node in changes.nodes if placer.reservations else ():
+        for uid in [uid for uid in ledger.assignments_on(node) if uid in placer.reservations]:
+            if gang := placer.gangs.waiting_gang_of(uid):
+                yield from _serve_gang(placer, gang, scan, now) if gang not in served else ()
+                served.add(gang)
+            elif uid in placer.reservations:
+                _try_to_grant(placer, placer.waiting[uid], [node], budget, now)
+                yield True
+    scope = None if scan.is_anywhere else list(changes.nodes)
+    scan.keep_no_larger_than_the_room_on(ledger.gpu_arrays(scope))
+    for pending_pod in scan:
+        if placer.resizes.due:
+            # With no pause, since the pod may not outlast one.
+            list(placer.resizes.grant(pending_pod.position))
+        if gang := placer.gangs.waiting_gang_of(pending_pod.pod.metadata.uid):
+            yield from _serve_gang(placer, gang, scan, now)
+            continue
+        barred = placer.facts.barred_since(pending_pod.since)
+        nodes = [node for node in scan.nodes_for(pending_pod) if node not in barred]
+        if nodes and _try_to_grant(placer, pending_pod, nodes, budget, now):
+            scan.keep_no_larger_than_the_room_on(ledger.gpu_arrays(scope))
+        elif pending_pod.pod.metadata.uid not in placer.queue.unfinished:
+            scan.rule_out_likes(min(barred.values(), default=math.inf))
+        yield True
+
+
+def _serve_gang(placer: Placer, gang: Gang, scan: QueueScan, now: float) -> Iterator[bool]:
+    """It takes one turn for all of its members."""
+    scan.leave_out(gang.pending)
+    for _ in attempts.start(placer, gang, now):
+        yield False
+    yield True
+
+
+def _try_to_grant(
+    placer: Placer, pending_pod: PendingPod, nodes: Sequence[str], budget: SearchBudget, now: float
+) -> bool:
+    uid = pending_pod.pod.metadata.uid
+    with placer.ledger.set_aside(uid):
+        ranking = placer.rank_nodes_for(pending_pod, nodes, budget)
+        # The scheduler has checked CPU and RAM, but pods may have come since.
+        if not (best := ranking.best(1, checks_cpu_and_ram=True)):
+            if ranking.is_unfinished:
+                placer.queue.unfinished[uid] = None
+            return False
+        (node,) = best
+        allocation, gpus = ranking.allocation(node), placer.ledger.states()[node].cards
+    expires = now + placer.seconds_to_retry
+    assignment = assignment_for(pending_pod, node, allocation, is_reserved=True)
+    placer.records.grant(pending_pod, Hold(pending_pod.pod, expires, allocation, gpus), assignment)
+    return True

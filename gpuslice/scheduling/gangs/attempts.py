@@ -1,0 +1,372 @@
+"""Keeps room for a whole gang while the scheduler takes its members one by one.
+
+Only the scheduler can judge affinity, volumes and ports, and it counts a pod as placed while its
+bind is under way. So each member's bind waits until all that are needed have come. If one does not
+come, every bind fails and all of the room is free again.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.gpus.request import RequestError
+from gpuslice.objects.pod import Pod
+from gpuslice.requests import reasons
+from gpuslice.requests.gangs import MAX_GANG_SIZE, gang_of
+from gpuslice.scheduling.gangs.planning import (
+    Counted,
+    Spot,
+    Trial,
+    candidates_of,
+    pending_pod_of,
+    plan,
+)
+from gpuslice.scheduling.placer import FilterResult, Placer
+from gpuslice.scheduling.state.gangs import Attempt, Gang, Member
+from gpuslice.scheduling.state.pending import Changes, QueuePosition
+from gpuslice.scheduling.state.records import QUEUED, Hold, Stage
+
+# The scheduler gives up on a call after 30 s.
+LONGEST_WAIT_SECONDS = 25
+# Between two members. The scheduler's back-off lasts up to 10 s, but not for a pod that is new.
+_PATIENCE_SECONDS = 12
+_PATIENCE_FOR_THE_NEW = 3
+_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 1, 60
+_FREE_STEPS = 32
+_REST_SECONDS_A_STEP = 0.005
+_UNSEEN_SECONDS = 10
+
+
+def note_offer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Gang | None:
+    """Gives the pod's gang if that waits. Dispatch must then run, and `answer` follow it."""
+    uid, gangs = pod.metadata.uid, placer.gangs
+    if not (name := gang_of(pod.metadata)) or _is_sent(placer, uid):
+        return None
+    member = gangs.put_pending(pod, name)
+    gang, offer = gangs.of_pod[uid], placer.queue.node_numbers.set_of(nodes)
+    _take_position(placer, gang, placer.queue.position_of(pod))
+    if not gangs.waiting_gang_of(uid):
+        return None
+    member.asked_at, was_absent, member.is_absent = now, member.is_absent, False
+    if (attempt := gang.attempt) and uid in attempt.uids:
+        attempt.offers[uid], attempt.progress_at = offer, now
+        attempt.arrived.discard(uid)
+        attempt.chosen.pop(uid, None)
+        if len(attempt.offers) == 1 or member.nodes is None:
+            member.nodes = offer
+        if (kept := placer.ledger.assignment(uid)) and kept.node not in offer:
+            placer.forget(uid)
+            gangs.changed[gang] = None
+        return gang
+    if offer != member.nodes or was_absent or not member.request:
+        gangs.changed[gang] = None
+    if not gang.attempt or member.nodes is None:
+        member.nodes = offer
+    if gang.failures and not gang.ever_offered.issuperset(nodes):
+        # A node has come that no attempt has tried.
+        gang.ever_offered.update(nodes)
+        gangs.resting.pop(gang, None)
+    _enqueue(placer, gang, member)
+    return gang
+
+
+def answer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> FilterResult:
+    """Filter, for a pod that may be a member."""
+    uid = pod.metadata.uid
+    if not (gang := placer.gangs.waiting_gang_of(uid)) or _is_sent(placer, uid):
+        return placer.filter(pod, nodes, now)
+    attempt, kept = gang.attempt, placer.ledger.assignment(uid)
+    if attempt and uid in attempt.uids and kept and kept.node in nodes:
+        attempt.offers.setdefault(uid, gang.pending[uid].nodes or frozenset())
+        choice = nodes if pod.has_soft_preferences else [kept.node]
+        if (result := _hold(placer, gang.pending[uid], choice, now)).nodes:
+            return result
+        _abandon(placer, gang, now)
+    return FilterResult([], dict.fromkeys(nodes, _why_waiting(gang)))
+
+
+def hold_on(placer: Placer, gang: Gang, uid: str, node: str, now: float) -> Attempt | None:
+    """The scheduler wants to bind the member there. None if that cannot be."""
+    if not (attempt := gang.attempt) or uid not in attempt.uids:
+        if placer.records.stage_of(uid) is Stage.HELD:
+            _give_up_room(placer, gang, gang.pending[uid])
+        return None
+    attempt.chosen[uid] = placer.queue.node_numbers.set_of([node])
+    attempt.progress_at, attempt.first_arrival_at = now, attempt.first_arrival_at or now
+    held = placer.ledger.assignment(uid) if uid in placer.holds else None
+    has_room = (held and held.node == node) or _hold(placer, gang.pending[uid], [node], now).nodes
+    # Filter also answers with room that a plan has only borrowed, and then it holds nothing.
+    if has_room and (attempt.is_binding or uid in placer.holds):
+        return attempt
+    _abandon(placer, gang, now)
+    return None
+
+
+def arrive(placer: Placer, gang: Gang, uid: str, now: float) -> None:
+    """Its Binding has passed a dry run. With the last member, all may be sent."""
+    if attempt := gang.attempt:
+        attempt.arrived.add(uid)
+        _begin_binding(placer, gang, attempt, now)
+
+
+def refuse_member(placer: Placer, gang: Gang, uid: str, now: float) -> None:
+    """Its Binding would be refused."""
+    if member := gang.pending.get(uid):
+        member.is_absent = True
+    _abandon(placer, gang, now)
+
+
+def review(placer: Placer, now: float) -> Iterator[None]:
+    """Comes before the queue is served, so that no other pod takes what an attempt has lost."""
+    gangs = placer.gangs
+    changed, gangs.changed = gangs.changed, {}
+    for gang in list(gangs.attempting):
+        yield from _repair(placer, gang, now)
+    for gang in changed:
+        if gang.attempt:
+            continue
+        queued = {uid for uid in gang.pending if uid in placer.queue.numbers}
+        if not gang.is_waiting:
+            gang.failures, gang.avoided, gang.ever_offered = 0, set(), set()
+            for uid, member in gang.pending.items():
+                if not member.request and member.asked_at and uid not in placer.records.by_uid:
+                    gangs.to_requeue[uid], member.asked_at = member, 0
+        elif not gang.is_complete:
+            continue
+        elif not queued:
+            yield from start(placer, gang, now)
+        else:
+            _move_in_the_queue(placer, gang)
+        placer.queue.note(Changes(uids=queued))
+
+
+def start(placer: Placer, gang: Gang, now: float) -> Iterator[None]:
+    """Keeps room for the members that are needed, if all of them fit."""
+    gangs = placer.gangs
+    is_known = gang.bound or any(each.nodes is not None for each in gang.pending.values())
+    if gang.attempt or gang in gangs.resting or not (gang.needed and gang.is_complete and is_known):
+        return
+    # Their Bindings may yet land, or fail.
+    if any(placer.records.stage_of(uid) is Stage.BINDING for uid in gang.pending):
+        gangs.resting[gang] = now + _FIRST_REST_SECONDS
+        return
+    yield from (search := Counted(plan(placer, gang, candidates_of(placer, gang), gang.needed)))
+    spots = search.result
+    if spots and gangs.by_name.get(gang.name) is gang:
+        gang.attempt = attempt = Attempt(now)
+        gangs.attempting[gang] = None
+        _keep(placer, gang, attempt, spots, now)
+    else:
+        rest_after(placer, gang, search.steps, now)
+
+
+def rest_after(placer: Placer, gang: Gang, steps: int, now: float) -> None:
+    """A plan that fails after many steps is not made again at once: it would take all our time."""
+    if steps > _FREE_STEPS and placer.gangs.by_name.get(gang.name) is gang:
+        placer.gangs.resting[gang] = now + steps * _REST_SECONDS_A_STEP
+
+
+def expire(placer: Placer, now: float) -> None:
+    gangs = placer.gangs
+    for gang in [gang for gang, until in gangs.resting.items() if until <= now]:
+        del gangs.resting[gang]
+        gangs.changed[gang] = None
+    for gang in list(gangs.attempting):
+        if (attempt := gang.attempt) and now > _deadline(placer, gang, attempt):
+            for uid in (attempt.uids - attempt.offers.keys()) & gang.pending.keys():
+                gang.pending[uid].is_absent = True
+            _abandon(placer, gang, now)
+        elif attempt and _lost(placer, gang, attempt):
+            gangs.changed[gang] = None
+    for gang in set(filter(None, map(gangs.waiting_gang_of, placer.reservations))):
+        reserved = [uid for uid in gang.pending if uid in placer.reservations]
+        without_gpus = sum(not each.request for each in gang.pending.values())
+        if gang.attempt or len(reserved) + without_gpus < gang.needed:
+            for uid in reserved:
+                placer.unreserve(uid)
+
+
+def drop_the_unseen(placer: Placer, now: float) -> None:
+    """The watch tells nothing of a pod that had gone before the scheduler asked about it."""
+    for gang in list(placer.gangs.by_name.values()):
+        for member in list(gang.pending.values()):
+            if member.is_unseen and now > member.asked_at + _UNSEEN_SECONDS:
+                placer.gangs.remove(member.uid)
+                placer.forget(member.uid)
+
+
+def unclear(cause: RequestError, nodes: Sequence[str]) -> FilterResult:
+    return FilterResult([], dict.fromkeys(nodes, reasons.unclear_request(str(cause))))
+
+
+def _is_sent(placer: Placer, uid: str) -> bool:
+    """Or bound already. A trial also puts a pod with no record into the ledger."""
+    gang = placer.gangs.of_pod.get(uid)
+    if gang and (uid in gang.bound or uid in gang.pending):
+        return uid in gang.bound or uid in placer.writes
+    return placer.is_fixed(uid)
+
+
+def _why_waiting(gang: Gang) -> str:
+    if gang.size is None:
+        return reasons.no_pod_group(gang.name.name)
+    if gang.size > MAX_GANG_SIZE:
+        return reasons.gang_is_too_large(MAX_GANG_SIZE)
+    return reasons.GANG_HAS_NO_ROOM if gang.is_complete else reasons.gang_is_incomplete(gang.size)
+
+
+def _take_position(placer: Placer, gang: Gang, own: QueuePosition) -> None:
+    before = gang.earliest
+    if before:
+        birth = min(before.birth, own.birth) if own.birth else before.birth
+        own = QueuePosition(max(before.negative_priority, own.negative_priority), birth)
+    gang.earliest = own
+    if before and own != before:
+        _move_in_the_queue(placer, gang)
+
+
+def _move_in_the_queue(placer: Placer, gang: Gang) -> None:
+    for uid, member in gang.pending.items():
+        is_pending = placer.records.stage_of(uid) is Stage.PENDING
+        if is_pending and placer.waiting[uid].position != gang.position:
+            _enqueue(placer, gang, member)
+
+
+def _enqueue(placer: Placer, gang: Gang, member: Member) -> None:
+    """A member with no GPU has no place in the queue: the others stand for it."""
+    if not member.request:
+        return
+    pending_pod = pending_pod_of(gang, member, member.request, member.nodes or frozenset())
+    kept = placer.reservations.get(member.uid)
+    if kept and kept.request == member.request and kept.node in pending_pod.nodes:
+        placer.records.keep_preempting(pending_pod)
+    else:
+        placer.records.refuse(pending_pod)
+
+
+def _keep(placer: Placer, gang: Gang, attempt: Attempt, spots: list[Spot], now: float) -> None:
+    records, expires = placer.records, now + placer.seconds_to_retry
+    trial = Trial(placer, gang)
+    for member, assignment, allocation in spots:
+        if member.uid not in gang.pending or _is_sent(placer, member.uid):
+            continue
+        attempt.uids.add(member.uid)
+        if not member.request:
+            records.hold(Hold(member.pod, expires), assignment)
+            if member.uid not in attempt.offers:
+                placer.gangs.to_requeue[member.uid] = member
+            continue
+        pending_pod = pending_pod_of(gang, member, member.request, trial.offer_to(member))
+        if records.stage_of(member.uid) not in (Stage.PENDING, Stage.PREEMPTING):
+            records.refuse(pending_pod)
+        records.grant(pending_pod, Hold(member.pod, expires, allocation), assignment)
+
+
+def _hold(placer: Placer, member: Member, nodes: Sequence[str], now: float) -> FilterResult:
+    if member.request:
+        return placer.filter(member.pod, nodes, now)
+    kept = placer.ledger.assignment(member.uid)
+    node = kept.node if kept and kept.node in nodes else nodes[0]
+    hold = Hold(member.pod, now + placer.rules.hold_seconds)
+    placer.records.hold(hold, Assignment(node, {}, "", member.footprint))
+    return FilterResult(list(nodes), {})
+
+
+def _lost(placer: Placer, gang: Gang, attempt: Attempt) -> list[Member]:
+    """The members of the attempt that have no room any more."""
+    lost = (gang.pending.get(uid) for uid in attempt.uids - placer.ledger.uids)
+    return [each for each in lost if each and (each.request or not attempt.is_binding)]
+
+
+def _repair(placer: Placer, gang: Gang, now: float) -> Iterator[None]:
+    if not (attempt := gang.attempt):
+        return
+    attempt.uids &= gang.pending.keys()
+    if attempt.is_binding and not attempt.uids:
+        placer.gangs.end_attempt(gang)
+        placer.gangs.changed[gang] = None
+        return
+    lost = {each.uid for each in _lost(placer, gang, attempt)}
+    if not lost and (attempt.is_binding or len(attempt.uids) >= gang.needed):
+        _begin_binding(placer, gang, attempt, now)
+        return
+    # Only for the lost, and then also for those whose room the scheduler has not taken yet.
+    granted = {uid for uid in attempt.uids if uid in placer.grants} - attempt.offers.keys()
+    for movable in (lost, lost | granted) if granted else (lost,):
+        staying = attempt.uids - movable
+        others = [each for each in candidates_of(placer, gang) if each.uid not in staying]
+        count = len(movable) if attempt.is_binding else max(gang.needed - len(staying), 1)
+        # The scheduler is waiting for an answer about some of them.
+        others.sort(key=lambda each: each.uid not in lost)
+        with Trial(placer, gang) as trial:
+            for uid in movable:
+                trial.put(uid, None)
+            spots = yield from plan(placer, gang, others, count)
+        if gang.attempt is not attempt:
+            return
+        if spots:
+            for uid in movable - {spot.member.uid for spot in spots}:
+                attempt.uids.discard(uid)
+                if uid in gang.pending:
+                    _give_up_room(placer, gang, gang.pending[uid])
+            _keep(placer, gang, attempt, spots, now)
+            return
+    _abandon(placer, gang, now)
+
+
+def _begin_binding(placer: Placer, gang: Gang, attempt: Attempt, now: float) -> None:
+    uids = attempt.uids
+    if attempt.is_binding or len(attempt.arrived) < len(uids) or not attempt.arrived >= uids:
+        return
+    if len(uids) < gang.needed or not uids <= gang.pending.keys():
+        return
+    # A GPU may have failed or a quota been lowered during the wait.
+    kept = list(map(placer.ledger.assignment, uids))
+    if all(each and (not each.loads or placer.ledger.is_valid(each)) for each in kept):
+        attempt.is_binding, attempt.progress_at = True, now
+        placer.gangs.outcomes["bound"] += 1
+    elif all(kept):
+        _abandon(placer, gang, now)
+
+
+def _deadline(placer: Placer, gang: Gang, attempt: Attempt) -> float:
+    if attempt.first_arrival_at is not None and not attempt.is_binding:
+        longest = attempt.first_arrival_at + LONGEST_WAIT_SECONDS
+    else:
+        longest = float("inf")
+    awaited = (gang.pending.get(uid) for uid in attempt.uids - attempt.arrived)
+    patience = _PATIENCE_SECONDS
+    if gang.bound or attempt.is_binding:
+        # A new leader's scheduler has yet to start.
+        patience = LONGEST_WAIT_SECONDS
+    elif not any(each and each.asked_at for each in awaited):
+        patience = _PATIENCE_FOR_THE_NEW
+    backlog = placer.seconds_to_retry - placer.rules.hold_seconds
+    return min(attempt.progress_at + patience + backlog, longest)
+
+
+def _abandon(placer: Placer, gang: Gang, now: float) -> None:
+    if not (attempt := gang.attempt):
+        return
+    gangs = placer.gangs
+    gangs.end_attempt(gang)
+    gangs.outcomes["abandoned"] += not attempt.is_binding
+    rest = min(_FIRST_REST_SECONDS * 3**gang.failures, _LONGEST_REST_SECONDS)
+    gangs.resting[gang], gang.failures = now + rest, min(gang.failures + 1, 10)
+    if offers := list(attempt.offers.values()):
+        # With an affinity between the members, this is the zone or rack that was too small.
+        gang.avoided.update(offers[-1])
+    for member in filter(None, map(gang.pending.get, attempt.uids)):
+        if kept := placer.ledger.assignment(member.uid):
+            gang.avoided.add(kept.node)
+        _give_up_room(placer, gang, member)
+    for offer in {each.nodes for each in gang.pending.values() if each.nodes}:
+        gang.ever_offered.update(offer)
+
+
+def _give_up_room(placer: Placer, gang: Gang, member: Member) -> None:
+    if placer.records.stage_of(member.uid) not in (*QUEUED, Stage.HELD, None):
+        return
+    if member.request and member.nodes is not None:
+        _enqueue(placer, gang, member)
+    else:
+        placer.forget(member.uid)

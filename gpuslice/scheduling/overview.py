@@ -1,0 +1,75 @@
+"""The ledger as people see it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from gpuslice.allocations.assignment import loads_by_gpu
+from gpuslice.allocations.disruption import AllocatedPod
+from gpuslice.allocations.overview import NodeView, Occupant, node_view
+from gpuslice.objects.pod import Metadata
+from gpuslice.scheduling.placer import Placer
+
+
+def overview_later(placer: Placer, tolerated: Sequence[str] = ()) -> Callable[[], list[NodeView]]:
+    """Copies what it needs at once. The slow part can then run beside the scheduler's calls.
+
+    tolerated: the keys of the taints for which admission gives every GPU pod a toleration.
+    """
+    nodes = sorted(placer.ledger.states())
+    unbound = {uid: record.pod for uid, record in placer.records.by_uid.items()}
+    unbound |= placer.entries_without_a_pod()
+    allocated = dict(placer.allocated_pods.by_uid)
+    view = _views(placer, nodes, tolerated, lambda uid: allocated.get(uid) or unbound.get(uid))
+    return lambda: list(map(view, nodes))
+
+
+def node_view_now(placer: Placer, tolerated: Sequence[str], node: str) -> NodeView | None:
+    if node not in placer.ledger.states():
+        return None
+    return _views(placer, [node], tolerated, placer.name_of)(node)
+
+
+def _views(
+    placer: Placer,
+    nodes: Sequence[str],
+    tolerated: Sequence[str],
+    name_of: Callable[[str], AllocatedPod | Metadata | None],
+) -> Callable[[str], NodeView]:
+    ledger, facts, every_state = placer.ledger, placer.facts, placer.ledger.states()
+    states = {node: every_state[node] for node in nodes}
+    inventories = {node: ledger.inventories[node] for node in nodes}
+    assignments = {node: dict(ledger.assignments_on(node)) for node in nodes}
+    claims = {node: list(ledger.claims[node].values()) for node in nodes if node in ledger.claims}
+    limits = {node: facts.limits.get(node) for node in nodes}
+    requests = {node: list(facts.requests.get(node, {}).values()) for node in nodes}
+    without_a_pod = {*placer.moves.keys, *placer.resizes.keys}
+    reserved = {
+        node: {gpu: placer.queue.pods[n].pod.spec.priority for gpu, n in numbers.items()}
+        for node in nodes
+        if (numbers := ledger.reserved_gpus.get(node))
+    }
+
+    def view(node: str) -> NodeView:
+        state, by_gpu = states[node], defaultdict(list)
+        for uid, assignment in assignments[node].items():
+            if pod := name_of(uid):
+                for gpu, load in loads_by_gpu(assignment, state.cards).items():
+                    occupant = Occupant.of(pod.namespace, pod.name, load)
+                    if uid in without_a_pod:
+                        occupant = replace(occupant, is_reserved=True)
+                    by_gpu[gpu].append(occupant)
+        for claim in claims.get(node, ()):
+            for gpu, occupant in claim.occupants(state.cards):
+                by_gpu[gpu].append(occupant)
+        fault = state.closed if state.unreadable else ""
+        found = node_view(node, inventories[node], by_gpu, state.requested, fault)
+        if priorities := reserved.get(node):
+            gpus = (
+                replace(device, reserved_at=priorities.get(device.id)) for device in found.cards
+            )
+            found = replace(found, cards=tuple(gpus))
+        return found.with_limits(limits[node], requests[node], tolerated)
+
+    return view

@@ -1,0 +1,1 @@
+"""Ranks the nodes and GPUs on which a request fits."""

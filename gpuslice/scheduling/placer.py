@@ -1,0 +1,356 @@
+"""Answers what the scheduler asks about a pod."""
+
+import contextlib
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.gpus.allocation import Allocation, peak_loads
+from gpuslice.gpus.request import Request, RequestError
+from gpuslice.objects.footprint import NOTHING, Footprint, footprint_of
+from gpuslice.objects.pod import Pod
+from gpuslice.requests import reasons
+from gpuslice.scheduling.moves.replacements import hold_as_replacement
+from gpuslice.scheduling.placement.node_ranking import NodeRanking
+from gpuslice.scheduling.placement.packed.policy import Packed
+from gpuslice.scheduling.placement.policies import Binpack, ByNode, Policy, Spread, Steering
+from gpuslice.scheduling.placement.searches import STEPS_PER_NODE, SearchBudget
+from gpuslice.scheduling.state.cluster_state import ClusterState, Rules
+from gpuslice.scheduling.state.pending import PendingPod, QueuePosition, assignment_for
+from gpuslice.scheduling.state.records import Hold, Write
+from gpuslice.teams.accounts import Account, account_of
+
+# Every node that filter returns costs the scheduler time to score.
+SHORTLIST = 16
+TOP_SCORE = 10
+# The scheduler asks about a pending pod again whenever anything changes, and others wait meanwhile.
+_STEPS_FOR_A_RETRY = 100
+# How many grants to later pods a newcomer tries to do without.
+_MOST_OVERTAKEN = 16
+
+
+class FilterResult(NamedTuple):
+    nodes: list[str]
+    refusals: dict[str, str]
+
+
+class CannotPlace(Exception):
+    pass
+
+
+class Placer(ClusterState):
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self.packed = Packed()
+        self.policies: dict[str, Policy] = {
+            "binpack": Binpack(),
+            "spread": Spread(),
+            "packed": self.packed,
+        }
+        self.steering: Steering = self.packed
+        self._misfits: dict[int, str] = {}
+
+    def rank_nodes(
+        self,
+        request: Request,
+        nodes: Sequence[str],
+        footprint: Footprint = NOTHING,
+        account: Account | None = None,
+        position: QueuePosition | None = None,
+        budget: SearchBudget | None = None,
+    ) -> NodeRanking:
+        """position: with it, the GPUs that are reserved for pods ahead do not count."""
+        policy = self.policies[request.policy or self.rules.default_policy]
+        if request.node_policy:
+            policy = ByNode(request.node_policy, policy)
+        allowance = self.ledger.quotas.allowance(account)
+        ahead = self.queue.ahead_of(position) if position and self.ledger.reserved_gpus else None
+        budget = budget or self.search_budget()
+        return NodeRanking(self.ledger, request, nodes, policy, footprint, allowance, ahead, budget)
+
+    def rank_nodes_for(
+        self, pending_pod: PendingPod, nodes: Sequence[str], budget: SearchBudget | None = None
+    ) -> NodeRanking:
+        request, footprint = pending_pod.request, pending_pod.footprint
+        return self.rank_nodes(
+            request, nodes, footprint, pending_pod.account, pending_pod.position, budget
+        )
+
+    def search_budget(self, steps: int = STEPS_PER_NODE) -> SearchBudget:
+        return SearchBudget(steps, self._misfits)
+
+    def has_room_for(self, pending_pod: PendingPod, nodes: Sequence[str]) -> bool:
+        with self.ledger.set_aside(pending_pod.pod.metadata.uid):
+            return bool(self.rank_nodes_for(pending_pod, nodes).best(1))
+
+    def has_cpu_and_ram(self, node: str, footprint: Footprint) -> bool:
+        state = self.ledger.states().get(node)
+        amounts = zip(state.allocatable, state.requested, footprint, strict=True) if state else ()
+        return all(used + asked <= has for has, used, asked in amounts if has and asked)
+
+    def gpus_closed_to(self, pending_pod: PendingPod, node: str) -> set[str]:
+        """Those that are reserved for pods ahead of it."""
+        numbers = self.ledger.reserved_gpus.get(node, {})
+        return {
+            gpu for gpu, n in numbers.items() if self.queue.pods[n].position < pending_pod.position
+        }
+
+    def refresh_policy(self) -> Iterator[None]:
+        """The steps that bring the packed policy up to date, if that is due."""
+        self.ledger.states()
+        if self.packed.is_due(len(self.ledger.kinds)):
+            yield from self.packed.refresh(self.ledger.gpu_arrays())
+
+    def place(
+        self,
+        uid: str,
+        request: Request,
+        footprint: Footprint,
+        nodes: Sequence[str],
+        most: int | None,
+        account: Account | None = None,
+    ) -> tuple[list[str], NodeRanking]:
+        """Allocates the pod on the best node, if there is one, and gives the best nodes."""
+        self.packed.history.see(uid, request, footprint)
+        ranking = self.rank_nodes(request, nodes, footprint, account)
+        if best := list(ranking.best(most)):
+            loads = peak_loads(ranking.allocation(best[0]), request.phases)
+            self.ledger.allocate(uid, Assignment(best[0], loads, "", footprint, account))
+        return best, ranking
+
+    def steer(
+        self, uid: str, footprint: Footprint, nodes: Sequence[str], most: int | None
+    ) -> list[str]:
+        """The same for a pod with no GPU. Nodes that offer no GPUs are the best of all."""
+        gpus = self.ledger.gpu_arrays(nodes)
+        best = list(itertools.filterfalse(gpus.table.rows.__contains__, nodes))
+        if len(best) < len(nodes) and not (best and most):
+            if not best:
+                self.packed.history.see(uid, None, footprint)
+            costs = self.steering.rank_without_gpu(gpus, footprint)
+            ranked = gpus.cheapest(gpus.is_open > 0, costs, most, footprint)
+            best += map(gpus.names.__getitem__, ranked.tolist())
+        if best:
+            self.ledger.allocate(uid, Assignment(best[0], {}, "", footprint))
+        return best
+
+    def filter(self, pod: Pod, nodes: Sequence[str], now: float) -> FilterResult:
+        """Holds the best GPUs for the pod and returns the best nodes."""
+        uid = pod.metadata.uid
+        if self.is_fixed(uid):
+            assignment = self.ledger.assignment(uid)
+            if assignment and assignment.node in nodes:
+                return FilterResult([assignment.node], {})
+            return FilterResult([], dict.fromkeys(nodes, reasons.BIND_UNSETTLED))
+        try:
+            asking = self._asking(pod, now)
+        except RequestError as cause:
+            self.forget(uid)
+            return FilterResult([], dict.fromkeys(nodes, reasons.unclear_request(str(cause))))
+        if not asking:
+            return FilterResult(self._filter_without_gpu(pod, nodes, now), {})
+        if (reserved := hold_as_replacement(self, asking, nodes, now)) is not None:
+            refused = () if reserved else nodes
+            return FilterResult(reserved, dict.fromkeys(refused, reasons.REPLACES_A_MOVED_POD))
+        self.packed.history.see(uid, asking.request, asking.footprint)
+        before = self.waiting.get(uid)
+        is_retry = before and before.request is asking.request and uid not in self.grants
+        budget = self.search_budget(_STEPS_FOR_A_RETRY if is_retry else STEPS_PER_NODE)
+        with self.ledger.set_aside(uid):
+            ranking = self.rank_nodes_for(asking, nodes, budget)
+            verdict = self._verdict(asking, ranking, now)
+            allocation = ranking.allocation(verdict.nodes[0]) if verdict.nodes else None
+        if not allocation and (granted := self._granted(asking, nodes)):
+            verdict, allocation = FilterResult([granted[0]], {}), granted[1]
+        if allocation:
+            node = verdict.nodes[0]
+            hold = Hold(pod, now + self.rules.hold_seconds, allocation, self.open_gpus_on(node))
+            self.records.hold(hold, assignment_for(asking, node, allocation))
+            return verdict
+        asking = asking._replace(nodes=self.queue.node_numbers.set_of(nodes))
+        if not (is_retry and before and before.nodes == asking.nodes) and self._overtakes(asking):
+            return self.filter(pod, nodes, now)
+        self._refuse(asking, ranking)
+        return verdict
+
+    def prioritize(self, pod: Pod, nodes: Sequence[str], now: float) -> dict[str, int]:
+        """Scores from 0 to 10. At weight 1 they beat a tie, and lose to a soft preference."""
+        uid = pod.metadata.uid
+        assignment = self.ledger.assignment(uid)
+        if not assignment or assignment.node not in nodes:
+            self.filter(pod, nodes, now)
+            assignment = self.ledger.assignment(uid)
+        scores = dict.fromkeys(nodes, 0)
+        if not assignment or assignment.node not in scores:
+            return scores
+        if pod.has_soft_preferences and uid in self.holds:
+            # The preference may rule out the held node, so the others need an order too.
+            scores |= self._grades(self.holds[uid].pod, nodes)
+        return scores | {assignment.node: TOP_SCORE}
+
+    def commit(self, pod: Pod, node: str, now: float) -> Allocation | None:
+        """Allocates on the scheduler's choice of node, as it is now. None: it needs no GPU."""
+        uid, write = pod.metadata.uid, Write(pod.metadata, now)
+        if self.is_fixed(uid):
+            raise CannotPlace(reasons.BIND_UNSETTLED)
+        if allocation := self._still_held(pod, node):
+            self.records.send(write, self.ledger.assignment(uid))
+            return allocation
+        try:
+            asking = self._asking(pod, now)
+        except RequestError as cause:
+            self.forget(uid)
+            raise CannotPlace(reasons.unclear_request(str(cause))) from None
+        if not asking:
+            self.forget(uid)
+            if any(footprint := footprint_of(pod)):
+                self.records.send(write, Assignment(node, {}, "", footprint))
+            return None
+        if (reserved := hold_as_replacement(self, asking, [node], now)) is not None:
+            if not reserved:
+                raise CannotPlace(reasons.REPLACES_A_MOVED_POD)
+            allocation = self.holds[uid].allocation
+            self.records.send(write, self.ledger.assignment(uid))
+            return allocation
+        self.ledger.release(uid)
+        ranking = self.rank_nodes_for(asking, [node])
+        if not ranking.best():
+            self.forget(uid)
+            raise CannotPlace(ranking.refusals()[node])
+        allocation = ranking.allocation(node)
+        self.records.send(write, assignment_for(asking, node, allocation))
+        return allocation
+
+    def take_grant(self, pod: Pod, now: float) -> bool:
+        """Holds what was granted, as filter would. False if the pod asks for something else now."""
+        uid = pod.metadata.uid
+        pending_pod, assignment = self.waiting.get(uid), self.ledger.assignment(uid)
+        if (
+            uid not in self.grants
+            or not pending_pod
+            or not assignment
+            or _asks(pending_pod.pod) != _asks(pod)
+        ):
+            return False
+        hold = self.grants[uid]._replace(pod=pod, expires=now + self.rules.hold_seconds)
+        self.records.hold(hold, msgspec.structs.replace(assignment, is_reserved=False))
+        return True
+
+    def _asking(self, pod: Pod, now: float) -> PendingPod | None:
+        """Raises RequestError. None if the pod needs no GPU."""
+        known = self.waiting.get(pod.metadata.uid)
+        if known and _asks(known.pod) == _asks(pod):
+            return known._replace(pod=pod, since=now)
+        if not (request := self.request_of(pod)):
+            return None
+        if known and known.request == request:
+            request = known.request
+        footprint, position = footprint_of(pod), self.queue.position_of(pod)
+        return PendingPod(pod, request, account_of(pod), now, frozenset(), footprint, position)
+
+    def _verdict(self, asking: PendingPod, ranking: NodeRanking, now: float) -> FilterResult:
+        """One node spares the scheduler its scoring and a call. But a list of any length could
+        hide the very node that the pod prefers."""
+        pod = asking.pod
+        most = None if pod.has_soft_preferences else SHORTLIST
+        is_ours = most and self.rules.is_our_profile(pod)
+        best = list(ranking.best(1 if is_ours else most))
+        if is_ours and best and (self.unannounced or self.facts.could_outvote(pod, best[0])):
+            best = list(ranking.best(most))
+        full = {
+            node: reasons.NO_ROOM
+            for node in (best if self.unannounced else ())
+            if self.unannounced.get(node, 0) > now
+            and not self.has_cpu_and_ram(node, asking.footprint)
+        }
+        best = [node for node in best if node not in full]
+        if best and (is_ours or len(best) >= SHORTLIST):
+            return FilterResult(best, {})
+        return FilterResult(best, ranking.refusals(is_brief=self.queue.is_long) | full)
+
+    def _filter_without_gpu(self, pod: Pod, nodes: Sequence[str], now: float) -> list[str]:
+        self.forget(uid := pod.metadata.uid)
+        most, footprint = None if pod.has_soft_preferences else SHORTLIST, footprint_of(pod)
+        if best := self.steer(uid, footprint, nodes, most) if any(footprint) else list(nodes):
+            self.records.hold(Hold(pod, now + self.rules.hold_seconds), self.ledger.assignment(uid))
+        return best
+
+    def _granted(self, asking: PendingPod, nodes: Sequence[str]) -> tuple[str, Allocation] | None:
+        """A long search may have found what a short one cannot find again."""
+        uid = asking.pod.metadata.uid
+        grant, assignment = self.grants.get(uid), self.ledger.assignment(uid)
+        if (
+            (grant and grant.allocation and assignment and len(asking.request.containers) > 1)
+            and self.waiting[uid].request is asking.request
+            and assignment.node in nodes
+            and self.open_gpus_on(assignment.node) is grant.cards
+        ):
+            return assignment.node, grant.allocation
+        return None
+
+    def _overtakes(self, asking: PendingPod) -> bool:
+        """Takes back what was granted to later pods, if that makes room for this one."""
+        positions = (
+            (self.waiting[uid].position, uid) for uid in self.grants if self._may_be_overtaken(uid)
+        )
+        later = [
+            uid
+            for position, uid in heapq.nlargest(_MOST_OVERTAKEN, positions)
+            if position > asking.position
+        ]
+        if not later:
+            return False
+        with contextlib.ExitStack() as stack:
+            for uid in later:
+                stack.enter_context(self.ledger.set_aside(uid))
+            if not self.has_room_for(asking, list(asking.nodes)):
+                return False
+        for uid in later:
+            self.records.withdraw(uid)
+        return True
+
+    def _may_be_overtaken(self, uid: str) -> bool:
+        """Not a gang, and not a pod that would only reclaim the room again."""
+        namespace, ledger = self.waiting[uid].account.namespace, self.ledger
+        guarantee = ledger.guarantees.get(namespace)
+        is_guaranteed = guarantee and not any(guarantee.borrowed(ledger.use_of(namespace)))
+        return not is_guaranteed and not self.gangs.waiting_gang_of(uid)
+
+    def _refuse(self, asking: PendingPod, ranking: NodeRanking) -> None:
+        uid = asking.pod.metadata.uid
+        kept = self.reservations.get(uid)
+        if kept and kept.request == asking.request and kept.node in asking.nodes:
+            self.records.keep_preempting(asking)
+        else:
+            self.records.refuse(asking)
+        if ranking.is_unfinished:
+            self.queue.unfinished[uid] = None
+
+    def _still_held(self, pod: Pod, node: str) -> Allocation | None:
+        """Filter's plan, if it can be written as it is, which saves making another."""
+        hold, assignment = (
+            self.holds.get(pod.metadata.uid),
+            self.ledger.assignment(pod.metadata.uid),
+        )
+        if not hold or hold.pod is not pod or not assignment or assignment.node != node:
+            return None
+        stands = self.ledger.is_valid(assignment) and self.open_gpus_on(node) is hold.cards
+        return hold.allocation if stands else None
+
+    def _grades(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:
+        if not (request := self.request_of(pod)):
+            return {}
+        held = self.ledger.assignment(pod.metadata.uid)
+        others = [node for node in nodes if not held or node != held.node]
+        costs = self.rank_nodes(request, others, footprint_of(pod)).best()
+        levels = {cost: rank for rank, cost in enumerate(dict.fromkeys(costs.values()))}
+        step = min(1, (TOP_SCORE - 1) / max(len(levels), 1))
+        return {node: TOP_SCORE - 1 - int(levels[cost] * step) for node, cost in costs.items()}
+
+
+def _asks(pod: Pod) -> tuple[object, ...]:
+    return pod.metadata.annotations, pod.metadata.labels, pod.spec

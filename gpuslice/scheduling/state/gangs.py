@@ -1,0 +1,218 @@
+"""Who belongs to each gang, as the watch and the scheduler's calls show it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+
+from gpuslice.allocations.disruption import AllocatedPod, allocated_pod_of
+from gpuslice.gpus.request import Request, RequestError
+from gpuslice.objects.footprint import Footprint, footprint_of
+from gpuslice.objects.pod import Pod
+from gpuslice.requests.gangs import MAX_GANG_SIZE, GangName, gang_of, run_of, stated_size
+from gpuslice.scheduling.state.pending import QueuePosition
+
+
+@dataclass(eq=False)
+class Member:
+    """One that is not bound."""
+
+    pod: Pod
+    # None: it needs no GPU.
+    request: Request | None
+    footprint: Footprint
+    # The watch has not shown it yet, so it may be gone already.
+    is_unseen: bool
+    # What the scheduler last offered while it held no node for another member.
+    nodes: Set[str] | None = None
+    asked_at: float = 0
+    # Room was kept for it, and the scheduler never came. None is kept again until it does.
+    is_absent: bool = False
+
+    @property
+    def uid(self) -> str:
+        return self.pod.metadata.uid
+
+
+@dataclass(eq=False)
+class Attempt:
+    """Room is kept for enough members. Their binds wait until the scheduler has sent them all."""
+
+    progress_at: float
+    uids: set[str] = field(default_factory=set)
+    arrived: set[str] = field(default_factory=set)
+    first_arrival_at: float | None = None
+    # These offers count on the members that came before.
+    offers: dict[str, Set[str]] = field(default_factory=dict)
+    # For each bind that waits, its one node.
+    chosen: dict[str, Set[str]] = field(default_factory=dict)
+    # The Bindings are being sent.
+    is_binding: bool = False
+
+
+@dataclass(eq=False)
+class Gang:
+    name: GangName
+    pending: dict[str, Member] = field(default_factory=dict)
+    # Not those that are terminating.
+    bound: dict[str, AllocatedPod] = field(default_factory=dict)
+    # Pods that have done their work, and the runs that they were counted for.
+    succeeded: int = 0
+    runs: frozenset[str] = frozenset()
+    stated_sizes: Counter[int] = field(default_factory=Counter)
+    # What its PodGroup says.
+    group_size: int | None = None
+    # That of its least important member, and of its oldest.
+    earliest: QueuePosition | None = None
+    attempt: Attempt | None = None
+    failures: int = 0
+    # Those of failed attempts, which the next one does without if it can.
+    avoided: set[str] = field(default_factory=set)
+    ever_offered: set[str] = field(default_factory=set)
+
+    @property
+    def size(self) -> int | None:
+        return max(
+            self.stated_sizes, default=None if self.group_size is None else max(self.group_size, 1)
+        )
+
+    @property
+    def needed(self) -> int:
+        """How many more must be bound together. None, once enough are: the rest go one by one."""
+        size = self.size or 0
+        return 0 if size < 2 else max(size - len(self.bound) - self.succeeded, 0)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.size is None or self.needed > 0
+
+    @property
+    def is_complete(self) -> bool:
+        return (self.size or math.inf) <= MAX_GANG_SIZE and len(self.pending) >= self.needed
+
+    @property
+    def position(self) -> QueuePosition:
+        """Members that are bound hold GPUs to no purpose, so the rest go before their equals."""
+        earliest = self.earliest or QueuePosition()
+        return earliest._replace(birth=0) if self.bound else earliest
+
+
+class Gangs:
+    def __init__(self, request_of: Callable[[Pod], Request | None]) -> None:
+        self._request_of = request_of
+        self.by_name: dict[GangName, Gang] = {}
+        self.of_pod: dict[str, Gang] = {}
+        self._stated: dict[str, int] = {}
+        self._group_sizes: dict[GangName, int] = {}
+        # Those to look at before the next pod is placed.
+        self.changed: dict[Gang, None] = {}
+        self.attempting: dict[Gang, None] = {}
+        # Until when each makes no attempt.
+        self.resting: dict[Gang, float] = {}
+        # Members with no GPU that the scheduler is to try again. The others have grants.
+        self.to_requeue: dict[str, Member] = {}
+        self.outcomes = Counter(bound=0, abandoned=0)
+
+    def waiting_gang_of(self, uid: str) -> Gang | None:
+        gang = self.of_pod.get(uid)
+        return gang if gang and uid in gang.pending and (gang.is_waiting or gang.attempt) else None
+
+    def observe(self, pod: Pod) -> None:
+        about = pod.metadata
+        name, known = gang_of(about), self.of_pod.get(about.uid)
+        if not (name or known):
+            return
+        try:
+            if not name or pod.finished or about.deletion_timestamp:
+                self.remove(about.uid)
+            elif not pod.spec.node_name:
+                self.put_pending(pod, name).is_unseen = False
+            else:
+                gang = self._join(pod, name)
+                if gang.pending.pop(about.uid, None) or about.uid not in gang.bound:
+                    self.changed[gang] = None
+                gang.bound[about.uid] = allocated_pod_of(pod)
+        except RequestError:
+            # Filter says why.
+            self.remove(about.uid)
+
+    def put_pending(self, pod: Pod, name: GangName) -> Member:
+        """Raises RequestError."""
+        uid, request = pod.metadata.uid, self._request_of(pod)
+        gang = self._join(pod, name)
+        if not (member := gang.pending.get(uid)):
+            member = gang.pending[uid] = Member(pod, request, footprint_of(pod), is_unseen=True)
+            if run_of(pod.metadata) not in gang.runs:
+                # The next run under the same name.
+                gang.runs, gang.succeeded = frozenset(), 0
+            self.changed[gang] = None
+        elif member.request != request:
+            member.request = request
+            self.changed[gang] = None
+        member.pod = pod
+        return member
+
+    def remove(self, uid: str) -> None:
+        if not (gang := self.of_pod.pop(uid, None)):
+            return
+        gang.pending.pop(uid, None)
+        gang.bound.pop(uid, None)
+        self.to_requeue.pop(uid, None)
+        self._state_size(gang, uid, None)
+        self.changed[gang] = None
+        if not (gang.pending or gang.bound):
+            del self.by_name[gang.name], self.changed[gang]
+            self.resting.pop(gang, None)
+            self.end_attempt(gang)
+
+    def keep_only(self, uids: set[str]) -> None:
+        for uid in self.of_pod.keys() - uids:
+            member = self.of_pod[uid].pending.get(uid)
+            if not (member and member.is_unseen):
+                self.remove(uid)
+
+    def set_group_size(self, name: GangName, size: int | None) -> None:
+        self._group_sizes.pop(name, None)
+        if size is not None:
+            self._group_sizes[name] = size
+        if gang := self.by_name.get(name):
+            gang.group_size = size
+            self.changed[gang] = None
+
+    def set_succeeded(self, gang: Gang, runs: frozenset[str], count: int) -> None:
+        if self.by_name.get(gang.name) is gang:
+            gang.runs, gang.succeeded = runs, count
+            self.changed[gang] = None
+
+    def end_attempt(self, gang: Gang) -> None:
+        gang.attempt = None
+        self.attempting.pop(gang, None)
+
+    def step_down(self) -> None:
+        """The next leader hears from the scheduler anew."""
+        self.resting.clear()
+        self.to_requeue.clear()
+        for gang in self.by_name.values():
+            self.end_attempt(gang)
+            self.changed[gang] = None
+            for member in gang.pending.values():
+                member.nodes, member.asked_at, member.is_absent = None, 0, False
+
+    def _join(self, pod: Pod, name: GangName) -> Gang:
+        uid, size = pod.metadata.uid, stated_size(pod.metadata)
+        if uid in self.of_pod and self.of_pod[uid].name != name:
+            self.remove(uid)
+        if not (gang := self.by_name.get(name)):
+            gang = self.by_name[name] = Gang(name, group_size=self._group_sizes.get(name))
+        self.of_pod[uid] = gang
+        if size != self._stated.get(uid):
+            self._state_size(gang, uid, size)
+            self.changed[gang] = None
+        return gang
+
+    def _state_size(self, gang: Gang, uid: str, size: int | None) -> None:
+        if before := self._stated.pop(uid, None):
+            gang.stated_sizes -= Counter([before])
+        if size:
+            self._stated[uid] = size
+            gang.stated_sizes[size] += 1

@@ -1,0 +1,342 @@
+"""Who holds what on which GPU."""
+
+import contextlib
+import math
+from collections.abc import Container, Iterable, Iterator, KeysView, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuslice.allocations.assignment import Assignment, loads_by_gpu
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.gpus.allocation import (
+    IDLE,
+    Load,
+)
+from gpuslice.gpus.fit import capacity, fits, taken_by
+from gpuslice.gpus.inventory import Gpu, Inventory
+from gpuslice.gpus.mig import has_placements, layout, with_overlaps
+from gpuslice.gpus.sizing import GpuKind
+from gpuslice.gpus.unified_memory import ram_held_by
+from gpuslice.objects.footprint import NOTHING, Footprint
+from gpuslice.requests import reasons
+from gpuslice.scheduling.state.table import GpuArrays, Table
+from gpuslice.teams.accounts import (
+    Accounts,
+    charges_of,
+)
+from gpuslice.teams.guarantees import Guarantee, Use
+from gpuslice.teams.quota import Limit, Quotas
+
+
+class NodeState(NamedTuple):
+    cards: Sequence[Gpu]
+    loads: Sequence[Load]
+    # Why the node takes no pods, if it does not.
+    closed: str
+    unreadable: bool
+    allocatable: Footprint = NOTHING
+    requested: Footprint = NOTHING
+    # The loads with the reservations.
+    promised: Sequence[Load] = ()
+    # With dynamic MIG, the loads also have what overlaps take. These are by id, and do not.
+    allocated: Mapping[str, Load] | None = None
+
+    def laid_out(self) -> Iterable[tuple[Gpu, Load]]:
+        """To be shown or added up."""
+        if (loads := self.allocated) is None:
+            return zip(self.cards, self.loads, strict=True)
+        return ((gpu, loads.get(gpu.id, IDLE)) for gpu in layout(self.cards, loads))
+
+
+class Growth(Assignment, frozen=True):
+    """The room that is kept for a running pod to grow into."""
+
+    held_ram_mib: int = 0
+
+
+class Ledger:
+    """A node's totals are always summed anew from its assignments, so they cannot drift."""
+
+    def __init__(self) -> None:
+        self.inventories: dict[str, Inventory | str] = {}
+        # Those that offer shares, and take no pod with a ticket.
+        self.nodes_without_tickets: set[str] = set()
+        self._agents_away: set[str] = set()
+        # Those with a GPU whose memory is the node's RAM.
+        self.unified_nodes: set[str] = set()
+        self._assignments: dict[str, Assignment] = {}
+        self._assignments_by_node: dict[str, dict[str, Assignment]] = {}
+        # By node and then by uid, what ResourceClaims have. They count in either mode.
+        self.claims: dict[str, dict[str, ResourceClaim]] = {}
+        self._claims_nodes: dict[str, str] = {}
+        self._states: dict[str, NodeState] = {}
+        # Only ever added to, so that a kind keeps its number.
+        self.kinds: dict[GpuKind, int] = {}
+        self._table = Table(self.kinds)
+        self._stale: set[str] = set()
+        self._roomier: set[str] = set()
+        self._accounts = Accounts()
+        self.quotas = Quotas(self._accounts)
+        self._eased: set[str] = set()
+        # By namespace. Only those that have opted in.
+        self.guarantees: dict[str, Guarantee] = {}
+        # By node and then by GPU id, the number of the pending pod for which it is reserved.
+        self.reserved_gpus: dict[str, dict[str, int]] = {}
+
+    @property
+    def uids(self) -> KeysView[str]:
+        return self._assignments.keys()
+
+    def assignment(self, uid: str) -> Assignment | None:
+        return self._assignments.get(uid)
+
+    def assignments_on(self, node: str) -> Mapping[str, Assignment]:
+        return self._assignments_by_node.get(node, {})
+
+    def held_ram(self, node: str) -> dict[str, int]:
+        """Returns by uid the MiB of RAM that the node's shares take beyond their pods' requests."""
+        inventory = self.inventories[node] if node in self.unified_nodes else None
+        if not isinstance(inventory, Inventory):
+            return {}
+        gpus = inventory.cards
+        held = {
+            uid: assignment.held_ram_mib
+            if isinstance(assignment, Growth)
+            else ram_held_by(loads_by_gpu(assignment, gpus), gpus, assignment.footprint)
+            for uid, assignment in self.assignments_on(node).items()
+        }
+        return {uid: mib for uid, mib in held.items() if mib}
+
+    def free_ram(self, node: str, without: Container[str] = ()) -> float:
+        """Returns the MiB that would be free without those pods. Infinite if that is unknown."""
+        if not (allocatable := self.states()[node].allocatable.ram_mib):
+            return math.inf
+        held, assignments = self.held_ram(node), self.assignments_on(node)
+        staying = (uid for uid in assignments if uid not in without)
+        return allocatable - sum(assignments[u].footprint.ram_mib + held.get(u, 0) for u in staying)
+
+    def allocate(self, uid: str, assignment: Assignment | None) -> None:
+        """Replaces whatever the pod held."""
+        if assignment == self._assignments.get(uid):
+            return
+        self.release(uid)
+        self.substitute(uid, assignment)
+
+    def substitute(self, uid: str, assignment: Assignment | None) -> None:
+        """For a trial that will be undone, so what the pod held does not count as freed."""
+        self._remove(uid)
+        if assignment:
+            self._assignments[uid] = assignment
+            self._assignments_by_node.setdefault(assignment.node, {})[uid] = assignment
+            self._stale.add(assignment.node)
+            self._charge(assignment, 1)
+
+    def release(self, uid: str) -> None:
+        if assignment := self._remove(uid):
+            self.note_room(assignment.node)
+            self._ease(assignment)
+
+    @contextlib.contextmanager
+    def set_aside(self, uid: str) -> Iterator[None]:
+        """To judge a pod without its own reservation. No pod is requeued for that room."""
+        assignment = self._remove(uid)
+        try:
+            yield
+        finally:
+            self.allocate(uid, assignment)
+
+    def set_claim(self, uid: str, claim: ResourceClaim | None) -> None:
+        if node := self._claims_nodes.pop(uid, None):
+            del self.claims[node][uid]
+            if not self.claims[node]:
+                del self.claims[node]
+            self._stale.add(node)
+            self.note_room(node)
+        if claim and (results := claim.results):
+            node = self._claims_nodes[uid] = results[0].pool
+            self.claims.setdefault(node, {})[uid] = claim
+            self._stale.add(node)
+
+    def reserve_gpus(self, node: str, gpus: Iterable[str], number: int) -> None:
+        self.reserved_gpus.setdefault(node, {}).update(dict.fromkeys(gpus, number))
+        self._stale.add(node)
+
+    def reopen_gpus(self, node: str, gpus: Iterable[str]) -> None:
+        for gpu in gpus:
+            del self.reserved_gpus[node][gpu]
+        if not self.reserved_gpus[node]:
+            del self.reserved_gpus[node]
+        self._stale.add(node)
+        self.note_room(node)
+
+    def set_limits(self, namespace: str, quota_uid: str, limits: list[Limit]) -> None:
+        if self.quotas.put(namespace, quota_uid, limits):
+            self._eased.add(namespace)
+
+    def set_guarantee(self, namespace: str, guarantee: Guarantee | None) -> None:
+        if guarantee != self.guarantees.pop(namespace, None):
+            # Any of them may reclaim more now.
+            self._eased |= {namespace, *self.guarantees}
+        if guarantee:
+            self.guarantees[namespace] = guarantee
+
+    def use_of(self, namespace: str) -> Use:
+        charges = self._accounts.of(namespace).values()
+        return Use().plus(*(Use(memory, cores) for memory, cores, _ in charges))
+
+    def set_inventory(self, node: str, inventory: Inventory | str | None) -> None:
+        """Assignments outlive this: a GPU that comes back is as full as it was."""
+        if inventory == self.inventories.get(node):
+            return
+        # A charge depends on the GPU's vendor.
+        for assignment in self.assignments_on(node).values():
+            self._charge(assignment, -1)
+        if inventory is None:
+            del self.inventories[node]
+        else:
+            self.inventories[node] = inventory
+        if isinstance(inventory, Inventory) and inventory.slots and not inventory.tickets:
+            self.nodes_without_tickets.add(node)
+        else:
+            self.nodes_without_tickets.discard(node)
+        if isinstance(inventory, Inventory) and any(gpu.unified for gpu in inventory.cards):
+            self.unified_nodes.add(node)
+        else:
+            self.unified_nodes.discard(node)
+        for assignment in self.assignments_on(node).values():
+            self._charge(assignment, 1)
+            self._ease(assignment)
+        self._stale.add(node)
+        self.note_room(node)
+
+    def set_agent_away(self, node: str, is_away: bool) -> None:
+        if is_away != (node in self._agents_away):
+            self._agents_away ^= {node}
+            self._stale.add(node)
+            self.note_room(node)
+
+    def is_valid(self, assignment: Assignment) -> bool:
+        """Whether an assignment that is in the ledger is on open GPUs, and overdraws nothing."""
+        if any(left < 0 for _, left in self.quotas.allowance(assignment.account).limits):
+            return False
+        state = self.states().get(assignment.node)
+        if not state or state.closed:
+            return False
+        sound = {
+            gpu.id
+            for gpu, load in zip(state.cards, state.loads, strict=True)
+            if gpu.id in assignment.loads
+            and gpu.is_open
+            and fits(taken_by(load, gpu), capacity(gpu))
+        }
+        return sound >= assignment.loads.keys()
+
+    def note_room(self, node: str) -> None:
+        self._roomier.add(node)
+
+    def take_eased_namespaces(self) -> set[str]:
+        """Those whose quotas may leave more than at the last call."""
+        namespaces, self._eased = self._eased, set()
+        return namespaces
+
+    def take_roomier_nodes(self) -> list[str]:
+        """The nodes that may have gained room since the last call."""
+        nodes, self._roomier = self._roomier, set()
+        return sorted(nodes)
+
+    def states(self) -> dict[str, NodeState]:
+        self._refresh()
+        return self._states
+
+    def gpu_arrays(self, nodes: Sequence[str] | None = None) -> GpuArrays:
+        """The GPUs of those nodes that take pods."""
+        self._refresh()
+        return self._table.gpu_arrays(nodes)
+
+    def _ease(self, assignment: Assignment) -> None:
+        namespace = assignment.account.namespace if assignment.account else ""
+        if self.quotas.apply_to(namespace) or namespace in self.guarantees:
+            self._eased.add(namespace)
+
+    def _remove(self, uid: str) -> Assignment | None:
+        if assignment := self._assignments.pop(uid, None):
+            neighbours = self._assignments_by_node[assignment.node]
+            del neighbours[uid]
+            if not neighbours:
+                del self._assignments_by_node[assignment.node]
+            self._stale.add(assignment.node)
+            self._charge(assignment, -1)
+        return assignment
+
+    def _charge(self, assignment: Assignment, times: int) -> None:
+        if assignment.account:
+            inventory = self.inventories.get(assignment.node)
+            gpus = inventory.cards if isinstance(inventory, Inventory) else ()
+            charges = assignment.from_plugin or charges_of(assignment.loads, gpus)
+            self._accounts.add(assignment.account, charges, times)
+
+    def _refresh(self) -> None:
+        if self._table.mostly_abandoned:
+            self._table = Table(self.kinds)
+            self._stale.update(self.inventories)
+        while self._stale:
+            node = self._stale.pop()
+            if node not in self.inventories:
+                self._states.pop(node, None)
+                self._table.remove(node)
+                continue
+            state = self._states[node] = self._sum_up(node)
+            if state.closed:
+                self._table.remove(node)
+            else:
+                gpus, loads, numbers = state.cards, state.promised, self.reserved_gpus.get(node)
+                reserved = [numbers.get(gpu.id, 0) for gpu in gpus] if numbers else ()
+                self._table.put(node, gpus, loads, state.allocatable, state.requested, reserved)
+
+    def _sum_up(self, node: str) -> NodeState:
+        inventory = self.inventories[node]
+        if isinstance(inventory, str):
+            return NodeState((), (), inventory, unreadable=True)
+        totals: dict[str, Load] = {}
+        reserved: dict[str, Load] = {}
+        faults = []
+        cpu, ram = 0, sum(self.held_ram(node).values()) if node in self.unified_nodes else 0
+        for assignment in self.assignments_on(node).values():
+            cpu += assignment.footprint.cpu_milli
+            ram += assignment.footprint.ram_mib
+            if assignment.fault:
+                faults.append(assignment.fault)
+            sums = reserved if assignment.is_reserved else totals
+            for gpu, load in loads_by_gpu(assignment, inventory.cards).items():
+                sums[gpu] = sums[gpu] + load if gpu in sums else load
+        for claim in self.claims.get(node, {}).values():
+            for claimed in filter(None, (each.on(inventory.cards) for each in claim.results)):
+                totals[claimed.gpu] = totals.get(claimed.gpu, IDLE) + claimed.load
+        allocated = totals if has_placements(inventory.cards) else None
+        if allocated is not None:
+            totals = dict(with_overlaps(totals, inventory.cards))
+            reserved = dict(with_overlaps(reserved, inventory.cards))
+        promised = loads = [totals.get(device.id, IDLE) for device in inventory.cards]
+        if reserved:
+            promised = [totals.get(c.id, IDLE) + reserved.get(c.id, IDLE) for c in inventory.cards]
+        closed = min(faults) if faults else _why_closed(inventory, node in self._agents_away)
+        allocatable = Footprint(inventory.cpu_milli, inventory.ram_mib)
+        return NodeState(
+            inventory.cards,
+            loads,
+            closed,
+            bool(faults),
+            allocatable,
+            Footprint(cpu, ram),
+            promised,
+            allocated,
+        )
+
+
+def _why_closed(inventory: Inventory, is_agent_away: bool) -> str:
+    if inventory.mode != "shares":
+        return reasons.DRA_MODE
+    if inventory.problem:
+        return reasons.node_problem(inventory.problem)
+    if is_agent_away and any(gpu.healthy for gpu in inventory.cards):
+        return reasons.node_problem(reasons.AGENT_IS_AWAY)
+    return "" if inventory.cards else reasons.NO_INVENTORY

@@ -1,0 +1,139 @@
+"""What kube-scheduler weighs besides GPUs, as far as the extender must know it."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpuslice.objects.affinity_terms import AffinityTerms
+from gpuslice.objects.node import Node, NodeLimits, Taint
+from gpuslice.objects.node_rules import required_terms
+from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.objects.resources import PODS, Quantities, requests_of, total_of
+
+# The scheduler's watches and ours are taken to be no further apart than this.
+SKEW_SECONDS = 1
+
+
+class _Known(NamedTuple):
+    # A hash of all that the scheduler's filters read.
+    content: int
+    changed_at: float
+    barring: frozenset[Taint]
+    is_avoided: bool
+    most_pods: int
+
+
+class _Remembered(Node, kw_only=True):
+    known_limits: NodeLimits
+
+    def limits(self) -> NodeLimits:
+        return self.known_limits
+
+
+class NodeFacts:
+    def __init__(self) -> None:
+        self._nodes: dict[str, _Known] = {}
+        # When each was last given a taint or a cordon that it still has.
+        self._barred_at: dict[str, float] = {}
+        self._pods: dict[str, str] = {}
+        self.limits: dict[str, NodeLimits] = {}
+        self.labels: dict[str, dict[str, str]] = {}
+        self.created: dict[str, str] = {}
+        # By node and then by uid. The commands' users may not be allowed to list all pods.
+        self.requests: dict[str, dict[str, Quantities]] = {}
+        self._scoring = AffinityTerms()
+        self._repelling = AffinityTerms()
+
+    def put_node(self, node: Node, now: float) -> None:
+        name, spec, allocatable = node.metadata.name, node.spec, node.status.allocatable
+        taints = [*spec.taints, *[Taint(effect="NoSchedule")] * spec.unschedulable]
+        content = hash((*node.metadata.labels.items(), *taints, *allocatable.items()))
+        if (before := self._nodes.get(name)) and before.content == content:
+            return
+        barring = frozenset(each for each in taints if each.effect != "PreferNoSchedule")
+        if before and barring - before.barring:
+            self._barred_at[name] = now
+        elif not barring:
+            self._barred_at.pop(name, None)
+        self.limits[name] = node.limits()
+        # Thousands of nodes have nearly the same.
+        self.labels[name] = {sys.intern(k): sys.intern(v) for k, v in node.metadata.labels.items()}
+        self.created[name] = node.metadata.creation_timestamp or ""
+        most_pods = self.limits[name].allocatable.get(PODS, 0)
+        self._nodes[name] = _Known(content, now, barring, len(barring) < len(taints), most_pods)
+
+    def remove_node(self, name: str) -> None:
+        self._nodes.pop(name, None)
+        self.limits.pop(name, None)
+        self.labels.pop(name, None)
+        self.created.pop(name, None)
+        self._barred_at.pop(name, None)
+
+    def put_pod(self, pod: Pod) -> None:
+        """A bound one."""
+        if (uid := pod.metadata.uid) not in self._pods:
+            self._pods[uid] = pod.spec.node_name
+            if pod.spec.affinity:
+                self._scoring.put(pod, _scoring_terms(pod))
+                self._repelling.put(pod, required_terms(pod, "podAntiAffinity"))
+        # Each time, since a running pod can be resized.
+        self.requests.setdefault(self._pods[uid], {})[uid] = requests_of(pod)
+
+    def remove_pod(self, uid: str) -> None:
+        if node := self._pods.pop(uid, None):
+            del self.requests[node][uid]
+            if not self.requests[node]:
+                del self.requests[node]
+            self._scoring.remove(uid)
+            self._repelling.remove(uid)
+
+    def keep_only_pods(self, uids: set[str]) -> None:
+        for uid in self._pods.keys() - uids:
+            self.remove_pod(uid)
+
+    def node(self, name: str) -> Node | None:
+        """With its labels and its limits."""
+        if name not in self.limits:
+            return None
+        about = Metadata(name, labels=self.labels[name])
+        return _Remembered(metadata=about, known_limits=self.limits[name])
+
+    def free_on(self, node: str) -> Quantities:
+        requested = total_of(self.requests.get(node, {}).values())
+        allocatable = self.limits[node].allocatable.items()
+        return {name: amount - requested.get(name, 0) for name, amount in allocatable}
+
+    def is_repelled(self, pod: Pod) -> bool:
+        """Whether the anti-affinity of a bound pod may keep it off some node."""
+        return self._repelling.may_select(pod)
+
+    def could_outvote(self, pod: Pod, node: str) -> bool:
+        """Whether the scheduler might prefer another node, for a pod that states no preference."""
+        known = self._nodes.get(node)
+        return not known or known.is_avoided or self._scoring.may_select(pod)
+
+    def barred_since(self, offered_at: float) -> dict[str, float]:
+        """The nodes that were tainted or cordoned after an offer, each with its last good time."""
+        times = ((node, at - SKEW_SECONDS) for node, at in self._barred_at.items())
+        return {node: at for node, at in times if offered_at < at}
+
+    def still_suits(self, pod: Pod, node: str, offered_at: float, arriving: int) -> bool:
+        """Whether the scheduler would offer the node again, CPU and RAM apart.
+
+        For a pod that has no rule about other pods. arriving: pods that may be on their way there.
+        """
+        known = self._nodes.get(node) or _Known(0, math.inf, frozenset(), False, 0)
+        return (
+            known.changed_at + SKEW_SECONDS < offered_at
+            and len(self.requests.get(node, ())) + arriving <= known.most_pods
+            and not self.is_repelled(pod)
+        )
+
+
+def _scoring_terms(pod: Pod) -> Iterator[dict[str, Any]]:
+    yield from required_terms(pod, "podAffinity")
+    for kind, affinity in pod.spec.affinity.items():
+        if kind != "nodeAffinity":
+            for weighted in affinity.preferred_during_scheduling_ignored_during_execution:
+                yield weighted.get("podAffinityTerm", {})

@@ -1,0 +1,292 @@
+"""The one queue of pending pods: by priority, then by age.
+
+Free room, preemption and reservations each go through it in that order. What the pods ask for is
+kept in arrays, so that those which cannot be served are passed over without a look at each.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuslice.allocations.arrangement import largest_first
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.gpus.allocation import Allocation, peak_loads
+from gpuslice.gpus.request import Request
+from gpuslice.objects.footprint import NOTHING, Footprint
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.units import ALL_CORES, MILLION
+from gpuslice.scheduling.state.nodeset import NodeNumbers
+from gpuslice.scheduling.state.table import Bools, GpuArrays
+from gpuslice.teams.accounts import Account
+
+# The queue counts as long from this many pods on, until half of them are left.
+LONG_QUEUE = 200
+_ARRIVAL_BITS = 30
+
+_ROW = np.dtype(
+    [
+        # Whether it may be given room now. Not while it has some, or cannot be bound.
+        ("is_served", np.bool_),
+        ("may_preempt", np.bool_),
+        ("since", np.float64),
+        ("priority", np.int64),
+        ("birth", np.int64),
+        # Hashes. Pods of a group differ in nothing but the amounts below.
+        ("group", np.int64),
+        ("nodes", np.int64),
+        ("namespace", np.int64),
+        *((amount, np.int64) for amount in ("mib", "millionths", "cores", "gpus", "cpu", "ram")),
+    ]
+)
+_AMOUNTS = ("mib", "millionths", "cores", "gpus", "cpu", "ram")
+
+
+class QueuePosition(NamedTuple):
+    """A pod's place in the queue. The lower comes first."""
+
+    negative_priority: int = 0
+    # The second of its creation, and then the order in which the scheduler first asked.
+    birth: int = 0
+
+
+class PendingPod(NamedTuple):
+    pod: Pod
+    request: Request
+    account: Account
+    # When the scheduler last asked about it, and the nodes that it offered then.
+    since: float
+    nodes: Set[str] = frozenset()
+    footprint: Footprint = NOTHING
+    position: QueuePosition = QueuePosition()
+
+
+@dataclass
+class Changes:
+    """What has happened that may help pending pods."""
+
+    nodes: set[str] = field(default_factory=set)
+    # These pods, and those of these namespaces, are to be judged on all of their nodes.
+    uids: set[str] = field(default_factory=set)
+    namespaces: set[str] = field(default_factory=set)
+    is_everywhere: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.nodes or self.uids or self.namespaces or self.is_everywhere)
+
+    def add(self, other: "Changes") -> None:
+        self.nodes |= other.nodes
+        self.uids |= other.uids
+        self.namespaces |= other.namespaces
+        self.is_everywhere |= other.is_everywhere
+
+    def take(self) -> "Changes":
+        taken = Changes(self.nodes, self.uids, self.namespaces, self.is_everywhere)
+        self.nodes, self.uids, self.namespaces, self.is_everywhere = set(), set(), set(), False
+        return taken
+
+
+class PendingQueue:
+    def __init__(self) -> None:
+        self.node_numbers = NodeNumbers()
+        # A pod keeps its number while it is in the queue. 0 stands for no pod.
+        self.numbers: dict[str, int] = {}
+        self.pods: dict[int, PendingPod] = {}
+        self.columns = {name: np.zeros(16, _ROW[name]) for name in _ROW.names or ()}
+        self._unused = list(range(15, 0, -1))
+        self._arrivals = itertools.count()
+        self.is_long = False
+        self.for_free_room = Changes()
+        self.for_preemption = Changes()
+        # The pods whose search ran out of steps, in the order in which they get more.
+        self.unfinished: dict[str, None] = {}
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def position_of(self, pod: Pod) -> QueuePosition:
+        if number := self.numbers.get(pod.metadata.uid):
+            return self.pods[number].position
+        created = 0
+        with contextlib.suppress(ValueError):
+            written = (pod.metadata.creation_timestamp or "1970")[:19]
+            created = int(np.datetime64(written, "s").astype(np.int64))
+        return self.position_at(pod, created)
+
+    def position_at(self, pod: Pod, unix_time: int) -> QueuePosition:
+        second, arrival = (
+            min(max(unix_time, 0), 1 << 32),
+            next(self._arrivals) % (1 << _ARRIVAL_BITS),
+        )
+        return QueuePosition(-pod.spec.priority, second << _ARRIVAL_BITS | arrival)
+
+    def put(self, pending_pod: PendingPod, *, is_served: bool) -> None:
+        uid = pending_pod.pod.metadata.uid
+        number = self.numbers.get(uid) or self._new_number(uid)
+        before, self.pods[number] = self.pods.get(number), pending_pod
+        if not before or _ranked_by(before) != _ranked_by(pending_pod):
+            for name, value in _row(pending_pod).items():
+                self.columns[name][number] = value
+            self.for_preemption.uids.add(uid)
+        self.columns["since"][number] = pending_pod.since
+        if is_served and not self.columns["is_served"][number]:
+            self.for_preemption.uids.add(uid)
+        self.columns["is_served"][number] = is_served
+        self.is_long |= len(self) >= LONG_QUEUE
+
+    def remove(self, uid: str) -> None:
+        if number := self.numbers.pop(uid, 0):
+            del self.pods[number]
+            self.columns["is_served"][number] = False
+            self._unused.append(number)
+            self.unfinished.pop(uid, None)
+            self.for_preemption.uids.discard(uid)
+            self.is_long &= len(self) > LONG_QUEUE // 2
+
+    def note(self, changes: Changes) -> None:
+        if self.numbers:
+            self.for_free_room.add(changes)
+            self.for_preemption.add(changes)
+
+    def ahead_of(self, position: QueuePosition) -> Bools:
+        """By number. It means nothing for a number that no pod has."""
+        priority, own = self.columns["priority"], -position.negative_priority
+        ahead: Bools = (priority > own) | (
+            (priority == own) & (self.columns["birth"] < position.birth)
+        )
+        ahead[0] = False
+        return ahead
+
+    def _new_number(self, uid: str) -> int:
+        if not self._unused:
+            size = len(self.columns["is_served"])
+            self.columns = {name: np.pad(each, (0, size)) for name, each in self.columns.items()}
+            self._unused = list(range(2 * size - 1, size - 1, -1))
+        number = self.numbers[uid] = self._unused.pop()
+        return number
+
+
+def _ranked_by(pending_pod: PendingPod) -> tuple[object, ...]:
+    return pending_pod.request, pending_pod.nodes, pending_pod.position
+
+
+def _row(pending_pod: PendingPod) -> dict[str, int]:
+    request, spec = pending_pod.request, pending_pod.pod.spec
+    largest, nodes = largest_first(request)[0], hash(pending_pod.nodes)
+    # Beyond these, asking for less is not always easier: think of MIG, or of several containers.
+    shape: object = request
+    if len(request.containers) == 1:
+        is_whole = largest.cores is None, largest.cores == ALL_CORES
+        shape = largest.selector, largest.one_numa_node, is_whole
+    companions = pending_pod.pod.metadata.uid if "podAffinity" in spec.affinity else ""
+    return {
+        "may_preempt": spec.preemption_policy != "Never",
+        "priority": -pending_pod.position.negative_priority,
+        "birth": pending_pod.position.birth,
+        "group": hash((shape, pending_pod.account, nodes, companions)),
+        "nodes": nodes,
+        "namespace": hash(pending_pod.account.namespace),
+        "mib": largest.memory.mib,
+        "millionths": largest.memory.millionths,
+        "cores": largest.cores or 0,
+        "gpus": largest.gpus,
+        "cpu": pending_pod.footprint.cpu_milli,
+        "ram": pending_pod.footprint.ram_mib,
+    }
+
+
+class QueueScan:
+    """One pass over the pods that some changes may help. The queue may change between two pods."""
+
+    def __init__(self, queue: PendingQueue, changes: Changes) -> None:
+        self._queue = queue
+        self._nodes = sorted(changes.nodes)
+        self._size = len(queue.columns["is_served"])
+        self._everywhere = np.full(self._size, changes.is_everywhere)
+        self._everywhere[[queue.numbers.get(uid, 0) for uid in changes.uids]] = True
+        if changes.namespaces:
+            self._everywhere |= np.isin(self["namespace"], [*map(hash, changes.namespaces)])
+        self._everywhere &= self["is_served"]
+        self._left = self["is_served"].copy()
+        self._current = 0
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        return self._queue.columns[column][: self._size]
+
+    def __iter__(self) -> Iterator[PendingPod]:
+        self._keep_those_offered_a_node()
+        while (numbers := np.flatnonzero(self._left & self["is_served"])).size:
+            priorities = self["priority"].take(numbers)
+            first = numbers[priorities == priorities.max()]
+            self._current = int(first[self["birth"].take(first).argmin()])
+            self._left[self._current] = False
+            yield self._queue.pods[self._current]
+
+    @property
+    def is_anywhere(self) -> bool:
+        """Whether some pod is to be judged on more than the nodes that changed."""
+        return bool(self._everywhere.any())
+
+    @property
+    def count(self) -> int:
+        return int(np.count_nonzero(self._left))
+
+    def nodes_for(self, pending_pod: PendingPod) -> Sequence[str]:
+        if self._everywhere[self._current]:
+            return list(pending_pod.nodes)
+        return list(filter(pending_pod.nodes.__contains__, self._nodes))
+
+    def keep_preemptors(self, least_priority: float, guaranteed: Collection[str] = ()) -> None:
+        """guaranteed: the namespaces whose pods may reclaim, whatever their priority."""
+        has_cause = self["priority"] > least_priority
+        if guaranteed:
+            has_cause |= np.isin(self["namespace"], [*map(hash, guaranteed)])
+        self._left &= self["may_preempt"] & has_cause
+
+    def keep_created_before(self, second: float) -> None:
+        """A timestamp is rounded down, so the pod may be up to a second younger."""
+        self._left &= (self["birth"] >> _ARRIVAL_BITS) + 1 <= second
+
+    def keep_no_larger_than_the_room_on(self, gpus: GpuArrays) -> None:
+        usable = (gpus.free_slots > 0) & (gpus.healthy > 0) & (gpus.is_open > 0).take(gpus.node)
+        memory = gpus.free_memory[usable].astype(np.int64)
+        self._left &= (
+            (np.maximum(self["mib"], 1) <= memory.max(initial=0))
+            & (self["millionths"] <= ((memory + 1) * MILLION // gpus.size[usable]).max(initial=0))
+            & (self["cores"] <= gpus.free_cores[usable].max(initial=0))
+        )
+
+    def leave_out(self, uids: Iterable[str]) -> None:
+        numbers = filter(None, map(self._queue.numbers.get, uids))
+        self._left[[number for number in numbers if number < self._size]] = False
+
+    def rule_out_likes(self, asked_before: float = math.inf) -> None:
+        """The current pod got nothing, and so will those of its group that ask for no less."""
+        number = self._current
+        likes = self["group"] == self["group"][number]
+        for amount in _AMOUNTS:
+            likes &= self[amount] >= self[amount][number]
+        if not self._everywhere[number]:
+            likes &= ~self._everywhere
+        self._left &= ~(likes & (self["since"] < asked_before))
+
+    def _keep_those_offered_a_node(self) -> None:
+        changed = self._queue.node_numbers.set_of(self._nodes)
+        numbers = np.flatnonzero(self._left & ~self._everywhere)
+        _, firsts, inverse = np.unique(
+            self["nodes"].take(numbers), return_index=True, return_inverse=True
+        )
+        offers = (self._queue.pods[each].nodes for each in numbers.take(firsts).tolist())
+        is_offered = np.array([not offer.isdisjoint(changed) for offer in offers], np.bool_)
+        self._left[numbers] = is_offered.take(inverse)
+
+
+def assignment_for(
+    asking: PendingPod, node: str, allocation: Allocation, *, is_reserved: bool = False
+) -> Assignment:
+    loads = peak_loads(allocation, asking.request.phases)
+    return Assignment(node, loads, "", asking.footprint, asking.account, is_reserved)

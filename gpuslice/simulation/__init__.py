@@ -1,0 +1,1 @@
+"""Fleet files and traces."""

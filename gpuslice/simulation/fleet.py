@@ -1,0 +1,118 @@
+"""The fleet file: which simulated nodes a local cluster has."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Annotated, cast, get_args
+
+import msgspec
+
+from gpuslice.gpus.inventory import MAX_GPUS, MAX_PLACEMENTS, Gpu, Isolation, Mode, Vendor
+from gpuslice.objects import names
+from gpuslice.objects.label_syntax import DNS_NAME, require, require_labels
+from gpuslice.objects.units import MAX_MEMORY_MIB
+from gpuslice.simulation.mig_profiles import simulated_placements
+
+MAX_NODES = 20_000
+DYNAMIC_MIG = "dynamic-mig"
+_LONGEST_NAME = 253
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NODES)]
+
+
+def _choice(field: str, text: str, choices: Sequence[str]) -> str:
+    """In any case."""
+    if (word := text.strip().lower()) not in choices:
+        raise ValueError(f"{field} is {text[:80]!r}; write {' or '.join(filter(None, choices))}")
+    return word
+
+
+class GpuGroup(msgspec.Struct, forbid_unknown_fields=True):
+    vendor: str
+    model: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
+    memory_mib: Annotated[int, msgspec.Meta(ge=1, le=MAX_MEMORY_MIB)] = msgspec.field(
+        name="memoryMiB"
+    )
+    count: Count = 1
+    architecture: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    driver_version: Annotated[str, msgspec.Meta(max_length=64)] = msgspec.field(
+        name="driverVersion", default=""
+    )
+    isolation: str = ""
+    # Whether its memory is part of the node's RAM.
+    unified: bool = False
+
+    def __post_init__(self) -> None:
+        self.vendor = _choice("vendor", self.vendor, names.VENDORS)
+        self.isolation = _choice("isolation", self.isolation, (*get_args(Isolation), DYNAMIC_MIG))
+        if self.unified and self.isolation in ("mig", DYNAMIC_MIG):
+            raise ValueError("a GPU with unified memory has no MIG; remove unified or isolation")
+
+
+def simulated_gpus(groups: Sequence[GpuGroup]) -> tuple[Gpu, ...]:
+    if sum(group.count for group in groups) > MAX_GPUS:
+        raise ValueError(f"a node has at most {MAX_GPUS} GPUs")
+    each_gpu = (group for group in groups for _ in range(group.count))
+    gpus: list[Gpu] = []
+    placements: list[Gpu] = []
+    for index, group in enumerate(each_gpu):
+        gpu = Gpu(
+            id=f"gpu-{index}",
+            vendor=cast(Vendor, group.vendor),
+            model=group.model,
+            memory_mib=group.memory_mib,
+            architecture=group.architecture,
+            driver_version=group.driver_version,
+            unified=group.unified,
+        )
+        if group.isolation == DYNAMIC_MIG:
+            placements += simulated_placements(gpu)
+        else:
+            gpus.append(msgspec.structs.replace(gpu, isolation=cast(Isolation, group.isolation)))
+    if len(placements) > MAX_PLACEMENTS:
+        most = len({each.parent for each in placements[:MAX_PLACEMENTS]})
+        raise ValueError(f"a node has at most {most} GPUs with isolation {DYNAMIC_MIG}")
+    return (*gpus, *placements)
+
+
+class NodeGroup(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    gpus: list[GpuGroup] = []
+    count: Count | None = None
+    cpu: str = "64"
+    memory: str = "512Gi"
+    pods: Count = 256
+    labels: dict[str, str] = {}
+    mode: str = "shares"
+    tickets: bool = False
+
+    def __post_init__(self) -> None:
+        self.mode = _choice("mode", self.mode, get_args(Mode))
+        if len(self.name) + (len(f"-{self.count - 1}") if self.count else 0) > _LONGEST_NAME:
+            raise ValueError(f"a node's name has at most {_LONGEST_NAME} characters")
+        require("name", self.name, DNS_NAME, "lower-case letters, digits and dashes, such as t4")
+        require("cpu", self.cpu, r"[0-9]{1,9}(\.[0-9]{1,3}|m)?", "a number of cores, such as 64")
+        sizes = r"[0-9]{1,9}(\.[0-9]+)?[MGT]i?|[0-9]{7,18}"
+        require("memory", self.memory, sizes, "a Kubernetes size, such as 256Gi")
+        require_labels("a label's", self.labels)
+        simulated_gpus(self.gpus)
+        if self.mode == "dra" and any(each.isolation == DYNAMIC_MIG for each in self.gpus):
+            raise ValueError(f"isolation {DYNAMIC_MIG} needs the mode shares, and not dra")
+
+    def names(self) -> list[str]:
+        if self.count is None:
+            return [self.name]
+        return [f"{self.name}-{index}" for index in range(self.count)]
+
+
+class Fleet(msgspec.Struct, forbid_unknown_fields=True):
+    nodes: list[NodeGroup]
+
+    def __post_init__(self) -> None:
+        if sum(1 if group.count is None else group.count for group in self.nodes) > MAX_NODES:
+            raise ValueError(f"a fleet has at most {MAX_NODES} nodes")
+        for name, times in Counter(name for name, _ in self.each_node()).most_common(1):
+            if times > 1:
+                raise ValueError(f"two nodes are named {name}")
+
+    def each_node(self) -> Iterator[tuple[str, NodeGroup]]:
+        return ((name, group) for group in self.nodes for name in group.names())

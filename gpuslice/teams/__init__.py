@@ -1,0 +1,1 @@
+"""What each namespace has, may have and is guaranteed."""

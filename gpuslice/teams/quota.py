@@ -1,0 +1,194 @@
+"""The GPU limits of ResourceQuota objects, and what they leave for one more pod."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from gpuslice.gpus.request import Request
+from gpuslice.gpus.sizing import GpuKind, amounts_on_kind
+from gpuslice.objects import names
+from gpuslice.objects.footprint import MAX_QUANTITY, number_in
+from gpuslice.objects.pod import Fields, Object, Quantity
+from gpuslice.objects.selectors import Requirement
+from gpuslice.objects.units import MIB
+from gpuslice.objects.vendors import VENDORS
+from gpuslice.requests import reasons
+from gpuslice.teams.accounts import Account, Accounts, Charge, Charges
+
+MEMORY, CORES, GPUS = range(3)
+
+_AMOUNTS = {names.GPUMEM: MEMORY, names.GPUCORES: CORES, names.GPUS: GPUS}
+# By resource, its vendor and its amount.
+_RESOURCES = {names.GPUMEM: ("", MEMORY), names.GPUCORES: ("", CORES), names.GPUS: ("", GPUS)} | {
+    key: (vendor.name, amount)
+    for vendor in VENDORS.values()
+    for key, amount in ((vendor.memory, MEMORY), (vendor.cores, CORES), (vendor.count, GPUS))
+}
+# A count may be singular or plural.
+_RESOURCES |= {
+    key.removesuffix("s") + ending: meaning
+    for key, meaning in _RESOURCES.items()
+    if meaning[1] == GPUS
+    for ending in ("", "s")
+}
+# A team's MiB can run into millions, which the API server writes as 2M.
+_SURELY_BYTES = 1e9
+
+
+class _ScopeSelector(Fields):
+    match_expressions: list[Requirement] = []
+
+
+class _Spec(Fields):
+    hard: dict[str, Quantity] = {}
+    scopes: list[str] = []
+    scope_selector: _ScopeSelector = msgspec.field(default_factory=_ScopeSelector)
+
+
+class ResourceQuota(Object):
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+
+    @property
+    def counts_claims(self) -> bool:
+        return "count/resourceclaims.resource.k8s.io" in self.spec.hard
+
+
+class Limit(NamedTuple):
+    quota: str
+    key: str
+    # Empty: any.
+    vendor: str
+    amount: int
+    most: int
+    scopes: Sequence[Requirement]
+
+    def covers(self, account: Account) -> bool:
+        return all(_is_within(account, scope) for scope in self.scopes)
+
+    def part_of(self, vendor: str, charge: Charge) -> int:
+        """A GPU that has gone may have been either vendor's."""
+        return charge[self.amount] if not self.vendor or vendor in ("", self.vendor) else 0
+
+
+def meaning_of(key: str, aliases: Mapping[str, str] = {}) -> tuple[str, int] | None:
+    """The vendor and the amount that a key limits, if it is one of ours."""
+    resource = re.sub(r"^(limits|requests)\.", "", key)
+    return _RESOURCES.get(aliases.get(resource, resource))
+
+
+def limits_of(quota: ResourceQuota, aliases: Mapping[str, str] = {}) -> list[Limit]:
+    spec = quota.spec
+    scopes = [Requirement("Exists", scope_name=name) for name in spec.scopes]
+    scopes += spec.scope_selector.match_expressions
+    limits = []
+    for key, written in sorted(spec.hard.items()):
+        if meaning := meaning_of(key, aliases):
+            (vendor, amount), most = meaning, number_in(written)
+            if amount == MEMORY and (most >= _SURELY_BYTES or str(written).endswith("Mi")):
+                most /= MIB
+            limits.append(Limit(quota.metadata.name, key, vendor, amount, int(most), scopes))
+    return limits
+
+
+def fault_of(quota: ResourceQuota) -> str:
+    """Why a limit does not count as it is written, if one does not."""
+    for key, written in sorted(quota.spec.hard.items()):
+        if meaning_of(key) and number_in(written) == MAX_QUANTITY:
+            return f"{key} is larger than a quantity can be, so it counts as 2^63"
+    return ""
+
+
+def _is_within(account: Account, scope: Requirement) -> bool:
+    if scope.scope_name == "PriorityClass":
+        return scope.accepts(account.priority_class or None)
+    return {
+        "Terminating": account.has_deadline,
+        "NotTerminating": not account.has_deadline,
+        "BestEffort": account.is_best_effort,
+        "NotBestEffort": not account.is_best_effort,
+        "CrossNamespacePodAffinity": account.crosses_namespaces,
+    }.get(scope.scope_name, False)
+
+
+class Allowance(NamedTuple):
+    """Each limit that covers a pod, with what is left of it."""
+
+    limits: Sequence[tuple[Limit, int]] = ()
+
+    def objection(self, charges: Charges) -> str:
+        for limit, left in self.limits:
+            if sum(limit.part_of(*each) for each in charges) > max(left, 0):
+                return reasons.over_quota(limit.quota, limit.key)
+        return ""
+
+    def after(self, charges: Charges) -> "Allowance":
+        return Allowance(
+            [
+                (limit, left - sum(limit.part_of(*each) for each in charges))
+                for limit, left in self.limits
+            ]
+        )
+
+    def objection_on(self, request: Request, kind: GpuKind) -> str:
+        """If the pod took only GPUs of that kind."""
+        charges = {}
+        for container in request.containers:
+            if kind.suits(container.selector):
+                (memory, cores), gpus = amounts_on_kind(container, kind), container.gpus
+                charges[container.name] = kind.vendor, (memory * gpus, cores * gpus, gpus)
+        phases = ([charges[name] for name in phase & charges.keys()] for phase in request.phases)
+        return next(filter(None, map(self.objection, phases)), "")
+
+
+UNLIMITED = Allowance()
+
+
+class Quotas:
+    def __init__(self, accounts: Accounts) -> None:
+        self._accounts = accounts
+        # By namespace, and then by the quota's uid.
+        self._limits: dict[str, dict[str, list[Limit]]] = {}
+
+    def put(self, namespace: str, uid: str, limits: list[Limit]) -> bool:
+        """Whether that is a change."""
+        quotas = self._limits.pop(namespace, {})
+        before = quotas.pop(uid, [])
+        if quotas := quotas | ({uid: limits} if limits else {}):
+            self._limits[namespace] = quotas
+        return limits != before
+
+    @property
+    def namespaces(self) -> list[str]:
+        return list(self._limits)
+
+    def apply_to(self, namespace: str) -> bool:
+        return namespace in self._limits
+
+    def allowance(self, account: Account | None) -> Allowance:
+        if not account or account.namespace not in self._limits:
+            return UNLIMITED
+        return Allowance(
+            [
+                (limit, limit.most - self._used(account.namespace, limit))
+                for limit in self.limits_in(account.namespace)
+                if limit.covers(account)
+            ]
+        )
+
+    def uses(self) -> Iterator[tuple[str, Limit, int]]:
+        for namespace in self._limits:
+            for limit in self.limits_in(namespace):
+                yield namespace, limit, self._used(namespace, limit)
+
+    def limits_in(self, namespace: str) -> list[Limit]:
+        limits = (limit for quota in self._limits.get(namespace, {}).values() for limit in quota)
+        return sorted(limits, key=lambda limit: limit[:2])
+
+    def _used(self, namespace: str, limit: Limit) -> int:
+        return sum(
+            limit.part_of(vendor, charge)
+            for (account, vendor), charge in self._accounts.of(namespace).items()
+            if limit.covers(account)
+        )
