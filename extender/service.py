@@ -25,6 +25,7 @@ from extender.page.fleet_view import PageSources
 from extender.page.routes import FleetRoutes
 from extender.watches.event_handlers import GpuNodeHandler, QuotaHandler
 from extender.watches.limit_ranges import LimitRangeHandler
+from extender.watches.volumes import volume_watches
 from extender.web.client_auth import ClientAuth
 from extender.web.json_routes import ReviewReads, application
 from extender.web.shutdown import GracefulShutdown
@@ -148,6 +149,7 @@ async def run_extender(settings: Settings) -> None:
                 list_and_watch(api, paths.QUOTAS, ResourceQuota, quotas),
                 list_and_watch(api, paths.GPU_NODES, GPUNode, nodes),
                 limit_ranges.run(),
+                *volume_watches(api, placer.facts.volumes),
                 fault_events.run(),
                 keeper.run(),
                 CredentialKeeper(api, settings.election.namespace, gate.key).run(),

@@ -14,6 +14,9 @@ rules:
   - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list, watch]}
   # To tell whether the scheduler's offer of a node still holds.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  # To tell in which zones a pod's volumes are.
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   # To count claims, to make tickets, and to tell whether a pod's claim is for a GPU.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, create]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list, watch]}

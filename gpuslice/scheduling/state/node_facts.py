@@ -10,6 +10,7 @@ from gpuslice.objects.node import Node, NodeLimits, Taint
 from gpuslice.objects.node_rules import required_terms
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.objects.resources import PODS, Quantities, requests_of, total_of
+from gpuslice.objects.volumes import Volumes
 
 # The scheduler's watches and ours are taken to be no further apart than this.
 SKEW_SECONDS = 1
@@ -42,6 +43,7 @@ class NodeFacts:
         self.created: dict[str, str] = {}
         # By node and then by uid. The commands' users may not be allowed to list all pods.
         self.requests: dict[str, dict[str, Quantities]] = {}
+        self.volumes = Volumes()
         self._scoring = AffinityTerms()
         self._repelling = AffinityTerms()
 
