@@ -15,7 +15,7 @@ from extender.metrics.registry import Metrics
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
-from gpuslice.kube.eviction import evict
+from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.runtime.program import Job
 from gpuslice.scheduling.placer import CannotPlace, Placer
@@ -35,8 +35,6 @@ _SPARED_SECONDS = 30
 # After a failed call, and for the watch to show what an eviction took from a budget.
 _REST_SECONDS = 1
 _AT_ONCE = 16
-_GONE = (404, 409)
-_EVICTING = {"timeout": "10s"}
 
 
 class _Eviction(NamedTuple):
@@ -197,17 +195,12 @@ class Evictor:
         return True
 
     async def _evict(self, victim: AllocatedPod, *, dry_run: bool = False) -> bool:
-        try:
-            await evict(
-                self._api, _about(victim), _EVICTING | ({"dryRun": "All"} if dry_run else {})
-            )
-        except ApiError as error:
-            if error.status in _GONE:
-                return True
-            if not error.refused and error.status != 500:
-                raise
+        eviction = await evict(self._api, _about(victim), dry_run=dry_run)
+        if eviction.outcome is Outcome.UNKNOWN and eviction.status != 500:
+            raise ApiError(eviction.status, eviction.cause)
+        if not eviction.is_done:
             self.spared[victim.uid] = time.monotonic() + _SPARED_SECONDS
-            log.warning("cannot evict %s/%s: %s", victim.namespace, victim.name, error)
+            log.warning("cannot evict %s/%s: %s", victim.namespace, victim.name, eviction.cause)
             return False
         if not dry_run and (pod := self._placer.allocated_pods.by_uid.get(victim.uid)):
             self._placer.allocated_pods.put(msgspec.structs.replace(pod, is_leaving=True))

@@ -1,16 +1,68 @@
 """The Eviction API, which honours disruption budgets."""
 
+import enum
+from typing import NamedTuple
+
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, Query
+from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects.pod import Metadata
 
 
-async def evict(api: Api, pod: Metadata, query: Query, grace_seconds: int | None = None) -> None:
+class Outcome(enum.Enum):
+    # In a dry run, it would have been.
+    EVICTED = enum.auto()
+    # The pod no longer exists, though another may have its name.
+    GONE = enum.auto()
+    # The pod stays. The status 429 means that a later try may succeed.
+    REFUSED = enum.auto()
+    # The eviction may have taken effect, or may still.
+    UNKNOWN = enum.auto()
+
+
+class Eviction(NamedTuple):
+    outcome: Outcome
+    # The API server's words and status, unless the pod was evicted. Status 0 is no answer.
+    cause: str = ""
+    status: int = 0
+
+    @property
+    def is_done(self) -> bool:
+        return self.outcome in (Outcome.EVICTED, Outcome.GONE)
+
+
+async def evict(
+    api: Api,
+    pod: Metadata,
+    *,
+    dry_run: bool = False,
+    grace_seconds: int | None = None,
+    timeout_seconds: float = 10,
+) -> Eviction:
+    """Asks once. The server gives up after the timeout, so that no eviction lands much later."""
     grace = {} if grace_seconds is None else {"gracePeriodSeconds": grace_seconds}
-    eviction = {
+    body = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
         "metadata": {"name": pod.name, "namespace": pod.namespace},
         "deleteOptions": {"preconditions": {"uid": pod.uid}, **grace},
     }
-    await api.call("POST", f"{paths.pod(pod.namespace, pod.name)}/eviction", eviction, query=query)
+    query = {"timeout": f"{timeout_seconds:.0f}s"} | ({"dryRun": "All"} if dry_run else {})
+    try:
+        await api.call("POST", f"{paths.pod(pod.namespace, pod.name)}/eviction", body, query=query)
+    except ApiError as error:
+        return Eviction(_outcome_of(error), str(error), error.status)
+    return Eviction(Outcome.EVICTED)
+
+
+def _outcome_of(error: ApiError) -> Outcome:
+    cause = str(error)
+    # A 404 can also be for a budget that was deleted meanwhile, and a 409 for a pod or a budget
+    # that kept changing.
+    if error.status == 404 and not cause.startswith("poddisruptionbudgets"):
+        return Outcome.GONE
+    if error.status == 409 and "UID in" in cause:
+        return Outcome.GONE
+    # A pod that two budgets select gets the status 500 for as long as they do.
+    if error.refused or (error.status == 500 and "PodDisruptionBudget" in cause):
+        return Outcome.REFUSED
+    return Outcome.UNKNOWN

@@ -9,7 +9,7 @@ from gpuslice.allocations.holdings import holdings
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.kube.eviction import evict
+from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.kube.watch import list_all
 from gpuslice.objects.environment import PodWithEnv
 from gpuslice.objects.pod import Metadata
@@ -71,12 +71,12 @@ class Drain:
             refused_at and time.monotonic() < refused_at + _RETRY_SECONDS
         ):
             return
-        try:
-            await evict(self._api, pod, {})
+        eviction = await evict(self._api, pod)
+        if eviction.status in (401, 403):
+            raise ApiError(eviction.status, eviction.cause)
+        if eviction.outcome is Outcome.EVICTED:
             say(f"evicted {pod.namespace}/{pod.name}")
-        except ApiError as error:
-            if error.status in (401, 403):
-                raise
-            if not refused_at and error.status not in (404, 409):
-                say(f"cannot evict {pod.namespace}/{pod.name} yet: {error}")
+        elif not eviction.is_done:
+            if not refused_at:
+                say(f"cannot evict {pod.namespace}/{pod.name} yet: {eviction.cause}")
             self._refused_at[pod.uid] = time.monotonic()

@@ -5,9 +5,9 @@ import time
 from collections.abc import Collection, Mapping
 from typing import NoReturn
 
-from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
-from gpuslice.kube.eviction import evict
+from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.units import MIB
 from nodeagent.core.settings import NodeSettings
@@ -73,25 +73,20 @@ class Enforcer:
             if self._say(pod, "GPUWouldEvict", f"The pod would be evicted, as {why}"):
                 self._counters.evictions.labels(cause, "observed").inc()
             return
-        try:
-            await self._ask_to_evict(pod)
-        except ApiError as error:
-            # With no clear answer it may yet go, so the next in line must not follow it.
-            # But a pod that two budgets select gets status 500 for as long as they do.
-            if error.refused or "PodDisruptionBudget" in str(error):
-                watchdog.spare(pod.uid, time.monotonic())
-            self._counters.evictions.labels(cause, "refused").inc()
-            self._say(pod, "GPUEvictionRefused", f"The pod should go, as {why}. But: {error}")
-        else:
+        eviction = await evict(self._api, pod, timeout_seconds=self._stale_seconds)
+        if eviction.outcome is Outcome.EVICTED:
             self._counters.evictions.labels(cause, "evicted").inc()
             self._say(pod, "GPUEvicted", f"The pod is evicted, as {why}")
+        if eviction.is_done:
             # It may be on other GPUs too.
-            for each in self._watchdogs.values():
-                each.note_eviction(pod.uid, time.monotonic())
-
-    async def _ask_to_evict(self, pod: Metadata) -> None:
-        # The server gives up too, so that no eviction lands long after its reading.
-        await evict(self._api, pod, {"timeout": f"{self._stale_seconds:.0f}s"})
+            for other in self._watchdogs.values():
+                other.note_eviction(pod.uid, time.monotonic())
+            return
+        # With no clear answer it may yet go, so the next in line must not follow it.
+        if eviction.outcome is Outcome.REFUSED:
+            watchdog.spare(pod.uid, time.monotonic())
+        self._counters.evictions.labels(cause, "refused").inc()
+        self._say(pod, "GPUEvictionRefused", f"The pod should go, as {why}. But: {eviction.cause}")
 
     def _say(self, pod: Metadata, reason: str, message: str) -> bool:
         now = time.monotonic()

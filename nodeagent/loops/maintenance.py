@@ -6,9 +6,9 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from gpuslice.gpus.inventory import Gpu
-from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
-from gpuslice.kube.eviction import evict
+from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects import names
 from gpuslice.requests.maintenance import with_cordons
 from nodeagent.core.settings import NodeSettings
@@ -75,12 +75,10 @@ class Maintenance:
                 # With no shares, its record cannot be read, and it might be on any GPU.
                 if about.deletion_timestamp or (gpus or self._discovery.devices.keys()) <= spared:
                     continue
-                try:
-                    await evict(api, about, {})
-                except ApiError as error:
-                    if about.uid not in refused:
-                        refused.add(about.uid)
-                        message = f"The pod holds up an upgrade of the GPU driver: {error}"
-                        events.record("Pod", about, "GPUEvictionRefused", message)
-                else:
+                eviction = await evict(api, about)
+                if eviction.outcome is Outcome.EVICTED:
                     events.record("Pod", about, "GPUEvicted", "The GPU driver is being upgraded")
+                elif not eviction.is_done and about.uid not in refused:
+                    refused.add(about.uid)
+                    message = f"The pod holds up an upgrade of the GPU driver: {eviction.cause}"
+                    events.record("Pod", about, "GPUEvictionRefused", message)

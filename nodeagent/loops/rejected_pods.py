@@ -10,7 +10,7 @@ from typing import NoReturn
 import msgspec
 
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.client import Api
 from gpuslice.kube.eviction import evict
 from gpuslice.kube.store import Store
 from gpuslice.objects import names
@@ -38,11 +38,10 @@ async def keep_removing_rejected_pods(api: Api, node: str, pause: float) -> NoRe
         while True:
             await asyncio.sleep(pause)
             for pod in list(filter(_is_left_over, failed.by_uid.values())):
-                try:
-                    await evict(api, pod.metadata, {})
-                except ApiError as error:
+                eviction = await evict(api, pod.metadata)
+                if not eviction.is_done:
                     # After a reboot, the extender that must approve it may not be up yet.
-                    log.debug("cannot remove the failed pod %s: %s", pod.full_name, error)
+                    log.debug("cannot remove the failed pod %s: %s", pod.full_name, eviction.cause)
 
 
 def _is_left_over(pod: _Pod) -> bool:

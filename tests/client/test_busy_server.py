@@ -10,10 +10,7 @@ import pytest
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect, connect_as_user
-from gpuslice.kube.eviction import evict
-from gpuslice.objects.pod import Metadata
 from gpuslice.runtime.serving import Address, serve
 from tests.waiting import eventually
 
@@ -101,30 +98,6 @@ async def test_a_command_waits_out_throttling_and_a_service_hears_of_it_at_once(
             waiting = asyncio.ensure_future(command.call("POST", REVIEWS, {}))
             await eventually(is_rejected_again)
         assert json.loads(await waiting)["kind"] == "SelfSubjectReview"
-
-
-async def test_an_eviction_that_a_budget_refuses_goes_back_to_its_caller(cluster):
-    api, labels = cluster.api, {"app": "guarded"}
-    pod = {
-        "metadata": {"name": "guarded", "labels": labels},
-        "spec": {"containers": [{"name": "app", "image": "app"}]},
-    }
-    created = json.loads(await api.call("POST", paths.namespaced("default", "pods"), pod))
-    await api.patch(paths.pod("default", "guarded") + "/status", {"status": {"phase": "Running"}})
-    # With no controller to judge the budget, the server asks for another try later.
-    budget = {
-        "metadata": {"name": "guarded"},
-        "spec": {"minAvailable": 1, "selector": {"matchLabels": labels}},
-    }
-    await api.call("POST", "/apis/policy/v1/namespaces/default/poddisruptionbudgets", budget)
-    async with connect_as_user(cluster.kubeconfig, None) as (command, _):
-        with pytest.raises(ApiError, match="disruption budget") as raised:
-            await evict(command, Metadata("guarded", "default", created["metadata"]["uid"]), {})
-    assert raised.value.retry_after
-    assert (
-        await eventually(lambda: metric(api, "apiserver_request_total", subresource="eviction"))
-        == 1
-    )
 
 
 @pytest.mark.parametrize("is_watch", [False, True])

@@ -10,7 +10,7 @@ import trustme
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
-from gpuslice.kube.eviction import evict
+from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects.pod import Metadata
 from tests.cluster.environment import gpus
 
@@ -120,9 +120,8 @@ async def test_an_agent_evicts_only_its_own_nodes_pods(env):
     await env.add_nodes(a=gpus(), b=gpus())
     own, other = await on("a"), await on("b")
     agent = await agent_of(env, "a")
-    with pytest.raises(ApiError, match="may evict only the pods of its own node"):
-        await evict(agent, other, {})
-    await evict(agent, own, {})
+    assert "may evict only the pods of its own node" in (await evict(agent, other)).cause
+    assert (await evict(agent, own)).outcome is Outcome.EVICTED
     leaving = [pod for pod in await env.all() if "deletionTimestamp" in pod["metadata"]]
     assert [pod["metadata"]["name"] for pod in leaving] == ["on-a"]
 

@@ -26,7 +26,7 @@ async def test_a_jobs_evicted_pod_ends_and_frees_its_gpu(env, replacement):
     job = await env.add("batch/v1", "Job", "job", spec=spec)
     env.stack.push_async_callback(env.api.call, "DELETE", job, {"propagationPolicy": "Background"})
     first = (await eventually(running_pod))["metadata"]
-    await evict(env.api, Metadata(first["name"], env.namespace, first["uid"]), {})
+    assert (await evict(env.api, Metadata(first["name"], env.namespace, first["uid"]))).is_done
     await eventually(lambda: is_gone(env, paths.named(env.pods, first["name"])))
     await env.run("next", gpus=1)
 

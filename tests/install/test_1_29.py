@@ -8,7 +8,7 @@ import pytest
 from gpuslice.hami.options import OPT_OUT
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
-from gpuslice.kube.eviction import evict
+from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects.names import ALLOCATION, GPUMEM, SLOT
 from gpuslice.objects.pod import Metadata
 from gpuslice.teams.kueue import POD_SET
@@ -75,9 +75,8 @@ async def test_it_installs_schedules_and_guards(tmp_path):
 
         async def evicted(name):
             uid = (await env.get(name))["metadata"]["uid"]
-            await evict(api, Metadata(name, env.namespace, uid), {})
+            return await evict(api, Metadata(name, env.namespace, uid))
 
-        with pytest.raises(ApiError, match="may evict only the pods of its own node"):
-            await evicted("too-much")
-        await evicted("gke-acceptance")
+        assert "may evict only the pods of its own node" in (await evicted("too-much")).cause
+        assert (await evicted("gke-acceptance")).outcome is Outcome.EVICTED
         assert "deletionTimestamp" in (await env.get("gke-acceptance"))["metadata"]

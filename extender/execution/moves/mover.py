@@ -13,7 +13,7 @@ from extender.metrics.registry import Metrics
 from gpuslice.allocations.moves import REST_SECONDS, StoredMove
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
-from gpuslice.kube.eviction import evict
+from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects.pod import Metadata
 from gpuslice.scheduling.moves.outcomes import finished_moves
 from gpuslice.scheduling.placer import CannotPlace, Placer
@@ -26,7 +26,6 @@ INTERRUPTED = "it was interrupted"
 _AGAIN_SECONDS = 2
 # After a refused eviction.
 _SPARED_SECONDS = 30
-_GONE = (404, 409)
 
 
 class Mover:
@@ -130,18 +129,11 @@ class Mover:
         uid, pods = move.stored.uid, self._placer.allocated_pods
         if not is_dry_run:
             move.is_evicted, move.evicted_at = True, time.monotonic()
-        try:
-            await evict(
-                self._api,
-                _about(move),
-                {"timeout": "10s"} | ({"dryRun": "All"} if is_dry_run else {}),
-            )
-        except ApiError as error:
-            if error.status in _GONE:
-                return
-            if error.refused:
-                move.is_evicted, self.spared[uid] = False, time.time() + _SPARED_SECONDS
-            raise
+        eviction = await evict(self._api, _about(move), dry_run=is_dry_run)
+        if eviction.outcome is Outcome.REFUSED:
+            move.is_evicted, self.spared[uid] = False, time.time() + _SPARED_SECONDS
+        if not eviction.is_done:
+            raise ApiError(eviction.status, eviction.cause)
         if not is_dry_run and (pod := pods.by_uid.get(uid)):
             pods.put(msgspec.structs.replace(pod, is_leaving=True))
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
-from gpuslice.kube.eviction import evict
+from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects import names
 from gpuslice.objects.durations import written_duration
 from gpuslice.objects.pod import Metadata, Object
@@ -97,22 +97,20 @@ class IdleEvictor:
     async def _evict(self, timer: Timer, cause: str) -> bool:
         about, now = timer.pod.metadata, time.monotonic()
         grace = min(timer.pod.spec.termination_grace_period_seconds, _LONGEST_GRACE_SECONDS)
-        # The server gives up too, so that no eviction lands long after its reading.
-        query = {"timeout": f"{self._timers.stale_seconds:.0f}s"}
-        try:
-            await evict(self._api, about, query, grace_seconds=grace)
-        except ApiError as error:
-            if error.status != 404:
-                self._counters.evictions.labels("refused").inc()
-                if timer.refusal_said_at is None or now - timer.refusal_said_at > _QUIET_SECONDS:
-                    timer.refusal_said_at = now
-                    message = f"{cause}. But it cannot be evicted: {error}"
-                    self._events.record("Pod", about, "GPUEvictionRefused", message)
-            return False
-        timer.is_evicted = True
-        self._counters.evictions.labels("evicted").inc()
-        self._events.record("Pod", about, "GPUIdleEvicted", f"{cause}. It is evicted")
-        return True
+        eviction = await evict(
+            self._api, about, grace_seconds=grace, timeout_seconds=self._timers.stale_seconds
+        )
+        timer.is_evicted = eviction.is_done
+        if eviction.outcome is Outcome.EVICTED:
+            self._counters.evictions.labels("evicted").inc()
+            self._events.record("Pod", about, "GPUIdleEvicted", f"{cause}. It is evicted")
+        elif not eviction.is_done:
+            self._counters.evictions.labels("refused").inc()
+            if timer.refusal_said_at is None or now - timer.refusal_said_at > _QUIET_SECONDS:
+                timer.refusal_said_at = now
+                message = f"{cause}. But it cannot be evicted: {eviction.cause}"
+                self._events.record("Pod", about, "GPUEvictionRefused", message)
+        return eviction.is_done
 
     def _is_idle(self, timer: Timer) -> bool:
         return self._timers.by_uid.get(timer.pod.metadata.uid) is timer and timer.clock.is_idle_at(
