@@ -16,7 +16,7 @@ from extender.simulation.plot import draw
 from extender.simulation.replay import Placement
 from gpuslice.runtime.errors import Failure
 from gpuslice.simulation.job import SimulationConfig
-from gpuslice.simulation.trace import TraceNode, TracePod, read_rows
+from gpuslice.simulation.trace import TraceNode, TracePod, read_rows, warn_of_unknown_models
 
 
 def _write_placements(path: Path, placements: Sequence[Placement]) -> None:
@@ -62,6 +62,7 @@ def _summary(results: Sequence[Result]) -> Table:
 
 def _simulate(order: SimulationConfig) -> None:
     nodes, pods = read_rows(Path(order.nodes), TraceNode), read_rows(Path(order.pods), TracePod)
+    warn_of_unknown_models(nodes, pods)
     results = []
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bars:

@@ -7,16 +7,23 @@ from typing import Annotated, Any
 import msgspec
 
 from gpuslice.gpus.inventory import Gpu
-from gpuslice.objects.footprint import Footprint, footprint_in
+from gpuslice.objects.footprint import Footprint, footprint_in, number_in
 from gpuslice.objects.label_syntax import require, require_labels
 from gpuslice.objects.node import Taint
 from gpuslice.objects.vendors import VENDORS
-from gpuslice.simulation.fleet import DYNAMIC_MIG, MAX_NODES, GpuGroup, NodeGroup, simulated_gpus
+from gpuslice.simulation.fleet import (
+    DYNAMIC_MIG,
+    MAX_NODES,
+    GpuGroup,
+    require_cpu_and_memory,
+    simulated_gpus,
+)
 
 MAX_POOLS = 64
 # Of the file in its ConfigMap.
 POOLS_KEY = "pools.json"
 PAUSE_IMAGE = "registry.k8s.io/pause:3.10"
+_MOST_CORES = 1500
 _EFFECTS = "NoSchedule|NoExecute|PreferNoSchedule"
 
 
@@ -45,7 +52,9 @@ class Pool(msgspec.Struct, rename="camel", forbid_unknown_fields=True, dict=True
             raise ValueError("gpus is empty; list the GPUs of one node")
         if len({gpu.vendor for gpu in self.node_gpus}) > 1:
             raise ValueError("gpus has two vendors; write a pool for each")
-        NodeGroup("checked", cpu=self.cpu or "1", memory=self.memory or "1Gi")
+        require_cpu_and_memory(self.cpu or "1", self.memory or "1Gi")
+        if number_in(self.cpu) > _MOST_CORES:
+            raise ValueError(f"cpu is {self.cpu} cores; for thousandths, write {self.cpu}m")
 
     @functools.cached_property
     def node_gpus(self) -> tuple[Gpu, ...]:

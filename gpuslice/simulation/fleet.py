@@ -8,13 +8,16 @@ import msgspec
 
 from gpuslice.gpus.inventory import MAX_GPUS, MAX_PLACEMENTS, Gpu, Isolation, Mode, Vendor
 from gpuslice.objects import names
+from gpuslice.objects.footprint import number_in
 from gpuslice.objects.label_syntax import DNS_NAME, require, require_labels
-from gpuslice.objects.units import MAX_MEMORY_MIB
+from gpuslice.objects.units import MIB
 from gpuslice.simulation.mig_profiles import simulated_placements
 
 MAX_NODES = 20_000
 DYNAMIC_MIG = "dynamic-mig"
 _LONGEST_NAME = 253
+# Beyond these, a GPU's size was written in GiB or in KiB.
+LEAST_GPU_MIB, _MOST_GPU_MIB = 512, 2 << 20
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NODES)]
 
@@ -26,12 +29,18 @@ def _choice(field: str, text: str, choices: Sequence[str]) -> str:
     return word
 
 
+def require_cpu_and_memory(cpu: str, memory: str) -> None:
+    """Accepts every form that kubectl prints, unless the unit must have been left out."""
+    if number_in(cpu) < 0.1:
+        raise ValueError(f"cpu is {cpu[:80]!r}; write a number of cores, such as 64 or 7910m")
+    if number_in(memory) < (1000 if memory.isdecimal() else 256) * MIB:
+        raise ValueError(f"memory is {memory[:80]!r}; write a Kubernetes size, such as 256Gi")
+
+
 class GpuGroup(msgspec.Struct, forbid_unknown_fields=True):
     vendor: str
     model: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
-    memory_mib: Annotated[int, msgspec.Meta(ge=1, le=MAX_MEMORY_MIB)] = msgspec.field(
-        name="memoryMiB"
-    )
+    memory_mib: int = msgspec.field(name="memoryMiB")
     count: Count = 1
     architecture: Annotated[str, msgspec.Meta(max_length=64)] = ""
     driver_version: Annotated[str, msgspec.Meta(max_length=64)] = msgspec.field(
@@ -42,8 +51,14 @@ class GpuGroup(msgspec.Struct, forbid_unknown_fields=True):
     unified: bool = False
 
     def __post_init__(self) -> None:
+        self.model = " ".join(self.model.split())
         self.vendor = _choice("vendor", self.vendor, names.VENDORS)
         self.isolation = _choice("isolation", self.isolation, (*get_args(Isolation), DYNAMIC_MIG))
+        if not LEAST_GPU_MIB <= self.memory_mib <= _MOST_GPU_MIB:
+            raise ValueError(
+                f"memoryMiB is {self.memory_mib}, which no GPU has; "
+                "write its size in MiB, such as 16384 for 16 GiB"
+            )
         if self.unified and self.isolation in ("mig", DYNAMIC_MIG):
             raise ValueError("a GPU with unified memory has no MIG; remove unified or isolation")
 
@@ -90,9 +105,7 @@ class NodeGroup(msgspec.Struct, forbid_unknown_fields=True):
         if len(self.name) + (len(f"-{self.count - 1}") if self.count else 0) > _LONGEST_NAME:
             raise ValueError(f"a node's name has at most {_LONGEST_NAME} characters")
         require("name", self.name, DNS_NAME, "lower-case letters, digits and dashes, such as t4")
-        require("cpu", self.cpu, r"[0-9]{1,9}(\.[0-9]{1,3}|m)?", "a number of cores, such as 64")
-        sizes = r"[0-9]{1,9}(\.[0-9]+)?[MGT]i?|[0-9]{7,18}"
-        require("memory", self.memory, sizes, "a Kubernetes size, such as 256Gi")
+        require_cpu_and_memory(self.cpu, self.memory)
         require_labels("a label's", self.labels)
         simulated_gpus(self.gpus)
         if self.mode == "dra" and any(each.isolation == DYNAMIC_MIG for each in self.gpus):

@@ -6,6 +6,7 @@ import io
 import logging
 import re
 from collections import Counter
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -13,8 +14,10 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 
 from gpuslice.gpus.inventory import MAX_GPUS
+from gpuslice.gpus.request import Selector
 from gpuslice.objects.units import MAX_MEMORY_MIB, Memory
 from gpuslice.runtime.errors import Failure
+from gpuslice.simulation.fleet import LEAST_GPU_MIB
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,8 @@ _TITLE_ROWS = 20
 _SIZE_COLUMN = "gpu_memory_mib"
 # A pod may ask by size instead.
 _PART_COLUMN = "gpu_milli"
+# Of Alibaba's trace.
+_UNUSED_COLUMNS = "qos", "pod_phase", "scheduled_time"
 _TOTAL = re.compile(r"\W*(grand |sub-?)?(totals?|sum)([\s:(].*|\W*)", re.IGNORECASE)
 
 
@@ -88,6 +93,21 @@ class TracePod(msgspec.Struct, frozen=True):
 
 T = TypeVar("T", TraceNode, TracePod)
 
+# A column that stays below its amount was probably written in cores, GiB or percent.
+_USUAL: dict[type, dict[str, tuple[int, str]]] = {
+    TraceNode: {
+        "cpu_milli": (1000, "thousandths of a core"),
+        "memory_mib": (4096, "MiB"),
+        _SIZE_COLUMN: (LEAST_GPU_MIB, "MiB"),
+    },
+    TracePod: {
+        "cpu_milli": (100, "thousandths of a core"),
+        "memory_mib": (512, "MiB"),
+        _SIZE_COLUMN: (LEAST_GPU_MIB, "MiB"),
+        _PART_COLUMN: (101, "thousandths of a GPU"),
+    },
+}
+
 
 def read_rows(path: Path, kind: type[T]) -> list[T]:
     lines = io.StringIO(_text_of(path), newline="").readlines()
@@ -96,9 +116,6 @@ def read_rows(path: Path, kind: type[T]) -> list[T]:
     columns = {name: header.index(name) for name in kind.__struct_fields__ if name in header}
     if repeated := [name for name in columns if header.count(name) > 1]:
         raise Failure(f"{path}, row {skipped}: two columns are named {repeated[0]}")
-    if _SIZE_COLUMN not in header:
-        for name in filter(re.compile("gpu_?mem|vram").search, header):
-            log.warning("%s: %s is passed over; sizes go in a column %s", path, name, _SIZE_COLUMN)
     rows: list[T] = []
     first_rows: dict[str, int] = {}
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -127,7 +144,31 @@ def read_rows(path: Path, kind: type[T]) -> list[T]:
         raise Failure(f"{path}, row {skipped + reader.line_num}: {cause}") from None
     if not rows:
         raise Failure(f"{path} has no rows below its header")
+    for slip in _likely_slips(header, rows):
+        log.warning("%s: %s", path, slip)
     return rows
+
+
+def warn_of_unknown_models(nodes: list[TraceNode], pods: list[TracePod]) -> None:
+    present = sorted({node.model for node in nodes if node.gpu})
+    for models in dict.fromkeys(tuple(pod.models) for pod in pods if pod.gpu_spec):
+        allows = Selector(models=tuple(map(str.casefold, models))).allows_model
+        if not any(allows("nvidia", model) for model in present):
+            log.warning("no node has a model that the gpu_spec %s allows", "|".join(models))
+
+
+def _likely_slips(header: list[str], rows: list[T]) -> Iterator[str]:
+    kind: type = type(rows[0])
+    known: list[str] = [column.name for column in _columns_of(kind)]
+    unknown = [name for name in header if name and name not in (*known, *_UNUSED_COLUMNS)]
+    if unknown and (absent := [name for name in known if name not in header]):
+        yield (
+            f"{', '.join(unknown)[:200]} {'is' if len(unknown) == 1 else 'are'} passed over; "
+            f"the other columns that count are {', '.join(absent)}"
+        )
+    for name, (least, unit) in _USUAL[kind].items():
+        if 0 < (largest := max(getattr(row, name) for row in rows)) < least:
+            yield f"{name} is at most {largest}; check that it is in {unit}"
 
 
 def _row(kind: type[T], given: dict[str, str], delimiter: str) -> T:

@@ -14,6 +14,7 @@ from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.units import parse_count, parse_memory
 from gpuslice.requests.statements import quote
+from gpuslice.teams.quota import ceiling_mib
 
 # More than any fleet has.
 _MOST_MIB = 1 << 40
@@ -97,6 +98,9 @@ def _parse_memory(text: str) -> int:
             return mib
     if not (mib := parse_memory(text, _MOST_MIB).mib):
         raise ValueError("a percentage would depend on the GPU")
+    # The API server writes a ceiling of 2000000 MiB as 2M, which for one pod would be bytes.
+    if (as_ceiling := ceiling_mib(text.strip())) > mib:
+        raise ValueError(f"it can be read as {mib} MiB or, like a ceiling, as {as_ceiling:.0f} MiB")
     return mib
 
 

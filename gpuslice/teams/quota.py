@@ -35,6 +35,8 @@ _RESOURCES |= {
 }
 # A team's MiB can run into millions, which the API server writes as 2M.
 _SURELY_BYTES = 1e9
+# A team's memory with no unit is more likely GiB if it is less.
+_LEAST_PLAIN_MIB = 512
 
 
 class _ScopeSelector(Fields):
@@ -78,6 +80,12 @@ def meaning_of(key: str, aliases: Mapping[str, str] = {}) -> tuple[str, int] | N
     return _RESOURCES.get(aliases.get(resource, resource))
 
 
+def ceiling_mib(written: Quantity) -> float:
+    number = number_in(written)
+    is_bytes = number >= _SURELY_BYTES or str(written).endswith(("Mi", "Gi", "Ti"))
+    return number / MIB if is_bytes else number
+
+
 def limits_of(quota: ResourceQuota, aliases: Mapping[str, str] = {}) -> list[Limit]:
     spec = quota.spec
     scopes = [Requirement("Exists", scope_name=name) for name in spec.scopes]
@@ -85,18 +93,26 @@ def limits_of(quota: ResourceQuota, aliases: Mapping[str, str] = {}) -> list[Lim
     limits = []
     for key, written in sorted(spec.hard.items()):
         if meaning := meaning_of(key, aliases):
-            (vendor, amount), most = meaning, number_in(written)
-            if amount == MEMORY and (most >= _SURELY_BYTES or str(written).endswith("Mi")):
-                most /= MIB
+            vendor, amount = meaning
+            most = ceiling_mib(written) if amount == MEMORY else number_in(written)
             limits.append(Limit(quota.metadata.name, key, vendor, amount, int(most), scopes))
     return limits
 
 
 def fault_of(quota: ResourceQuota) -> str:
-    """Why a limit does not count as it is written, if one does not."""
-    for key, written in sorted(quota.spec.hard.items()):
-        if meaning_of(key) and number_in(written) == MAX_QUANTITY:
+    """Returns why an amount does not count as its author is likely to have meant it, or nothing."""
+    guarantee = quota.metadata.annotations.get(names.GUARANTEED_GPUMEM, "").strip()
+    for key, written in [*sorted(quota.spec.hard.items()), (names.GUARANTEED_GPUMEM, guarantee)]:
+        if not (meaning := ("", MEMORY) if key == names.GUARANTEED_GPUMEM else meaning_of(key)):
+            continue
+        number, is_memory = number_in(written), meaning[1] == MEMORY
+        if number == MAX_QUANTITY:
             return f"{key} is larger than a quantity can be, so it counts as 2^63"
+        if key in quota.spec.hard and number < _LEAST_PLAIN_MIB and number % 1:
+            unit = " MiB" if is_memory else ""
+            return f"{key} is {number:g}, which is not whole, so it counts as {int(number)}{unit}"
+        if is_memory and 0 < number < _LEAST_PLAIN_MIB and not number % 1:
+            return f"{key} has no unit, so it counts as {number:g} MiB. For GiB, write {number:g}Gi"
     return ""
 
 

@@ -121,7 +121,7 @@ def test_sizes_reach_the_placements(simulate, tmp_path):
         "small,8000,8000,1,16000\nlarge,8000,8000,1,80000"
     )
     (tmp_path / "pods.csv").write_text(
-        "name,cpu_milli,memory_mib,num_gpu,gpu_memory_mib,creation_time\np,1,1,1,48000,0"
+        "name,cpu_milli,memory_mib,num_gpu,gpu_memory_mib,creation_time\np,1000,1024,1,48000,0"
     )
     result = json.loads(simulate("--json", "--timeline", "--placements=placed.csv"))
     assert result["peak_allocated_percent"] == 50

@@ -3,7 +3,9 @@ import random
 import msgspec
 import pytest
 
-from gpuslice.teams.quota import ResourceQuota, limits_of
+from gpuslice.objects.names import GUARANTEED_GPUMEM
+from gpuslice.teams.guarantees import guarantee_of
+from gpuslice.teams.quota import ResourceQuota, fault_of, limits_of
 from tests.builders import inventory, make_gpu, pod
 from tests.seeds import seeds
 from tests.unit.extender.cluster import Cluster
@@ -24,6 +26,39 @@ def limits(hard):
 def test_memory_as_the_api_server_stores_it(stored, mib):
     (limit,) = limits({MEMORY: stored, "limits.memory": "1Gi", "requests.gpuslice.io/share": "9"})
     assert limit.most == mib
+
+
+def quota_with(hard=None, guarantee=None):
+    about = {"annotations": {GUARANTEED_GPUMEM: guarantee} if guarantee else {}}
+    return msgspec.convert({"metadata": about, "spec": {"hard": hard or {}}}, ResourceQuota)
+
+
+@pytest.mark.parametrize(
+    "text", ["30k", "2000000", "512Mi", "0.5Gi", "160Gi", "80G", "1500M", "2T"]
+)
+def test_a_guarantee_means_what_the_same_ceiling_does(text):
+    quota = quota_with({MEMORY: text}, text)
+    (limit,) = limits_of(quota)
+    assert guarantee_of(quota.metadata).memory_mib == pytest.approx(limit.most, abs=1)
+    assert fault_of(quota) == ""
+
+
+@pytest.mark.parametrize("text", ["2M", "2000k", "2e6"])
+def test_a_guarantee_that_would_differ_from_the_same_ceiling_is_refused(text):
+    with pytest.raises(ValueError, match="read as 2 MiB or, like a ceiling, as 2000000 MiB"):
+        guarantee_of(quota_with(guarantee=text).metadata)
+
+
+@pytest.mark.parametrize(
+    ("quota", "fault"),
+    [
+        (quota_with({MEMORY: "160"}), "counts as 160 MiB. For GiB, write 160Gi"),
+        (quota_with(guarantee="160"), "guaranteed-gpumem has no unit"),
+        (quota_with({"limits.gpuslice.io/gpucores": "500m"}), "not whole, so it counts as 0"),
+    ],
+)
+def test_an_amount_in_the_wrong_unit_is_named(quota, fault):
+    assert fault in fault_of(quota)
 
 
 @pytest.mark.parametrize("seed", seeds(10, quick=4))

@@ -39,6 +39,7 @@ def test_models_as_people_write_them(model):
         ({"model": "RTX A1000"}, "needs an NVIDIA A100 or H100"),
         ({"vendor": "amd"}, "the vendor is amd"),
         ({"memoryMiB": 80}, "memoryMiB is 80"),
+        ({"memoryMiB": 5120}, "memoryMiB is 5120; with dynamic-mig"),
         ({"count": 33}, "at most 32 GPUs"),
         ({"mode": "dra"}, "needs the mode shares"),
     ],

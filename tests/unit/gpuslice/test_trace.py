@@ -1,9 +1,11 @@
 """CSV files as people save them."""
 
+import re
+
 import pytest
 
 from gpuslice.runtime.errors import Failure
-from gpuslice.simulation.trace import TraceNode, TracePod, read_rows
+from gpuslice.simulation.trace import TraceNode, TracePod, read_rows, warn_of_unknown_models
 
 CLEAN = "sn,cpu_milli,memory_mib,gpu,model\na,64000,262144,2,T4\nb,96500,1048576,8,A 100\n"
 NODES = [TraceNode("a", 64000, 262144, 2, "T4"), TraceNode("b", 96500, 1048576, 8, "A 100")]
@@ -87,6 +89,36 @@ def test_a_pod_may_ask_by_size(tmp_path):
     ]
 
 
-def test_sizes_in_another_column_are_not_passed_over_in_silence(tmp_path, caplog):
-    read(tmp_path, CLEAN.replace("model", "model,VRAM"))
-    assert "vram is passed over; sizes go in a column gpu_memory_mib" in caplog.text
+def with_column(text, name, value):
+    header, *rows = text.splitlines()
+    return "\n".join([f"{header},{name}", *(f"{row},{value}" for row in rows)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "warning"),
+    [
+        (TraceNode, with_column(CLEAN, "VRAM", 16000), "vram is passed over; .* gpu_memory_mib"),
+        (TraceNode, CLEAN.replace("model", "GPU type"), "gpu_type is passed over; .* model"),
+        (TracePod, with_column(PODS, "gpu_model", "T4"), "gpu_model is passed over; .* gpu_spec"),
+        (TracePod, with_column(PODS, "gpucores", 30), "gpucores is passed over; .* gpu_cores"),
+        (TraceNode, with_column(CLEAN, "gpu_memory_mib", 16), "gpu_memory_mib is at most 16; "),
+        (TraceNode, CLEAN.replace("000,", ",").replace("500,", ","), "cpu_milli is at most 96; "),
+        (TracePod, PODS.replace("2048", "2"), "memory_mib is at most 2; check that it is in MiB"),
+        (TracePod, PODS.replace("00\n", "0\n"), "gpu_milli is at most 70; .* thousandths"),
+    ],
+)
+def test_a_likely_slip_is_not_passed_over_in_silence(tmp_path, caplog, kind, text, warning):
+    assert len(read(tmp_path, text, kind)) == 2
+    (said,) = caplog.messages
+    assert re.search(warning, said)
+
+
+def test_a_model_that_no_node_has_is_named_once(caplog):
+    pods = [TracePod("p", 1, 1, 1, 500, spec) for spec in ("", "t4", "T4|V100", "T44", "T44")]
+    warn_of_unknown_models(NODES, pods)
+    assert caplog.messages == ["no node has a model that the gpu_spec T44 allows"]
+
+
+def test_the_columns_of_alibabas_trace_need_no_remark(tmp_path, caplog):
+    read(tmp_path, with_column(PODS, "qos,pod_phase,scheduled_time", "LS,Running,0"), TracePod)
+    assert caplog.messages == []
