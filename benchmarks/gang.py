@@ -2,7 +2,7 @@
 
 import random
 import time
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -21,7 +21,12 @@ from gpuslice_cli.localcluster.cluster import LocalCluster
 _PATIENCE_SECONDS = 120
 
 
-async def _turn(cluster: LocalCluster, name: str, count: int, *, is_gang: bool) -> float:
+class Turn(NamedTuple):
+    seconds: float
+    allocated_mib: int
+
+
+async def _turn(cluster: LocalCluster, name: str, count: int, *, is_gang: bool) -> Turn:
     api, chance = cluster.api, random.Random(1)
     pods = [fleet.pod(f"{name}-{number}", chance, fleet.share(chance)) for number in range(count)]
     for pod in pods if is_gang else ():
@@ -32,25 +37,28 @@ async def _turn(cluster: LocalCluster, name: str, count: int, *, is_gang: bool) 
         await for_each(pods, lambda pod: api.call("POST", PODS, pod), 16)
         if not await until(lambda: len(progress.bound_at) == count, _PATIENCE_SECONDS):
             raise Failure(f"{len(progress.bound_at)} of {count} bound in {_PATIENCE_SECONDS} s")
-    if overbooked := (await recount(api)).overbooked():
+    allocated = await recount(api)
+    if overbooked := allocated.overbooked():
         raise Failure(f"overbooked: {overbooked}")
     await api.call("DELETE", PODS, fleet.NOW)
     seconds = max(progress.bound_at.values()) - started
     print(f"{name:10}{seconds:6.1f} s; {len(progress.refused)} refused first", flush=True)
-    return seconds
+    return Turn(seconds, allocated.memory.total())
 
 
-async def measure(nodes: int, pods: int, turns: int) -> list[float]:
-    singles, gangs = [], []
+async def measure(nodes: int, pods: int, turns: int) -> list[tuple[Turn, Turn]]:
+    """Returns each turn's single pods and its gang."""
+    pairs = []
     async with fleet.cluster_of(nodes) as cluster:
         for turn in range(turns):
-            singles.append(await _turn(cluster, f"single-{turn}", pods, is_gang=False))
-            gangs.append(await _turn(cluster, f"gang-{turn}", pods, is_gang=True))
+            singly = await _turn(cluster, f"single-{turn}", pods, is_gang=False)
+            pairs.append((singly, await _turn(cluster, f"gang-{turn}", pods, is_gang=True)))
+    singles, gangs = [singly.seconds for singly, _ in pairs], [whole.seconds for _, whole in pairs]
     print(
         f"{pods} pods on {nodes} nodes: singly {spread(singles, 1)} s, a gang {spread(gangs, 1)} s"
     )
     print(f"the gang over single pods: {spread(ratios(gangs, singles))}")
-    return ratios(gangs, singles)
+    return pairs
 
 
 def main(

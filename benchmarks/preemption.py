@@ -30,6 +30,8 @@ class Turn(NamedTuple):
     # By priority, the median time to a bind.
     medians: dict[int, float]
     evicted_again: int
+    sizes: list[int]
+    victims: int = 0
 
 
 def part_in_order(priorities: Mapping[str, int], bound_at: Mapping[str, float]) -> float:
@@ -47,7 +49,10 @@ async def _turn(cluster: LocalCluster, count: int, chance: random.Random) -> Tur
     api, scheduler = cluster.api, cluster.processes["kube-scheduler"]
     priorities = {f"pod-{n}": _PRIORITIES[n % len(_PRIORITIES)] for n in range(count)}
     sizes = chance.sample(range(4000, fleet.GPU_MIB), count)
-    pods = [fleet.pod(name, chance, (sizes.pop(), 0)) for name in priorities]
+    pods = [
+        fleet.pod(name, chance, (size, 0))
+        for name, size in zip(priorities, reversed(sizes), strict=True)
+    ]
     for pod, priority in zip(pods, priorities.values(), strict=True):
         pod["spec"]["priorityClassName"] = f"priority-{priority}"
     await for_each(chance.sample(pods, count), lambda pod: api.call("POST", PODS, pod), 16)
@@ -65,7 +70,8 @@ async def _turn(cluster: LocalCluster, count: int, chance: random.Random) -> Tur
         priority: statistics.median(waits[name] for name in waits if priorities[name] == priority)
         for priority in _PRIORITIES
     }
-    return Turn(max(waits.values()), part_in_order(priorities, waits), medians, len(progress.gone))
+    in_order = part_in_order(priorities, waits)
+    return Turn(max(waits.values()), in_order, medians, len(progress.gone), sizes)
 
 
 async def measure(nodes: int, pods: int, turns: int, options: Sequence[str] = ()) -> list[Turn]:
@@ -78,8 +84,9 @@ async def measure(nodes: int, pods: int, turns: int, options: Sequence[str] = ()
             await fleet.add_priority_class(cluster.api, priority)
         await prefill.fill(cluster.api, full)
         for seed in range(turns):
-            results.append(turn := await _turn(cluster, pods, random.Random(seed)))
+            turn = await _turn(cluster, pods, random.Random(seed))
             victims = await prefill.fill(cluster.api, full)
+            results.append(turn._replace(victims=victims))
             print(
                 f"all bound in {turn.seconds:.1f} s; {victims} victims, "
                 f"and {turn.evicted_again} of the pods themselves",

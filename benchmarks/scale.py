@@ -7,7 +7,7 @@ import random
 import statistics
 import time
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import aiohttp
 import msgspec
@@ -16,12 +16,15 @@ import typer
 from benchmarks import fleet
 from benchmarks.decisions import PODS
 from benchmarks.processes import settle
+from benchmarks.recount import recount
 from benchmarks.spread import TURNS, ratios, spread
 from gpuslice.gpus.allocation import Allocation, Grant
 from gpuslice.kube import paths
 from gpuslice.objects import names
+from gpuslice.objects.units import MIB
 from gpuslice.runtime.program import command, for_each, run
 from gpuslice_cli.localcluster.cluster import LocalCluster
+from tests.cluster.environment import scrape
 
 _PODS_PER_NODE = 10
 _CALLS = 400
@@ -95,8 +98,15 @@ def _parses(requests: list[bytes]) -> list[float]:
     return seconds
 
 
-async def measure(count: int, turns: int = TURNS, calls: int = _CALLS) -> list[float]:
-    """For each turn, the median filter call over the median json.loads."""
+class Outcome(NamedTuple):
+    # For each turn, the median filter call over the median json.loads.
+    ratios: list[float]
+    # What the restarted extender counted as allocated, and what the fleet was filled with.
+    counted_mib: float
+    filled_mib: int
+
+
+async def measure(count: int, turns: int = TURNS, calls: int = _CALLS) -> Outcome:
     nodes, chance = fleet.group(count).names(), random.Random(1)
     async with fleet.cluster_of(count) as cluster:
         await fill(cluster, nodes, chance)
@@ -117,6 +127,12 @@ async def measure(count: int, turns: int = TURNS, calls: int = _CALLS) -> list[f
             filters.append(await _filters(url, requests))
             parses.append(_parses(requests))
         peak = fleet.megabytes(extender, "VmHWM")
+        # A restart drops the probes' holds.
+        extender.kill()
+        extender.start()
+        await cluster.extender_ready()
+        counted = await scrape(cluster.metrics_url, "gpuslice_gpu_memory_allocated_bytes")
+        filled_mib = (await recount(cluster.api)).memory.total()
     filter_ms, parse_ms = ([statistics.median(t) * 1e3 for t in each] for each in (filters, parses))
     p99 = statistics.quantiles(itertools.chain(*filters), n=100)[98]
     print(
@@ -128,7 +144,7 @@ async def measure(count: int, turns: int = TURNS, calls: int = _CALLS) -> list[f
         f"  filter over json.loads {spread(ratios(filter_ms, parse_ms), 1)}",
         flush=True,
     )
-    return ratios(filter_ms, parse_ms)
+    return Outcome(ratios(filter_ms, parse_ms), counted / MIB, filled_mib)
 
 
 def main(

@@ -1,5 +1,6 @@
 """Each scheduling benchmark runs at a tiny size, and its arithmetic is right. No time is judged."""
 
+import math
 import random
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from benchmarks import backlog, borrowing, cpu, defrag, gang, page, preemption, scale, throughput
 from benchmarks.backlog import Pending
 from benchmarks.node_hours.days import Trial, outcome
-from benchmarks.prefill import PrefilledPod
+from benchmarks.prefill import HALF_MIB, PrefilledPod
 from benchmarks.spread import ratios, spread
 from benchmarks.worst_pods import turns
 from benchmarks.worst_pods.cases import CASES, LIST_CHARACTERS
@@ -60,7 +61,9 @@ async def test_cpu():
 
 @pytest.mark.slow
 async def test_scale():
-    assert len(await scale.measure(20, turns=2, calls=5)) == 2
+    outcome = await scale.measure(20, turns=2, calls=5)
+    assert [ratio > 0 for ratio in outcome.ratios] == [True, True]
+    assert outcome.counted_mib == outcome.filled_mib > 0
 
 
 @pytest.mark.slow
@@ -77,7 +80,11 @@ async def test_worst_pods():
 @pytest.mark.slow
 async def test_preemption():
     """The second turn needs the victims of the first to be back."""
-    assert len(await preemption.measure(nodes=2, pods=4, turns=2)) == 2
+    first, second = await preemption.measure(nodes=2, pods=4, turns=2)
+    for turn in (first, second):
+        halves = [size / HALF_MIB for size in turn.sizes]
+        assert sum(halves) <= turn.victims <= sum(map(math.ceil, halves))
+        assert turn.evicted_again == 0
 
 
 @pytest.mark.slow
@@ -89,7 +96,8 @@ async def test_backlog():
 
 @pytest.mark.slow
 async def test_gang():
-    assert len(await gang.measure(nodes=2, pods=8, turns=1)) == 1
+    ((singly, together),) = await gang.measure(nodes=2, pods=8, turns=1)
+    assert together.allocated_mib == singly.allocated_mib > 0
 
 
 @pytest.mark.slow
