@@ -6,7 +6,7 @@ PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest \
 	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 NEED_A_BINARY := --ignore tests/kueue --ignore tests/karpenter --ignore tests/nvml
 
-.PHONY: demo test lint test-node test-install test-limiter test-vendors test-hardware
+.PHONY: demo test test-system lint test-node test-install test-limiter test-vendors test-hardware
 .PHONY: test-unit test-slow test-cgroup-v2 test-selinux test-kueue test-karpenter test-nvml
 .PHONY: format protos constraints compiled clean
 
@@ -14,7 +14,10 @@ demo: $(INSTALLED)
 	@$(BIN)/gpuslice demo $(ARGS)
 
 test: compiled
-	$(PYTEST) -m 'not slow' --ignore tests/vendors $(NEED_A_BINARY) $(ARGS)
+	$(PYTEST) -m 'not slow and not system' --ignore tests/vendors $(NEED_A_BINARY) $(ARGS)
+
+test-system: compiled
+	$(PYTEST) -m 'system and not slow' tests/install tests/benchmarks tests/commands $(ARGS)
 
 test-unit test-slow: WORKERS = 3
 

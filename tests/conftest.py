@@ -15,7 +15,8 @@ os.environ.setdefault("GOGC", "300")
 # The tests of a folder share a cluster, a node or builds, so they go to one worker. Two are
 # divided between two workers, the second of which begins at the file that is named.
 _SHARING = {"node": "test_health", "cluster": "test_fit"}
-_SHARING |= dict.fromkeys(("install", "chart", "docs", "client", "limiter", "released"), "")
+_SHARING |= dict.fromkeys(("install", "autoscaling", "chart", "docs", "client"), "")
+_SHARING |= dict.fromkeys(("limiter", "released"), "")
 _WITH_THEIR_OWN = "test_1_29", "test_old_authority"
 _LONGEST_FIRST = "node", "install", "cluster", "benchmarks", "limiter", "commands", "chart", "docs"
 
@@ -24,6 +25,8 @@ _LONGEST_FIRST = "node", "install", "cluster", "benchmarks", "limiter", "command
 def pytest_collection_modifyitems(items):
     for item in items:
         folder, file = _folder(item), item.path.stem
+        if folder == "install":
+            item.add_marker(pytest.mark.system)
         if folder in _SHARING and file not in _WITH_THEIR_OWN:
             item.add_marker(pytest.mark.xdist_group(f"{folder}-{int(file >= _SHARING[folder])}"))
     order = {folder: place for place, folder in enumerate(_LONGEST_FIRST)}

@@ -15,6 +15,13 @@ concurrency:
   cancel-in-progress: true
 jobs:
   check:
+    name: ${{ matrix.name }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {name: check, targets: lint test}
+          - {name: system, targets: test-system}
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
@@ -35,4 +42,4 @@ jobs:
                 ca-certificates gcc git libc6-dev make perl python3-dev python3-venv
               git config --global safe.directory "*"
               git clone /source /gpuslice
-              /gpuslice/.ci/run'
+              /gpuslice/.ci/run ${{ matrix.targets }}'

@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-import pytest
 from aiohttp import web
 
 from gpuslice.allocations.moves import MovesConfigMap
@@ -14,8 +13,6 @@ from tests.builders import manifest
 from tests.cluster.environment import grants
 from tests.cluster.proxy import faulty_proxy
 from tests.waiting import eventually
-
-pytestmark = pytest.mark.xdist_group("autoscaling")
 
 # With this policy a replacement would never choose a GPU that is in use.
 SCATTERED = {"gpumem": "25%", "policy": "spread"}

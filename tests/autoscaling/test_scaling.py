@@ -12,8 +12,6 @@ from tests.autoscaling.environment import HOME, OWN_PODS, POOLS
 from tests.builders import container, manifest
 from tests.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("autoscaling")
-
 QUARTER = {"gpumem": "25%"}
 
 

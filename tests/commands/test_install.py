@@ -67,6 +67,7 @@ def install(package, folder):
     }
 
 
+@pytest.mark.system
 def test_the_demo_from_a_wheel_which_has_the_same_files_as_one_from_git(repository, tmp_path):
     from_git = install(f"git+{repository.as_uri()}", tmp_path / "other")
     run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=repository)
