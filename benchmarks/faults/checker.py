@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from benchmarks.faults.mig import MIG
 from benchmarks.faults.pools import MOVERS, pool_of
+from benchmarks.faults.racks import RACKS
 from benchmarks.faults.reservations import reserved_by_leaders
 from benchmarks.faults.resizes import RESIZED, stuck_resizes
 from benchmarks.faults.teams import GangChecker, gang_of, size_of
@@ -55,6 +56,7 @@ class Checker:
         self.most_reserved = 0
         # Set at the end of a run.
         self.reservations = self.reclaimed = self.moved = self.nodes_asked_for = 0
+        self.rule_cases = 0
 
     async def watch(self, version: str, first: list[Json]) -> NoReturn:
         """Checks the state after every single change of a pod."""
@@ -74,7 +76,7 @@ class Checker:
                     if token := pod["metadata"]["annotations"].get(RESIZED):
                         self.resized.add(token)
                     is_evicted = "EvictionByEvictionAPI" in str(pod["status"].get("conditions"))
-                    if is_evicted and pod["metadata"]["namespace"] != MOVERS:
+                    if is_evicted and pod["metadata"]["namespace"] not in (MOVERS, RACKS):
                         self.preempted[uid] = pod
                 self.findings |= self.gangs.note(pod, is_evicted=uid in self.preempted)
                 self._check(list(pods.values()))

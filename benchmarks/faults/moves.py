@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from benchmarks.faults.calls import call_until_done
 from benchmarks.faults.pools import GPU_MIB, HOME, MOVERS
+from benchmarks.faults.rules import gpu_of
 from benchmarks.fleet import NOW
 from benchmarks.recount import GpuKey, Json
 from gpuslice.kube import paths
@@ -52,7 +53,7 @@ class Movers:
         async def all_are_bound() -> bool:
             for pod in (pods := await self._pods()):
                 await self._ungate(pod)
-            return sum(bool(_gpu_of(pod)) for pod in pods) == _REPLICAS
+            return sum(bool(gpu_of(pod)) for pod in pods) == _REPLICAS
 
         await self._until(all_are_bound, "movable pods were not placed")
 
@@ -107,7 +108,7 @@ class Movers:
             await self._until(lambda: self._gpu("whole"), "a move did not let its pod fit")
 
     async def _request(self, pod: Json, beside: Json) -> None:
-        node, gpu = _gpu_of(beside) or ("", "")
+        node, gpu = gpu_of(beside) or ("", "")
         move = {"uid": pod["metadata"]["uid"], "node": node, "gpus": [gpu]}
         request = json.dumps({"id": str(next(self._numbers)), "moves": [move]})
         await self._api.patch(_RECORD, {"data": {"request": request}})
@@ -127,7 +128,7 @@ class Movers:
         return list((await self._api.get(_PODS, Json))["items"])
 
     async def _gpu(self, name: str) -> GpuKey | None:
-        return _gpu_of(await self._api.get(paths.named(_PODS, name), Json))
+        return gpu_of(await self._api.get(paths.named(_PODS, name), Json))
 
     def _pod(self, name: str, mib: int, more: Json | None = None) -> Json:
         return {
@@ -148,9 +149,3 @@ class Movers:
                 raise Lost(finding)
             await asyncio.sleep(0.2)
         return found
-
-
-def _gpu_of(pod: Json) -> GpuKey | None:
-    if not (record := pod["metadata"]["annotations"].get("gpuslice.io/allocation")):
-        return None
-    return pod["spec"]["nodeName"], json.loads(record)["containers"]["app"][0]["gpu"]

@@ -17,6 +17,7 @@ from benchmarks.faults.injection import Target, Trouble, schedule
 from benchmarks.faults.mig import MIG_NODES, MigChurn
 from benchmarks.faults.moves import Movers
 from benchmarks.faults.pools import GROUPS, POOLS, await_placeholders
+from benchmarks.faults.racks import RACK_NODES, Racks
 from benchmarks.faults.reservations import count_announced
 from benchmarks.faults.teams import namespaces_with_a_guarantee, reclaimed_from
 from benchmarks.replicas import SHORT_LEASE, replicated
@@ -51,11 +52,12 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
         cluster.processes["nodes"].kill()
         api = await enter(_second_api_server(cluster))
         pools = FollowedFile(file, read_pools, Pools({}))
-        publisher = await enter(simulate(Fleet([*GROUPS, MIG_NODES]), api, api, pools))
+        publisher = await enter(simulate(Fleet([*GROUPS, MIG_NODES, *RACK_NODES]), api, api, pools))
         churn, movers = Churn(api, random.Random(seed)), Movers(api, random.Random(seed))
-        mig = MigChurn(api, random.Random(seed))
+        mig, racks = MigChurn(api, random.Random(seed)), Racks(api, random.Random(seed))
         await churn.prepare()
         await movers.prepare()
+        await racks.prepare()
         replicas = await enter(replicated(cluster, SHORT_LEASE))
         metrics_urls = [f"{replica.status_url}/metrics" for replica in replicas.members]
         checker = await enter(checking(api, metrics_urls))
@@ -69,23 +71,27 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
         for number, troubles in enumerate(
             itertools.islice(schedule(random.Random(seed)), rounds), 1
         ):
-            await movers.scatter()
+            await asyncio.gather(movers.scatter(), racks.fill())
             await asyncio.gather(
                 churn.run(pods_a_round),
                 mig.run(churn.seconds_for(pods_a_round)),
                 movers.move_one(),
+                racks.submit(),
                 *map(strike, troubles),
             )
             await replicas.ready()
             await publisher.up_to_date.wait()
             await churn.await_the_scheduler()
             mended = time.monotonic()
+            checker.findings |= await racks.judge()
+            if checker.findings:
+                return checker
             waiting = await checker.await_placement(_PATIENCE_SECONDS)
             await _check_placeholders(api, checker)
             await churn.ask_for_the_rest((await checker.snapshot())[1])
             await checker.await_placement(_PATIENCE_SECONDS)
             checker.findings.update(replicas.crashes, movers.findings)
-            checker.moved = movers.moved
+            checker.moved, checker.rule_cases = movers.moved, racks.judged
             names = ", ".join(trouble.__name__.replace("_", " ") for trouble in troubles)
             print(f"{time.monotonic() - mended:5.1f} s, {waiting:2} wait: {names}", flush=True)
             if checker.findings:

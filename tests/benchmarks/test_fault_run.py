@@ -15,7 +15,7 @@ async def test_each_trouble_once(tmp_path):
     assert checker.reservations
     assert checker.reclaimed
     assert checker.gangs.bound
-    assert checker.moved == ROUNDS_FOR_ALL
+    assert checker.moved == checker.rule_cases == ROUNDS_FOR_ALL
     assert checker.nodes_asked_for
     assert len(checker.resized) > 10
     assert len(checker.instances) > 10
