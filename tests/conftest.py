@@ -40,7 +40,8 @@ def pytest_runtest_makereport(item):
     """In CI a skip would hide that a part of the suite has stopped running."""
     report = yield
     may_skip = item.get_closest_marker("may_skip") or _folder(item) == "hardware"
-    if report.skipped and os.environ.get("CI") and not may_skip:
+    is_skipped = report.skipped and not hasattr(report, "wasxfail")
+    if is_skipped and os.environ.get("CI") and not may_skip:
         report.outcome = "failed"
         report.longrepr = f"With CI set, this test may not skip. {report.longrepr[2]}"
     return report

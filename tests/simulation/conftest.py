@@ -1,0 +1,13 @@
+import logging
+
+import pytest
+
+from tests.simulation.cluster import simulated_cluster
+
+
+@pytest.fixture
+def cluster(caplog):
+    """A test that fails shows all that happened in it."""
+    with simulated_cluster() as cluster:
+        caplog.set_level(logging.INFO, "tests.simulation")
+        yield cluster

@@ -1,0 +1,94 @@
+"""Tells whether pending pods fit, with no code of the product. It errs only towards "no"."""
+
+import collections
+
+from benchmarks.recount import count, overlap
+from tests.simulation.excuses import gang_of
+from tests.simulation.node_filters import Layout, Needs
+from tests.simulation.step_checks import allocated_mib, quota_of
+from tests.simulation.store import annotations_of, is_leaving, is_waiting, node_of
+
+_ALL_CORES = 100
+
+
+def waiting_groups(store):
+    """Returns the lists of pending pods that can only start together."""
+    pods = [pod for pod in store.all("pods") if not is_leaving(pod)]
+    ours = [
+        pod for pod in pods if is_waiting(pod) and pod["spec"].get("schedulerName") == "gpuslice"
+    ]
+    gangs = collections.defaultdict(list)
+    for pod in filter(gang_of, ours):
+        gangs[gang_of(pod)].append(pod)
+    bound = collections.Counter(gang_of(pod) for pod in pods if node_of(pod))
+    groups = [[pod] for pod in ours if not gang_of(pod)]
+    for gang, members in gangs.items():
+        needed = int(annotations_of(members[0])["gpuslice.io/gang-size"]) - bound[gang]
+        if len(members) >= needed:
+            groups.append(members[: max(needed, 1)])
+    return groups
+
+
+class FreeRoom:
+    def __init__(self, store):
+        self._store, self._layout = store, Layout.of(store)
+        self._count = count(store.all("gpunodes"), store.all("pods"))
+        self._mib_left = {}
+
+    def take(self, pod):
+        """Puts the pod on the first node that has room, and returns that node or nothing."""
+        needs = Needs(pod, self._store)
+        for node, refusal in self._layout.refusals(needs, self._layout.nodes).items():
+            if refusal or (shares := self._shares_on(node, annotations_of(pod))) is None:
+                continue
+            if not self._charge(needs.namespace, sum(mib for mib, _ in shares.values())):
+                # The extender may choose the node on which the pod costs most.
+                return ""
+            self._layout.add(needs, node)
+            for gpu, (mib, cores) in shares.items():
+                self._count.memory[gpu] += mib
+                self._count.cores[gpu] += cores
+            return node
+        return ""
+
+    def _charge(self, namespace, mib):
+        if (most := quota_of(self._store, namespace)) is None:
+            return True
+        pods = [pod for pod in self._store.all("pods") if pod["metadata"]["namespace"] == namespace]
+        self._mib_left[namespace] = self._mib_left.get(namespace, most - allocated_mib(pods)) - mib
+        return self._mib_left[namespace] >= 0
+
+    def _shares_on(self, node, annotations):
+        """Returns by GPU the MiB and cores that the pod would take, or None."""
+        asks = {key.removeprefix("gpuslice.io/"): value for key, value in annotations.items()}
+        if not asks.keys() & {"gpus", "gpumem"}:
+            return {}
+        counted, shares = self._count, {}
+        is_whole, cores = "gpumem" not in asks, int(asks.get("gpucores", 0))
+        further = int(asks.get("gpumem.side", 0)) + int(asks.get("gpumem.init", 0))
+        for gpu, size in counted.capacity.items():
+            if gpu[0] != node or "isolation" in asks:
+                continue
+            mib, used = _mib(asks.get("gpumem", "100%"), size) + further, counted.memory[gpu]
+            if is_whole or cores == _ALL_CORES:
+                if not used and mib <= size:
+                    shares[gpu] = mib, _ALL_CORES
+            elif used + mib <= size and counted.cores[gpu] + max(cores, 1) <= _ALL_CORES:
+                shares[gpu] = mib, cores
+        if not (cores or further) and asks.get("gpumem", "").isdecimal():
+            shares |= self._smallest_instance(node, int(asks["gpumem"]))
+        gpus = int(asks.get("gpus", 1))
+        return dict(list(shares.items())[:gpus]) if len(shares) >= gpus else None
+
+    def _smallest_instance(self, node, mib):
+        sizes = {gpu: size for gpu, size in self._count.placements.items() if gpu[0] == node}
+        smallest = min((size for size in sizes.values() if size >= mib), default=0)
+        taken = [gpu for where, gpu in self._count.memory if where == node]
+        for gpu, size in sizes.items():
+            if size == smallest and not any(overlap(gpu[1], other) for other in taken):
+                return {gpu: (size, 0)}
+        return {}
+
+
+def _mib(amount, size):
+    return size * int(amount[:-1]) // 100 if amount.endswith("%") else int(amount)

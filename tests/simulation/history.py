@@ -1,0 +1,112 @@
+"""What has happened in a cluster, as far as the API server has seen it."""
+
+import logging
+from typing import NamedTuple
+
+from tests.simulation.api_server import EXTENDER
+from tests.simulation.store import annotations_of, has_ended, name_of, node_of, uid_of
+
+log = logging.getLogger(__name__)
+
+ALLOCATION = "gpuslice.io/allocation"
+
+
+class Happening(NamedTuple):
+    at: float
+    pod: dict
+    # Who removed the pod, or the Event's message.
+    detail: str = ""
+
+
+class Upset(NamedTuple):
+    """A fault or a change from outside, which a plan could not foresee."""
+
+    at: float
+    what: str
+
+
+class History:
+    def __init__(self, loop, store, server):
+        self._loop = loop
+        # By uid, the last version of every pod that there has been.
+        self.pods = {}
+        # By uid.
+        self.created, self.bindings, self.removals, self.ended = {}, {}, {}, {}
+        self.evictions, self.upsets = [], []
+        self._events = {}
+        self.placements = 0
+        self.last_change = loop.now
+        store.observers["pods"].append(self._see_pod)
+        store.observers["events"].append(self._see_event)
+        server.removal_observers.append(self._see_removal)
+
+    def events(self, *reasons):
+        found = [event for reason in reasons for event in self._events.get(reason, ())]
+        return sorted(found, key=lambda event: event.at)
+
+    def note_upset(self, what):
+        log.info("%s", what)
+        self.upsets.append(Upset(self._loop.now, what))
+        self.last_change = self._loop.now
+
+    def note_failed_call(self, request, fault):
+        method, target, _, query = request
+        log.info("%s: %s %s", fault, method, "/".join(target))
+        if target.subresource == "eviction" and "dryRun" not in query:
+            self.note_upset("an eviction failed")
+        elif target.subresource == "binding":
+            self.note_upset("a Binding failed")
+        elif target.kind == "events":
+            self.note_upset("an Event is delayed")
+
+    def note_refused_call(self, request, error):
+        method, target, _, query = request
+        log.debug("%s %s: %s", method, "/".join(target), error)
+        if target.subresource == "eviction" and "dryRun" not in query and error.status == 429:
+            self.note_upset("a budget refused an eviction")
+
+    def _see_pod(self, old, new):
+        now, uid = self._loop.now, uid_of(old or new)
+        self.pods[uid] = pod = new or old
+        if not old:
+            self.created[uid] = Happening(now, pod)
+            log.info("%s is created: %s", name_of(pod), _Summary(pod))
+        if node_of(new) and not node_of(old):
+            self.bindings[uid], self.last_change = Happening(now, pod), now
+            allocation = annotations_of(pod).get(ALLOCATION)
+            self.placements += bool(allocation)
+            log.info("%s is bound to %s %s", name_of(pod), node_of(pod), allocation or "")
+        elif has_ended(new) and uid not in self.ended:
+            self.ended[uid], self.last_change = Happening(now, pod), now
+            log.info("%s has ended", name_of(pod))
+        elif old and new:
+            log.debug("%s is now %s %s", name_of(pod), annotations_of(pod), pod["status"])
+
+    def _see_removal(self, pod, by):
+        log.info("%s is removed by %s", name_of(pod), by)
+        self.removals[uid_of(pod)] = removal = Happening(self._loop.now, pod, by)
+        self.last_change = self._loop.now
+        if by == EXTENDER:
+            self.evictions.append(removal)
+
+    def _see_event(self, _, event):
+        about, reason = event["involvedObject"], event["reason"]
+        log.info("%s has the Event %s: %s", about["name"], reason, event["message"])
+        assert reason != "GPUObjectFault", event["message"]
+        if pod := self.pods.get(about["uid"]):
+            happening = Happening(self._loop.now, pod, event["message"])
+            self._events.setdefault(reason, []).append(happening)
+
+
+class _Summary(NamedTuple):
+    """It is put into words only if the log is shown."""
+
+    pod: dict
+
+    def __str__(self):
+        about, spec = self.pod["metadata"], self.pod["spec"]
+        asks = {key: value for key, value in about["annotations"].items() if "record" not in key}
+        plain = "containers", "schedulerName"
+        rules = {key: value for key, value in spec.items() if value and key not in plain}
+        requests = spec["containers"][0]["resources"].get("requests")
+        return f"{about['namespace']} {about['uid'][:8]} {asks} {requests} {rules}"
