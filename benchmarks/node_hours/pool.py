@@ -17,9 +17,9 @@ from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.node import Node
 from gpuslice.objects.node_rules import PodWithRules, node_requests_of
 from gpuslice.objects.resources import total_of
-from gpuslice.scheduling.gangs.planning import Counted
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.scheduling.steps import SteppedSearch
 from gpuslice.simulation.trace import TraceNode, TracePod
 from gpuslice_cli.defrag.planning import plan_defrag
 from gpuslice_cli.defrag.room import FleetNode, Occupant, Place
@@ -83,7 +83,9 @@ class SimulatedPool:
             placer.facts.remove_node(node)
         # The second plan comes when the nodes have settled, and the pods have waited enough.
         for at in (now, now + 60):
-            planning = Counted(self._scale_up.plan(self._pools, self.pending.values(), (), at, at))
+            planning = SteppedSearch(
+                self._scale_up.plan(self._pools, self.pending.values(), (), at, at)
+            )
             for _ in planning:
                 pass
         self._starting = len(planning.result.wanted) if planning.result else 0

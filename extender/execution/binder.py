@@ -51,7 +51,8 @@ async def send_binding(
 async def can_be_bound(api: Api, placer: Placer, pod: Pod, node: str, gpus: Iterable[str]) -> bool:
     """By a dry run, before others lose anything for the pod's sake. Raises ApiError if unsure."""
     about, uid = pod.metadata, pod.metadata.uid
-    stand_in = Allocation(1, {pod.all_containers[-1].name: [Grant(gpu, 1, 0) for gpu in gpus]})
+    grants = [Grant(gpu, 1, 0) for gpu in gpus]
+    stand_in = Allocation(1, {pod.all_containers[-1].name: grants}) if grants else None
     any_version = Metadata(name=about.name, namespace=about.namespace, uid=uid)
     try:
         await issue_ticket(api, pod)
@@ -59,7 +60,7 @@ async def can_be_bound(api: Api, placer: Placer, pod: Pod, node: str, gpus: Iter
     except ApiError as error:
         if _is_denial(error):
             log.warning("%s could not be bound to %s: %s", pod.full_name, node, error)
-            if uid in placer.waiting:
+            if uid in placer.waiting or uid in placer.clearings:
                 placer.records.deny(uid, time.monotonic())
         elif error.status not in (404, 409):
             raise
@@ -100,9 +101,8 @@ class Binder:
     async def bind(self, target: Metadata, node: str) -> None:
         """Returns once the pod is on the node. Raises CannotPlace or ApiError."""
         async with self._turn(target.uid):
-            hold = self._placer.holds.get(target.uid)
-            known = hold and hold.pod.metadata.resource_version
-            pod = hold.pod if hold and known else await self._resolve(target)
+            hold = self._placer.choices.get(target.uid)
+            pod = hold.pod if hold and hold.owner.resource_version else await self._resolve(target)
             for _ in range(_ATTEMPTS):
                 if not pod or pod.metadata.uid != target.uid or pod.metadata.deletion_timestamp:
                     raise CannotPlace(f"pod {target.namespace}/{target.name} was deleted")
@@ -128,7 +128,7 @@ class Binder:
         """Makes sure that no Binding from an earlier leader can still land on these pods."""
         started = time.monotonic()
         for pod in pods:
-            self._placer.suspect(pod, started)
+            self._placer.assume_binding_in_flight(pod, started)
         await self.settle(started)
         while unsure := {pod.uid for pod in self._unchecked(started)}:
             # One pod that some policy guards must not stop all others for good.
@@ -171,7 +171,7 @@ class Binder:
             raise
 
     def _unchecked(self, since: float) -> list[Metadata]:
-        return [write.pod for write in self._placer.writes.values() if write.checked <= since]
+        return [write.about for write in self._placer.writes.values() if write.checked <= since]
 
     def _turn(self, uid: str) -> asyncio.Lock:
         return self._turns.setdefault(uid, asyncio.Lock())

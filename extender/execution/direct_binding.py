@@ -66,7 +66,7 @@ class DirectBinder:
         return True
 
     async def _bind(self, pod: Pod, node: str) -> None:
-        unannounced = self._placer.unannounced
+        unannounced = self._placer.directly_bound_nodes
         unannounced[node] = time.monotonic() + self._api.timeout
         try:
             await self._binder.bind(pod.metadata, node)

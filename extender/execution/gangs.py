@@ -16,7 +16,7 @@ from gpuslice.kube.watch import list_all, list_and_watch
 from gpuslice.objects.pod import Metadata, Object, Pod
 from gpuslice.requests.gangs import GangName, PodGroup, run_of
 from gpuslice.runtime.program import for_each, running
-from gpuslice.scheduling.gangs import attempts
+from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.placer import CannotPlace, FilterResult, Placer
 from gpuslice.scheduling.state.gangs import Attempt, Gang, Gangs
 
@@ -67,9 +67,9 @@ class GangScheduler:
         if not (attempt := attempts.hold_on(placer, gang, uid, node, time.monotonic())):
             raise CannotPlace(GANG_FAILED)
         if not attempt.is_binding:
-            hold = placer.holds[uid]
+            hold = placer.choices[uid]
             try:
-                await issue_ticket(self._api, hold.pod)
+                await issue_ticket(self._api, gang.pending[uid].pod)
                 await send_binding(self._api, pod, node, hold.allocation, is_dry_run=True)
             except ApiError:
                 if gang.attempt is attempt:

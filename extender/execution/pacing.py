@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Generator, Iterable
 from typing import TypeVar, cast
 
-from gpuslice.scheduling.gangs.planning import Counted
+from gpuslice.scheduling.steps import SteppedSearch
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ async def in_slices(steps: Iterable[T], part: float = 1) -> AsyncIterator[T]:
 
 async def result_in_slices(work: Generator[None, None, T], part: float = 1) -> T:
     """Nothing else runs between the work's last step and the return."""
-    counted = Counted(work)
+    counted = SteppedSearch(work)
     async for _ in in_slices(counted, part):
         pass
     return cast(T, counted.result)

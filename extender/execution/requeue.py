@@ -22,10 +22,10 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.runtime.program import for_each, running
-from gpuslice.scheduling import dispatch
+from gpuslice.scheduling.actions import place as dispatch
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.holds import Hold
 from gpuslice.scheduling.state.pending import PendingPod
-from gpuslice.scheduling.state.records import Hold
 
 log = logging.getLogger(__name__)
 
@@ -97,17 +97,14 @@ class Requeuer:
     def _expire(self, now: float) -> None:
         placer = self._placer
         self._metrics.holds_expired.inc(placer.expire_holds(now))
-        # The scheduler has not come for it, so the nodes that it once offered no longer suit it.
-        for uid in [uid for uid, grant in placer.grants.items() if grant.expires <= now]:
-            placer.forget(uid)
         for uid in [uid for uid, until in placer.records.denied_until.items() if until <= now]:
             placer.records.end_denial(uid)
-        for node in [node for node, until in placer.unannounced.items() if until <= now]:
-            del placer.unannounced[node]
+        for node in [node for node, until in placer.directly_bound_nodes.items() if until <= now]:
+            del placer.directly_bound_nodes[node]
 
     async def _announce_grants(self) -> None:
         async def announce(uid: str) -> None:
-            pod = self._grants[uid].pod.metadata
+            pod = self._grants[uid].owner
             gang = self._placer.gangs.waiting_gang_of(uid)
             if gang and not gang.pending[uid].asked_at and not gang.bound:
                 # It is new, and still in the scheduler's own queue.
@@ -131,7 +128,7 @@ class Requeuer:
         for uid in [uid for uid, (_, at) in self._due.items() if at <= now]:
             pod, _ = self._due.pop(uid)
             is_lost = uid in self._unbound and uid not in placer.records.by_uid
-            if is_lost or uid in placer.grants or uid in placer.reservations:
+            if is_lost or uid in placer.grants or uid in placer.clearings:
                 pods.append(pod)
         if pods:
             await for_each(pods, self.requeue_pod, _AT_ONCE)

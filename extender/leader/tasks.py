@@ -2,26 +2,29 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from extender.autoscaling.autoscaler import Autoscaler
 from extender.autoscaling.planning.scale_up import ScalePlan
+from extender.execution.announcements import Announcer
 from extender.execution.binder import Binder
+from extender.execution.cycles import CycleRunner
 from extender.execution.direct_binding import DirectBinder
+from extender.execution.executor import Executor
 from extender.execution.gangs import GangScheduler
-from extender.execution.moves.controller import MoveController
-from extender.execution.moves.mover import Mover
-from extender.execution.moves.record import MoveRecord
-from extender.execution.preemptor import Preemptor
+from extender.execution.journal import Journal
+from extender.execution.moves import DefragRequests, follow_moves
 from extender.execution.ram_keeper import RamKeeper
 from extender.execution.requeue import Requeuer
-from extender.execution.reserving import keep_reserving
 from extender.execution.resizer import Resizer
 from extender.leader.leadership import NOT_LEADER, Election, Leadership
 from extender.metrics.registry import Metrics
+from extender.watches.budgets import BudgetHandler
 from extender.watches.claims import ClaimHandler
 from extender.watches.event_handlers import PodHandler
+from extender.watches.namespaces import NamespaceHandler
 from extender.watches.nodes import NodeHandler
 from extender.watches.pod_watch import PodWatch
 from gpuslice.autoscaling.pools import Pools
@@ -33,6 +36,7 @@ from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Metadata
 from gpuslice.runtime.program import Job, forever, running, wait_at_most
 from gpuslice.runtime.yamlfile import FollowedFile
+from gpuslice.scheduling.inheritance import inherit
 from gpuslice.scheduling.placer import CannotPlace, Placer
 
 log = logging.getLogger(__name__)
@@ -63,18 +67,41 @@ class LeaderTasks:
         direct = DirectBinder(api, placer, self.binder, self._events, metrics)
         self.requeuer = Requeuer(api, placer, metrics, self.pods.unbound, direct.bind)
         self.gangs = GangScheduler(api, placer, self.requeuer)
-        self.preemptor = Preemptor(api, placer, self.requeuer, self._events, metrics, self._confirm)
         self.claims = ClaimHandler(placer.ledger)
         self.nodes = NodeHandler(placer.facts, self.pods.agents)
-        self._move_record = record = MoveRecord(
-            api, election.namespace, placer.moves, self._confirm
+        self._namespaces, budgets = NamespaceHandler(placer), BudgetHandler(placer)
+        requeuer, announcer = self.requeuer, Announcer(self._events, metrics)
+        self._journal = journal = Journal(api, election.namespace, placer.moves, self._confirm)
+        self._executor = executor = Executor(
+            api,
+            placer,
+            journal=journal,
+            requeuer=requeuer,
+            announcer=announcer,
+            confirm=self._confirm,
         )
-        tools = self.requeuer, self._events
-        mover = Mover(api, placer, record, *tools, metrics, self._confirm, self.pods.unbound)
-        budgets = self.preemptor.budgets.by_uid
-        self._jobs = [MoveController(api, placer, record, mover, *tools, budgets).run]
-        self._jobs.append(lambda: self.pods.agents.keep_waking(api, self.claims.ticket_holders))
-        self._jobs += [Resizer(api, placer, *tools, metrics, self._confirm, ram).run, ram.run]
+        watched = budgets.synced, self._namespaces.synced, self.nodes.synced
+        self.cycles = CycleRunner(
+            api, placer, executor=executor, requeuer=requeuer, announcer=announcer
+        )
+        mover, unbound = self.cycles.cycle.mover, self.pods.unbound
+        defrag = DefragRequests(
+            api, placer, journal=journal, executor=executor, requeuer=requeuer, mover=mover
+        )
+        self._jobs: list[Callable[[], Job]] = [
+            requeuer.run,
+            self.gangs.run,
+            journal.follow,
+            lambda: budgets.run(api),
+            lambda: _after(watched, defrag.run),
+            lambda: follow_moves(
+                placer, journal=journal, requeuer=requeuer, announcer=announcer, unbound=unbound
+            ),
+            lambda: self.pods.agents.keep_waking(api, self.claims.ticket_holders),
+            Resizer(api, placer, requeuer, self._events, metrics, self._confirm, ram).run,
+            ram.run,
+        ]
+        self._watched = watched
         self._autoscaler = None
         if pools:
             self._autoscaler = Autoscaler(
@@ -82,7 +109,8 @@ class LeaderTasks:
                 placer,
                 pools,
                 election.namespace,
-                *tools,
+                requeuer,
+                self._events,
                 metrics.autoscaling,
                 self.nodes.synced,
             )
@@ -101,7 +129,7 @@ class LeaderTasks:
 
     async def run(self) -> None:
         nodes = list_and_watch(self._api, paths.NODES, Node, self.nodes)
-        watches = nodes, self.claims.run(self._api)
+        watches = nodes, self.claims.run(self._api), self._namespaces.run(self._api)
         async with running(self.leadership.run(self._lead), self._events.run(), *watches):
             # A list that begins after the claim needs no catching up.
             await self.leadership.decided.wait()
@@ -131,24 +159,30 @@ class LeaderTasks:
             contested = sorted(self.pods.contested(), key=lambda pod: pod.creation_timestamp or "")
             self._placer.resizes.take_over()
             await self.binder.take_over(contested)
-            await self._move_record.take_over()
+            recorded = await self._journal.take_over()
+            inherited = inherit(self._placer, recorded, self.pods.unbound, time.monotonic())
+            self._journal.plans = [plan.entry for plan in inherited if plan.entry]
             self._placing.set()
             ledger = self._placer.ledger
             log.info("placing pods: %d nodes, %d pods", len(ledger.states()), len(ledger.uids))
-            async with running(
-                self.binder.settle_overdue(),
-                _restarting(self.requeuer.run),
-                _restarting(self.preemptor.run),
-                _restarting(self.gangs.run),
-                *map(_restarting, self._jobs),
-                _restarting(
-                    lambda: keep_reserving(self._api, self._placer, self.requeuer, self._events)
-                ),
-            ):
-                await forever()
+            async with asyncio.TaskGroup() as evictions:
+                for plan in inherited:
+                    evictions.create_task(self._executor.carry_out(plan))
+                jobs = (
+                    *self._jobs,
+                    lambda: _after(self._watched, lambda: self.cycles.run(evictions)),
+                )
+                async with running(self.binder.settle_overdue(), *map(_restarting, jobs)):
+                    await forever()
         finally:
             self._placing.clear()
             self._placer.step_down()
+
+
+async def _after(events: Iterable[asyncio.Event], job: Callable[[], Job]) -> None:
+    for event in events:
+        await event.wait()
+    await job()
 
 
 async def _restarting(job: Callable[[], Job]) -> NoReturn:

@@ -76,11 +76,11 @@ class Metrics:
                 "Pods that are bound to a share or have one reserved",
                 placer.allocated_pods.by_uid,
             ),
-            ("reservations", "Pods that wait for their victims to end", placer.reservations),
+            ("reservations", "Pods that wait for their victims to end", placer.clearings),
             ("pods_waiting", "Pods for which no GPU had room", placer.waiting),
             ("moves_active", "Moves for whose replacement room is reserved", placer.moves.by_uid),
             ("resizes_pending", "Running pods whose share is yet to change", placer.resizes.by_uid),
-            ("holds", "Pods between filter and bind", placer.holds),
+            ("holds", "Pods between filter and bind", placer.choices),
             ("binds_unconfirmed", "Bindings that the watch has not shown yet", placer.writes),
         ):
             Gauge(f"gpuslice_{name}", meaning, registry=registry).set_function(pods.__len__)

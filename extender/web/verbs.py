@@ -123,7 +123,7 @@ class Verbs:
                 return []
             request = self._placer.request_of(pod)
             return (
-                await self._leader_tasks.preemptor.vet(pod, request, victims)
+                await self._leader_tasks.cycles.check_scheduler_victims(pod, request, victims)
                 if request
                 else [*offered]
             )

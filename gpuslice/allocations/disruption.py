@@ -1,5 +1,6 @@
 """Which pods their PodDisruptionBudgets allow to be evicted."""
 
+import copy
 import functools
 import sys
 from collections import Counter
@@ -27,6 +28,8 @@ class AllocatedPod(msgspec.Struct, frozen=True, gc=False):
     # None: its namespace decides.
     is_movable: bool | None = False
     is_ready: bool = True
+    # When its grace period ends, once it is terminating.
+    deadline: str = ""
 
 
 # Replicas have the same labels, and there may be tens of thousands.
@@ -48,6 +51,7 @@ def allocated_pod_of(pod: Pod) -> AllocatedPod:
         controller=sys.intern(controller.uid) if controller else "",
         is_movable=stated_movable(about) if controller and not lasting_obstacle(pod) else False,
         is_ready=pod.is_ready,
+        deadline=about.deletion_timestamp or "",
     )
 
 
@@ -87,6 +91,11 @@ class Budgets:
                 self._left[uid] = budget.status.disruptions_allowed
                 if budget.guards_unready_pods:
                     self._guarding_unready.add(uid)
+
+    def copy(self) -> "Budgets":
+        other = copy.copy(self)
+        other._left = self._left.copy()
+        return other
 
     def allow(self, victims: Iterable[AllocatedPod]) -> bool:
         if not self._left:

@@ -26,8 +26,8 @@ REST_SECONDS = 3600
 # These two keep the ConfigMap under its limit of 1 MiB. The first is for one request.
 MOST_MOVES = 1000
 MOST_MOVES_A_MINUTE = 120
-# The ConfigMap's keys. gpuslice defrag writes the first, and the leading extender the second.
-REQUEST, PROGRESS = "request", "progress"
+# The ConfigMap's keys. gpuslice defrag writes the first, and the leading extender the others.
+REQUEST, PROGRESS, PLANS = "request", "progress", "plans"
 
 # Why a pod is not moved.
 PROTECTED = "its disruption budget allows no eviction"
@@ -124,6 +124,25 @@ class Progress(msgspec.Struct, rename="camel"):
     outcomes: dict[str, str] = {}
 
 
+class StoredRoom(msgspec.Struct, frozen=True):
+    """What is held for the pending pod with that uid."""
+
+    uid: str
+    node: str
+    loads: dict[str, Load]
+
+
+class StoredPlan(msgspec.Struct, frozen=True):
+    """All that the next leader needs to keep a plan's room, and to finish its evictions."""
+
+    cause: str
+    rooms: list[StoredRoom]
+    # The uids of the victims, in one list for each gang and for each other pod.
+    victims: list[list[str]]
+    # A Unix time.
+    expires: int
+
+
 class MovesConfigMap(Object):
     data: Mapping[str, str] = {}
 
@@ -134,6 +153,10 @@ class MovesConfigMap(Object):
     @property
     def progress(self) -> Progress:
         return self._part(PROGRESS, Progress)
+
+    @property
+    def plans(self) -> list[StoredPlan]:
+        return self._part(PLANS, list[StoredPlan])
 
     def _part(self, key: str, kind: type[T]) -> T:
         with contextlib.suppress(KeyError, msgspec.DecodeError):

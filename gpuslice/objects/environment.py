@@ -1,7 +1,5 @@
 """A pod with its containers' variables and other fields that would slow the extender's lists."""
 
-from typing import Any
-
 import msgspec
 
 from gpuslice.objects.pod import Container, Fields, Pod, PodClaim, PodSpec, PodStatus
@@ -20,7 +18,6 @@ class SpecWithEnv(PodSpec):
     containers: list[ContainerWithEnv] = []  # type: ignore[assignment]
     init_containers: list[ContainerWithEnv] = []  # type: ignore[assignment]
     runtime_class_name: str = ""
-    tolerations: list[dict[str, Any]] = []
 
 
 class Condition(Fields):

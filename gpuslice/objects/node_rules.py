@@ -1,15 +1,14 @@
 """On which nodes a pod may run, apart from their GPUs."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from gpuslice.objects import names
-from gpuslice.objects.environment import ContainerWithEnv
 from gpuslice.objects.node import DEFAULT_TOLERATIONS, NodeLimits, Toleration
-from gpuslice.objects.pod import Fields, Pod
+from gpuslice.objects.pod import Fields, Pod, Volume
 from gpuslice.objects.pod_details import PodDetails, SpecDetails
 from gpuslice.objects.resources import Quantities, requests_of
 from gpuslice.objects.selectors import LabelSelector, NodeSelector
@@ -18,10 +17,6 @@ HOSTNAME = "kubernetes.io/hostname"
 
 # kube-scheduler leaves these to the extender.
 _NOT_OF_THE_NODE = frozenset((names.STEERED, *names.AMOUNTS, *names.SHARE_LIMITS))
-# The scheduler's filters do not look at these.
-_VOLUMES = frozenset(
-    ("name", "configMap", "downwardAPI", "emptyDir", "hostPath", "nfs", "projected", "secret")
-)
 _DEFAULT_KEYS = [each["key"] for each in DEFAULT_TOLERATIONS]
 
 
@@ -33,7 +28,7 @@ class NodeConstraints(msgspec.Struct, frozen=True, dict=True):
     tolerations: list[Toleration] = []
 
     @classmethod
-    def of(cls, pod: PodDetails) -> "NodeConstraints":
+    def of(cls, pod: Pod) -> "NodeConstraints":
         """Without the default tolerations: no pod should be sent to a node that is not ready."""
         tolerations = [
             {field: value for field, value in each.items() if field != "tolerationSeconds"}
@@ -46,36 +41,39 @@ class NodeConstraints(msgspec.Struct, frozen=True, dict=True):
     def key(self) -> bytes:
         return msgspec.json.encode(self, order="deterministic")
 
+    def select(self, name: str, labels: Mapping[str, str]) -> bool:
+        is_selected = self.selector.items() <= labels.items()
+        return is_selected and (not self.affinity or self.affinity.selects(name, labels))
+
     def admit(self, name: str, labels: Mapping[str, str], limits: NodeLimits) -> bool:
-        return (
-            self.selector.items() <= labels.items()
-            and (not self.affinity or self.affinity.selects(name, labels))
-            and not (limits.taints and limits.untolerated(self.tolerations))
-        )
+        is_tainted = limits.taints and limits.untolerated(self.tolerations)
+        return not is_tainted and self.select(name, labels)
 
 
-class _Port(Fields):
-    host_port: int = 0
+class _Volume(Volume):
+    """The scheduler's filters do not look at these kinds."""
 
+    config_map: Fields | None = None
+    downward_api: Fields | None = msgspec.field(name="downwardAPI", default=None)
+    empty_dir: Fields | None = None
+    host_path: Fields | None = None
+    nfs: Fields | None = None
+    projected: Fields | None = None
+    secret: Fields | None = None
 
-class _Container(ContainerWithEnv):
-    ports: list[_Port] = []
+    @property
+    def is_plain(self) -> bool:
+        kinds = self.config_map, self.downward_api, self.empty_dir, self.host_path, self.nfs
+        return any((*kinds, self.projected, self.secret))
 
 
 class _Spec(SpecDetails):
-    containers: list[_Container] = []  # type: ignore[assignment]
-    init_containers: list[_Container] = []  # type: ignore[assignment]
-    volumes: list[dict[str, Any]] = []
+    volumes: Sequence[_Volume] = ()
     workload_ref: Any = None
 
 
 class PodWithRules(PodDetails):
     spec: _Spec = msgspec.field(default_factory=_Spec)
-
-    @property
-    def has_host_port(self) -> bool:
-        containers = self.spec.containers + self.spec.init_containers
-        return any(port.host_port for each in containers for port in each.ports)
 
     @property
     def has_other_rules(self) -> bool:
@@ -84,8 +82,8 @@ class PodWithRules(PodDetails):
         return bool(
             self.uses_claims
             or spec.workload_ref
-            or self.has_host_port
-            or any(not volume.keys() <= _VOLUMES for volume in spec.volumes)
+            or self.host_ports
+            or not all(volume.is_plain for volume in spec.volumes)
             or any(
                 c.when_unsatisfiable == "DoNotSchedule" for c in spec.topology_spread_constraints
             )

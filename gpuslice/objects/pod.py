@@ -1,7 +1,7 @@
 """The few fields of a Pod that gpuslice reads. Decoding skips the rest."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -71,8 +71,28 @@ class SecurityContext(Fields):
     privileged: bool | None = None
 
 
+class Port(Fields):
+    name: str = ""
+    container_port: int = 0
+    host_port: int = 0
+    protocol: str = "TCP"
+    host_ip: str = msgspec.field(name="hostIP", default="")
+
+
+class HostPort(NamedTuple):
+    number: int
+    protocol: str
+    address: str
+
+    def clashes_with(self, other: "HostPort") -> bool:
+        addresses = {self.address, other.address}
+        is_same_address = len(addresses) == 1 or not addresses.isdisjoint(("", "0.0.0.0"))
+        return is_same_address and (self.number, self.protocol) == (other.number, other.protocol)
+
+
 class Container(Fields):
     name: str
+    ports: Sequence[Port] = ()
     resources: Resources = msgspec.field(default_factory=Resources)
     restart_policy: str = ""
     security_context: SecurityContext | None = None
@@ -121,6 +141,23 @@ class Affinity(Fields):
 
 class SpreadConstraint(Fields):
     when_unsatisfiable: str = ""
+    topology_key: str = ""
+    max_skew: int = 1
+    min_domains: int | None = None
+    label_selector: dict[str, Any] | None = None
+    match_label_keys: list[str] = []
+    node_affinity_policy: str | None = None
+    node_taints_policy: str | None = None
+
+
+class _ClaimName(Fields):
+    claim_name: str = ""
+
+
+class Volume(Fields):
+    name: str = ""
+    persistent_volume_claim: _ClaimName | None = None
+    ephemeral: Fields | None = None
 
 
 class PodSpec(Fields):
@@ -135,6 +172,9 @@ class PodSpec(Fields):
     termination_grace_period_seconds: int = 30
     resources: Resources | None = None
     overhead: dict[str, Quantity] | None = None
+    node_selector: dict[str, str] = {}
+    tolerations: list[dict[str, Any]] = []
+    volumes: Sequence[Volume] = ()
     affinity: dict[str, Affinity] = {}
     topology_spread_constraints: list[SpreadConstraint] = []
     resource_claims: Sequence[PodClaim] = ()
@@ -202,6 +242,23 @@ class Pod(Object):
             for container in self.all_containers
             for resource in container.resources.limits
         )
+
+    @property
+    def volume_claims(self) -> list[str]:
+        """Returns the names of its PersistentVolumeClaims, also of those that are made for it."""
+        volumes = self.spec.volumes
+        made = [f"{self.metadata.name}-{volume.name}" for volume in volumes if volume.ephemeral]
+        claims = filter(None, (volume.persistent_volume_claim for volume in volumes))
+        return made + [claim.claim_name for claim in claims]
+
+    @property
+    def host_ports(self) -> tuple[HostPort, ...]:
+        """Returns those of the containers that keep running."""
+        containers = self.spec.containers
+        if self.spec.init_containers:
+            containers = containers + [c for c in self.spec.init_containers if c.is_sidecar]
+        ports = [port for container in containers for port in container.ports if port.host_port]
+        return tuple([HostPort(port.host_port, port.protocol, port.host_ip) for port in ports])
 
     @property
     def has_soft_preferences(self) -> bool:

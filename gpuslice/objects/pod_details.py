@@ -19,7 +19,6 @@ class _Status(StatusWithClaims):
 
 
 class SpecDetails(SpecWithEnv):
-    node_selector: dict[str, str] = {}
     scheduling_gates: list[dict[str, str]] = []
 
 

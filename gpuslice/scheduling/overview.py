@@ -40,11 +40,11 @@ def _views(
     ledger, facts, every_state = placer.ledger, placer.facts, placer.ledger.states()
     states = {node: every_state[node] for node in nodes}
     inventories = {node: ledger.inventories[node] for node in nodes}
-    assignments = {node: dict(ledger.assignments_on(node)) for node in nodes}
+    assignments = {node: ledger.assignments_on(node) for node in nodes}
     claims = {node: list(ledger.claims[node].values()) for node in nodes if node in ledger.claims}
     limits = {node: facts.limits.get(node) for node in nodes}
-    requests = {node: list(facts.requests.get(node, {}).values()) for node in nodes}
-    without_a_pod = {*placer.moves.keys, *placer.resizes.keys}
+    pods = {node: facts.pods.on(node) for node in nodes}
+    without_a_pod = placer.entries_without_a_pod().keys()
     reserved = {
         node: {gpu: placer.queue.pods[n].pod.spec.priority for gpu, n in numbers.items()}
         for node in nodes
@@ -70,6 +70,6 @@ def _views(
                 replace(device, reserved_at=priorities.get(device.id)) for device in found.cards
             )
             found = replace(found, cards=tuple(gpus))
-        return found.with_limits(limits[node], requests[node], tolerated)
+        return found.with_limits(limits[node], (p.requests for p in pods[node].values()), tolerated)
 
     return view

@@ -3,7 +3,8 @@
 import contextlib
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -15,13 +16,15 @@ from gpuslice.objects.footprint import NOTHING, Footprint, footprint_of
 from gpuslice.objects.pod import Pod
 from gpuslice.requests import reasons
 from gpuslice.scheduling.moves.replacements import hold_as_replacement
+from gpuslice.scheduling.placement.node_check import NodeCheck, Surroundings
 from gpuslice.scheduling.placement.node_ranking import NodeRanking
 from gpuslice.scheduling.placement.packed.policy import Packed
 from gpuslice.scheduling.placement.policies import Binpack, ByNode, Policy, Spread, Steering
 from gpuslice.scheduling.placement.searches import STEPS_PER_NODE, SearchBudget
 from gpuslice.scheduling.state.cluster_state import ClusterState, Rules
-from gpuslice.scheduling.state.pending import PendingPod, QueuePosition, assignment_for
-from gpuslice.scheduling.state.records import Hold, Write
+from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.state.pending import PendingPod, QueuePosition, QueueScan, assignment_for
+from gpuslice.scheduling.state.records import Write
 from gpuslice.teams.accounts import Account, account_of
 
 # Every node that filter returns costs the scheduler time to score.
@@ -62,15 +65,18 @@ class Placer(ClusterState):
         account: Account | None = None,
         position: QueuePosition | None = None,
         budget: SearchBudget | None = None,
+        *,
+        ledger: Ledger | None = None,
     ) -> NodeRanking:
-        """position: with it, the GPUs that are reserved for pods ahead do not count."""
+        """With a position, the GPUs that are reserved for pods ahead of it do not count."""
+        ledger = ledger or self.ledger
         policy = self.policies[request.policy or self.rules.default_policy]
         if request.node_policy:
             policy = ByNode(request.node_policy, policy)
-        allowance = self.ledger.quotas.allowance(account)
-        ahead = self.queue.ahead_of(position) if position and self.ledger.reserved_gpus else None
+        allowance = ledger.quotas.allowance(account)
+        ahead = self.queue.ahead_of(position) if position and ledger.reserved_gpus else None
         budget = budget or self.search_budget()
-        return NodeRanking(self.ledger, request, nodes, policy, footprint, allowance, ahead, budget)
+        return NodeRanking(ledger, request, nodes, policy, footprint, allowance, ahead, budget)
 
     def rank_nodes_for(
         self, pending_pod: PendingPod, nodes: Sequence[str], budget: SearchBudget | None = None
@@ -92,12 +98,19 @@ class Placer(ClusterState):
         amounts = zip(state.allocatable, state.requested, footprint, strict=True) if state else ()
         return all(used + asked <= has for has, used, asked in amounts if has and asked)
 
-    def gpus_closed_to(self, pending_pod: PendingPod, node: str) -> set[str]:
-        """Those that are reserved for pods ahead of it."""
-        numbers = self.ledger.reserved_gpus.get(node, {})
-        return {
-            gpu for gpu, n in numbers.items() if self.queue.pods[n].position < pending_pod.position
-        }
+    def check(self, pod: Pod, gone: Container[str] = ()) -> NodeCheck:
+        """Judges the nodes that the scheduler has offered against the holds that it cannot see."""
+        around = Surroundings(self.facts, self.ledger, self.facts.pods, self.holds.coming, gone)
+        return NodeCheck(around, pod)
+
+    def skip_equivalent_pods(self, scan: QueueScan, failed: PendingPod) -> None:
+        """That pod got nothing, and so will those that are like it and ask for no less."""
+        spec = failed.pod.spec
+        states_rules = spec.affinity or spec.topology_spread_constraints
+        # Another pod's anti-affinity may select this one and not its likes.
+        if states_rules or not self.check(failed.pod).has_rules_about_pods:
+            barred = self.facts.tainted_or_cordoned_since(failed.since)
+            scan.skip_equivalent_pods(min(barred.values(), default=math.inf))
 
     def refresh_policy(self) -> Iterator[None]:
         """The steps that bring the packed policy up to date, if that is due."""
@@ -163,18 +176,26 @@ class Placer(ClusterState):
         with self.ledger.set_aside(uid):
             ranking = self.rank_nodes_for(asking, nodes, budget)
             verdict = self._verdict(asking, ranking, now)
+            if promised := self._promised_to_others(pod, verdict.nodes, nodes):
+                ranking = self.rank_nodes_for(
+                    asking, [n for n in nodes if n not in promised], budget
+                )
+                verdict = self._verdict(asking, ranking, now)
+                verdict.refusals.update(dict.fromkeys(promised, reasons.PROMISED))
             allocation = ranking.allocation(verdict.nodes[0]) if verdict.nodes else None
         if not allocation and (granted := self._granted(asking, nodes)):
             verdict, allocation = FilterResult([granted[0]], {}), granted[1]
         if allocation:
-            node = verdict.nodes[0]
-            hold = Hold(pod, now + self.rules.hold_seconds, allocation, self.open_gpus_on(node))
-            self.records.hold(hold, assignment_for(asking, node, allocation))
+            self.choose(pod, assignment_for(asking, verdict.nodes[0], allocation), allocation, now)
             return verdict
         asking = asking._replace(nodes=self.queue.node_numbers.set_of(nodes))
         if not (is_retry and before and before.nodes == asking.nodes) and self._overtakes(asking):
             return self.filter(pod, nodes, now)
-        self._refuse(asking, ranking)
+        self.records.refuse(asking)
+        if ranking.is_unfinished:
+            self.queue.unfinished[uid] = None
+        if promised:
+            self.queue.held_back.add(uid)
         return verdict
 
     def prioritize(self, pod: Pod, nodes: Sequence[str], now: float) -> dict[str, int]:
@@ -187,14 +208,14 @@ class Placer(ClusterState):
         scores = dict.fromkeys(nodes, 0)
         if not assignment or assignment.node not in scores:
             return scores
-        if pod.has_soft_preferences and uid in self.holds:
+        if pod.has_soft_preferences and uid in self.choices:
             # The preference may rule out the held node, so the others need an order too.
-            scores |= self._grades(self.holds[uid].pod, nodes)
+            scores |= self._grades(self.choices[uid].pod or pod, nodes)
         return scores | {assignment.node: TOP_SCORE}
 
     def commit(self, pod: Pod, node: str, now: float) -> Allocation | None:
         """Allocates on the scheduler's choice of node, as it is now. None: it needs no GPU."""
-        uid, write = pod.metadata.uid, Write(pod.metadata, now)
+        uid, write = pod.metadata.uid, Write(pod.metadata, now, pod)
         if self.is_fixed(uid):
             raise CannotPlace(reasons.BIND_UNSETTLED)
         if allocation := self._still_held(pod, node):
@@ -213,10 +234,10 @@ class Placer(ClusterState):
         if (reserved := hold_as_replacement(self, asking, [node], now)) is not None:
             if not reserved:
                 raise CannotPlace(reasons.REPLACES_A_MOVED_POD)
-            allocation = self.holds[uid].allocation
+            allocation = self.choices[uid].allocation
             self.records.send(write, self.ledger.assignment(uid))
             return allocation
-        self.ledger.release(uid)
+        self.holds.release(uid)
         ranking = self.rank_nodes_for(asking, [node])
         if not ranking.best():
             self.forget(uid)
@@ -236,8 +257,10 @@ class Placer(ClusterState):
             or _asks(pending_pod.pod) != _asks(pod)
         ):
             return False
-        hold = self.grants[uid]._replace(pod=pod, expires=now + self.rules.hold_seconds)
-        self.records.hold(hold, msgspec.structs.replace(assignment, is_reserved=False))
+        grant, firm = self.grants[uid], msgspec.structs.replace(assignment, is_reserved=False)
+        self.choose(pod, firm, grant.allocation, now)
+        # Binding plans again if the GPUs have changed since the grant.
+        self.choices[uid].gpus = grant.gpus
         return True
 
     def _asking(self, pod: Pod, now: float) -> PendingPod | None:
@@ -259,12 +282,16 @@ class Placer(ClusterState):
         most = None if pod.has_soft_preferences else SHORTLIST
         is_ours = most and self.rules.is_our_profile(pod)
         best = list(ranking.best(1 if is_ours else most))
-        if is_ours and best and (self.unannounced or self.facts.could_outvote(pod, best[0])):
+        if (
+            is_ours
+            and best
+            and (self.directly_bound_nodes or self.facts.could_outvote(pod, best[0]))
+        ):
             best = list(ranking.best(most))
         full = {
             node: reasons.NO_ROOM
-            for node in (best if self.unannounced else ())
-            if self.unannounced.get(node, 0) > now
+            for node in (best if self.directly_bound_nodes else ())
+            if self.directly_bound_nodes.get(node, 0) > now
             and not self.has_cpu_and_ram(node, asking.footprint)
         }
         best = [node for node in best if node not in full]
@@ -275,8 +302,12 @@ class Placer(ClusterState):
     def _filter_without_gpu(self, pod: Pod, nodes: Sequence[str], now: float) -> list[str]:
         self.forget(uid := pod.metadata.uid)
         most, footprint = None if pod.has_soft_preferences else SHORTLIST, footprint_of(pod)
+        # Such a pod has no place in the queue, so it is never left with no node.
+        promised = self._promised_to_others(pod, nodes, nodes)
+        if promised and len(promised) < len(nodes):
+            nodes = [node for node in nodes if node not in promised]
         if best := self.steer(uid, footprint, nodes, most) if any(footprint) else list(nodes):
-            self.records.hold(Hold(pod, now + self.rules.hold_seconds), self.ledger.assignment(uid))
+            self.choose(pod, self.ledger.assignment(uid), None, now)
         return best
 
     def _granted(self, asking: PendingPod, nodes: Sequence[str]) -> tuple[str, Allocation] | None:
@@ -287,7 +318,7 @@ class Placer(ClusterState):
             (grant and grant.allocation and assignment and len(asking.request.containers) > 1)
             and self.waiting[uid].request is asking.request
             and assignment.node in nodes
-            and self.open_gpus_on(assignment.node) is grant.cards
+            and self.open_gpus_on(assignment.node) is grant.gpus
         ):
             return assignment.node, grant.allocation
         return None
@@ -320,25 +351,28 @@ class Placer(ClusterState):
         is_guaranteed = guarantee and not any(guarantee.borrowed(ledger.use_of(namespace)))
         return not is_guaranteed and not self.gangs.waiting_gang_of(uid)
 
-    def _refuse(self, asking: PendingPod, ranking: NodeRanking) -> None:
-        uid = asking.pod.metadata.uid
-        kept = self.reservations.get(uid)
-        if kept and kept.request == asking.request and kept.node in asking.nodes:
-            self.records.keep_preempting(asking)
-        else:
-            self.records.refuse(asking)
-        if ranking.is_unfinished:
-            self.queue.unfinished[uid] = None
+    def _promised_to_others(self, pod: Pod, best: Sequence[str], nodes: Sequence[str]) -> set[str]:
+        """Returns the nodes on which the pod would spoil a hold, if any of the best is one."""
+        coming = self.holds.coming
+        own = coming.by_uid.get(pod.metadata.uid)
+        if not (best and coming.by_uid) or (own and best == [own.node]):
+            return set()
+        check = self.check(pod, self.allocated_pods.leaving.union(self.evictions.victims))
+
+        def is_promised(node: str) -> bool:
+            return bool(check.has_rules_about_pods or coming.on(node)) and not check.admits(node)
+
+        return set(filter(is_promised, nodes)) if any(map(is_promised, best)) else set()
 
     def _still_held(self, pod: Pod, node: str) -> Allocation | None:
         """Filter's plan, if it can be written as it is, which saves making another."""
         hold, assignment = (
-            self.holds.get(pod.metadata.uid),
+            self.choices.get(pod.metadata.uid),
             self.ledger.assignment(pod.metadata.uid),
         )
         if not hold or hold.pod is not pod or not assignment or assignment.node != node:
             return None
-        stands = self.ledger.is_valid(assignment) and self.open_gpus_on(node) is hold.cards
+        stands = self.ledger.is_valid(assignment) and self.open_gpus_on(node) is hold.gpus
         return hold.allocation if stands else None
 
     def _grades(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:

@@ -5,40 +5,22 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import NamedTuple
 
 from gpuslice.allocations.arrangement import Options, arrange, largest_first, options_of
-from gpuslice.allocations.disruption import AllocatedPod, Budgets
+from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.gpus.allocation import Load, peak_loads
 from gpuslice.gpus.fit import Amounts, fits, plus, taken_by
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.request import ContainerRequest, Request
-from gpuslice.objects.footprint import NOTHING, Footprint
-from gpuslice.objects.selectors import LabelSelector
+from gpuslice.scheduling.victim_rules import VictimRule
 from gpuslice.teams.quota import Allowance
 
 # Sets of victims tried on one GPU and on one node before the greedy ones are taken.
 _SETS = 200
 _SETS_A_NODE = 1600
-# Steps of search for each priority that is tried, and how many are before all are allowed.
+# Steps of search for each weight that is tried, and how many are before all are allowed.
 _STEPS = 100
 _CEILINGS = 4
 # For this many of a pod's containers it is worked out which GPUs are cheapest to clear.
 _IN_DETAIL = 2
-
-
-class PreemptionRequest(NamedTuple):
-    """The preemptor."""
-
-    uid: str
-    priority: int
-    request: Request
-    allowance: Allowance
-    # Its required affinity: evicting these would keep it off the node.
-    companions: Sequence[LabelSelector] = ()
-    # Gives the GPUs of a node that are reserved for pods ahead of it.
-    closed_on: Callable[[str], Container[str]] = lambda _: ()
-    # Adds to some victims the pods that must go with them, and tells whether all of those may.
-    widen: Callable[[Iterable[AllocatedPod]], list[AllocatedPod]] = list
-    may_evict: Callable[[list[AllocatedPod]], bool] = lambda _: True
-    footprint: Footprint = NOTHING
 
 
 class Candidate(NamedTuple):
@@ -47,10 +29,10 @@ class Candidate(NamedTuple):
     rooms: dict[int, Amounts]
 
 
-def harm_of(victims: Sequence[AllocatedPod]) -> tuple[float, int, int]:
+def harm_of(victims: Sequence[AllocatedPod], rule: VictimRule) -> tuple[float, int, int]:
     """As kube-scheduler has it, many unimportant pods count for less than one more important."""
-    priorities = [victim.priority for victim in victims]
-    return max(priorities, default=-float("inf")), len(priorities), sum(priorities)
+    weights = list(map(rule.weight, victims))
+    return max(weights, default=-float("inf")), len(weights), sum(weights)
 
 
 def rooms_of(loads: Mapping[str, Load], gpus: Sequence[Gpu]) -> dict[int, Amounts]:
@@ -63,19 +45,19 @@ def add_rooms(free: list[Amounts], rooms: dict[int, Amounts], times: int = 1) ->
 
 
 class NodeTrial:
-    """One node's GPUs."""
+    """Tries sets of victims on one node's GPUs, for one request."""
 
     def __init__(
         self,
-        preemptor: PreemptionRequest,
+        request: Request,
         gpus: Sequence[Gpu],
+        *,
         closed: Container[str],
         free: list[Amounts],
-        budgets: Budgets,
+        allowance: Allowance,
+        rule: VictimRule,
     ) -> None:
-        self._preemptor = preemptor
-        self._gpus = gpus
-        self._budgets = budgets
+        self._request, self._gpus, self._allowance, self._rule = request, gpus, allowance, rule
         self._free = free
         self._sets_left = _SETS_A_NODE
         self._options = [
@@ -83,20 +65,20 @@ class NodeTrial:
                 each,
                 {n: need for n, need in options_of(each, gpus).items() if gpus[n].id not in closed},
             )
-            for each in largest_first(preemptor.request)
+            for each in largest_first(request)
         ]
 
-    def is_allowed(self, victims: list[AllocatedPod]) -> bool:
-        return self._budgets.allow(victims) and self._preemptor.may_evict(victims)
-
     def _widened(self, victims: Iterable[Candidate]) -> list[AllocatedPod]:
-        return self._preemptor.widen(each.pod for each in victims)
+        return self._rule.with_gang_members(victim.pod for victim in victims)
 
     def pools(self, candidates: list[Candidate]) -> Iterator[list[Candidate]]:
-        """Those up to one priority after another, from where the largest container would fit."""
+        """Yields the candidates up to each weight, from where the largest container would fit."""
         (largest, needs), emptied = self._options[0], list(self._free)
         taken, tried = 0, 0
-        levels = [list(each) for _, each in itertools.groupby(candidates, lambda c: c.pod.priority)]
+        by_weight = itertools.groupby(
+            candidates, lambda candidate: self._rule.weight(candidate.pod)
+        )
+        levels = [list(level) for _, level in by_weight]
         for level in levels or [[]]:
             for each in level:
                 add_rooms(emptied, each.rooms)
@@ -118,7 +100,7 @@ class NodeTrial:
             victims += more
         # A victim of a later GPU may have made room on an earlier one too.
         rooms, spared = self._without(victims), set()
-        for victim in sorted(victims, key=lambda each: -each.pod.priority):
+        for victim in sorted(victims, key=lambda victim: -self._rule.weight(victim.pod)):
             add_rooms(rooms, victim.rooms, -1)
             if all(fits(needs[gpu], rooms[gpu]) for gpu in victim.rooms.keys() & needs.keys()):
                 spared.add(victim.pod.uid)
@@ -133,7 +115,7 @@ class NodeTrial:
         return rooms
 
     def _arranged(self, pool: list[Candidate]) -> dict[str, Load] | None:
-        request, order = self._preemptor.request, list[int]()
+        request, order = self._request, list[int]()
         options = {}
         for place, (container, needs) in enumerate(self._options):
             if place < _IN_DETAIL:
@@ -142,7 +124,7 @@ class NodeTrial:
             else:
                 options[container.name] = {n: needs[n] for n in (*order, *needs) if n in needs}
         found = arrange(
-            request, self._gpus, options, self._without(pool), _STEPS, self._preemptor.allowance
+            request, self._gpus, options, self._without(pool), _STEPS, self._allowance
         ).outcome
         return None if isinstance(found, str) else peak_loads(found, request.phases)
 
@@ -156,7 +138,11 @@ class NodeTrial:
                 count = sum(1 / min(len(each.rooms), container.gpus) for each in victims)
                 widened = self._widened(victims)
                 oldest = max((places[each.pod.uid] for each in victims), default=0)
-                costs[gpu] = count + len(widened) - len(victims), harm_of(widened), oldest
+                costs[gpu] = (
+                    count + len(widened) - len(victims),
+                    harm_of(widened, self._rule),
+                    oldest,
+                )
         return {gpu: needs[gpu] for gpu in sorted(costs, key=costs.__getitem__)}
 
     def _fewest(
@@ -175,7 +161,7 @@ class NodeTrial:
             return fits(need, plus(room, [each.rooms[gpu] for each in victims]))
 
         def is_allowed(victims: Iterable[Candidate]) -> bool:
-            return self.is_allowed(self._widened(itertools.chain(chosen, victims)))
+            return not self._rule.objection(self._widened(itertools.chain(chosen, victims)))
 
         if makes_room([]):
             return []
@@ -193,7 +179,9 @@ class NodeTrial:
             sets = list(itertools.islice(itertools.combinations(here, size), max(most, 0)))
             most, self._sets_left = most - len(sets), self._sets_left - len(sets)
             if enough := [each for each in sets if makes_room(each) and is_allowed(each)]:
-                return list(min(enough, key=lambda victims: harm_of(self._widened(victims))))
+                return list(
+                    min(enough, key=lambda victims: harm_of(self._widened(victims), self._rule))
+                )
         return greedy
 
 

@@ -71,6 +71,11 @@ class Accounts:
     def __init__(self) -> None:
         self._totals: dict[str, dict[tuple[Account, str], Charge]] = {}
 
+    def copy(self) -> "Accounts":
+        other = Accounts()
+        other._totals = {namespace: totals.copy() for namespace, totals in self._totals.items()}
+        return other
+
     def of(self, namespace: str) -> Mapping[tuple[Account, str], Charge]:
         return self._totals.get(namespace, {})
 

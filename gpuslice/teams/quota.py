@@ -167,6 +167,11 @@ class Quotas:
         # By namespace, and then by the quota's uid.
         self._limits: dict[str, dict[str, list[Limit]]] = {}
 
+    def copy(self, accounts: Accounts) -> "Quotas":
+        other = Quotas(accounts)
+        other._limits = {namespace: quotas.copy() for namespace, quotas in self._limits.items()}
+        return other
+
     def put(self, namespace: str, uid: str, limits: list[Limit]) -> bool:
         """Whether that is a change."""
         quotas = self._limits.pop(namespace, {})

@@ -25,14 +25,8 @@ class _Variable(Fields):
     value: str = ""
 
 
-class _Port(Fields):
-    container_port: int
-    name: str = ""
-
-
 class PodContainer(ContainerWithEnv):
     image: str = ""
-    ports: list[_Port] = []
     env: list[_Variable] = []  # type: ignore[assignment]
 
 

@@ -68,7 +68,7 @@ class Demand:
     @functools.cached_property
     def keeps_apart(self) -> bool:
         """From the other pods of its namespace that do."""
-        return self.pod.has_host_port or needs_a_node_of_its_own(self.pod)
+        return bool(self.pod.host_ports) or needs_a_node_of_its_own(self.pod)
 
     @functools.cached_property
     def shape(self) -> int:

@@ -112,16 +112,15 @@ def reservations(placer: Placer, query: Query) -> list[Reservation]:
 
 
 def _reservations(placer: Placer) -> Iterator[Reservation]:
-    records = placer.records
-    for record in records.with_reserved_gpus.values():
-        by_node = record.reserved_gpus or {}
+    for hold in placer.reservations.values():
+        by_node = hold.reserved or {}
         count = counted(sum(map(len, by_node.values())), "GPU")
         cause = f"It has waited long, so later pods are kept off {count}"
         yield Reservation(
-            record.pod.namespace, record.pod.name, sorted(by_node, key=natural), cause
+            hold.owner.namespace, hold.owner.name, sorted(by_node, key=natural), cause
         )
-    for uid, kept in placer.reservations.items():
-        pod, left = records.by_uid[uid].pod, sum(v.uid in placer.ledger.uids for v in kept.awaited)
+    for kept in placer.clearings.values():
+        pod, left = kept.owner, sum(v.uid in placer.ledger.uids for v in kept.awaited)
         cause = f"It waits for {counted(left, 'evicted pod')} to end"
         yield Reservation(pod.namespace, pod.name, [kept.node], cause)
     for move in (each.stored for each in placer.moves.by_uid.values()):

@@ -1,7 +1,7 @@
 """Finds the GPUs that are nearest to fitting a pending pod, for a reservation."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -13,12 +13,11 @@ from gpuslice.gpus.fit import Amounts, Room, capacity, excess, fits, free_beside
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.mig import overlapping, with_overlaps
 from gpuslice.gpus.request import Request
-from gpuslice.objects.node_rules import needs_a_node_of_its_own
 from gpuslice.objects.units import ALL_CORES
 from gpuslice.scheduling.placement.fit import Fit, Limits
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.ledger import NodeState
-from gpuslice.scheduling.state.pending import PendingPod
+from gpuslice.scheduling.state.pending import PendingPod, QueuePosition
 from gpuslice.scheduling.state.table import Floats, GpuArrays
 from gpuslice.teams.accounts import Charges, charges_of
 
@@ -43,12 +42,14 @@ class _Lasting(NamedTuple):
 
     uids: frozenset[str]
     room: Amounts
+    # The place of the reservation's owner. Pods ahead of it have yet to try their own luck.
+    position: QueuePosition
 
 
 class NearestGpus:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
-        # By node and GPU id. Nobody waits for those pods again until one of them has ended.
+        # By node and GPU id. No later pod waits for those again until one of them has ended.
         self._lasting: dict[tuple[str, str], _Lasting] = {}
 
     def lack(self, needs: Needs) -> float:
@@ -67,30 +68,54 @@ class NearestGpus:
                 return False
         return True
 
-    def note_lasting(self, needs: Needs) -> None:
+    def free_memory_on(self, node: str) -> int:
+        state = self._placer.ledger.states().get(node)
+        return sum(free[0] for _, free in _free_rooms(state).values()) if state else 0
+
+    def has_free_room(self, needs: Needs) -> bool:
+        """Tells whether another pod could start on any of those GPUs."""
+        for node, own in needs.items():
+            rooms = _free_rooms(self._placer.ledger.states()[node])
+            if any(fits((1, 0, 1), rooms[gpu][1]) for gpu in own):
+                return True
+        return False
+
+    def in_the_way(self, needs: Needs) -> set[str]:
+        """Returns the uids of the pods on the GPUs that have too little room."""
+        return {uid for _, uids, _ in self._short_gpus(needs) for uid in uids}
+
+    def note_lasting(self, needs: Needs, position: QueuePosition) -> None:
+        for gpu, uids, free in self._short_gpus(needs):
+            self._lasting[gpu] = _Lasting(uids, free, position)
+
+    def _short_gpus(
+        self, needs: Needs
+    ) -> Iterator[tuple[tuple[str, str], frozenset[str], Amounts]]:
         ledger = self._placer.ledger
         for node, own in needs.items():
-            rooms, assignments = _free_rooms(ledger.states()[node]), ledger.assignments_on(node)
-            gpus = ledger.states()[node].cards
+            state, assignments = ledger.states()[node], ledger.assignments_on(node).items()
+            rooms = _free_rooms(state)
             for gpu, need in own.items():
                 if not fits(need, free := rooms[gpu][1]):
-                    on_it = frozenset(
-                        uid
-                        for uid, each in assignments.items()
-                        if gpu in with_overlaps(each.loads, gpus)
+                    uids = (
+                        u
+                        for u, held in assignments
+                        if gpu in with_overlaps(held.loads, state.cards)
                     )
-                    self._lasting[node, gpu] = _Lasting(on_it, free)
+                    yield (node, gpu), frozenset(uids), free
 
     def forget_the_ended(self) -> None:
         uids = self._placer.ledger.uids
         self._lasting = {gpu: each for gpu, each in self._lasting.items() if each.uids <= uids}
 
-    def nearest(self, pending_pod: PendingPod, others: Needs) -> Nearest | None:
-        """others: what the members of its gang before it would take."""
+    def nearest(
+        self, pending_pod: PendingPod, others: Needs, admits: Callable[[str], bool]
+    ) -> Nearest | None:
+        """Leaves room for what the earlier members of its gang would take."""
         placer = self._placer
-        barred = {*placer.facts.barred_since(pending_pod.since)}
-        if others and needs_a_node_of_its_own(pending_pod.pod):
-            barred.update(others)
+        barred = (
+            placer.facts.tainted_or_cordoned_since(pending_pod.since) if pending_pod.since else {}
+        )
         gpus = placer.ledger.gpu_arrays([node for node in pending_pod.nodes if node not in barred])
         if not len(gpus.starts):
             return None
@@ -100,8 +125,11 @@ class NearestGpus:
         # A pod of several containers may be too large for the nearest nodes, so try all sizes.
         sizes = np.stack([gpus.counts[ranked], gpus.kind[gpus.starts[ranked]]], axis=1)
         one_of_each = ranked[np.sort(np.unique(sizes, axis=0, return_index=True)[1])]
-        tried = itertools.chain(ranked[:_NODES_TRIED].tolist(), one_of_each[:_NODES_TRIED].tolist())
-        nodes = (gpus.names[index] for index in dict.fromkeys(tried))
+        nearest = filter(admits, map(gpus.names.__getitem__, ranked.tolist()))
+        of_other_sizes = filter(
+            admits, map(gpus.names.__getitem__, one_of_each[:_NODES_TRIED].tolist())
+        )
+        nodes = itertools.chain(itertools.islice(nearest, _NODES_TRIED), of_other_sizes)
         plans = (self._plan(pending_pod, node, others.get(node, {})) for node in nodes)
         return next(filter(None, plans), None)
 
@@ -127,11 +155,13 @@ class NearestGpus:
             + np.maximum(fit.cores - gpus.free_cores, 0) / ALL_CORES
             + np.maximum(fit.slots - gpus.free_slots, 0) / gpus.slots
         )
-        special = {node for node, _ in self._lasting}.union(others) & placer.ledger.states().keys()
+        held = (hold.node for hold in (*placer.clearings.values(), *placer.grants.values()))
+        special = {node for node, _ in self._lasting}.union(others, held)
+        special &= placer.ledger.states().keys()
         rows = dict(zip(gpus.names, itertools.count())) if special else {}
         for node in special & rows.keys():
             span, state = gpus.of_node(rows[node]), placer.ledger.states()[node]
-            possible = self._possible_rooms(node, state, others.get(node, {}))
+            possible = self._possible_rooms(pending_pod, node, others.get(node, {}))
             if len(possible) == span.stop - span.start:
                 usable[span] &= list(map(fits, fit.rooms(span), possible))
                 lacks[span][[gpu.id in others.get(node, ()) for gpu in state.cards]] = _TAKEN_LACK
@@ -142,13 +172,24 @@ class NearestGpus:
         return np.where(gpus.counts >= container.gpus, by_node, np.inf)
 
     def _possible_rooms(
-        self, node: str, state: NodeState, others: Mapping[str, Amounts]
+        self, pending_pod: PendingPod, node: str, others: Mapping[str, Amounts]
     ) -> list[Amounts]:
-        """What each GPU would have free once the pods that are expected to end have ended."""
-        rooms: list[Amounts] = []
+        """Returns what each GPU would have free once the pods that are expected to end have."""
+        placer, rooms = self._placer, list[Amounts]()
+        state = placer.ledger.states()[node]
+        # A reservation would close such a GPU to the very pod that its room is held for.
+        held = {
+            gpu
+            for uid, assignment in placer.ledger.assignments_on(node).items()
+            if uid in placer.clearings or uid in placer.grants
+            for gpu in with_overlaps(assignment.loads, state.cards)
+        }
         for gpu, free in _free_rooms(state).values():
-            lasting = self._lasting.get((node, gpu.id))
-            room = Room(*map(max, lasting.room, free)) if lasting else capacity(gpu)
+            room, lasting = capacity(gpu), self._lasting.get((node, gpu.id))
+            if gpu.id in held:
+                room = Room(0, 0, 0)
+            elif lasting and lasting.position <= pending_pod.position:
+                room = Room(*map(max, lasting.room, free))
             rooms.append(plus(room, [others.get(gpu.id, (0, 0, 0))], -1))
         for other in others if state.allocated is not None else ():
             for index in overlapping(other, state.cards):
@@ -161,7 +202,8 @@ class NearestGpus:
         placer, request = self._placer, pending_pod.request
         state = placer.ledger.states()[node]
         gpus, rooms = state.cards, _free_rooms(state)
-        closed = placer.gpus_closed_to(pending_pod, node)
+        ahead = placer.queue.ahead_of(pending_pod.position)
+        closed = {gpu for gpu, n in placer.ledger.reserved_gpus.get(node, {}).items() if ahead[n]}
         options = {}
         for container in request.containers:
             needs = options_of(container, gpus)
@@ -170,7 +212,7 @@ class NearestGpus:
             order = sorted((n for n in needs if gpus[n].id not in closed), key=lacks.__getitem__)
             options[container.name] = {n: needs[n] for n in order}
         allowance = placer.ledger.quotas.allowance(pending_pod.account)
-        possible = self._possible_rooms(node, state, others)
+        possible = self._possible_rooms(pending_pod, node, others)
         found = arrange(request, gpus, options, possible, _STEPS, allowance).outcome
         if isinstance(found, str):
             return None

@@ -1,19 +1,27 @@
 """Closes GPUs to later pods for one that has waited long, so that small pods cannot starve it."""
 
 import enum
-from collections.abc import Generator, Iterator
+import functools
+import math
+from collections import deque
+from collections.abc import Generator, Iterator, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpuslice.allocations.assignment import Assignment
 from gpuslice.gpus.fit import plus
 from gpuslice.gpus.mig import extent_of
 from gpuslice.gpus.request import Request
 from gpuslice.scheduling.actions.nearest_gpus import NearestGpus, Needs
-from gpuslice.scheduling.gangs.planning import candidates_of, pending_pod_of
+from gpuslice.scheduling.placement.node_check import NodeCheck
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.state.gangs import Gang
-from gpuslice.scheduling.state.pending import Changes, PendingPod, QueueScan
-from gpuslice.scheduling.state.records import ReservedGpus, Stage
+from gpuslice.scheduling.plan import Workload
+from gpuslice.scheduling.state.holds import ReservedGpus
+from gpuslice.scheduling.state.pending import PendingPod, QueuePosition, unix_time_of
+from gpuslice.scheduling.state.records import Stage
+from gpuslice.scheduling.steps import Clock
+from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.workloads import domains_of
 from gpuslice.teams.accounts import Charge, Charges
 
 # Reservations cover one GPU in this many, or one pod's.
@@ -22,6 +30,10 @@ _ONE_IN = 10
 # grace period. Each time it lapses for a pod, that pod's next lasts twice as long, up to a limit.
 _SHORTEST_PATIENCE = 30
 _MOST_DOUBLINGS = 5
+# A pod is expected to end until it is this much older than nine in ten of the last to end.
+_LONGER_LIFE = 1.25
+_MOST_LIVES = 64
+_MOST_DOMAINS = 32
 
 
 class Outcome(enum.Enum):
@@ -37,12 +49,13 @@ class Notice(NamedTuple):
 
 @dataclass
 class _Progress:
-    request: Request
     # By node and GPU id, what the pod or its gang would take.
     needs: Needs
     charges: Charges
     least_lack: float
     since: float
+    # That of the pod which owns the reservation.
+    request: Request | None = None
 
     @property
     def reserved(self) -> ReservedGpus:
@@ -59,50 +72,58 @@ class Reserver:
         self._placer = placer
         self._progress: dict[str, _Progress] = {}
         self._search = NearestGpus(placer)
+        # How old the pods became that ended last.
+        self._lives = deque[float](maxlen=_MOST_LIVES)
 
-    def review(self, now: float, unix_time: float) -> Iterator[Notice | None]:
-        """Pauses after each pod that it looks at."""
+    def review(self, clock: Clock) -> Iterator[Notice | None]:
+        """Ends the reservations that are of no more use. Pauses after each."""
         placer = self._placer
+        while placer.ended:
+            self._lives.append(clock.unix() - unix_time_of(placer.ended.popleft()))
         for uid in list(self._progress):
-            yield self._check(uid, now)
+            yield self._check(uid, clock)
         self._search.forget_the_ended()
         while len(self._holders) > 1 and self._count(self._holders) > self._most:
             placer.records.reopen_gpus(self._holders[-1])
-        scan = QueueScan(placer.queue, Changes(is_everywhere=True))
-        scan.keep_created_before(unix_time - placer.rules.reserve_after_seconds)
-        for pending_pod in scan:
-            uid = pending_pod.pod.metadata.uid
-            gang = placer.gangs.waiting_gang_of(uid)
-            members = list(gang.pending) if gang else [uid]
-            scan.leave_out(members)
-            if not self._is_due(members):
-                yield None
-                continue
-            ahead = [u for u in self._holders if placer.waiting[u].position < pending_pod.position]
-            if ahead and self._count(ahead) >= self._most:
-                return
-            found = yield from self._nearest_for_all(pending_pod, gang, now)
-            ahead = [each for each in ahead if each in placer.records.with_reserved_gpus]
-            if (found and uid in placer.waiting and self._is_due(members)) and (
-                not ahead or self._count(ahead) + len(found.gpus) <= self._most
-            ):
-                self._make(pending_pod, found)
-                yield Notice(Outcome.MADE, pending_pod, found.reserved)
-            else:
-                if not gang:
-                    scan.rule_out_likes()
-                yield None
 
-    def _is_due(self, uids: list[str]) -> bool:
-        records = filter(None, map(self._placer.records.by_uid.get, uids))
-        return all(each.stage is Stage.PENDING and not each.reserved_gpus for each in records)
+    def leaves_none_for(self, pending_pod: PendingPod) -> bool:
+        """Tells whether the pods ahead of it have reserved all that may be."""
+        ahead = self._ahead_of(pending_pod.position)
+        return bool(ahead) and self._count(ahead) >= self._most
+
+    def reserve(
+        self, cluster: Snapshot, workload: Workload, clock: Clock
+    ) -> Generator[None, None, Notice | None]:
+        """One member holds the GPUs of a whole gang."""
+        placer, best = self._placer, None
+        confined, domains = domains_of(workload, placer.facts)
+        free = {node: self._search.free_memory_on(node) for domain in domains for node in domain}
+        domains = sorted(domains, key=lambda nodes: -sum(map(free.__getitem__, nodes)))
+        for domain in domains[:_MOST_DOMAINS] or [frozenset()]:
+            found = yield from self._nearest(cluster, workload, confined, domain, clock.monotonic())
+            if found and (not best or found.least_lack < best.least_lack):
+                best = found
+        uids = [member.uid for member in workload.members]
+        owner = next(filter(None, map(placer.waiting.get, uids)), None)
+        stages = {placer.records.stage_of(uid) for uid in uids} - {None}
+        # With no lack of room, something else is in the way.
+        if not (best and best.least_lack and owner and stages == {Stage.PENDING}):
+            return None
+        ahead = self._ahead_of(workload.position)
+        if ahead and self._count(ahead) + len(best.gpus) > self._most:
+            return None
+        best.request = owner.request
+        self._make(owner, best)
+        return Notice(Outcome.MADE, owner, best.reserved)
+
+    def _ahead_of(self, position: QueuePosition) -> list[str]:
+        return [uid for uid in self._holders if self._placer.waiting[uid].position < position]
 
     @property
     def _holders(self) -> list[str]:
-        """In the order of the queue."""
-        queue = self._placer.queue
-        holders = self._placer.records.with_reserved_gpus
-        return sorted(holders, key=lambda uid: queue.pods[queue.numbers[uid]].position)
+        """Returns the owners of the reservations, in the order of the queue."""
+        waiting = self._placer.waiting
+        return sorted(self._placer.reservations, key=lambda uid: waiting[uid].position)
 
     @property
     def _most(self) -> int:
@@ -138,15 +159,15 @@ class Reserver:
         }
         records.reserve_gpus(pending_pod.pod.metadata.uid, closed)
 
-    def _check(self, uid: str, now: float) -> Notice | None:
-        placer, progress = self._placer, self._progress[uid]
-        record = placer.records.with_reserved_gpus.get(uid)
-        if not record or not record.pending_pod:
+    def _check(self, uid: str, clock: Clock) -> Notice | None:
+        placer, progress, now = self._placer, self._progress[uid], clock.monotonic()
+        if uid not in placer.reservations:
             del self._progress[uid]
             return None
+        record, pending_pod = placer.records.by_uid[uid], placer.waiting[uid]
         if record.stage is Stage.GRANTED:
             return None
-        if record.stage is not Stage.PENDING or not self._is_of_use(record.pending_pod):
+        if record.stage is not Stage.PENDING or not self._is_of_use(pending_pod):
             placer.records.reopen_gpus(uid)
             return None
         if (lack := self._search.lack(progress.needs)) < progress.least_lack:
@@ -154,10 +175,23 @@ class Reserver:
         patience = max(placer.rules.reserve_after_seconds, _SHORTEST_PATIENCE)
         if now < progress.since + patience * 2 ** min(record.lapses, _MOST_DOUBLINGS):
             return None
-        self._search.note_lasting(progress.needs)
+        is_too_long = now >= progress.since + patience * 2**_MOST_DOUBLINGS
+        if not is_too_long and self._is_worth_waiting(progress, clock):
+            return None
+        self._search.note_lasting(progress.needs, pending_pod.position)
         record.lapses += 1
         placer.records.reopen_gpus(uid)
-        return Notice(Outcome.LAPSED, record.pending_pod, progress.reserved)
+        return Notice(Outcome.LAPSED, pending_pod, progress.reserved)
+
+    def _is_worth_waiting(self, progress: _Progress, clock: Clock) -> bool:
+        """A lapse would hand back the GPUs that have been drained so far."""
+        if not self._lives:
+            # No other GPU promises more, and nobody is kept from free room.
+            return not self._search.has_free_room(progress.needs)
+        longest = sorted(self._lives)[(len(self._lives) - 1) * 9 // 10] * _LONGER_LIFE
+        pods = map(self._placer.allocated_pods.by_uid.get, self._search.in_the_way(progress.needs))
+        born = min((unix_time_of(pod.created) for pod in pods if pod), default=-math.inf)
+        return clock.unix() - born < longest
 
     def _is_of_use(self, pending_pod: PendingPod) -> bool:
         """Whether the pod could have those GPUs, were they empty."""
@@ -170,34 +204,47 @@ class Reserver:
             and not placer.ledger.quotas.allowance(pending_pod.account).objection(progress.charges)
         )
 
-    def _nearest_for_all(
-        self, pending_pod: PendingPod, gang: Gang | None, now: float
+    def _nearest(
+        self,
+        cluster: Snapshot,
+        workload: Workload,
+        confined: Set[str],
+        domain: Set[str],
+        now: float,
     ) -> Generator[None, None, _Progress | None]:
-        """One member holds the GPUs of a whole gang."""
-        placer, members = self._placer, [pending_pod]
-        if gang:
-            candidates = candidates_of(placer, gang)
-            if not gang.is_complete or len(candidates) < gang.needed:
-                return None
-            members = [
-                pending_pod_of(gang, each, each.request, each.nodes or pending_pod.nodes)
-                for each in candidates[-gang.needed :]
-                if each.request
-            ]
+        """Finds the GPUs that are nearest to fitting all the members, with their other rules."""
+        transaction = cluster.fork() if workload.gang else None
+        cluster, account = transaction or cluster, None
         needs: Needs = {}
         charges: list[tuple[str, Charge]] = []
-        for member in members:
-            if not (found := self._search.nearest(member, needs)):
+        for member in workload.smallest:
+            admits = functools.partial(_could_admit, cluster, cluster.check(member, can_wait=True))
+            nodes = member.nodes or frozenset()
+            if member.uid in confined:
+                nodes = frozenset(filter(nodes.__contains__, domain))
+            if not (pending_pod := workload.pending_pod(member)):
+                node = next(filter(admits, nodes), None)
+            elif found := self._search.nearest(pending_pod._replace(nodes=nodes), needs, admits):
+                node, account = found.node, pending_pod.account
+                charges += found.charges
+                for gpu, need in found.taken.items():
+                    before = needs.setdefault(node, {}).get(gpu, (0, 0, 0))
+                    needs[node][gpu] = plus(before, [need])
+            else:
                 return None
-            node, taken, own = found
-            charges += own
-            for gpu, need in taken.items():
-                before = needs.setdefault(node, {}).get(gpu, (0, 0, 0))
-                needs[node][gpu] = plus(before, [need])
-            if gang:
+            if not node:
+                return None
+            if transaction:
+                transaction.place(member, Assignment(node, {}, "", member.footprint))
                 yield
-        # With no lack of room, something else is in the way.
-        lack = self._search.lack(needs)
-        if not lack or placer.ledger.quotas.allowance(pending_pod.account).objection(charges):
+        if self._placer.ledger.quotas.allowance(account).objection(charges):
             return None
-        return _Progress(pending_pod.request, needs, charges, lack, now)
+        return _Progress(needs, charges, self._search.lack(needs), now)
+
+
+def _could_admit(cluster: Snapshot, check: NodeCheck, node: str) -> bool:
+    """Tells whether the pod could run there once the GPU pods that it does not need have ended."""
+    pods = filter(None, map(cluster.pods.get, cluster.ledger.assignments_on(node)))
+    return check.admits(
+        node, [p.uid for p in pods if not check.is_companion(p.namespace, p.labels)]
+    )

@@ -8,7 +8,6 @@ from gpuslice.scheduling.state.cluster_state import ClusterState
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.moves import Move, allocation_on
 from gpuslice.scheduling.state.pending import PendingPod, assignment_for
-from gpuslice.scheduling.state.records import Hold
 from gpuslice.teams.accounts import charges_of
 
 
@@ -33,10 +32,7 @@ def hold_as_replacement(
             if node not in nodes or ledger.quotas.allowance(asking.account).objection(charges):
                 waits_for.append(move)
                 continue
-        hold = Hold(
-            asking.pod, now + state.rules.hold_seconds, allocation, state.open_gpus_on(node)
-        )
-        state.records.hold(hold, assignment)
+        state.choose(asking.pod, assignment, allocation, now)
         state.moves.hand_over(move, about.uid)
         return [node]
     if not waits_for:

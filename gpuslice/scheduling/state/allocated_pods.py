@@ -1,4 +1,4 @@
-"""What preemption needs to know of the pods that hold shares, and of their disruption budgets."""
+"""The pods that have shares, as possible victims."""
 
 import math
 from collections import Counter
@@ -33,6 +33,3 @@ class AllocatedPods:
     @property
     def least_priority(self) -> float:
         return min(self._priorities, default=math.inf)
-
-    def any_below(self, priority: int) -> bool:
-        return self.least_priority < priority

@@ -4,30 +4,33 @@ Every Binding names the version of the pod that it was planned for. So once the 
 unbound at another version, that write is dead and its share can be given away.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuslice.allocations.assignment import Assignment, assignment_of
 from gpuslice.allocations.disruption import AllocatedPod, allocated_pod_of
-from gpuslice.allocations.moves import StoredMove
+from gpuslice.gpus.allocation import Allocation
 from gpuslice.gpus.inventory import Gpu, Inventory
 from gpuslice.gpus.request import Request
 from gpuslice.objects import names
-from gpuslice.objects.footprint import NOTHING
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.requests.parsing import read_request
-from gpuslice.scheduling.preemption import Plan
 from gpuslice.scheduling.state.allocated_pods import AllocatedPods
+from gpuslice.scheduling.state.evictions import EvictionBudget
 from gpuslice.scheduling.state.gangs import Gangs
+from gpuslice.scheduling.state.holds import Hold, HoldKind, Holds
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.moves import ActiveMoves
 from gpuslice.scheduling.state.node_facts import NodeFacts
 from gpuslice.scheduling.state.pending import PendingPod, PendingQueue
-from gpuslice.scheduling.state.records import QUEUED, Records, Reservation, Stage, Write
+from gpuslice.scheduling.state.presences import Presences
+from gpuslice.scheduling.state.records import Records, Stage, Write
 from gpuslice.scheduling.state.resizes import Resizes
 
 # What the scheduler may need to try one pending pod again.
 _SECONDS_A_RETRY = 0.02
+_MOST_ENDED = 64
 
 
 @dataclass(frozen=True)
@@ -57,17 +60,21 @@ class ClusterState:
         self.allocated_pods = AllocatedPods()
         self.facts = NodeFacts()
         self.queue = PendingQueue()
-        self.gangs = Gangs(self.request_of)
-        self.moves = ActiveMoves(self.ledger)
-        self.resizes = Resizes(self.ledger, self.queue)
-        self.records = records = Records(self.ledger, self.allocated_pods, self.queue)
-        self.waiting = records.view(lambda record: record.pending_pod, *QUEUED)
-        self.grants = records.view(lambda record: record.hold, Stage.GRANTED)
-        self.holds = records.view(lambda record: record.hold, Stage.HELD)
-        self.writes = records.view(lambda record: record.write, Stage.BINDING)
-        self.reservations = records.view(lambda record: record.reservation, Stage.PREEMPTING)
+        self.holds = holds = Holds(self.ledger, Presences(self.facts.labels, self.facts.namespaces))
+        self.gangs = Gangs(self.request_of, self.queue)
+        self.moves = ActiveMoves(self.ledger, holds)
+        self.resizes = Resizes(self.ledger, holds, self.queue)
+        self.records = Records(self.ledger, holds, self.allocated_pods, self.queue)
+        self.evictions = EvictionBudget()
+        # Each of these is by the pod's uid.
+        self.waiting, self.writes = self.queue.by_uid, self.records.writes
+        self.choices, self.grants = holds.of_kind[HoldKind.CHOICE], holds.of_kind[HoldKind.GRANT]
+        self.clearings = holds.of_kind[HoldKind.CLEARING]
+        self.reservations = holds.of_kind[HoldKind.RESERVATION]
+        # When the GPU pods were created that have lately ended while others were pending.
+        self.ended = deque[str](maxlen=_MOST_ENDED)
         # By node, until when the scheduler may not know of a pod that we have bound there unasked.
-        self.unannounced: dict[str, float] = {}
+        self.directly_bound_nodes: dict[str, float] = {}
 
     @property
     def seconds_to_retry(self) -> float:
@@ -95,38 +102,50 @@ class ClusterState:
         return self.entries_without_a_pod().get(uid)
 
     def entries_without_a_pod(self) -> dict[str, Metadata]:
-        """By key, the names under which the room for moves and growths is shown."""
-        kept: list[tuple[str, str, StoredMove | Metadata]] = [
-            *((m.key, "replacement", m.stored) for m in self.moves.by_uid.values()),
-            *((r.key, "growth", r.pod.metadata) for r in self.resizes.by_uid.values()),
-        ]
-        return {key: Metadata(f"{kind} of {pod.name}", pod.namespace) for key, kind, pod in kept}
+        """Returns by key the names under which the room for moves and growths is shown."""
+        return {
+            hold.key: Metadata(f"{kind.value} of {hold.owner.name}", hold.owner.namespace)
+            for kind in (HoldKind.REPLACEMENT, HoldKind.GROWTH)
+            for hold in self.holds.of_kind[kind].values()
+        }
 
     def is_fixed(self, uid: str) -> bool:
         """Whether the pod is bound, or a Binding may yet land."""
         stage = self.records.stage_of(uid)
         return stage is Stage.BINDING or (not stage and uid in self.ledger.uids)
 
-    # Preemption.
+    def choose(
+        self, pod: Pod, assignment: Assignment | None, allocation: Allocation | None, now: float
+    ) -> None:
+        """Holds the room to which the scheduler is about to bind the pod."""
+        gpus = self.open_gpus_on(assignment.node) if assignment and allocation else ()
+        expires = now + self.rules.hold_seconds
+        kind = HoldKind.CHOICE
+        self.records.hold(Hold(kind, pod.metadata, assignment, expires, pod, allocation, gpus))
 
-    def reserve(self, pending_pod: PendingPod, plan: Plan, expires: float) -> None:
-        reservation = Reservation(
-            plan.node, pending_pod.request, plan.victims + plan.leaving, expires
+    def grant(
+        self, pod: PendingPod, assignment: Assignment, allocation: Allocation | None, now: float
+    ) -> None:
+        """Holds free room for a pending pod until the scheduler asks about it again."""
+        gpus, expires = self.open_gpus_on(assignment.node), now + self.seconds_to_retry
+        hold = Hold(
+            HoldKind.GRANT, pod.pod.metadata, assignment, expires, pod.pod, allocation, gpus
         )
-        # The RAM that is held for a share depends on its pod's request.
-        footprint = pending_pod.footprint if plan.node in self.ledger.unified_nodes else NOTHING
-        assignment = Assignment(
-            plan.node, plan.loads, "", footprint, pending_pod.account, is_reserved=True
-        )
-        self.records.preempt(pending_pod, reservation, assignment)
+        self.records.hold(hold, pod)
 
-    def unreserve(self, uid: str) -> None:
-        if uid in self.reservations:
-            self.records.withdraw(uid)
+    def moves_left(self, unix_time: float) -> int:
+        return self.rules.moves_per_minute - self.moves.in_the_last_minute(unix_time)
+
+    def stop_clearing(self, uid: str) -> None:
+        """Frees the room that victims were to leave for the pod, and for the rest of its gang."""
+        if uid in self.clearings:
+            gang = self.gangs.waiting_gang_of(uid)
+            for member in self.clearings.keys() & (gang.pending if gang else [uid]):
+                self.records.withdraw(member)
 
     # What became of a write.
 
-    def suspect(self, pod: Metadata, now: float) -> None:
+    def assume_binding_in_flight(self, pod: Metadata, now: float) -> None:
         """An earlier process may have sent a Binding for this version of the pod."""
         self.records.send(Write(pod, now), self.ledger.assignment(pod.uid))
 
@@ -135,6 +154,7 @@ class ClusterState:
         for uid in self.records.by_uid.keys() - self.writes.keys():
             self.forget(uid)
         self.gangs.step_down()
+        self.evictions.victims.clear()
         for move in list(self.moves.by_uid.values()):
             self.moves.end(move)
 
@@ -156,8 +176,8 @@ class ClusterState:
             self.forget(uid)
         elif current.spec.node_name:
             # It stays a write until the watch shows it: an older list must not free it.
-            self.records.send(Write(write.pod, now), assignment_of(current))
-        elif current.metadata.resource_version != write.pod.resource_version:
+            self.records.send(write._replace(checked=now), assignment_of(current))
+        elif current.metadata.resource_version != write.about.resource_version:
             self.forget(uid)
         else:
             return False
@@ -174,27 +194,36 @@ class ClusterState:
             self.facts.put_pod(pod)
         elif pod.spec.node_name:
             self.records.end(uid)
-            self.ledger.allocate(uid, assignment := assignment_of(pod))
+            before, assignment = self.ledger.assignment(uid), assignment_of(pod)
+            self.ledger.allocate(uid, assignment)
             if not (assignment and assignment.loads):
                 self.allocated_pods.remove(uid)
             elif (allocated_pod := allocated_pod_of(pod)) != self.allocated_pods.by_uid.get(uid):
                 self.allocated_pods.put(allocated_pod)
-                if self.queue:
-                    self.queue.for_preemption.nodes.add(assignment.node)
-                    if pod.metadata.namespace in self.ledger.guarantees:
-                        # With this one, its other pods may only borrow.
-                        self.queue.for_preemption.namespaces.update(self.ledger.guarantees)
+                self._note_victim(pod)
+            elif assignment != before:
+                self._note_victim(pod)
             self.facts.put_pod(pod)
             if names.RESIZE in pod.metadata.annotations or uid in self.resizes.by_uid:
                 self.resizes.observe(pod)
-        elif pod.metadata.deletion_timestamp and uid in self.waiting:
+        elif pod.metadata.deletion_timestamp and (uid in self.waiting or uid in self.clearings):
             self.forget(uid)
+
+    def _note_victim(self, pod: Pod) -> None:
+        """A pod that has come or changed may be a victim now, or make borrowers of others."""
+        if self.queue:
+            self.queue.for_preemption.nodes.add(pod.spec.node_name)
+            if pod.metadata.namespace in self.ledger.guarantees:
+                self.queue.for_preemption.namespaces.update(self.ledger.guarantees)
 
     def _is_ram_holder(self, pod: Metadata) -> bool:
         is_own = pod.namespace == self.own_namespace
         return is_own and pod.labels.get(names.PLACEHOLDER) == names.RAM_HOLDER
 
     def forget(self, uid: str) -> None:
+        pod = self.allocated_pods.by_uid.get(uid)
+        if pod and self.queue and uid not in self.records.by_uid:
+            self.ended.append(pod.created)
         self.records.end(uid)
         self.ledger.release(uid)
         self.allocated_pods.remove(uid)
@@ -205,15 +234,26 @@ class ClusterState:
 
     def keep_only(self, uids: set[str]) -> None:
         """After a full list. What is not bound yet may be newer than the list, so it stays."""
-        for uid in (self.ledger.uids - uids).difference(
-            self.records.by_uid, self.moves.keys, self.resizes.keys
-        ):
+        for uid in (self.ledger.uids - uids).difference(self.records.by_uid, self.holds.by_key):
             self.forget(uid)
         self.facts.keep_only_pods(uids)
         self.gangs.keep_only(uids)
 
     def expire_holds(self, now: float) -> int:
-        expired = [uid for uid, hold in self.holds.items() if hold.expires <= now]
-        for uid in expired:
-            self.forget(uid)
-        return len(expired)
+        """Ends the holds that have run out. Returns how many of them filter had made."""
+        timed = *self.choices.values(), *self.grants.values(), *self.clearings.values()
+        expired = [hold for hold in timed if hold.expires <= now]
+        for hold in expired:
+            if hold.kind is HoldKind.CLEARING:
+                self.stop_clearing(hold.owner.uid)
+                for pod in hold.awaited:
+                    self.evictions.give_up_on(pod.uid)
+            else:
+                # The scheduler has not come, so the nodes that it offered no longer suit the pod.
+                self.forget(hold.owner.uid)
+        for uid, until in list(self.evictions.spared.items()):
+            if until <= now or uid not in self.facts.pods.by_uid:
+                del self.evictions.spared[uid]
+                if assignment := self.ledger.assignment(uid):
+                    self.queue.for_preemption.nodes.add(assignment.node)
+        return sum(hold.kind is HoldKind.CHOICE for hold in expired)

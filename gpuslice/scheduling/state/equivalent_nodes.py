@@ -17,6 +17,11 @@ class EquivalentNodes:
     def __len__(self) -> int:
         return len(self._groups)
 
+    def copy(self) -> "EquivalentNodes":
+        other = EquivalentNodes()
+        vars(other).update({name: part.copy() for name, part in vars(self).items()})
+        return other
+
     def put(self, row: int, state: Hashable) -> None:
         """Rows are numbered from 0 with no gaps."""
         if row in self._states:

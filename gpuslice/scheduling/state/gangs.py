@@ -10,24 +10,26 @@ from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects.footprint import Footprint, footprint_of
 from gpuslice.objects.pod import Pod
 from gpuslice.requests.gangs import MAX_GANG_SIZE, GangName, gang_of, run_of, stated_size
-from gpuslice.scheduling.state.pending import QueuePosition
+from gpuslice.scheduling.state.pending import PendingQueue, QueuePosition, unix_time_of
 
 
 @dataclass(eq=False)
 class Member:
-    """One that is not bound."""
+    """A pod that is not bound."""
 
     pod: Pod
     # None: it needs no GPU.
     request: Request | None
     footprint: Footprint
     # The watch has not shown it yet, so it may be gone already.
-    is_unseen: bool
+    is_unseen: bool = False
     # What the scheduler last offered while it held no node for another member.
     nodes: Set[str] | None = None
     asked_at: float = 0
     # Room was kept for it, and the scheduler never came. None is kept again until it does.
     is_absent: bool = False
+    # Whether its nodes are only our own guess, since the scheduler has offered none.
+    is_guessed: bool = False
 
     @property
     def uid(self) -> str:
@@ -41,6 +43,8 @@ class Attempt:
     progress_at: float
     uids: set[str] = field(default_factory=set)
     arrived: set[str] = field(default_factory=set)
+    # The scheduler takes these only once another member is bound, so no bind waits for them.
+    followers: set[str] = field(default_factory=set)
     first_arrival_at: float | None = None
     # These offers count on the members that came before.
     offers: dict[str, Set[str]] = field(default_factory=dict)
@@ -62,13 +66,17 @@ class Gang:
     stated_sizes: Counter[int] = field(default_factory=Counter)
     # What its PodGroup says.
     group_size: int | None = None
-    # That of its least important member, and of its oldest.
-    earliest: QueuePosition | None = None
+    # When its oldest member came into the queue, and the priorities of its pending members.
+    birth: int = 0
+    priorities: Counter[int] = field(default_factory=Counter)
     attempt: Attempt | None = None
     failures: int = 0
     # Those of failed attempts, which the next one does without if it can.
     avoided: set[str] = field(default_factory=set)
     ever_offered: set[str] = field(default_factory=set)
+    has_evicted: bool = False
+    # The scheduler refused the room that it had cleared, by a rule that we cannot judge.
+    has_evicted_in_vain: bool = False
 
     @property
     def size(self) -> int | None:
@@ -93,13 +101,19 @@ class Gang:
     @property
     def position(self) -> QueuePosition:
         """Members that are bound hold GPUs to no purpose, so the rest go before their equals."""
-        earliest = self.earliest or QueuePosition()
-        return earliest._replace(birth=0) if self.bound else earliest
+        position = QueuePosition(-min(self.priorities, default=0), self.birth)
+        return position.before_its_equals() if self.bound else position
+
+    def take_out(self, uid: str) -> bool:
+        """Returns whether that was a pending member."""
+        if member := self.pending.pop(uid, None):
+            self.priorities -= Counter([member.pod.spec.priority])
+        return bool(member)
 
 
 class Gangs:
-    def __init__(self, request_of: Callable[[Pod], Request | None]) -> None:
-        self._request_of = request_of
+    def __init__(self, request_of: Callable[[Pod], Request | None], queue: PendingQueue) -> None:
+        self._request_of, self._queue = request_of, queue
         self.by_name: dict[GangName, Gang] = {}
         self.of_pod: dict[str, Gang] = {}
         self._stated: dict[str, int] = {}
@@ -129,7 +143,7 @@ class Gangs:
                 self.put_pending(pod, name).is_unseen = False
             else:
                 gang = self._join(pod, name)
-                if gang.pending.pop(about.uid, None) or about.uid not in gang.bound:
+                if gang.take_out(about.uid) or about.uid not in gang.bound:
                     self.changed[gang] = None
                 gang.bound[about.uid] = allocated_pod_of(pod)
         except RequestError:
@@ -142,12 +156,17 @@ class Gangs:
         gang = self._join(pod, name)
         if not (member := gang.pending.get(uid)):
             member = gang.pending[uid] = Member(pod, request, footprint_of(pod), is_unseen=True)
+            created = unix_time_of(pod.metadata.creation_timestamp)
+            birth = self._queue.position_at(pod, created).birth
+            gang.birth = min(gang.birth, birth) if gang.birth else birth
+            gang.priorities[pod.spec.priority] += 1
+            gang.has_evicted_in_vain = False
             if run_of(pod.metadata) not in gang.runs:
                 # The next run under the same name.
                 gang.runs, gang.succeeded = frozenset(), 0
             self.changed[gang] = None
         elif member.request != request:
-            member.request = request
+            member.request, gang.has_evicted_in_vain = request, False
             self.changed[gang] = None
         member.pod = pod
         return member
@@ -155,7 +174,7 @@ class Gangs:
     def remove(self, uid: str) -> None:
         if not (gang := self.of_pod.pop(uid, None)):
             return
-        gang.pending.pop(uid, None)
+        gang.take_out(uid)
         gang.bound.pop(uid, None)
         self.to_requeue.pop(uid, None)
         self._state_size(gang, uid, None)

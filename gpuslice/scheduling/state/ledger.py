@@ -1,6 +1,7 @@
 """Who holds what on which GPU."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Container, Iterable, Iterator, KeysView, Mapping, Sequence
 from typing import NamedTuple
@@ -64,6 +65,7 @@ class Ledger:
         # Those with a GPU whose memory is the node's RAM.
         self.unified_nodes: set[str] = set()
         self._assignments: dict[str, Assignment] = {}
+        # A node's entry is replaced and never edited, so that copies can share it.
         self._assignments_by_node: dict[str, dict[str, Assignment]] = {}
         # By node and then by uid, what ResourceClaims have. They count in either mode.
         self.claims: dict[str, dict[str, ResourceClaim]] = {}
@@ -81,6 +83,18 @@ class Ledger:
         self.guarantees: dict[str, Guarantee] = {}
         # By node and then by GPU id, the number of the pending pod for which it is reserved.
         self.reserved_gpus: dict[str, dict[str, int]] = {}
+
+    def copy(self) -> "Ledger":
+        self._refresh()
+        other = copy.copy(self)
+        parts = vars(self).items()
+        vars(other).update({name: part.copy() for name, part in parts if type(part) in (dict, set)})
+        other.kinds, other._table = self.kinds, self._table.copy()
+        other._accounts = self._accounts.copy()
+        other.quotas = self.quotas.copy(other._accounts)
+        other.claims = {node: claims.copy() for node, claims in self.claims.items()}
+        other.reserved_gpus = {node: gpus.copy() for node, gpus in self.reserved_gpus.items()}
+        return other
 
     @property
     def uids(self) -> KeysView[str]:
@@ -119,14 +133,10 @@ class Ledger:
         if assignment == self._assignments.get(uid):
             return
         self.release(uid)
-        self.substitute(uid, assignment)
-
-    def substitute(self, uid: str, assignment: Assignment | None) -> None:
-        """For a trial that will be undone, so what the pod held does not count as freed."""
-        self._remove(uid)
         if assignment:
             self._assignments[uid] = assignment
-            self._assignments_by_node.setdefault(assignment.node, {})[uid] = assignment
+            neighbours = self.assignments_on(assignment.node)
+            self._assignments_by_node[assignment.node] = {**neighbours, uid: assignment}
             self._stale.add(assignment.node)
             self._charge(assignment, 1)
 
@@ -137,7 +147,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def set_aside(self, uid: str) -> Iterator[None]:
-        """To judge a pod without its own reservation. No pod is requeued for that room."""
+        """Leaves out a pod's own hold while it is judged. The block must not pause."""
         assignment = self._remove(uid)
         try:
             yield
@@ -233,12 +243,12 @@ class Ledger:
     def note_room(self, node: str) -> None:
         self._roomier.add(node)
 
-    def take_eased_namespaces(self) -> set[str]:
+    def pop_namespaces_with_more_quota(self) -> set[str]:
         """Those whose quotas may leave more than at the last call."""
         namespaces, self._eased = self._eased, set()
         return namespaces
 
-    def take_roomier_nodes(self) -> list[str]:
+    def pop_nodes_with_more_room(self) -> list[str]:
         """The nodes that may have gained room since the last call."""
         nodes, self._roomier = self._roomier, set()
         return sorted(nodes)
@@ -259,10 +269,10 @@ class Ledger:
 
     def _remove(self, uid: str) -> Assignment | None:
         if assignment := self._assignments.pop(uid, None):
-            neighbours = self._assignments_by_node[assignment.node]
+            neighbours = self._assignments_by_node.pop(assignment.node).copy()
             del neighbours[uid]
-            if not neighbours:
-                del self._assignments_by_node[assignment.node]
+            if neighbours:
+                self._assignments_by_node[assignment.node] = neighbours
             self._stale.add(assignment.node)
             self._charge(assignment, -1)
         return assignment

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from gpuslice.allocations.arrangement import tightest
 from gpuslice.allocations.assignment import Assignment
-from gpuslice.allocations.moves import StoredMove
+from gpuslice.allocations.moves import Progress, StoredMove
 from gpuslice.gpus.allocation import Allocation
 from gpuslice.gpus.fit import free_beside
 from gpuslice.gpus.request import Request
 from gpuslice.objects.footprint import NOTHING
 from gpuslice.objects.pod import Metadata
+from gpuslice.scheduling.state.holds import Hold, HoldKind, Holds, key_of
 from gpuslice.scheduling.state.ledger import Ledger
 
 
@@ -20,7 +21,6 @@ class Move:
     began_at: float
     # From just before its eviction is sent.
     is_evicted: bool = False
-    evicted_at: float = 0
     # Since when the pod has been gone, and since when a replacement has waited in spite of that.
     gone_at: float | None = None
     stalled_at: float | None = None
@@ -33,8 +33,11 @@ class Move:
 
     @property
     def key(self) -> str:
-        """Of its reservation in the ledger."""
-        return f"move of {self.stored.uid}"
+        return key_of(HoldKind.REPLACEMENT, self.stored.uid)
+
+    @property
+    def about(self) -> Metadata:
+        return Metadata(self.stored.name, self.stored.namespace, self.stored.uid)
 
     def is_replaced_by(self, pod: Metadata) -> bool:
         stored, controller = self.stored, pod.controller
@@ -48,14 +51,17 @@ class Move:
 
 
 class ActiveMoves:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, holds: Holds) -> None:
+        self._ledger, self._holds = ledger, holds
         # By the uid of the pod that is moved.
         self.by_uid: dict[str, Move] = {}
+        self.progress = Progress()
+        self.movable_namespaces: set[str] = set()
 
-    @property
-    def keys(self) -> list[str]:
-        return [move.key for move in self.by_uid.values()]
+    def in_the_last_minute(self, unix_time: float) -> int:
+        """Counts the moves for the rate limit, with those whose eviction is yet to be sent."""
+        beginning = sum(not move.is_evicted for move in self.by_uid.values())
+        return beginning + sum(at > unix_time - 60 for at in self.progress.started)
 
     def begin(self, stored: StoredMove, now: float) -> Move:
         move = self.by_uid[stored.uid] = Move(stored, now)
@@ -65,7 +71,7 @@ class ActiveMoves:
     def end(self, move: Move) -> None:
         if self.by_uid.get(move.stored.uid) is move:
             del self.by_uid[move.stored.uid]
-            self._ledger.release(move.key)
+            self._holds.release(move.key)
 
     def awaits(self, uid: str) -> bool:
         """Whether that pod is a replacement that has been told to wait."""
@@ -86,19 +92,23 @@ class ActiveMoves:
     def hand_over(self, move: Move, uid: str) -> None:
         """To the replacement, which has just been given a hold on the same room."""
         move.replacement = uid
-        self._ledger.release(move.key)
+        self._holds.release(move.key)
 
     def reserve(self, move: Move) -> None:
-        """It keeps the pod's quota too, once the pod itself is no longer charged."""
-        stored, old = move.stored, self._ledger.assignment(move.stored.uid)
-        assignment = Assignment(
-            stored.node,
-            stored.loads,
-            footprint=NOTHING if old and old.node == stored.node else stored.footprint,
-            account=None if old else stored.account,
-            is_reserved=True,
-        )
-        self._ledger.allocate(move.key, assignment)
+        self._holds.keep(hold_for(move.stored, self._ledger))
+
+
+def hold_for(move: StoredMove, ledger: Ledger) -> Hold:
+    """It keeps the pod's quota too, once the pod itself is no longer charged."""
+    old = ledger.assignment(move.uid)
+    assignment = Assignment(
+        move.node,
+        move.loads,
+        footprint=NOTHING if old and old.node == move.node else move.footprint,
+        account=None if old else move.account,
+        is_reserved=True,
+    )
+    return Hold(HoldKind.REPLACEMENT, Metadata(move.name, move.namespace, move.uid), assignment)
 
 
 def allocation_on(

@@ -9,8 +9,9 @@ from gpuslice.objects.affinity_terms import AffinityTerms
 from gpuslice.objects.node import Node, NodeLimits, Taint
 from gpuslice.objects.node_rules import required_terms
 from gpuslice.objects.pod import Metadata, Pod
-from gpuslice.objects.resources import PODS, Quantities, requests_of, total_of
+from gpuslice.objects.resources import PODS, Quantities, total_of
 from gpuslice.objects.volumes import Volumes
+from gpuslice.scheduling.state.presences import Presence, Presences
 
 # The scheduler's watches and ours are taken to be no further apart than this.
 SKEW_SECONDS = 1
@@ -37,12 +38,11 @@ class NodeFacts:
         self._nodes: dict[str, _Known] = {}
         # When each was last given a taint or a cordon that it still has.
         self._barred_at: dict[str, float] = {}
-        self._pods: dict[str, str] = {}
         self.limits: dict[str, NodeLimits] = {}
         self.labels: dict[str, dict[str, str]] = {}
         self.created: dict[str, str] = {}
-        # By node and then by uid. The commands' users may not be allowed to list all pods.
-        self.requests: dict[str, dict[str, Quantities]] = {}
+        self.namespaces: dict[str, dict[str, str]] = {}
+        self.pods = Presences(self.labels, self.namespaces)
         self.volumes = Volumes()
         self._scoring = AffinityTerms()
         self._repelling = AffinityTerms()
@@ -74,24 +74,19 @@ class NodeFacts:
 
     def put_pod(self, pod: Pod) -> None:
         """A bound one."""
-        if (uid := pod.metadata.uid) not in self._pods:
-            self._pods[uid] = pod.spec.node_name
-            if pod.spec.affinity:
-                self._scoring.put(pod, _scoring_terms(pod))
-                self._repelling.put(pod, required_terms(pod, "podAntiAffinity"))
-        # Each time, since a running pod can be resized.
-        self.requests.setdefault(self._pods[uid], {})[uid] = requests_of(pod)
+        if pod.spec.affinity and pod.metadata.uid not in self.pods.by_uid:
+            self._scoring.put(pod, _scoring_terms(pod))
+            self._repelling.put(pod, required_terms(pod, "podAntiAffinity"))
+        self.pods.put(pod.metadata.uid, Presence.of(pod, pod.spec.node_name))
 
     def remove_pod(self, uid: str) -> None:
-        if node := self._pods.pop(uid, None):
-            del self.requests[node][uid]
-            if not self.requests[node]:
-                del self.requests[node]
+        if uid in self.pods.by_uid:
+            self.pods.remove(uid)
             self._scoring.remove(uid)
             self._repelling.remove(uid)
 
     def keep_only_pods(self, uids: set[str]) -> None:
-        for uid in self._pods.keys() - uids:
+        for uid in self.pods.by_uid.keys() - uids:
             self.remove_pod(uid)
 
     def node(self, name: str) -> Node | None:
@@ -102,7 +97,7 @@ class NodeFacts:
         return _Remembered(metadata=about, known_limits=self.limits[name])
 
     def free_on(self, node: str) -> Quantities:
-        requested = total_of(self.requests.get(node, {}).values())
+        requested = total_of(pod.requests for pod in self.pods.on(node).values())
         allocatable = self.limits[node].allocatable.items()
         return {name: amount - requested.get(name, 0) for name, amount in allocatable}
 
@@ -115,7 +110,7 @@ class NodeFacts:
         known = self._nodes.get(node)
         return not known or known.is_avoided or self._scoring.may_select(pod)
 
-    def barred_since(self, offered_at: float) -> dict[str, float]:
+    def tainted_or_cordoned_since(self, offered_at: float) -> dict[str, float]:
         """The nodes that were tainted or cordoned after an offer, each with its last good time."""
         times = ((node, at - SKEW_SECONDS) for node, at in self._barred_at.items())
         return {node: at for node, at in times if offered_at < at}
@@ -128,7 +123,7 @@ class NodeFacts:
         known = self._nodes.get(node) or _Known(0, math.inf, frozenset(), False, 0)
         return (
             known.changed_at + SKEW_SECONDS < offered_at
-            and len(self.requests.get(node, ())) + arriving <= known.most_pods
+            and len(self.pods.on(node)) + arriving <= known.most_pods
             and not self.is_repelled(pod)
         )
 

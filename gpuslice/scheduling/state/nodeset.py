@@ -51,6 +51,11 @@ class NodeSet(Set[str]):
         # An int's own hash would be the same for nodes that are 61 apart.
         return hash(hex(self._bits))
 
+    def __and__(self, other: Set[object]) -> Set[str]:
+        if isinstance(other, NodeSet):
+            return NodeSet(self._known, self._bits & other._bits)
+        return super().__and__(other)
+
     def isdisjoint(self, other: Iterable[object]) -> bool:
         if isinstance(other, NodeSet):
             return not self._bits & other._bits

@@ -7,9 +7,9 @@ kept in arrays, so that those which cannot be served are passed over without a l
 import contextlib
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from gpuslice.gpus.allocation import Allocation, peak_loads
 from gpuslice.gpus.request import Request
 from gpuslice.objects.footprint import NOTHING, Footprint
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.pod_terms import affinity_of, anti_affinity_of, spread_of
+from gpuslice.objects.resources import CPU, MEMORY, requests_of
 from gpuslice.objects.units import ALL_CORES, MILLION
 from gpuslice.scheduling.state.nodeset import NodeNumbers
 from gpuslice.scheduling.state.table import Bools, GpuArrays
@@ -52,6 +54,10 @@ class QueuePosition(NamedTuple):
     negative_priority: int = 0
     # The second of its creation, and then the order in which the scheduler first asked.
     birth: int = 0
+
+    def before_its_equals(self) -> "QueuePosition":
+        """Returns a place ahead of all pods of this priority, which no other pod has."""
+        return self._replace(birth=self.birth % (1 << _ARRIVAL_BITS))
 
 
 class PendingPod(NamedTuple):
@@ -90,12 +96,24 @@ class Changes:
         return taken
 
 
+def created_by(birth: Any) -> Any:
+    """Returns the latest Unix time of a creation, since a timestamp is rounded down."""
+    return (birth >> _ARRIVAL_BITS) + 1
+
+
+def unix_time_of(timestamp: str | None) -> int:
+    with contextlib.suppress(ValueError):
+        return int(np.datetime64((timestamp or "1970")[:19], "s").astype(np.int64))
+    return 0
+
+
 class PendingQueue:
     def __init__(self) -> None:
         self.node_numbers = NodeNumbers()
         # A pod keeps its number while it is in the queue. 0 stands for no pod.
         self.numbers: dict[str, int] = {}
         self.pods: dict[int, PendingPod] = {}
+        self.by_uid: dict[str, PendingPod] = {}
         self.columns = {name: np.zeros(16, _ROW[name]) for name in _ROW.names or ()}
         self._unused = list(range(15, 0, -1))
         self._arrivals = itertools.count()
@@ -104,18 +122,16 @@ class PendingQueue:
         self.for_preemption = Changes()
         # The pods whose search ran out of steps, in the order in which they get more.
         self.unfinished: dict[str, None] = {}
+        # The pods that another pod's hold may keep off nodes on which nothing else changes.
+        self.held_back: set[str] = set()
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def position_of(self, pod: Pod) -> QueuePosition:
-        if number := self.numbers.get(pod.metadata.uid):
-            return self.pods[number].position
-        created = 0
-        with contextlib.suppress(ValueError):
-            written = (pod.metadata.creation_timestamp or "1970")[:19]
-            created = int(np.datetime64(written, "s").astype(np.int64))
-        return self.position_at(pod, created)
+        if known := self.by_uid.get(pod.metadata.uid):
+            return known.position
+        return self.position_at(pod, unix_time_of(pod.metadata.creation_timestamp))
 
     def position_at(self, pod: Pod, unix_time: int) -> QueuePosition:
         second, arrival = (
@@ -127,7 +143,8 @@ class PendingQueue:
     def put(self, pending_pod: PendingPod, *, is_served: bool) -> None:
         uid = pending_pod.pod.metadata.uid
         number = self.numbers.get(uid) or self._new_number(uid)
-        before, self.pods[number] = self.pods.get(number), pending_pod
+        before = self.by_uid.get(uid)
+        self.pods[number] = self.by_uid[uid] = pending_pod
         if not before or _ranked_by(before) != _ranked_by(pending_pod):
             for name, value in _row(pending_pod).items():
                 self.columns[name][number] = value
@@ -140,10 +157,11 @@ class PendingQueue:
 
     def remove(self, uid: str) -> None:
         if number := self.numbers.pop(uid, 0):
-            del self.pods[number]
+            del self.pods[number], self.by_uid[uid]
             self.columns["is_served"][number] = False
             self._unused.append(number)
             self.unfinished.pop(uid, None)
+            self.held_back.discard(uid)
             self.for_preemption.uids.discard(uid)
             self.is_long &= len(self) > LONG_QUEUE // 2
 
@@ -182,12 +200,11 @@ def _row(pending_pod: PendingPod) -> dict[str, int]:
     if len(request.containers) == 1:
         is_whole = largest.cores is None, largest.cores == ALL_CORES
         shape = largest.selector, largest.one_numa_node, is_whole
-    companions = pending_pod.pod.metadata.uid if "podAffinity" in spec.affinity else ""
     return {
         "may_preempt": spec.preemption_policy != "Never",
         "priority": -pending_pod.position.negative_priority,
         "birth": pending_pod.position.birth,
-        "group": hash((shape, pending_pod.account, nodes, companions)),
+        "group": hash((shape, pending_pod.account, nodes, _rules_of(pending_pod.pod))),
         "nodes": nodes,
         "namespace": hash(pending_pod.account.namespace),
         "mib": largest.memory.mib,
@@ -199,12 +216,21 @@ def _row(pending_pod: PendingPod) -> dict[str, int]:
     }
 
 
+def _rules_of(pod: Pod) -> object:
+    """Returns all else of the pod that can decide whether it may run beside other pods."""
+    spec = pod.spec
+    requests = sorted(item for item in requests_of(pod).items() if item[0] not in (CPU, MEMORY))
+    terms = anti_affinity_of(pod), affinity_of(pod), *(term for term, _ in spread_of(pod))
+    has_terms = spec.affinity or spec.topology_spread_constraints
+    return *requests, pod.host_ports, terms if has_terms else ()
+
+
 class QueueScan:
     """One pass over the pods that some changes may help. The queue may change between two pods."""
 
     def __init__(self, queue: PendingQueue, changes: Changes) -> None:
         self._queue = queue
-        self._nodes = sorted(changes.nodes)
+        self._changed = queue.node_numbers.set_of(sorted(changes.nodes))
         self._size = len(queue.columns["is_served"])
         self._everywhere = np.full(self._size, changes.is_everywhere)
         self._everywhere[[queue.numbers.get(uid, 0) for uid in changes.uids]] = True
@@ -235,10 +261,10 @@ class QueueScan:
     def count(self) -> int:
         return int(np.count_nonzero(self._left))
 
-    def nodes_for(self, pending_pod: PendingPod) -> Sequence[str]:
+    def nodes_for(self, pending_pod: PendingPod) -> Set[str]:
         if self._everywhere[self._current]:
-            return list(pending_pod.nodes)
-        return list(filter(pending_pod.nodes.__contains__, self._nodes))
+            return pending_pod.nodes
+        return self._changed & pending_pod.nodes
 
     def keep_preemptors(self, least_priority: float, guaranteed: Collection[str] = ()) -> None:
         """guaranteed: the namespaces whose pods may reclaim, whatever their priority."""
@@ -248,8 +274,7 @@ class QueueScan:
         self._left &= self["may_preempt"] & has_cause
 
     def keep_created_before(self, second: float) -> None:
-        """A timestamp is rounded down, so the pod may be up to a second younger."""
-        self._left &= (self["birth"] >> _ARRIVAL_BITS) + 1 <= second
+        self._left &= created_by(self["birth"]) <= second
 
     def keep_no_larger_than_the_room_on(self, gpus: GpuArrays) -> None:
         usable = (gpus.free_slots > 0) & (gpus.healthy > 0) & (gpus.is_open > 0).take(gpus.node)
@@ -264,7 +289,7 @@ class QueueScan:
         numbers = filter(None, map(self._queue.numbers.get, uids))
         self._left[[number for number in numbers if number < self._size]] = False
 
-    def rule_out_likes(self, asked_before: float = math.inf) -> None:
+    def skip_equivalent_pods(self, asked_before: float = math.inf) -> None:
         """The current pod got nothing, and so will those of its group that ask for no less."""
         number = self._current
         likes = self["group"] == self["group"][number]
@@ -275,13 +300,12 @@ class QueueScan:
         self._left &= ~(likes & (self["since"] < asked_before))
 
     def _keep_those_offered_a_node(self) -> None:
-        changed = self._queue.node_numbers.set_of(self._nodes)
         numbers = np.flatnonzero(self._left & ~self._everywhere)
         _, firsts, inverse = np.unique(
             self["nodes"].take(numbers), return_index=True, return_inverse=True
         )
         offers = (self._queue.pods[each].nodes for each in numbers.take(firsts).tolist())
-        is_offered = np.array([not offer.isdisjoint(changed) for offer in offers], np.bool_)
+        is_offered = np.array([not offer.isdisjoint(self._changed) for offer in offers], np.bool_)
         self._left[numbers] = is_offered.take(inverse)
 
 

@@ -25,6 +25,7 @@ from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM, ram_held_by
 from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.pod import Pod
 from gpuslice.requests.parsing import read_request
+from gpuslice.scheduling.state.holds import Hold, HoldKind, Holds, key_of
 from gpuslice.scheduling.state.ledger import Growth, Ledger
 from gpuslice.scheduling.state.pending import PendingQueue, QueuePosition
 from gpuslice.teams.accounts import account_of, charges_of
@@ -52,8 +53,7 @@ class Resize:
 
     @property
     def key(self) -> str:
-        """Of its growth in the ledger."""
-        return f"growth of {self.pod.metadata.uid}"
+        return key_of(HoldKind.GROWTH, self.pod.metadata.uid)
 
     @property
     def grows(self) -> bool:
@@ -65,16 +65,12 @@ class Resize:
 
 
 class Resizes:
-    def __init__(self, ledger: Ledger, queue: PendingQueue) -> None:
-        self._ledger, self._queue = ledger, queue
+    def __init__(self, ledger: Ledger, holds: Holds, queue: PendingQueue) -> None:
+        self._ledger, self._holds, self._queue = ledger, holds, queue
         self.by_uid: dict[str, Resize] = {}
         # The uids of those that are to be offered the free room.
         self.due: set[str] = set()
         self.on_change: Callable[[], None] = lambda: None
-
-    @property
-    def keys(self) -> list[str]:
-        return [each.key for each in self.by_uid.values()]
 
     def observe(self, pod: Pod) -> None:
         """A bound one, whose own allocation is in the ledger already."""
@@ -101,7 +97,7 @@ class Resizes:
     def forget(self, uid: str) -> None:
         if resize := self.by_uid.pop(uid, None):
             self.due.discard(uid)
-            self._ledger.release(resize.key)
+            self._holds.release(resize.key)
 
     def note_room(self, nodes: Collection[str], namespaces: Container[str]) -> None:
         changed = set(nodes)
@@ -117,7 +113,7 @@ class Resizes:
             self._read(resize)
             if resize.grows:
                 resize.is_suspect = True
-                self._ledger.allocate(resize.key, self._growth(resize))
+                self._holds.keep(Hold(HoldKind.GROWTH, resize.pod.metadata, self._growth(resize)))
 
     def grant(self, before: QueuePosition | None = None) -> Iterator[None]:
         """To those that are due and ahead of that place in the queue. Pauses after each."""
@@ -134,7 +130,7 @@ class Resizes:
         """Its write was refused, and none is on its way."""
         if self.by_uid.get(resize.pod.metadata.uid) is resize:
             resize.is_granted, resize.refusal = False, "the API server refused the new allocation"
-            self._ledger.release(resize.key)
+            self._holds.release(resize.key)
 
     def next_allocation(self, resize: Resize) -> Allocation | None:
         """As much of the resize as can be done now. None if that is nothing."""
@@ -169,7 +165,7 @@ class Resizes:
             resize.obstacle = self._obstacle(resize, growth)
             if not resize.obstacle:
                 resize.is_granted = True
-                self._ledger.allocate(resize.key, growth)
+                self._holds.keep(Hold(HoldKind.GROWTH, resize.pod.metadata, growth))
         self.on_change()
 
     def _growth(self, resize: Resize) -> Growth:

@@ -1,5 +1,6 @@
 """The room on every GPU and node, in arrays, so that one pass judges thousands of nodes."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Sequence
@@ -167,6 +168,15 @@ class Table:
         self.version = 0
         self._versions = np.zeros(8, np.int64)
         self._inventories: dict[int, tuple[Gpu, ...]] = {}
+
+    def copy(self) -> "Table":
+        """The kinds and ids are shared, since they are only ever added to."""
+        other = copy.copy(self)
+        other._cells, other._nodes = self._cells.copy(), self._nodes.copy()
+        other.rows, other.names = self.rows.copy(), self.names.copy()
+        other._versions, other._inventories = self._versions.copy(), self._inventories.copy()
+        other.equivalent = self.equivalent.copy()
+        return other
 
     @property
     def gpus(self) -> int:

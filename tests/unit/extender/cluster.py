@@ -1,9 +1,18 @@
 """A Placer, called as the scheduler would."""
 
-from gpuslice.scheduling.actions.reserve import Reserver
-from gpuslice.scheduling.dispatch import dispatch
+from gpuslice.objects.footprint import footprint_of
+from gpuslice.scheduling.actions.place import dispatch
+from gpuslice.scheduling.actions.reserve import Notice
+from gpuslice.scheduling.commit import Commitment
+from gpuslice.scheduling.cycle import Ask, Cycle
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.plan import Workload
+from gpuslice.scheduling.solver import Solver
 from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.scheduling.state.gangs import Member
+from gpuslice.scheduling.steps import Clock, result_of
+from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.victim_rules import PriorityRule
 from tests.builders import pod
 
 
@@ -44,8 +53,9 @@ class ServedCluster(Cluster):
     def __init__(self, rules=None, **nodes):
         super().__init__(**nodes)
         self.placer.rules = rules or self.placer.rules
-        self.reserver = Reserver(self.placer)
         self.now = 0
+        self.clock = Clock(lambda: self.now, lambda: self.now)
+        self.cycle = Cycle(self.placer, self.clock)
 
     def serve(self):
         """Gives the number of pods that were looked at."""
@@ -80,8 +90,18 @@ class ServedCluster(Cluster):
     def wait(self, seconds):
         """Gives what became of reservations. A pod with no timestamp was created at 0."""
         self.now += seconds
-        self.serve()
-        return list(filter(None, self.reserver.review(self.now, self.now)))
+        return [step for step in self.run_cycle() if isinstance(step, Notice)]
+
+    def next_plan(self):
+        """Runs a cycle for all pending pods, up to its first plan."""
+        self.placer.queue.for_preemption.is_everywhere = True
+        return next((step for step in self.run_cycle() if isinstance(step, Commitment)), None)
+
+    def run_cycle(self):
+        for step in self.cycle.run():
+            if step is Ask.PLACE:
+                self.serve()
+            yield step
 
     def reserved(self):
         return {(n, gpu) for n, gpus in self.placer.ledger.reserved_gpus.items() for gpu in gpus}
@@ -89,3 +109,12 @@ class ServedCluster(Cluster):
 
 def uids(*pods):
     return {each.metadata.uid for each in pods}
+
+
+def victims_for(cluster, asking):
+    """Returns the solver's plan for a preemptor, which has no victims if the pod fits."""
+    placer = cluster.placer
+    member = Member(asking, placer.request_of(asking), footprint_of(asking))
+    member.nodes = frozenset(cluster.nodes)
+    workload = Workload([member], 1, placer.queue.position_of(asking))
+    return result_of(Solver(Snapshot(placer), workload).with_victims(PriorityRule))

@@ -7,18 +7,10 @@ import msgspec
 from gpuslice.objects import names
 from gpuslice.objects.node import Node
 from gpuslice.objects.node_rules import PodWithRules
-from gpuslice.scheduling.gangs.planning import Counted
 from tests.builders import inventory, manifest
 from tests.unit.extender.cluster import ServedCluster
 
 _numbers = itertools.count()
-
-
-def result_of(steps):
-    counted = Counted(steps)
-    for _ in counted:
-        pass
-    return counted.result
 
 
 def stored(owner="", kind="ReplicaSet", cpu=0, namespace="test", **asks):

@@ -4,10 +4,7 @@ import itertools
 import math
 
 from gpuslice.objects.footprint import footprint_of
-from gpuslice.scheduling.gangs import attempts
-from gpuslice.scheduling.gangs.planning import Counted
-from gpuslice.scheduling.preemption_round import PreemptionRound
-from gpuslice.scheduling.state.records import Stage
+from gpuslice.scheduling.actions import attempts
 from gpuslice.teams.guarantees import Guarantee
 from tests.builders import container, pod
 from tests.unit.extender.cluster import ServedCluster
@@ -89,27 +86,15 @@ class TeamCluster(ServedCluster):
 
     def preempt(self, replace=False):
         """For the first pod or gang that can. Its victims end at once. Gives them."""
-        placer = self.placer
-        self.serve()
-        for waiting in sorted(placer.waiting.values(), key=lambda each: each.position):
-            uid, round_ = waiting.pod.metadata.uid, PreemptionRound(placer, [], {}, ())
-            if placer.records.stage_of(uid) is not Stage.PENDING:
-                continue
-            plans = []
-            if gang := placer.gangs.waiting_gang_of(uid):
-                list(search := Counted(round_.search_for_gang(gang)))
-                plans = search.result[0].members if search.result else []
-            elif found := [None, *round_.search(waiting, list(waiting.nodes), 100)][-1]:
-                plans = [(waiting, round_.checked(waiting, found))]
-            if victims := [self.pods[v.uid] for _, plan in plans for v in plan.victims]:
-                for member, plan in plans:
-                    placer.reserve(member, plan, math.inf)
-                self.delete(*victims)
-                self.evicted += victims
-                for each in victims if replace else ():
-                    self.add(**self.asks[each.metadata.uid])
-                return victims
-        return []
+        if not (plan := self.next_plan()):
+            return []
+        victims = [self.pods[victim.uid] for victim in plan.victims]
+        self.delete(*victims)
+        self.placer.evictions.victims.clear()
+        self.evicted += victims
+        for victim in victims if replace else ():
+            self.add(**self.asks[victim.metadata.uid])
+        return victims
 
     def unbound(self):
         return [each for each in self.pods.values() if not each.spec.node_name]

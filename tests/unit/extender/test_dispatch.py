@@ -2,7 +2,7 @@
 
 import itertools
 
-from gpuslice.scheduling.dispatch import dispatch
+from gpuslice.scheduling.actions.place import dispatch
 from tests.builders import pod
 from tests.unit.extender.test_resizes import Resizing
 

@@ -10,13 +10,9 @@ from benchmarks.recount import overlap
 from extender.metrics.registry import Metrics
 from extender.page.views.query import Query
 from gpuslice.allocations.arrangement import tightest
-from gpuslice.allocations.disruption import Budgets
 from gpuslice.allocations.resizing import resized
 from gpuslice.gpus.allocation import peak_loads, read_allocation
 from gpuslice.gpus.fit import capacity, left_after
-from gpuslice.scheduling.preemption import Planner
-from gpuslice.scheduling.victim_sets import PreemptionRequest
-from gpuslice.teams.quota import UNLIMITED
 from tests.builders import container, pod
 from tests.mig import HALF_MIB, WHOLE_MIB, h100s, profile_of
 from tests.seeds import seeds
@@ -122,15 +118,13 @@ def test_a_pod_is_refused_only_if_no_placement_is_free(seed):
 def test_preemption_clears_the_fewest_small_instances(mib, victims):
     cluster = ServedCluster(a=h100s())
     small = {each.metadata.uid: each for each in (cluster.run(pod(gpumem=1)) for _ in range(7))}
-    placer, large = cluster.placer, pod(gpumem=mib)
-    planner = Planner(placer.ledger, placer.allocated_pods, Budgets([]))
-    plan = planner.plan(PreemptionRequest("large", 10, placer.request_of(large), UNLIMITED), "a")
+    large = cluster.pending(pod(gpumem=mib, spec={"priority": 10}))
+    plan = cluster.next_plan()
     assert len(plan.victims) == victims
-    placer.reserve(placer.waiting[cluster.pending(large).metadata.uid], plan, 1e9)
     first, *others = (small[each.uid] for each in plan.victims)
     cluster.end(first)
     cluster.end(cluster.pending(pod(gpumem=1)), *others)
-    assert held(cluster.run(large)) == list(plan.loads)
+    assert held(cluster.run(large)) == list(plan.holds[0].assignment.loads)
 
 
 @pytest.mark.parametrize("seed", seeds(10, quick=10))

@@ -9,21 +9,17 @@ from hypothesis import strategies as st
 
 from gpuslice.allocations import arrangement
 from gpuslice.allocations.assignment import Assignment
-from gpuslice.allocations.disruption import Budgets
 from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.fit import fits, free_beside, need_of
 from gpuslice.gpus.request import ContainerRequest, Selector
 from gpuslice.objects.units import Memory
-from gpuslice.scheduling.dispatch import search_further
+from gpuslice.scheduling.actions.place import search_further
 from gpuslice.scheduling.placement.fit import Fit
 from gpuslice.scheduling.placement.searches import STEPS_PER_NODE
-from gpuslice.scheduling.preemption import Planner
 from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.scheduling.victim_sets import PreemptionRequest
-from gpuslice.teams.accounts import account_of
 from tests.builders import inventory, make_gpu, pod, prefers
 from tests.seeds import seeds
-from tests.unit.extender.cluster import ServedCluster, uids
+from tests.unit.extender.cluster import ServedCluster, uids, victims_for
 from tests.unit.extender.test_placement import several
 from tests.unit.extender.test_quota import MEMORY, limits
 
@@ -151,12 +147,7 @@ def test_on_a_mixed_node_a_pod_is_placed_whenever_some_gpus_keep_it_within_its_q
             and sum(vendor == "amd" for _, vendor in chosen) <= most_amd
             for chosen in itertools.combinations(kinds, count)
         )
-        allowance = placer.ledger.quotas.allowance(account_of(asking))
-        claim = PreemptionRequest("", 1, placer.request_of(asking), allowance)
-        assert (
-            bool(Planner(placer.ledger, placer.allocated_pods, Budgets()).plan(claim, "a"))
-            == expected
-        )
+        assert bool(victims_for(cluster, asking)) == expected
         assert bool(cluster.run(asking)) == expected
         assert all(used <= limit.most for _, limit, used in placer.ledger.quotas.uses())
         outcomes.add(expected)

@@ -164,7 +164,7 @@ def test_teams_and_gangs_come_to_rest_with_nothing_overbooked_leaked_or_split(se
             (taker,) = {
                 each.account.namespace
                 for each in cluster.placer.waiting.values()
-                if each.pod.metadata.uid in cluster.placer.reservations
+                if each.pod.metadata.uid in cluster.placer.clearings
             }
             after = memory_by_namespace(cluster)
             for namespace in {each.metadata.namespace for each in victims} - {taker}:

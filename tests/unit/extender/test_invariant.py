@@ -19,7 +19,7 @@ from gpuslice.allocations.resizing import acknowledgement
 from gpuslice.kube.client import ApiError
 from gpuslice.kube.events import Events
 from gpuslice.objects import names
-from gpuslice.scheduling.gangs import attempts
+from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.placer import CannotPlace, Placer
 from gpuslice.scheduling.state.cluster_state import Rules
 from tests.builders import container, inventory, manifest, sidecar
@@ -303,7 +303,7 @@ async def test_no_gpu_is_ever_overbooked_and_no_share_leaks(nodes, asks, seed):
     assert simulation.ever_bound
     attempts.drop_the_unseen(simulation.placer, math.inf)
     assert simulation.placer.gangs.of_pod.keys() == rebuilt.gangs.of_pod.keys()
-    assert (simulation.placer.holds, simulation.placer.writes) == ({}, {})
+    assert (simulation.placer.choices, simulation.placer.writes) == ({}, {})
     assert set(ledger.uids) == set(rebuilt.ledger.uids)
     assert ledger.states() == rebuilt.ledger.states()
     counted = count(simulation.gpu_nodes, simulation.api.pods.values())

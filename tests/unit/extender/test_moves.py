@@ -1,5 +1,6 @@
 """Which pods move for a pending one, and what their replacements get."""
 
+import dataclasses
 import itertools
 import random
 
@@ -8,13 +9,16 @@ import pytest
 from extender.page.views.summaries import Summaries
 from gpuslice.objects import names
 from gpuslice.requests import reasons
-from gpuslice.scheduling.moves.making_room import RoomMaker
+from gpuslice.scheduling.actions.move import Mover
 from gpuslice.scheduling.moves.outcomes import REPLACEMENT_SECONDS, finished_moves
-from gpuslice.scheduling.moves.relocation import MoveRules, Relocation
+from gpuslice.scheduling.moves.relocation import Relocation
 from gpuslice.scheduling.overview import node_view_now, overview_later
+from gpuslice.scheduling.plan import Workload
+from gpuslice.scheduling.steps import result_of
+from gpuslice.scheduling.transaction import Snapshot
 from gpuslice_cli.fleet.guarantees import uses_in
 from tests.seeds import seeds
-from tests.unit.extender.pools import ClusterWithNodes, result_of, stored
+from tests.unit.extender.pools import ClusterWithNodes, stored
 
 MOVABLE = {"owner": "web", "movable": "true", "policy": "spread"}
 
@@ -22,7 +26,7 @@ MOVABLE = {"owner": "web", "movable": "true", "policy": "spread"}
 class Moving(ClusterWithNodes):
     def __init__(self, nodes="ab", gpus=1):
         super().__init__()
-        self.rules, self.pods = MoveRules(self.placer), {}
+        self.pods = {}
         for name in nodes:
             self.add_node(name, *[10000] * gpus, labels={"name": name})
 
@@ -33,14 +37,18 @@ class Moving(ClusterWithNodes):
 
     def propose(self, most=30, **asks):
         pending_pod = self.placer.waiting[self.pending(stored(**asks)).metadata.uid]
-        maker = RoomMaker(self.placer, self.rules, [], self.pods)
-        before = dict(self.placer.ledger.states())
-        found = result_of(maker.find_candidates()) and result_of(maker.propose(pending_pod, most))
+        self.placer.rules = dataclasses.replace(self.placer.rules, moves_per_minute=most)
+        mover, before = Mover(self.placer), dict(self.placer.ledger.states())
+        has_candidates, mover.details = result_of(mover.find_candidates(self.clock)), self.pods
+        search = mover.plan(Snapshot(self.placer), Workload.of(pending_pod), {})
+        found = has_candidates and result_of(search)
         assert self.placer.ledger.states() == before
         return {(move.uid, move.node) for move in found.moves} if found else None
 
     def begin(self, pod, node, gpu="gpu-0"):
-        move = self.placer.moves.begin(Relocation(self.placer, pod).to(node, [gpu]), self.now)
+        move = self.placer.moves.begin(
+            Relocation(Snapshot(self.placer), pod).to(node, [gpu]), self.now
+        )
         move.is_evicted = True
         return move
 
@@ -73,9 +81,9 @@ def test_a_namespace_opts_in_and_a_replacement_rests():
     moving = Moving()
     uid = moving.put("a", 2000, owner="web").metadata.uid
     moving.put("b", 2000)
-    moving.rules.movable_namespaces = {"test"}
+    moving.placer.moves.movable_namespaces = {"test"}
     assert moving.propose(gpumem=10000) == {(uid, "b")}
-    moving.rules.resting = {uid}
+    moving.placer.moves.progress.resting[uid] = 1
     assert moving.propose(gpumem=10000) is None
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from gpuslice.objects.node import Node
 from gpuslice.requests import reasons
-from gpuslice.scheduling.dispatch import dispatch
+from gpuslice.scheduling.actions.place import dispatch
 from gpuslice.scheduling.state.pending import LONG_QUEUE
 from gpuslice.scheduling.state.records import DENIED_SECONDS, Stage, Write
 from tests.builders import container, inventory, make_gpu, pod

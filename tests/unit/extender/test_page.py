@@ -21,10 +21,10 @@ from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.readings import GpuReading
 from gpuslice.objects import names
 from gpuslice.runtime.program import running
-from gpuslice.scheduling.gangs.planning import Counted
 from gpuslice.scheduling.overview import node_view_now, overview_later
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.scheduling.steps import SteppedSearch
 from gpuslice.teams.quota import MEMORY, Allowance, Limit
 from tests.builders import inventory, make_gpu
 from tests.seeds import seeds
@@ -33,7 +33,7 @@ from tests.waiting import eventually
 
 
 def finished(work):
-    list(counted := Counted(work))
+    list(counted := SteppedSearch(work))
     return counted.result
 
 

@@ -1,4 +1,4 @@
-"""The planner, against trying every set of victims."""
+"""The search for victims, against trying every set of victims."""
 
 import itertools
 import random
@@ -6,14 +6,11 @@ import random
 import msgspec
 import pytest
 
-from gpuslice.allocations.disruption import Budget, Budgets
+from gpuslice.allocations.disruption import Budget
 from gpuslice.gpus.allocation import Allocation, Grant
-from gpuslice.scheduling.preemption import Planner
-from gpuslice.scheduling.victim_sets import PreemptionRequest
-from gpuslice.teams.quota import UNLIMITED
 from tests.builders import inventory, pod
 from tests.seeds import seeds
-from tests.unit.extender.cluster import Cluster
+from tests.unit.extender.cluster import Cluster, victims_for
 
 SIZE = 24000
 
@@ -34,7 +31,7 @@ def budget_of(allowed):
         "spec": {"selector": {"matchLabels": {"guarded": "yes"}}},
         "status": {"disruptionsAllowed": allowed},
     }
-    return Budgets([msgspec.convert(content, Budget)])
+    return msgspec.convert(content, Budget)
 
 
 @pytest.mark.parametrize("seed", seeds(10, quick=10))
@@ -50,10 +47,9 @@ def test_the_victims_are_the_best_set_that_makes_room(seed):
                 uid = settle(cluster, gpu, memory, cores, priority, labels)
                 allocated_pods[uid] = gpu, memory, cores, priority, is_guarded
         asks = chance.choice([4000, 10000, 16000, 23000]), chance.choice([0, 40, 90])
-        allowed, placer = chance.randrange(3), cluster.placer
-        request = placer.request_of(pod(gpumem=asks[0], gpucores=asks[1]))
-        planner = Planner(placer.ledger, placer.allocated_pods, budget_of(allowed))
-        plan = planner.plan(PreemptionRequest("new", 10, request, UNLIMITED), "a")
+        allowed = chance.randrange(3)
+        cluster.placer.evictions.budgets["budget"] = budget_of(allowed)
+        plan = victims_for(cluster, pod(gpumem=asks[0], gpucores=asks[1], spec={"priority": 10}))
 
         best = min(
             (harm(allocated_pods, each) for each in ways(allocated_pods, asks, allowed)),

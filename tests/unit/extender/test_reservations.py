@@ -4,14 +4,10 @@ import random
 
 import pytest
 
-from gpuslice.allocations.disruption import Budgets
 from gpuslice.requests import reasons
 from gpuslice.scheduling.actions.reserve import Outcome
 from gpuslice.scheduling.placer import CannotPlace
-from gpuslice.scheduling.preemption import Planner
 from gpuslice.scheduling.state.cluster_state import Rules
-from gpuslice.scheduling.victim_sets import PreemptionRequest
-from gpuslice.teams.quota import UNLIMITED
 from tests.builders import inventory, make_gpu, pod
 from tests.seeds import seeds
 from tests.unit.extender.cluster import ServedCluster, uids
@@ -61,21 +57,12 @@ def test_later_pods_get_the_gpu_when_the_pod_is_deleted():
 
 def test_a_later_pod_does_not_preempt_on_a_reserved_gpu():
     cluster = ServedCluster(a=inventory(10000))
-    placer = cluster.placer
     on(cluster, "a", 0, 8000, spec={"priority": -1})
     cluster.pending(pod(gpus=1, spec={"preemptionPolicy": "Never"}))
     cluster.wait(LONG)
     for priority, may in ((0, False), (1, True)):
-        pending_pod = placer.waiting[
-            cluster.pending(pod(gpumem=5000, spec={"priority": priority})).metadata.uid
-        ]
-        closed = placer.gpus_closed_to(pending_pod, "a")
-        claim = PreemptionRequest(
-            "", priority, pending_pod.request, UNLIMITED, (), lambda _, closed=closed: closed
-        )
-        assert (
-            bool(Planner(placer.ledger, placer.allocated_pods, Budgets()).plan(claim, "a")) == may
-        )
+        cluster.pending(pod(gpumem=5000, spec={"priority": priority}))
+        assert bool(cluster.next_plan()) == may
 
 
 @pytest.mark.parametrize(("gpus", "reserved"), [(5, 2), (20, 2), (39, 2), (40, 4), (60, 6)])
@@ -86,13 +73,13 @@ def test_a_tenth_of_the_gpus_is_reserved_or_one_pods(gpus, reserved):
     waiting = [cluster.pending(pod(gpus=2)) for _ in range(8)]
     cluster.wait(LONG)
     assert len(cluster.reserved()) == reserved
-    assert cluster.placer.records.with_reserved_gpus.keys() == uids(*waiting[: reserved // 2])
+    assert cluster.placer.reservations.keys() == uids(*waiting[: reserved // 2])
 
-    important = cluster.pending(pod(gpus=2, spec={"priority": 1}))
+    important = cluster.pending(pod(gpus=2, spec={"priority": 1, "preemptionPolicy": "Never"}))
     cluster.wait(1)
     assert len(cluster.reserved()) == reserved
     holders = uids(important, *waiting[: reserved // 2 - 1])
-    assert cluster.placer.records.with_reserved_gpus.keys() == holders
+    assert cluster.placer.reservations.keys() == holders
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,10 @@ from extender.autoscaling.planning.scale_up import PATIENCE_SECONDS, ScaleUp
 from extender.autoscaling.planning.setbacks import ANSWER_SECONDS, PAUSE_SECONDS
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.objects.pod import Pod
+from gpuslice.scheduling.steps import result_of
 from gpuslice.teams.quota import MEMORY, Limit
 from tests.seeds import seeds
-from tests.unit.extender.pools import ClusterWithNodes, result_of, stored
+from tests.unit.extender.pools import ClusterWithNodes, stored
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 

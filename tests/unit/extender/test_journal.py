@@ -3,12 +3,11 @@
 import msgspec
 import pytest
 
-from extender.execution.moves.record import MoveRecord
+from extender.execution.journal import Journal
 from gpuslice.allocations.moves import PROGRESS
 from gpuslice.kube.client import ApiError
 from gpuslice.objects import names
-from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.scheduling.state.moves import ActiveMoves
+from gpuslice.scheduling.state.cluster_state import ClusterState, Rules
 
 
 @pytest.mark.parametrize(("status", "request_id"), [(401, "7"), (429, "7"), (404, "")])
@@ -22,6 +21,5 @@ async def test_it_changes_the_record_to_read_it_and_outlasts_a_passing_refusal(s
                 raise errors.pop()
             return msgspec.json.encode({"metadata": {}, "data": {PROGRESS: '{"request": "7"}'}})
 
-    record = MoveRecord(Api(), "gpuslice-system", ActiveMoves(Ledger()), None)
-    await record.take_over()
-    assert record.progress.request == request_id
+    journal = Journal(Api(), "gpuslice-system", ClusterState(Rules()).moves, None)
+    assert (await journal.take_over()).progress.request == request_id

@@ -4,20 +4,24 @@ That is done before the scheduler's next call is answered. So what filter then f
 that no pending pod can use, whichever pod the scheduler happens to try first.
 """
 
-import math
+import functools
 from collections.abc import Iterator, Sequence
 
-from gpuslice.scheduling.gangs import attempts
+from gpuslice.scheduling.actions import attempts
+from gpuslice.scheduling.placement.node_check import best_admitted
 from gpuslice.scheduling.placement.searches import SearchBudget
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.state.pending import Changes, PendingPod, QueueScan, assignment_for
-from gpuslice.scheduling.state.records import Hold
 
 
 def is_due(placer: Placer) -> bool:
     """Whether something has changed that may let a pending pod fit."""
-    nodes, namespaces = placer.ledger.take_roomier_nodes(), placer.ledger.take_eased_namespaces()
+    nodes = placer.ledger.pop_nodes_with_more_room()
+    namespaces = placer.ledger.pop_namespaces_with_more_quota()
+    if placer.holds.has_eased:
+        placer.queue.note(Changes(uids=placer.queue.held_back))
+        placer.holds.has_eased, placer.queue.held_back = False, set()
     if nodes or namespaces:
         placer.queue.note(Changes(set(nodes), namespaces=namespaces))
         placer.gangs.changed |= placer.gangs.attempting
@@ -63,7 +67,7 @@ def search_further(placer: Placer, now: float) -> None:
     del queue.unfinished[uid]
     if queue.columns["is_served"][queue.numbers[uid]] and not placer.gangs.waiting_gang_of(uid):
         pending_pod = placer.waiting[uid]
-        barred = placer.facts.barred_since(pending_pod.since)
+        barred = placer.facts.tainted_or_cordoned_since(pending_pod.since)
         nodes = [node for node in pending_pod.nodes if node not in barred]
         _try_to_grant(placer, pending_pod, nodes, placer.search_budget(), now)
 
@@ -72,12 +76,12 @@ def _serve(placer: Placer, changes: Changes, budget: SearchBudget, now: float) -
     ledger, scan = placer.ledger, QueueScan(placer.queue, changes)
     served: set[Gang] = set()
     # To anyone else, the room that their victims have left is taken.
-    for node in changes.nodes if placer.reservations else ():
-        for uid in [uid for uid in ledger.assignments_on(node) if uid in placer.reservations]:
+    for node in changes.nodes if placer.clearings else ():
+        for uid in [uid for uid in ledger.assignments_on(node) if uid in placer.clearings]:
             if gang := placer.gangs.waiting_gang_of(uid):
                 yield from _serve_gang(placer, gang, scan, now) if gang not in served else ()
                 served.add(gang)
-            elif uid in placer.reservations:
+            elif uid in placer.clearings:
                 _try_to_grant(placer, placer.waiting[uid], [node], budget, now)
                 yield True
     scope = None if scan.is_anywhere else list(changes.nodes)
@@ -89,12 +93,12 @@ def _serve(placer: Placer, changes: Changes, budget: SearchBudget, now: float) -
         if gang := placer.gangs.waiting_gang_of(pending_pod.pod.metadata.uid):
             yield from _serve_gang(placer, gang, scan, now)
             continue
-        barred = placer.facts.barred_since(pending_pod.since)
+        barred = placer.facts.tainted_or_cordoned_since(pending_pod.since)
         nodes = [node for node in scan.nodes_for(pending_pod) if node not in barred]
         if nodes and _try_to_grant(placer, pending_pod, nodes, budget, now):
             scan.keep_no_larger_than_the_room_on(ledger.gpu_arrays(scope))
         elif pending_pod.pod.metadata.uid not in placer.queue.unfinished:
-            scan.rule_out_likes(min(barred.values(), default=math.inf))
+            placer.skip_equivalent_pods(scan, pending_pod)
         yield True
 
 
@@ -110,16 +114,18 @@ def _try_to_grant(
     placer: Placer, pending_pod: PendingPod, nodes: Sequence[str], budget: SearchBudget, now: float
 ) -> bool:
     uid = pending_pod.pod.metadata.uid
+    check = placer.check(pending_pod.pod)
     with placer.ledger.set_aside(uid):
-        ranking = placer.rank_nodes_for(pending_pod, nodes, budget)
-        # The scheduler has checked CPU and RAM, but pods may have come since.
-        if not (best := ranking.best(1, checks_cpu_and_ram=True)):
+        # The scheduler has judged these nodes, but pods may have come since.
+        rank = functools.partial(placer.rank_nodes_for, pending_pod, budget=budget)
+        node, ranking = best_admitted(rank, nodes, check)
+        if not node:
             if ranking.is_unfinished:
                 placer.queue.unfinished[uid] = None
+            if check.has_rules_about_pods and placer.holds.coming.by_uid:
+                placer.queue.held_back.add(uid)
             return False
-        (node,) = best
-        allocation, gpus = ranking.allocation(node), placer.ledger.states()[node].cards
-    expires = now + placer.seconds_to_retry
+        allocation = ranking.allocation(node)
     assignment = assignment_for(pending_pod, node, allocation, is_reserved=True)
-    placer.records.grant(pending_pod, Hold(pending_pod.pod, expires, allocation, gpus), assignment)
+    placer.grant(pending_pod, assignment, allocation, now)
     return True

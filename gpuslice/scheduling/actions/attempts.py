@@ -1,29 +1,30 @@
 """Keeps room for a whole gang while the scheduler takes its members one by one.
 
-Only the scheduler can judge affinity, volumes and ports, and it counts a pod as placed while its
-bind is under way. So each member's bind waits until all that are needed have come. If one does not
-come, every bind fails and all of the room is free again.
+The scheduler has the last word on each member, and it counts a pod as placed while its bind is
+under way. So each member's bind waits until all that are needed have come. If one does not come,
+every bind fails and all of the room is free again.
 """
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence, Set
 
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.gpus.request import RequestError
 from gpuslice.objects.pod import Pod
 from gpuslice.requests import reasons
 from gpuslice.requests.gangs import MAX_GANG_SIZE, gang_of
-from gpuslice.scheduling.gangs.planning import (
-    Counted,
-    Spot,
-    Trial,
-    candidates_of,
-    pending_pod_of,
-    plan,
-)
+from gpuslice.scheduling.commit import fits_now
+from gpuslice.scheduling.placement.counting import RoomCount
 from gpuslice.scheduling.placer import FilterResult, Placer
+from gpuslice.scheduling.plan import Plan, Workload
+from gpuslice.scheduling.solver import Search, Solver
 from gpuslice.scheduling.state.gangs import Attempt, Gang, Member
-from gpuslice.scheduling.state.pending import Changes, QueuePosition
-from gpuslice.scheduling.state.records import QUEUED, Hold, Stage
+from gpuslice.scheduling.state.holds import Hold, HoldKind
+from gpuslice.scheduling.state.pending import Changes
+from gpuslice.scheduling.state.records import QUEUED, Stage
+from gpuslice.scheduling.steps import SteppedSearch
+from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.workloads import workload_of
 
 # The scheduler gives up on a call after 30 s.
 LONGEST_WAIT_SECONDS = 25
@@ -43,7 +44,6 @@ def note_offer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Ga
         return None
     member = gangs.put_pending(pod, name)
     gang, offer = gangs.of_pod[uid], placer.queue.node_numbers.set_of(nodes)
-    _take_position(placer, gang, placer.queue.position_of(pod))
     if not gangs.waiting_gang_of(uid):
         return None
     member.asked_at, was_absent, member.is_absent = now, member.is_absent, False
@@ -65,6 +65,7 @@ def note_offer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Ga
         # A node has come that no attempt has tried.
         gang.ever_offered.update(nodes)
         gangs.resting.pop(gang, None)
+        gang.has_evicted_in_vain = False
     _enqueue(placer, gang, member)
     return gang
 
@@ -92,10 +93,8 @@ def hold_on(placer: Placer, gang: Gang, uid: str, node: str, now: float) -> Atte
         return None
     attempt.chosen[uid] = placer.queue.node_numbers.set_of([node])
     attempt.progress_at, attempt.first_arrival_at = now, attempt.first_arrival_at or now
-    held = placer.ledger.assignment(uid) if uid in placer.holds else None
-    has_room = (held and held.node == node) or _hold(placer, gang.pending[uid], [node], now).nodes
-    # Filter also answers with room that a plan has only borrowed, and then it holds nothing.
-    if has_room and (attempt.is_binding or uid in placer.holds):
+    held = placer.choices.get(uid)
+    if (held and held.node == node) or _hold(placer, gang.pending[uid], [node], now).nodes:
         return attempt
     _abandon(placer, gang, now)
     return None
@@ -127,13 +126,17 @@ def review(placer: Placer, now: float) -> Iterator[None]:
         queued = {uid for uid in gang.pending if uid in placer.queue.numbers}
         if not gang.is_waiting:
             gang.failures, gang.avoided, gang.ever_offered = 0, set(), set()
+            gang.has_evicted = gang.has_evicted_in_vain = False
             for uid, member in gang.pending.items():
                 if not member.request and member.asked_at and uid not in placer.records.by_uid:
                     gangs.to_requeue[uid], member.asked_at = member, 0
         elif not gang.is_complete:
+            for uid in gang.pending:
+                placer.stop_clearing(uid)
             continue
         elif not queued:
             yield from start(placer, gang, now)
+            queued = _enqueue_followers(placer, gang)
         else:
             _move_in_the_queue(placer, gang)
         placer.queue.note(Changes(uids=queued))
@@ -149,12 +152,12 @@ def start(placer: Placer, gang: Gang, now: float) -> Iterator[None]:
     if any(placer.records.stage_of(uid) is Stage.BINDING for uid in gang.pending):
         gangs.resting[gang] = now + _FIRST_REST_SECONDS
         return
-    yield from (search := Counted(plan(placer, gang, candidates_of(placer, gang), gang.needed)))
-    spots = search.result
-    if spots and gangs.by_name.get(gang.name) is gang:
+    workload = workload_of(placer, gang)
+    yield from (search := SteppedSearch(_plan(placer, workload, gang.avoided)))
+    if search.result and gangs.by_name.get(gang.name) is gang and not gang.attempt:
         gang.attempt = attempt = Attempt(now)
         gangs.attempting[gang] = None
-        _keep(placer, gang, attempt, spots, now)
+        _keep(placer, workload, attempt, search.result, now)
     else:
         rest_after(placer, gang, search.steps, now)
 
@@ -174,15 +177,14 @@ def expire(placer: Placer, now: float) -> None:
         if (attempt := gang.attempt) and now > _deadline(placer, gang, attempt):
             for uid in (attempt.uids - attempt.offers.keys()) & gang.pending.keys():
                 gang.pending[uid].is_absent = True
+                gang.has_evicted_in_vain |= gang.has_evicted
             _abandon(placer, gang, now)
         elif attempt and _lost(placer, gang, attempt):
             gangs.changed[gang] = None
-    for gang in set(filter(None, map(gangs.waiting_gang_of, placer.reservations))):
-        reserved = [uid for uid in gang.pending if uid in placer.reservations]
-        without_gpus = sum(not each.request for each in gang.pending.values())
-        if gang.attempt or len(reserved) + without_gpus < gang.needed:
-            for uid in reserved:
-                placer.unreserve(uid)
+    for gang in set(filter(None, map(gangs.waiting_gang_of, placer.clearings))):
+        clearing = placer.clearings.keys() & gang.pending
+        if gang.attempt or len(clearing) < gang.needed:
+            placer.stop_clearing(clearing.pop())
 
 
 def drop_the_unseen(placer: Placer, now: float) -> None:
@@ -199,11 +201,9 @@ def unclear(cause: RequestError, nodes: Sequence[str]) -> FilterResult:
 
 
 def _is_sent(placer: Placer, uid: str) -> bool:
-    """Or bound already. A trial also puts a pod with no record into the ledger."""
+    """Tells whether the member is bound, or its Binding may yet land."""
     gang = placer.gangs.of_pod.get(uid)
-    if gang and (uid in gang.bound or uid in gang.pending):
-        return uid in gang.bound or uid in placer.writes
-    return placer.is_fixed(uid)
+    return bool(gang and uid in gang.bound) or placer.is_fixed(uid)
 
 
 def _why_waiting(gang: Gang) -> str:
@@ -212,16 +212,6 @@ def _why_waiting(gang: Gang) -> str:
     if gang.size > MAX_GANG_SIZE:
         return reasons.gang_is_too_large(MAX_GANG_SIZE)
     return reasons.GANG_HAS_NO_ROOM if gang.is_complete else reasons.gang_is_incomplete(gang.size)
-
-
-def _take_position(placer: Placer, gang: Gang, own: QueuePosition) -> None:
-    before = gang.earliest
-    if before:
-        birth = min(before.birth, own.birth) if own.birth else before.birth
-        own = QueuePosition(max(before.negative_priority, own.negative_priority), birth)
-    gang.earliest = own
-    if before and own != before:
-        _move_in_the_queue(placer, gang)
 
 
 def _move_in_the_queue(placer: Placer, gang: Gang) -> None:
@@ -233,32 +223,54 @@ def _move_in_the_queue(placer: Placer, gang: Gang) -> None:
 
 def _enqueue(placer: Placer, gang: Gang, member: Member) -> None:
     """A member with no GPU has no place in the queue: the others stand for it."""
-    if not member.request:
-        return
-    pending_pod = pending_pod_of(gang, member, member.request, member.nodes or frozenset())
-    kept = placer.reservations.get(member.uid)
-    if kept and kept.request == member.request and kept.node in pending_pod.nodes:
-        placer.records.keep_preempting(pending_pod)
-    else:
+    if pending_pod := Workload([member], 1, gang.position).pending_pod(member):
         placer.records.refuse(pending_pod)
 
 
-def _keep(placer: Placer, gang: Gang, attempt: Attempt, spots: list[Spot], now: float) -> None:
-    records, expires = placer.records, now + placer.seconds_to_retry
-    trial = Trial(placer, gang)
-    for member, assignment, allocation in spots:
-        if member.uid not in gang.pending or _is_sent(placer, member.uid):
+def _enqueue_followers(placer: Placer, gang: Gang) -> set[str]:
+    """The scheduler offers them nothing, yet they may be the only members with a GPU."""
+    if gang.attempt or placer.gangs.by_name.get(gang.name) is not gang:
+        return set()
+    workload = workload_of(placer, gang)
+    followers = [member for member in workload.members if member.uid in workload.followers]
+    for member in followers:
+        _enqueue(placer, gang, member)
+    return {member.uid for member in followers if member.request}
+
+
+def _plan(placer: Placer, workload: Workload, avoided: Set[str] = frozenset()) -> Search:
+    """Returns a plan on free room that holds at this moment."""
+    members = workload.members
+    has_room = any(member.uid in placer.ledger.uids for member in members)
+    if len(members) < workload.needed or not (
+        has_room or RoomCount(placer.ledger, members).on() >= workload.needed
+    ):
+        return None
+    plan = yield from Solver(Snapshot(placer), workload).on_free_room(avoided)
+    if plan and not fits_now(Snapshot(placer).fork(), workload, plan, can_wait=False):
+        placer.queue.note(Changes(uids={member.uid for member in members}))
+        return None
+    return plan
+
+
+def _keep(placer: Placer, workload: Workload, attempt: Attempt, plan: Plan, now: float) -> None:
+    gang, expires = workload.gang, now + placer.seconds_to_retry
+    assert gang
+    for member, assignment, allocation in plan.placements:
+        uid = member.uid
+        if not (latest := gang.pending.get(uid)) or _is_sent(placer, uid):
             continue
-        attempt.uids.add(member.uid)
-        if not member.request:
-            records.hold(Hold(member.pod, expires), assignment)
-            if member.uid not in attempt.offers:
-                placer.gangs.to_requeue[member.uid] = member
+        attempt.uids.add(uid)
+        if uid in workload.followers:
+            attempt.followers.add(uid)
+        current = dataclasses.replace(latest, nodes=member.nodes)
+        if pending_pod := workload.pending_pod(current):
+            placer.grant(pending_pod, assignment, allocation, now)
             continue
-        pending_pod = pending_pod_of(gang, member, member.request, trial.offer_to(member))
-        if records.stage_of(member.uid) not in (Stage.PENDING, Stage.PREEMPTING):
-            records.refuse(pending_pod)
-        records.grant(pending_pod, Hold(member.pod, expires, allocation), assignment)
+        pod = latest.pod
+        placer.records.hold(Hold(HoldKind.CHOICE, pod.metadata, assignment, expires, pod))
+        if uid not in attempt.offers:
+            placer.gangs.to_requeue[uid] = latest
 
 
 def _hold(placer: Placer, member: Member, nodes: Sequence[str], now: float) -> FilterResult:
@@ -266,8 +278,7 @@ def _hold(placer: Placer, member: Member, nodes: Sequence[str], now: float) -> F
         return placer.filter(member.pod, nodes, now)
     kept = placer.ledger.assignment(member.uid)
     node = kept.node if kept and kept.node in nodes else nodes[0]
-    hold = Hold(member.pod, now + placer.rules.hold_seconds)
-    placer.records.hold(hold, Assignment(node, {}, "", member.footprint))
+    placer.choose(member.pod, Assignment(node, {}, "", member.footprint), None, now)
     return FilterResult(list(nodes), {})
 
 
@@ -293,29 +304,29 @@ def _repair(placer: Placer, gang: Gang, now: float) -> Iterator[None]:
     granted = {uid for uid in attempt.uids if uid in placer.grants} - attempt.offers.keys()
     for movable in (lost, lost | granted) if granted else (lost,):
         staying = attempt.uids - movable
-        others = [each for each in candidates_of(placer, gang) if each.uid not in staying]
+        whole = workload_of(placer, gang)
+        others = [member for member in whole.members if member.uid not in staying]
         count = len(movable) if attempt.is_binding else max(gang.needed - len(staying), 1)
         # The scheduler is waiting for an answer about some of them.
-        others.sort(key=lambda each: each.uid not in lost)
-        with Trial(placer, gang) as trial:
-            for uid in movable:
-                trial.put(uid, None)
-            spots = yield from plan(placer, gang, others, count)
+        others.sort(key=lambda member: (member.uid in whole.followers, member.uid not in lost))
+        workload = whole._replace(members=others, needed=count)
+        plan = yield from _plan(placer, workload)
         if gang.attempt is not attempt:
             return
-        if spots:
-            for uid in movable - {spot.member.uid for spot in spots}:
+        if plan:
+            for uid in movable - {placement.member.uid for placement in plan.placements}:
                 attempt.uids.discard(uid)
                 if uid in gang.pending:
                     _give_up_room(placer, gang, gang.pending[uid])
-            _keep(placer, gang, attempt, spots, now)
+            _keep(placer, workload, attempt, plan, now)
             return
     _abandon(placer, gang, now)
 
 
 def _begin_binding(placer: Placer, gang: Gang, attempt: Attempt, now: float) -> None:
     uids = attempt.uids
-    if attempt.is_binding or len(attempt.arrived) < len(uids) or not attempt.arrived >= uids:
+    is_too_few = len(attempt.arrived) + len(attempt.followers) < len(uids)
+    if attempt.is_binding or is_too_few or not attempt.arrived >= uids - attempt.followers:
         return
     if len(uids) < gang.needed or not uids <= gang.pending.keys():
         return

@@ -1,0 +1,104 @@
+"""Says in Events and metrics what was done for pending pods."""
+
+from collections.abc import Mapping, Sequence
+
+from extender.metrics.registry import Metrics
+from gpuslice.allocations.disruption import AllocatedPod
+from gpuslice.kube.events import Events
+from gpuslice.objects.pod import Metadata
+from gpuslice.objects.words import counted
+from gpuslice.scheduling.actions.reserve import Notice, Outcome
+from gpuslice.scheduling.commit import Commitment
+from gpuslice.scheduling.plan import Cause
+from gpuslice.scheduling.state.moves import Move
+
+_MOST_GPUS_NAMED = 8
+
+
+class Announcer:
+    def __init__(self, events: Events, metrics: Metrics) -> None:
+        self._events, self._metrics = events, metrics
+
+    def evicted(
+        self, plan: Commitment, victims: Sequence[AllocatedPod], nodes: Mapping[str, str]
+    ) -> None:
+        """The nodes are those of the victims, by uid."""
+        if not victims:
+            return
+        if plan.moves:
+            self._moved(plan, {victim.uid for victim in victims})
+            return
+        reclaims = plan.cause is Cause.RECLAIM
+        (self._metrics.reclaimed if reclaims else self._metrics.preemptions).inc(len(victims))
+        for victim in victims:
+            message = f"Its GPU share on node {nodes.get(victim.uid, '')} {_fate_of(victim, plan)}"
+            if victim.uid in plan.gangs:
+                message += ". A gang is evicted whole"
+            about = Metadata(victim.name, victim.namespace, victim.uid)
+            self._events.record("Pod", about, "Preempted", message)
+        for hold in plan.holds:
+            if reclaims:
+                borrowers = counted(len(victims), "borrower")
+                message = (
+                    f"Waiting for {borrowers} to end, as this namespace is within its guarantee"
+                )
+                self._tell(hold.owner, "GPUReclaiming", message)
+            else:
+                named = ", ".join(_name_for(victim, hold.owner.namespace) for victim in victims)
+                message = f"Waiting for the GPU shares on node {hold.node} of evicted {named}"
+                self._tell(hold.owner, "Preempting", message[:1000])
+
+    def move_ended(self, move: Move, failure: str) -> None:
+        cause = "defrag" if move.stored.is_requested else "pending_pod"
+        self._metrics.moves.labels(cause, "failed" if failure else "moved").inc()
+        if failure:
+            message = f"Room on node {move.stored.node} is no longer reserved, because {failure}"
+            self._events.record("Pod", move.about, "GPUMoveFailed", message)
+
+    def reservation(self, notice: Notice) -> None:
+        about, ((node, gpus), *others) = notice.pending_pod.pod.metadata, notice.reserved.items()
+        which = ", ".join(gpus[:_MOST_GPUS_NAMED])
+        which += f" and more on node {node}" if gpus[_MOST_GPUS_NAMED:] else f" on node {node}"
+        if others:
+            which += f", and GPUs on {len(others)} more for the pod's gang"
+        if notice.outcome is Outcome.LAPSED:
+            message = f"No longer waiting for {which}, since no pod there has made room"
+            self._tell(about, "GPUReservationLapsed", message)
+        else:
+            message = (
+                f"Reserved {which}: later pods of no higher priority stay off until this one fits"
+            )
+            self._tell(about, "GPUReserved", message)
+
+    def _moved(self, plan: Commitment, uids: set[str]) -> None:
+        purpose = (
+            "to make room for a pending pod" if plan.cause is Cause.MOVE else "by gpuslice defrag"
+        )
+        for move in plan.moves:
+            if move.stored.uid in uids:
+                message = f"Evicted {purpose}. Room for its replacement is on {move.stored.node}"
+                self._tell(move.about, "GPUMoving", message)
+        for hold in plan.holds if len(uids) == len(plan.moves) else ():
+            count = counted(len(uids), "movable pod")
+            message = f"Waiting for {count} to leave its GPUs on node {hold.node}"
+            self._tell(hold.owner, "GPUMakingRoom", message)
+
+    def _tell(self, about: Metadata, reason: str, message: str) -> None:
+        self._events.record("Pod", about, reason, message, warning=False)
+
+
+def _fate_of(victim: AllocatedPod, plan: Commitment) -> str:
+    if not (pod := next((hold.pod for hold in plan.holds), None)):
+        return "is given up, since other members were evicted"
+    name = _name_for(pod.metadata, victim.namespace)
+    if plan.cause is Cause.RECLAIM:
+        return (
+            "was borrowed, as its namespace is above its guarantee. Another "
+            f"namespace reclaims it for pod {name}, which is within its guarantee"
+        )
+    return f"goes to pod {name}, which has the priority {pod.spec.priority}"
+
+
+def _name_for(pod: AllocatedPod | Metadata, reader: str) -> str:
+    """Names stay within their namespace."""
+    return pod.name if pod.namespace == reader else pod.uid

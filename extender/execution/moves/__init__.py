@@ -1,1 +1,0 @@
-"""Carries out moves, for pending pods and for gpuslice defrag."""

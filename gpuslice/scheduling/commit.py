@@ -1,0 +1,182 @@
+"""Checks a plan against the cluster as it is now, and makes it take effect with no pause."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.allocations.disruption import AllocatedPod
+from gpuslice.allocations.moves import StoredPlan
+from gpuslice.gpus.fit import Amounts, fits
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.plan import Cause, Placement, Plan, Workload
+from gpuslice.scheduling.solver import use_of
+from gpuslice.scheduling.state.gangs import Gang
+from gpuslice.scheduling.state.holds import Hold, HoldKind
+from gpuslice.scheduling.state.moves import Move
+from gpuslice.scheduling.state.pending import PendingPod
+from gpuslice.scheduling.state.records import Stage
+from gpuslice.scheduling.transaction import Snapshot, Transaction
+from gpuslice.scheduling.victim_rules import RuleMaker
+from gpuslice.scheduling.victim_search import Occupancy, has_ram_for, rooms_taken
+from gpuslice.scheduling.victim_sets import add_rooms, rooms_of
+from gpuslice.teams.accounts import charges_of
+
+# For this long the nodes that the scheduler offered are taken to suit a pod still.
+FRESH_SECONDS = 5
+# What a victim may take beyond its grace period.
+SLACK_SECONDS = 30
+
+
+class Commitment(NamedTuple):
+    """A plan whose room is held, and whose victims are yet to be evicted."""
+
+    cause: Cause
+    holds: Sequence[Hold]
+    victims: Sequence[AllocatedPod]
+    # By uid, the gangs of the victims that have one.
+    gangs: dict[str, Gang]
+    moves: Sequence[Move] = ()
+    # A pod about which the scheduler must ask again first, because its offer is old.
+    stale: PendingPod | None = None
+    # For an earlier leader's plan, its entry in the journal and the gangs that have lost a member.
+    entry: StoredPlan | None = None
+    begun: Sequence[Gang] = ()
+
+
+def fits_now(cluster: Transaction, workload: Workload, plan: Plan, *, can_wait: bool) -> bool:
+    """Applies the plan to that transaction, and tells whether every rule held."""
+    ledger = cluster.ledger
+    for member in workload.members:
+        cluster.release(member.uid)
+    cluster.evict(plan.victims)
+    cluster.gone.update(pod.uid for pod in plan.leaving)
+    room = _Room(cluster, cluster.leaving.keys() - cluster.spared if can_wait else set())
+    for member, assignment, _ in plan.placements:
+        node, allowance = assignment.node, ledger.quotas.allowance(assignment.account)
+        closed = cluster.gpus_closed_to(workload.position, node)
+        if (
+            not room.take(assignment)
+            or any(gpu in closed for gpu in assignment.loads)
+            or allowance.objection(charges_of(assignment.loads, room.gpus_on(node)))
+            or not cluster.check(member, can_wait=can_wait).admits(node)
+        ):
+            return False
+        cluster.place(member, assignment)
+    # A replacement may come before any victim has gone.
+    room = _Room(cluster, set()) if plan.moves else room
+    return all(room.take(Assignment(m.node, m.loads, "", m.footprint)) for m in plan.moves)
+
+
+def commit(
+    placer: Placer,
+    current: Snapshot,
+    workload: Workload,
+    plan: Plan,
+    make_rule: RuleMaker,
+    now: float,
+) -> Commitment | None:
+    """Holds the room of a plan with victims. None if the plan is out of date."""
+    if not all(_is_waiting(placer, workload, placement) for placement in plan.placements):
+        return None
+    rule = make_rule(current, workload)
+    found = (current.victim(victim.uid) for victim in plan.victims)
+    victims = rule.with_gang_members(pod for pod in found if pod and pod.uid not in current.leaving)
+    if {pod.uid for pod in victims} != {pod.uid for pod in plan.victims} or rule.objection(victims):
+        return None
+    transaction = current.fork()
+    transaction.reopen_gpus_of(overridden := rule.overridden_reservations())
+    if not (rule.covers(use_of(plan)) and fits_now(transaction, workload, plan, can_wait=True)):
+        return None
+    for uid in overridden:
+        if reserves_room_of(placer.reservations[uid], plan):
+            placer.records.reopen_gpus(uid)
+    running = [victim for victim in victims if victim.uid not in current.unbound]
+    for victim in victims:
+        placer.stop_clearing(victim.uid)
+    return hold_room(placer, rule.cause, workload, plan._replace(victims=running), now)
+
+
+def hold_room(
+    placer: Placer, cause: Cause, workload: Workload, plan: Plan, now: float
+) -> Commitment:
+    """Takes the plan as it is."""
+    asked = (placer.waiting.get(member.uid) for member, _, _ in plan.placements)
+    stale = next(
+        (pod for pod in asked if pod and pod.pod.metadata.uid not in workload.followers), None
+    )
+    if stale and now < stale.since + FRESH_SECONDS:
+        stale = None
+    awaited = [*plan.victims, *plan.leaving]
+    grace = max((pod.grace_seconds for pod in awaited), default=0)
+    expires = now + grace + SLACK_SECONDS + (placer.seconds_to_retry if stale else 0)
+    holds = []
+    for member, assignment, _ in plan.placements:
+        hold = Hold(HoldKind.CLEARING, member.pod.metadata, assignment, expires, member.pod)
+        hold.awaited = awaited
+        placer.records.hold(hold, placer.waiting.get(member.uid) or workload.pending_pod(member))
+        holds.append(hold)
+    if workload.gang:
+        workload.gang.has_evicted |= bool(plan.victims)
+    placer.evictions.victims |= {victim.uid: victim for victim in plan.victims}
+    of_pod = placer.gangs.of_pod
+    gangs = {victim.uid: of_pod[victim.uid] for victim in plan.victims if victim.uid in of_pod}
+    moves = [placer.moves.begin(move, now) for move in plan.moves]
+    return Commitment(cause, holds, plan.victims, gangs, moves, stale)
+
+
+def _is_waiting(placer: Placer, workload: Workload, placement: Placement) -> bool:
+    """Tells whether the member still asks for the same, and may still have that node."""
+    member, uid, gang = placement.member, placement.member.uid, workload.gang
+    if (
+        placer.records.stage_of(uid) not in (Stage.PENDING, None)
+        or uid in placer.records.denied_until
+    ):
+        return False
+    is_same_gang = placer.gangs.waiting_gang_of(uid) is gang
+    if not is_same_gang or (gang and (gang.attempt or gang.needed != workload.needed)):
+        return False
+    latest = gang.pending[uid] if gang else placer.waiting.get(uid)
+    return bool(
+        latest
+        and latest.request == member.request
+        and (member.is_guessed or placement.assignment.node in (latest.nodes or ()))
+    )
+
+
+def reserves_room_of(reservation: Hold, plan: Plan) -> bool:
+    reserved = reservation.reserved or {}
+    return any(
+        not assignment.loads.keys().isdisjoint(reserved.get(assignment.node, ()))
+        for _, assignment, _ in plan.placements
+    )
+
+
+class _Room:
+    """The free room of the nodes that a plan touches, once some pods have gone."""
+
+    def __init__(self, cluster: Snapshot, gone: set[str]) -> None:
+        self._cluster, self._gone = cluster, gone
+        self._states = dict(cluster.ledger.states())
+        self._free: dict[str, list[Amounts]] = {}
+
+    def gpus_on(self, node: str) -> Sequence[Gpu]:
+        return self._states[node].cards if node in self._states else ()
+
+    def take(self, assignment: Assignment) -> bool:
+        node, loads = assignment.node, assignment.loads
+        if not loads:
+            return True
+        state = self._states.get(node)
+        if (
+            not state
+            or state.closed
+            or not loads.keys() <= {g.id for g in state.cards if g.is_open}
+        ):
+            return False
+        if node not in self._free:
+            self._free[node] = Occupancy.of(self._cluster, node, state).free_without(self._gone)
+        free = self._free[node]
+        has_room = all(fits(need, free[gpu]) for gpu, need in rooms_of(loads, state.cards).items())
+        add_rooms(free, rooms_taken(loads, state), -1)
+        return has_room and has_ram_for(assignment, self._cluster.ledger, self._gone)

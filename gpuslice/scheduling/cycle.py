@@ -1,0 +1,193 @@
+"""Goes through the pending pods for which no room is free, and tries each way to make some."""
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+from gpuslice.scheduling.actions import attempts
+from gpuslice.scheduling.actions.move import Mover
+from gpuslice.scheduling.actions.reserve import Notice, Reserver
+from gpuslice.scheduling.commit import Commitment, commit, reserves_room_of
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.plan import Plan, Workload
+from gpuslice.scheduling.solver import Solver
+from gpuslice.scheduling.state.pending import Changes, PendingPod, QueueScan
+from gpuslice.scheduling.state.records import Stage
+from gpuslice.scheduling.steps import Clock, SteppedSearch
+from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.victim_rules import GuaranteeRule, PriorityRule, RuleMaker
+from gpuslice.scheduling.victim_search import MOST_PLANS, Occupancy
+from gpuslice.scheduling.workloads import is_vouched_for, workload_of
+
+# Pods that preempt at the same time share the nodes that are compared, down to this many each.
+_FEWEST_PLANS = 4
+# The whole queue is gone through for this long in each cycle, and again after that rest.
+_SWEEP_SECONDS, _REST_SECONDS = 0.1, 0.5
+
+
+class Ask(enum.Enum):
+    """What the cycle needs of its caller before it goes on."""
+
+    PLACE = "give out the free room"
+
+
+# None is a chance to pause.
+Step = Commitment | Notice | Ask | None
+# It returns whether the workload is served, so that no later action is tried.
+Action = Callable[[Workload], Generator[Step, None, bool]]
+
+
+class Cycle:
+    def __init__(self, placer: Placer, clock: Clock) -> None:
+        self._placer, self._clock = placer, clock
+        self.mover, self.reserver = Mover(placer), Reserver(placer)
+        self._snapshot: Snapshot | None = None
+        self._known: dict[str, Occupancy] = {}
+        self._compared = MOST_PLANS
+        self._sweep: Iterator[Step] | None = None
+        self._swept_at = -math.inf
+
+    def run(self) -> Iterator[Step]:
+        """Runs one cycle. Each workload gets the first of these actions that serves it."""
+        reclaim = functools.partial(self._evict, GuaranteeRule)
+        preempt = functools.partial(self._evict, PriorityRule)
+        self._snapshot = None
+        if not self._placer.queue:
+            self._known.clear()
+        # 1. Free room goes to whoever fits in it, in the order of the queue.
+        yield Ask.PLACE
+        # 2. Where something has changed, those that may evict try the mildest way first.
+        if scan := self._those_that_may_evict_now():
+            yield from self._walk(scan, [self._move, reclaim, preempt])
+        # 3. Time alone can allow a move or make a reservation due, so all pods get a turn.
+        yield from self._sweep_further()
+
+    def _those_that_may_evict_now(self) -> QueueScan | None:
+        placer = self._placer
+        if not (changes := placer.queue.for_preemption.take()) or not placer.rules.preempts:
+            return None
+        scan = QueueScan(placer.queue, changes)
+        scan.keep_preemptors(placer.allocated_pods.least_priority, placer.ledger.guarantees)
+        scan.leave_out(placer.clearings)
+        self._compared = max(MOST_PLANS // max(scan.count, 1), _FEWEST_PLANS)
+        return scan
+
+    def _sweep_further(self) -> Iterator[Step]:
+        """A long queue takes several cycles, so that it holds up no new preemptor."""
+        now = self._clock.monotonic
+        if not self._sweep and now() >= self._swept_at + _REST_SECONDS:
+            self._sweep = self._whole_queue()
+        until = now() + _SWEEP_SECONDS
+        for step in self._sweep or ():
+            yield step
+            if step is None and now() > until:
+                return
+        if self._sweep:
+            self._sweep, self._swept_at = None, now()
+
+    def _whole_queue(self) -> Iterator[Step]:
+        queue, patience = self._placer.queue, self._placer.rules.reserve_after_seconds
+        self.mover.is_short_of_moves = False
+        if queue and (yield from self.mover.find_candidates(self._clock)):
+            yield from self._walk(QueueScan(queue, Changes(is_everywhere=True)), [self._move])
+        yield from self.reserver.review(self._clock)
+        if queue and patience:
+            scan = QueueScan(queue, Changes(is_everywhere=True))
+            scan.keep_created_before(self._clock.unix() - patience)
+            yield from self._walk(scan, [self._reserve], until=self.reserver.leaves_none_for)
+
+    def _walk(
+        self,
+        scan: QueueScan,
+        actions: Sequence[Action],
+        until: Callable[[PendingPod], bool] = lambda _: False,
+    ) -> Iterator[Step]:
+        for pending_pod in scan:
+            if until(pending_pod):
+                return
+            if workload := self._workload_of(pending_pod, scan):
+                for action in actions:
+                    if (yield from action(workload)):
+                        break
+                else:
+                    if not workload.gang:
+                        self._placer.skip_equivalent_pods(scan, pending_pod)
+            yield None
+
+    def _workload_of(self, pending_pod: PendingPod, scan: QueueScan) -> Workload | None:
+        """Returns None if it has room already, or could not use any."""
+        placer, uid = self._placer, pending_pod.pod.metadata.uid
+        if not (gang := placer.gangs.waiting_gang_of(uid)):
+            if placer.records.stage_of(uid) is not Stage.PENDING:
+                return None
+            return Workload.of(pending_pod._replace(nodes=scan.nodes_for(pending_pod)))
+        scan.leave_out(gang.pending)
+        if gang.attempt or not (gang.needed and gang.is_complete):
+            return None
+        if not placer.clearings.keys().isdisjoint(gang.pending):
+            return None
+        workload = workload_of(placer, gang)
+        return workload if is_vouched_for(workload) else None
+
+    def _move(self, workload: Workload) -> Generator[Step, None, bool]:
+        if workload.members[0].uid in self._placer.gangs.of_pod:
+            return False
+        if not (yield from self.mover.find_candidates(self._clock)):
+            return False
+        plan = yield from self.mover.plan(self._cluster(), workload, self._known)
+        if not plan or not self.mover.is_within_rate(plan, self._clock):
+            return False
+        return (yield from self._commit(workload, plan, self.mover.rule))
+
+    def _evict(self, make_rule: RuleMaker, workload: Workload) -> Generator[Step, None, bool]:
+        placer, gang = self._placer, workload.gang
+        if gang and (gang.has_evicted_in_vain or gang in placer.gangs.resting):
+            return False
+        cluster = self._cluster()
+        solver = Solver(cluster, workload, self._known)
+        yield from (search := SteppedSearch(solver.with_victims(make_rule, self._compared)))
+        if not (plan := search.result):
+            if gang and make_rule is PriorityRule:
+                attempts.rest_after(placer, gang, search.steps, self._clock.monotonic())
+            return False
+        overridden = map(
+            placer.reservations.get, make_rule(cluster, workload).overridden_reservations()
+        )
+        if (
+            plan.victims
+            or plan.leaving
+            or any(hold and reserves_room_of(hold, plan) for hold in overridden)
+        ):
+            return (yield from self._commit(workload, plan, make_rule))
+        # The room was free when the snapshot was taken, so placing is all that it needs.
+        return True
+
+    def _reserve(self, workload: Workload) -> Generator[Step, None, bool]:
+        if any(member.uid in self._placer.reservations for member in workload.members):
+            return True
+        yield Ask.PLACE
+        notice = yield from self.reserver.reserve(self._cluster(), workload, self._clock)
+        if notice:
+            self._snapshot = None
+            yield notice
+        return bool(notice)
+
+    def _commit(
+        self, workload: Workload, plan: Plan, make_rule: RuleMaker
+    ) -> Generator[Step, None, bool]:
+        # Room may have come free during the search.
+        yield Ask.PLACE
+        self._snapshot = None
+        now = self._clock.monotonic()
+        if commitment := commit(self._placer, self._cluster(), workload, plan, make_rule, now):
+            self._snapshot = None
+            yield commitment
+        else:
+            self._placer.queue.for_preemption.uids.update(m.uid for m in workload.members)
+        return True
+
+    def _cluster(self) -> Snapshot:
+        """One snapshot serves until a plan takes effect."""
+        self._snapshot = self._snapshot or Snapshot(self._placer, self._clock.unix())
+        return self._snapshot

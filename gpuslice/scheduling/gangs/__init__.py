@@ -1,1 +1,0 @@
-"""Pods that are bound all together or not at all."""

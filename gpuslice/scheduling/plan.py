@@ -1,0 +1,81 @@
+"""What the engine plans for, and what it comes up with."""
+
+import enum
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.allocations.disruption import AllocatedPod
+from gpuslice.allocations.moves import StoredMove
+from gpuslice.gpus.allocation import Allocation
+from gpuslice.scheduling.state.gangs import Gang, Member
+from gpuslice.scheduling.state.pending import PendingPod, QueuePosition
+from gpuslice.teams.accounts import account_of
+
+
+class Cause(enum.StrEnum):
+    """Why pods are evicted."""
+
+    MOVE = "move"
+    RECLAIM = "reclaim"
+    PREEMPTION = "preemption"
+    DEFRAG = "defrag"
+
+
+class Workload(NamedTuple):
+    """Pods of which a number must be placed together. A single pod is a workload of one."""
+
+    # The hardest to place come first.
+    members: Sequence[Member]
+    needed: int
+    position: QueuePosition
+    gang: Gang | None = None
+    # The uids of the members whose required affinity names another member.
+    followers: Container[str] = ()
+
+    @classmethod
+    def of(cls, pod: PendingPod) -> "Workload":
+        member = Member(pod.pod, pod.request, pod.footprint, nodes=pod.nodes, asked_at=pod.since)
+        return cls([member], 1, pod.position)
+
+    @property
+    def namespace(self) -> str:
+        return self.members[0].pod.metadata.namespace
+
+    @property
+    def priority(self) -> int:
+        return -self.position.negative_priority
+
+    @property
+    def smallest(self) -> Sequence[Member]:
+        """Returns the members that are needed, if the others are to wait."""
+        return self.members[len(self.members) - self.needed :]
+
+    @property
+    def may_evict(self) -> bool:
+        return all(member.pod.spec.preemption_policy != "Never" for member in self.members)
+
+    def pending_pod(self, member: Member) -> PendingPod | None:
+        """Returns the member's entry for the queue. One with no GPU has none."""
+        pod, request, nodes = member.pod, member.request, member.nodes or frozenset()
+        if not request:
+            return None
+        return PendingPod(
+            pod, request, account_of(pod), member.asked_at, nodes, member.footprint, self.position
+        )
+
+
+class Placement(NamedTuple):
+    member: Member
+    assignment: Assignment
+    # Only for free room, and only for a member with a GPU.
+    allocation: Allocation | None = None
+
+
+class Plan(NamedTuple):
+    placements: Sequence[Placement]
+    victims: Sequence[AllocatedPod] = ()
+    # The pods that have some of the room, and are going already.
+    leaving: Sequence[AllocatedPod] = ()
+    # Where the victims' replacements go, if the victims are moved.
+    moves: Sequence[StoredMove] = ()

@@ -1,0 +1,109 @@
+"""All the room that is kept for someone who does not have it yet."""
+
+import enum
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.allocations.disruption import AllocatedPod
+from gpuslice.gpus.allocation import Allocation
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.scheduling.state.ledger import Ledger
+from gpuslice.scheduling.state.presences import Presence, Presences
+
+# By node, the ids of GPUs.
+ReservedGpus = Mapping[str, tuple[str, ...]]
+
+
+class HoldKind(enum.Enum):
+    # Filter has chosen the room, and the scheduler is about to bind the pod.
+    CHOICE = "choice"
+    # The queue has given free room to a pending pod, about which the scheduler has yet to ask.
+    GRANT = "grant"
+    # Victims are to leave the room for a pending pod.
+    CLEARING = "clearing"
+    # GPUs are closed to later pods, for one that has waited long.
+    RESERVATION = "reservation"
+    # The owners of these two are running pods.
+    REPLACEMENT = "replacement"
+    GROWTH = "growth"
+
+
+# A pod has at most one of these, under its own uid, so that its share takes that hold's place.
+_OWN_KINDS = HoldKind.CHOICE, HoldKind.GRANT, HoldKind.CLEARING
+
+
+@dataclass(eq=False)
+class Hold:
+    kind: HoldKind
+    owner: Metadata
+    assignment: Assignment | None = None
+    expires: float = math.inf
+    # The pod that is to have the room, if it exists.
+    pod: Pod | None = None
+    allocation: Allocation | None = None
+    # The node's GPUs when the allocation was planned.
+    gpus: Sequence[Gpu] = ()
+    awaited: Sequence[AllocatedPod] = ()
+    # The GPUs of a reservation, and its owner's number in the queue.
+    reserved: ReservedGpus | None = None
+    number: int = 0
+
+    @property
+    def key(self) -> str:
+        """Returns the name of its entry in the ledger."""
+        return key_of(self.kind, self.owner.uid)
+
+    @property
+    def node(self) -> str:
+        return self.assignment.node if self.assignment else ""
+
+    @functools.cached_property
+    def presence(self) -> Presence | None:
+        if self.assignment and self.pod:
+            return Presence.of(self.pod, self.node)
+        if self.assignment and any(self.assignment.footprint):
+            return Presence.of_footprint(self.assignment.footprint, self.node)
+        return None
+
+
+def key_of(kind: HoldKind, uid: str) -> str:
+    return uid if kind in _OWN_KINDS else f"{kind.value} of {uid}"
+
+
+class Holds:
+    def __init__(self, ledger: Ledger, coming: Presences) -> None:
+        self._ledger = ledger
+        self.by_key: dict[str, Hold] = {}
+        # Each by its owner's uid.
+        self.of_kind: dict[HoldKind, dict[str, Hold]] = {kind: {} for kind in HoldKind}
+        # The pods that the scheduler does not count on their nodes yet.
+        self.coming = coming
+        # Whether one of those has gone since the queue was last told.
+        self.has_eased = False
+
+    def keep(self, hold: Hold) -> None:
+        """Replaces the hold that has the same key."""
+        self.drop(key := hold.key)
+        self.by_key[key] = self.of_kind[hold.kind][hold.owner.uid] = hold
+        self._ledger.allocate(key, hold.assignment)
+        if hold.kind is not HoldKind.CHOICE and hold.presence:
+            self.coming.put(key, hold.presence)
+        for node, gpus in (hold.reserved or {}).items():
+            self._ledger.reserve_gpus(node, gpus, hold.number)
+
+    def release(self, key: str) -> None:
+        self.drop(key)
+        self._ledger.release(key)
+
+    def drop(self, key: str) -> None:
+        """Ends the hold, and leaves its entry in the ledger to whatever takes its place."""
+        if hold := self.by_key.pop(key, None):
+            del self.of_kind[hold.kind][hold.owner.uid]
+            self.has_eased |= key in self.coming.by_uid
+            self.coming.remove(key)
+            for node, gpus in (hold.reserved or {}).items():
+                self._ledger.reopen_gpus(node, gpus)

@@ -1,0 +1,134 @@
+"""The cluster at one moment, and private changes to it. Every what-if runs on these."""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.allocations.disruption import AllocatedPod
+from gpuslice.allocations.moves import StoredMove
+from gpuslice.gpus.request import Request
+from gpuslice.objects.footprint import Footprint
+from gpuslice.scheduling.placement.node_check import NodeCheck, Surroundings
+from gpuslice.scheduling.placement.node_ranking import NodeRanking
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.gangs import Member
+from gpuslice.scheduling.state.holds import Hold, HoldKind
+from gpuslice.scheduling.state.moves import hold_for
+from gpuslice.scheduling.state.pending import QueuePosition, unix_time_of
+from gpuslice.scheduling.state.presences import Presence
+from gpuslice.teams.accounts import Account
+
+# A terminating pod that may take longer than this is waited for only if nothing is quicker.
+PROMPT_SECONDS = 60
+
+
+class Snapshot:
+    """A copy of all that a plan depends on, so that a search can pause. It is never changed.
+
+    The labels and limits of nodes are not copied. A commit checks those again.
+    """
+
+    def __init__(self, placer: Placer, unix_time: float = 0) -> None:
+        self._placer, self._unix_time = placer, unix_time
+        self.facts = placer.facts
+        self.ledger = placer.ledger.copy()
+        self.bound, self.coming = placer.facts.pods.copy(), placer.holds.coming.copy()
+        for uid, hold in placer.choices.items():
+            if hold.presence:
+                self.coming.put(uid, hold.presence)
+        for uid, write in placer.writes.items():
+            if write.pod and (assignment := self.ledger.assignment(uid)):
+                self.coming.put(uid, Presence.of(write.pod, assignment.node))
+        # The entries of the ledger that are no running pod's.
+        self.unbound = {*placer.holds.by_key, *placer.writes}
+        # By uid, those that could be victims.
+        self.pods = placer.allocated_pods.by_uid.copy()
+        self.gang_of = placer.gangs.of_pod.copy()
+        self.members = {gang: gang.bound.copy() for gang in placer.gangs.by_name.values()}
+        self.reservers = [placer.waiting[uid] for uid in placer.reservations]
+        self.budgets = placer.evictions.left()
+        self.spared = set(placer.evictions.spared)
+        leaving = {uid: self.pods[uid] for uid in placer.allocated_pods.leaving}
+        self.leaving = placer.evictions.victims | leaving
+        # The pods whose CPU, ports and so on count as free for a plan that can wait.
+        self.gone = {
+            uid
+            for uid, pod in self.leaving.items()
+            if uid not in self.spared and self.seconds_left(pod) <= PROMPT_SECONDS
+        }
+
+    def fork(self) -> "Transaction":
+        fork = Transaction.__new__(Transaction)
+        vars(fork).update(vars(self))
+        for name in ("ledger", "coming", "unbound", "budgets", "spared", "leaving", "gone"):
+            setattr(fork, name, getattr(self, name).copy())
+        return fork
+
+    def seconds_left(self, pod: AllocatedPod) -> float:
+        """Returns how long the pod may keep its room, if it is terminating or is evicted now."""
+        return unix_time_of(pod.deadline) - self._unix_time if pod.deadline else pod.grace_seconds
+
+    def victim(self, uid: str) -> AllocatedPod | None:
+        """Finds any pod that could be evicted, also a member of a gang that has no GPU."""
+        gang = self.gang_of.get(uid)
+        return self.pods.get(uid) or (self.members[gang].get(uid) if gang else None)
+
+    def check(self, member: Member, *, can_wait: bool) -> NodeCheck:
+        gone = self.gone if can_wait else ()
+        around = Surroundings(self.facts, self.ledger, self.bound, self.coming, gone)
+        return NodeCheck(around, member.pod, is_offered=not member.is_guessed)
+
+    def ranker(
+        self,
+        request: Request,
+        footprint: Footprint,
+        account: Account | None,
+        position: QueuePosition,
+    ) -> Callable[[Sequence[str]], NodeRanking]:
+        return lambda nodes: self._placer.rank_nodes(
+            request, nodes, footprint, account, position, ledger=self.ledger
+        )
+
+    def gpus_closed_to(self, position: QueuePosition, node: str) -> Container[str]:
+        """Returns those that are reserved for pods ahead of that place in the queue."""
+        if not (numbers := self.ledger.reserved_gpus.get(node)):
+            return ()
+        ahead = self._placer.queue.ahead_of(position)
+        return {gpu for gpu, number in numbers.items() if ahead[number]}
+
+
+class Transaction(Snapshot):
+    """Changes that nobody else sees. Dropping it undoes them."""
+
+    def place(self, member: Member, assignment: Assignment) -> None:
+        self.hold(Hold(HoldKind.GRANT, member.pod.metadata, assignment, pod=member.pod))
+
+    def move(self, move: StoredMove) -> None:
+        self.hold(hold_for(move, self.ledger))
+
+    def hold(self, hold: Hold) -> None:
+        self.ledger.allocate(hold.key, hold.assignment)
+        self.unbound.add(hold.key)
+        if hold.presence:
+            self.coming.put(hold.key, hold.presence)
+
+    def release(self, key: str) -> None:
+        if key in self.unbound:
+            self.ledger.release(key)
+            self.coming.remove(key)
+
+    def evict(self, victims: Iterable[AllocatedPod]) -> None:
+        """A running pod keeps its share and its quota while it leaves. A pending one does not."""
+        for victim in victims:
+            if victim.uid in self.unbound:
+                self.release(victim.uid)
+            else:
+                self.leaving[victim.uid] = victim
+                self.gone.add(victim.uid)
+                self.budgets.spend(victim)
+
+    def reopen_gpus_of(self, uids: Iterable[str]) -> None:
+        """Ends the reservations of those pending pods."""
+        numbers = set(map(self._placer.queue.numbers.get, uids))
+        for node, reserved in list(self.ledger.reserved_gpus.items()):
+            if gpus := [gpu for gpu, number in reserved.items() if number in numbers]:
+                self.ledger.reopen_gpus(node, gpus)

@@ -1,0 +1,214 @@
+"""On which node one pod should evict others, and whom."""
+
+import math
+from collections.abc import Collection, Container, Generator, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuslice.allocations.assignment import Assignment, loads_by_gpu
+from gpuslice.allocations.disruption import AllocatedPod
+from gpuslice.gpus.allocation import Load
+from gpuslice.gpus.fit import Amounts, capacity
+from gpuslice.gpus.mig import with_overlaps
+from gpuslice.gpus.request import Request
+from gpuslice.gpus.sizing import GpuKind
+from gpuslice.gpus.unified_memory import ram_held_by, ram_to_hold
+from gpuslice.objects.footprint import NOTHING, Footprint
+from gpuslice.scheduling.plan import Placement, Plan
+from gpuslice.scheduling.state.gangs import Member
+from gpuslice.scheduling.state.ledger import Ledger, NodeState
+from gpuslice.scheduling.state.pending import QueuePosition, unix_time_of
+from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.victim_rules import VictimRule
+from gpuslice.scheduling.victim_sets import Candidate, NodeTrial, add_rooms, harm_of, rooms_of
+from gpuslice.teams.accounts import account_of
+
+# The best of this many nodes is good enough, as it is for kube-scheduler.
+MOST_PLANS = 100
+_NODES_A_STEP = 20
+
+
+class Occupancy(NamedTuple):
+    """What each entry of the ledger takes of one node's GPUs."""
+
+    state: NodeState
+    # The least important first, and of equals the youngest: it has the least work to lose.
+    taken: dict[str, dict[int, Amounts]]
+    # The Unix time at which each possible victim was created.
+    created: dict[str, int]
+
+    @classmethod
+    def of(cls, cluster: Snapshot, node: str, state: NodeState) -> "Occupancy":
+        taken, created = {}, {}
+        for uid, assignment in cluster.ledger.assignments_on(node).items():
+            if assignment.loads:
+                taken[uid] = rooms_taken(loads_by_gpu(assignment, state.cards), state)
+            if pod := cluster.pods.get(uid):
+                created[uid] = unix_time_of(pod.created)
+        order = sorted(taken, key=lambda uid: (created.get(uid, 0), uid), reverse=True)
+        order.sort(key=lambda uid: cluster.pods[uid].priority if uid in created else math.inf)
+        return cls(state, {uid: taken[uid] for uid in order}, created)
+
+    def free_without(self, uids: Container[str]) -> list[Amounts]:
+        free: list[Amounts] = [*map(capacity, self.state.cards)]
+        for uid, rooms in self.taken.items():
+            if uid not in uids:
+                add_rooms(free, rooms, -1)
+        return free
+
+
+def rooms_taken(loads: Mapping[str, Load], state: NodeState) -> dict[int, Amounts]:
+    has_overlaps = state.allocated is not None
+    return rooms_of(with_overlaps(loads, state.cards) if has_overlaps else loads, state.cards)
+
+
+def has_ram_for(assignment: Assignment, ledger: Ledger, gone: Container[str]) -> bool:
+    """Tells whether the node's RAM covers a share of unified memory, once those pods have gone."""
+    node, footprint = assignment.node, assignment.footprint
+    if node not in ledger.unified_nodes:
+        return True
+    held = ram_held_by(assignment.loads, ledger.states()[node].cards, footprint)
+    return not held or held + footprint.ram_mib <= ledger.free_ram(node, gone)
+
+
+class VictimSearch:
+    """For one member with a GPU. It changes nothing."""
+
+    def __init__(
+        self,
+        cluster: Snapshot,
+        member: Member,
+        position: QueuePosition,
+        rule: VictimRule,
+        known: dict[str, Occupancy],
+    ) -> None:
+        """Searches share what they have worked out of each node through `known`."""
+        assert member.request
+        self._cluster, self._member, self._request = cluster, member, member.request
+        self._position, self._rule, self._known = position, rule, known
+        self._check = cluster.check(member, can_wait=True)
+        self._account = account_of(member.pod)
+        self._allowance = rule.allowance(self._account)
+        self._leaving = cluster.leaving.keys() - cluster.spared
+
+    def best(self, nodes: Iterable[str], enough: int) -> Generator[None, None, Plan | None]:
+        """After that many plans it goes on only for victims of a lower weight."""
+        promising, states = [], self._cluster.ledger.states()
+        for count, node in enumerate(nodes, start=1):
+            if (on := self._occupancy(node, states)) and (hope := self._least_harm(on)):
+                promising.append((*hope, node))
+            if not count % _NODES_A_STEP:
+                yield
+        best, least_harm, plans = None, (math.inf, 0, 0, 0), 0
+        for weight, _, node in sorted(promising):
+            if best and (least_harm[:2] <= (weight, 1) or plans >= MOST_PLANS):
+                break
+            if plans >= enough and least_harm[0] <= weight:
+                break
+            if plan := self.on_node(node):
+                plans += 1
+                oldest = min((unix_time_of(victim.created) for victim in plan.victims), default=0)
+                if (harm := (*harm_of(plan.victims, self._rule), -oldest)) < least_harm:
+                    best, least_harm = plan, harm
+            yield
+        return best
+
+    def on_node(self, node: str, evicted_by_others: Collection[str] = ()) -> Plan | None:
+        cluster, rule = self._cluster, self._rule
+        if not (on := self._occupancy(node, cluster.ledger.states())):
+            return None
+        leaving = [uid for uid in on.taken if uid in self._leaving]
+        gone = {*leaving, *evicted_by_others}
+        pods = (cluster.pods.get(uid) for uid in on.taken if uid not in gone)
+        candidates = [
+            Candidate(pod, on.taken[pod.uid]) for pod in pods if pod and self._may_go(pod)
+        ]
+        candidates.sort(key=lambda one: (rule.weight(one.pod), -on.created.get(one.pod.uid, 0)))
+        if not self._check.suits(node, gone.union(candidate.pod.uid for candidate in candidates)):
+            return None
+        free = on.free_without(gone)
+        if node in cluster.ledger.unified_nodes:
+            free_ram = cluster.ledger.free_ram(node, gone)
+            free = _within_ram(self._request, self._member.footprint, on.state, free, free_ram)
+        trial = NodeTrial(
+            self._request,
+            on.state.cards,
+            closed=cluster.gpus_closed_to(self._position, node),
+            free=free,
+            allowance=self._allowance,
+            rule=rule,
+        )
+        for pool in trial.pools(candidates):
+            if not (cleared := trial.cleared_with(pool)):
+                continue
+            loads, chosen = cleared
+            gpus = rooms_of(loads, on.state.cards).keys()
+            awaited = [cluster.leaving[uid] for uid in leaving if gpus & on.taken[uid].keys()]
+            assignment = Assignment(node, loads, "", self._member.footprint, self._account, True)
+            left = {*evicted_by_others, *(pod.uid for pod in awaited)}
+            victims = self._with_room_on(node, [victim.pod for victim in chosen], pool, left)
+            if victims is None or rule.objection(victims):
+                continue
+            if has_ram_for(assignment, cluster.ledger, gone.union(pod.uid for pod in victims)):
+                return Plan([Placement(self._member, assignment)], victims, awaited)
+        return None
+
+    def _with_room_on(
+        self, node: str, victims: list[AllocatedPod], pool: Sequence[Candidate], gone: set[str]
+    ) -> list[AllocatedPod] | None:
+        """Adds the victims that must go for the pod's other needs. None if no set would do."""
+        cluster, rule, others = self._cluster, self._rule, iter(pool)
+        while True:
+            victims = rule.with_gang_members(victims)
+            without = gone.union(victim.uid for victim in victims)
+            if not (lacking := self._check.lacking(node, without)):
+                return victims if self._check.suits(node, without) else None
+            for pod in (candidate.pod for candidate in others if candidate.pod.uid not in without):
+                presence = cluster.bound.by_uid.get(pod.uid) or cluster.coming.by_uid.get(pod.uid)
+                helps = presence and any(map(presence.requests.get, lacking))
+                if helps and not rule.objection(rule.with_gang_members([*victims, pod])):
+                    victims.append(pod)
+                    break
+            else:
+                return None
+
+    def _may_go(self, pod: AllocatedPod) -> bool:
+        if not self._rule.may_go(pod):
+            return False
+        victims = self._rule.with_gang_members([pod])
+        return not self._rule.objection(victims) and not any(
+            self._check.is_companion(victim.namespace, victim.labels) for victim in victims
+        )
+
+    def _least_harm(self, on: Occupancy) -> tuple[float, int] | None:
+        """Returns the weight and age of the node's first victim. None if it has no victim."""
+        has_leavers = not self._leaving.isdisjoint(on.taken)
+        # Pods that are leaving cost nothing, unless their room is promised already.
+        if has_leavers and on.state.promised is on.state.loads:
+            return -math.inf, 0
+        for uid in on.taken:
+            pod = self._cluster.pods.get(uid)
+            if pod and uid not in self._leaving and self._rule.may_go(pod):
+                return self._rule.weight(pod), -on.created.get(uid, 0)
+        return (math.inf, 0) if has_leavers else None
+
+    def _occupancy(self, node: str, states: Mapping[str, NodeState]) -> Occupancy | None:
+        state, known = states.get(node), self._known.get(node)
+        if not state or state.closed:
+            return None
+        if not known or known.state is not state:
+            known = self._known[node] = Occupancy.of(self._cluster, node, state)
+        return known
+
+
+def _within_ram(
+    request: Request, footprint: Footprint, state: NodeState, free: list[Amounts], free_ram: float
+) -> list[Amounts]:
+    """Cuts unified memory down to the free RAM. A victim frees at least its share of both."""
+    rooms = []
+    for gpu, (memory, cores, slots) in zip(state.cards, free, strict=True):
+        kind, most = GpuKind.of(gpu), math.inf
+        if held := ram_to_hold(request, kind, footprint):
+            beside_the_share = held + footprint.ram_mib - ram_to_hold(request, kind, NOTHING)
+            most = free_ram - beside_the_share
+        rooms.append((int(min(memory, most)), cores, slots))
+    return rooms

@@ -1,0 +1,107 @@
+"""Makes a workload of a gang, and finds the domains within which its members must stay."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence, Set
+from typing import NamedTuple
+
+from gpuslice.allocations.arrangement import largest_first
+from gpuslice.objects.pod_terms import Term, affinity_of
+from gpuslice.scheduling.plan import Workload
+from gpuslice.scheduling.state.cluster_state import ClusterState
+from gpuslice.scheduling.state.gangs import Gang, Member
+from gpuslice.scheduling.state.node_facts import NodeFacts
+
+
+class Domains(NamedTuple):
+    """The members that must share one value of a node label, and the nodes with each value."""
+
+    uids: Set[str] = frozenset()
+    nodes: Sequence[Set[str]] = ()
+
+
+def workload_of(state: ClusterState, gang: Gang) -> Workload:
+    """Takes the members that room may be kept for, each with the nodes that it may go to."""
+    followers, members = _followers(gang, state.facts), []
+    offered = [member for member in gang.pending.values() if member.nodes and member.request]
+    every_node: Set[str] | None = None
+    for uid, member in gang.pending.items():
+        is_awaited = not member.is_absent or (uid in followers and not gang.bound)
+        if not is_awaited or uid in state.records.denied_until or uid in state.writes:
+            continue
+        nodes = member.nodes if uid not in followers or gang.bound else None
+        if attempt := gang.attempt:
+            nodes = attempt.chosen.get(uid) or attempt.offers.get(uid, nodes)
+        is_guessed = nodes is None
+        if is_guessed and offered and uid not in followers and _is_like(member, offered[0]):
+            nodes = offered[0].nodes
+        if nodes is None:
+            nodes = every_node = every_node or state.queue.node_numbers.set_of(
+                sorted({*state.facts.limits, *state.ledger.inventories})
+            )
+        members.append(dataclasses.replace(member, nodes=nodes, is_guessed=is_guessed))
+    members.sort(key=lambda member: (member.uid in followers, _difficulty(member)))
+    return Workload(members, gang.needed, gang.position, gang, followers)
+
+
+def is_vouched_for(workload: Workload) -> bool:
+    """Tells whether the scheduler has a node for each member that it can judge alone."""
+    return len(workload.members) >= workload.needed and not any(
+        member.is_guessed and member.uid not in workload.followers for member in workload.smallest
+    )
+
+
+def domains_of(workload: Workload, facts: NodeFacts) -> Domains:
+    """Follows the narrowest required affinity between the members. Bound ones have settled that."""
+    narrowest, members = Domains(), workload.members
+    if not workload.gang or workload.gang.bound:
+        return narrowest
+    for term in dict.fromkeys(term for member in members for term in affinity_of(member.pod)):
+        if uids := {member.uid for member in members if _selects([term], member, facts)}:
+            by_value: dict[str, set[str]] = {}
+            for node, labels in facts.labels.items():
+                if term.key in labels:
+                    by_value.setdefault(labels[term.key], set()).add(node)
+            if len(by_value) > len(narrowest.nodes):
+                uids.update(member.uid for member in members if term in affinity_of(member.pod))
+                narrowest = Domains(uids, list(by_value.values()))
+    return narrowest
+
+
+def _followers(gang: Gang, facts: NodeFacts) -> set[str]:
+    """Returns the members for which the scheduler has no node until another member has one."""
+    followers, is_led = set(), dict[tuple[Term, ...], bool]()
+    for member in gang.pending.values():
+        if (terms := affinity_of(member.pod)) and not _selects(terms, member, facts):
+            if terms not in is_led:
+                is_led[terms] = any(
+                    _selects(terms, other, facts) for other in gang.pending.values()
+                )
+            if is_led[terms]:
+                followers.add(member.uid)
+    return followers
+
+
+def _selects(terms: Iterable[Term], member: Member, facts: NodeFacts) -> bool:
+    about = member.pod.metadata
+    return all(term.selects(about.namespace, about.labels, facts.namespaces) for term in terms)
+
+
+def _is_like(member: Member, other: Member) -> bool:
+    own, others = member.pod.spec, other.pod.spec
+    return bool(member.request) and (own.node_selector, own.tolerations, own.affinity) == (
+        others.node_selector,
+        others.tolerations,
+        others.affinity,
+    )
+
+
+def _difficulty(member: Member) -> tuple[float, ...]:
+    """The hardest member to place has the lowest value."""
+    if not member.request:
+        return math.inf, -member.footprint.cpu_milli
+    largest = largest_first(member.request)[0]
+    size = -largest.gpus, -largest.memory.millionths, -largest.memory.mib, -(largest.cores or 0)
+    # A member that was offered a few nodes only must choose before the others fill them.
+    few = 3 if member.is_guessed else min(len(member.nodes or ()), 3)
+    return few, *size, -member.footprint.cpu_milli
