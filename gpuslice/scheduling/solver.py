@@ -81,14 +81,21 @@ class Solver:
             cluster = fork = cluster.fork()
             fork.reopen_gpus_of(overridden)
         plan = yield from self._least_harmful(cluster, make_rule, compared)
-        wait = max(map(cluster.seconds_left, plan.leaving), default=0) if plan else 0
-        if wait > PROMPT_SECONDS:
-            impatient = cluster.fork()
-            impatient.spared |= cluster.leaving.keys() - cluster.gone
-            other = yield from self._least_harmful(impatient, make_rule, compared)
-            if other and max(map(cluster.seconds_left, other.victims), default=0) < wait / 2:
-                return other
-        return plan
+        if not plan:
+            return None
+        wait = max(map(cluster.seconds_left, [*plan.victims, *plan.leaving]), default=0)
+        if wait <= PROMPT_SECONDS:
+            return plan
+        # A far quicker plan is better if it does no more harm, or if this one waits for a pod
+        # that was going anyway.
+        impatient = cluster.fork()
+        pods = cluster.pods.values()
+        impatient.spared.update(pod.uid for pod in pods if cluster.seconds_left(pod) >= wait / 2)
+        if not (quicker := (yield from self._least_harmful(impatient, make_rule, compared))):
+            return plan
+        only_waits = any(pod.uid in impatient.spared for pod in plan.leaving)
+        is_as_mild = harm_of(quicker.victims, rule) <= harm_of(plan.victims, rule)
+        return quicker if only_waits or is_as_mild else plan
 
     def _least_harmful(self, cluster: Snapshot, make_rule: RuleMaker, compared: int) -> Search:
         members, rule = self._workload.smallest, make_rule(cluster, self._workload)

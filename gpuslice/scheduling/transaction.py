@@ -65,7 +65,9 @@ class Snapshot:
 
     def seconds_left(self, pod: AllocatedPod) -> float:
         """Returns how long the pod may keep its room, if it is terminating or is evicted now."""
-        return unix_time_of(pod.deadline) - self._unix_time if pod.deadline else pod.grace_seconds
+        left = unix_time_of(pod.deadline) - self._unix_time if pod.deadline else 0
+        # One that is overdue may take any time.
+        return left if left > 0 else pod.grace_seconds
 
     def victim(self, uid: str) -> AllocatedPod | None:
         """Finds any pod that could be evicted, also a member of a gang that has no GPU."""

@@ -187,7 +187,8 @@ class VictimSearch:
             return -math.inf, 0
         for uid in on.taken:
             pod = self._cluster.pods.get(uid)
-            if pod and uid not in self._leaving and self._rule.may_go(pod):
+            is_staying = uid not in self._leaving and uid not in self._cluster.spared
+            if pod and is_staying and self._rule.may_go(pod):
                 return self._rule.weight(pod), -on.created.get(uid, 0)
         return (math.inf, 0) if has_leavers else None
 

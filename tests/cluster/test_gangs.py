@@ -86,7 +86,9 @@ async def test_affinity_is_judged_for_the_whole_gang(env):
 
     abandoned = await env.metric("gang_attempts_total", result="abandoned")
     await gang(env, "g", 3, count=2, gpus=4)
-    await env.create("nowhere", gang="g", gang_size=3, spec={"nodeSelector": {"no": "node"}})
+    # Only the scheduler knows that this member has no node.
+    volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "missing"}}]
+    await env.create("nowhere", gang="g", gang_size=3, spec={"volumes": volumes})
     await env.metric_reaches(abandoned + 1, "gang_attempts_total", result="abandoned")
     assert (await bound_names(env), await env.metric("gpu_containers")) == (set(), 0)
 
