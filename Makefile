@@ -8,7 +8,7 @@ NEED_A_BINARY := --ignore tests/kueue --ignore tests/karpenter --ignore tests/nv
 
 .PHONY: demo test lint test-node test-install test-limiter test-vendors test-hardware
 .PHONY: test-unit test-slow test-cgroup-v2 test-selinux test-kueue test-karpenter test-nvml
-.PHONY: format protos constraints compiled clean
+.PHONY: test-simulation format protos constraints compiled clean
 
 demo: $(INSTALLED)
 	@$(BIN)/gpuslice demo $(ARGS)
@@ -23,6 +23,9 @@ test-unit: compiled
 
 test-slow: compiled
 	$(PYTEST) -m slow $(NEED_A_BINARY) $(ARGS)
+
+test-simulation: compiled
+	$(BIN)/python -m tests.simulation --seeds 1000 --placements 1000 $(ARGS)
 
 test-node: $(INSTALLED)
 	$(BIN)/pytest tests/node $(ARGS)

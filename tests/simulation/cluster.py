@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import logging
 import random
 
 from tests.simulation import rest_checks
 from tests.simulation.api_server import OWN_NAMESPACE, ApiServer
 from tests.simulation.autoscaler import Autoscaler
 from tests.simulation.connection import Connection, Network
-from tests.simulation.history import History
+from tests.simulation.history import Cause, History
 from tests.simulation.manifests import ZONE, pod_template
 from tests.simulation.nodes import RESIZE, Nodes
 from tests.simulation.replica import SCHEDULER_LEASE, Replica
@@ -17,6 +18,8 @@ from tests.simulation.step_checks import QUOTA, StepChecks
 from tests.simulation.store import Store, key_of, name_of
 from tests.simulation.virtual_time import VirtualLoop, virtual_log, virtual_world
 from tests.simulation.workloads import OWNER, Controllers
+
+log = logging.getLogger(__name__)
 
 
 class Cluster:
@@ -29,7 +32,7 @@ class Cluster:
         parts = loop, self.store, self.server
         self.network, self.history = Network(), History(*parts)
         self.replicas = []
-        StepChecks(loop, self.store, self.replicas)
+        StepChecks(loop, self.store, self.history, self.replicas)
         self.scheduler = Scheduler(*parts, self.chance, skips_backoff)
         self.controllers = Controllers(*parts, self.chance)
         self.nodes = Nodes(*parts, self.chance, self.controllers)
@@ -77,19 +80,20 @@ class Cluster:
 
     # What users do.
 
-    def deploy(self, name, replicas=1, *, namespace="default", lifetime=None, budget=None, **pod):
+    def deploy(self, name, replicas=1, *, namespace="default", budget=None, **pod):
         """Creates a workload, whose pods have the label app=NAME.
 
         The other keywords are those of pod_template, and gang=True makes the replicas one gang.
-        The budget is the number of pods that must stay available.
+        The budget is the number of pods that must stay available. The kind may be StatefulSet,
+        and with a lifetime each pod succeeds after about that many seconds.
         """
         if pod.get("gang") is True:
             pod |= {"gang": name, "gang_size": replicas}
+        kind, lifetime = pod.pop("kind", "ReplicaSet"), pod.pop("lifetime", None)
         if ("", namespace) not in self.store.objects["namespaces"]:
             self.store.create("namespaces", {"metadata": {"name": namespace}})
-        workload = self.controllers.add_workload(
-            name, namespace, pod_template(name, **pod), lifetime
-        )
+        template = pod_template(name, **pod)
+        workload = self.controllers.add_workload(kind, name, namespace, template, lifetime)
         if budget is not None:
             self.controllers.add_budget(workload, budget)
         workload.scale(replicas)
@@ -108,11 +112,11 @@ class Cluster:
         token = f"{self.loop.unix_time():.0f}-{next(self._numbers)}"
         edit = {f"gpuslice.io/{name}": str(amount) for name, amount in amounts.items()}
         self.store.patch("pods", key_of(pod), {"metadata": {"annotations": edit | {RESIZE: token}}})
-        self.history.note_upset(f"{name_of(pod)} is resized to {amounts}")
+        log.info("%s is resized to %s", name_of(pod), amounts)
 
     def cordon(self, node, is_cordoned=True):
         self.store.patch("nodes", ("", node), {"spec": {"unschedulable": is_cordoned}})
-        self.history.note_upset(f"a node has changed: {node} is cordoned: {is_cordoned}")
+        self.history.note_upset(Cause.NODE, node, "is cordoned" if is_cordoned else "is open")
 
     # The extender.
 
@@ -133,6 +137,16 @@ class Cluster:
         self._elect()
         self.scheduler.queue.restart()
 
+    def disturb_watches(self, *, stall=0, status=None):
+        """Holds the leader's watches up for some seconds, and then breaks them with that status."""
+        connection = self.leader.connection
+        connection.stall_watches(stall)
+        if status is not None:
+            self.loop.call_later(stall, connection.break_watches, status)
+        self.history.note_upset(
+            Cause.CALL, "watches", f"stall for {stall} s, and end with {status}"
+        )
+
     def _elect(self):
         host = f"host-{next(self._numbers)}"
         holder = {"spec": {"holderIdentity": f"{host}_scheduler"}}
@@ -141,7 +155,7 @@ class Cluster:
 
     def _start(self, host):
         if self.leader:
-            self.history.note_upset(f"the leader changes: {host} starts")
+            self.history.note_upset(Cause.NEW_LEADER, host, "starts")
         parts = self.loop, self.store, self.server, self.network, self.chance, self.history
         replica = Replica(self.loop, Connection(*parts), host, self.options, self._pools)
         self.replicas.append(replica)
@@ -149,7 +163,7 @@ class Cluster:
 
     def _kill(self, replica):
         if replica.is_alive:
-            self.history.note_upset(f"the leader changes: {replica.host} is killed")
+            self.history.note_upset(Cause.NEW_LEADER, replica.host, "is killed")
             self.replicas.remove(replica)
             replica.kill()
 

@@ -3,10 +3,9 @@
 import collections
 
 from benchmarks.recount import count, overlap
-from tests.simulation.excuses import gang_of
 from tests.simulation.node_filters import Layout, Needs
 from tests.simulation.step_checks import allocated_mib, quota_of
-from tests.simulation.store import annotations_of, is_leaving, is_waiting, node_of
+from tests.simulation.store import annotations_of, gang_of, is_leaving, is_waiting, node_of
 
 _ALL_CORES = 100
 

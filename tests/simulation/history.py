@@ -1,5 +1,6 @@
 """What has happened in a cluster, as far as the API server has seen it."""
 
+import enum
 import logging
 from typing import NamedTuple
 
@@ -18,11 +19,22 @@ class Happening(NamedTuple):
     detail: str = ""
 
 
-class Upset(NamedTuple):
+class Cause(enum.Enum):
     """A fault or a change from outside, which a plan could not foresee."""
 
+    NEW_LEADER = "the leader changes"
+    NODE = "a node changes"
+    CALL = "a call or a watch fails"
+    EVICTION = "an eviction fails"
+    BINDING = "a Binding fails"
+    STRAY_CALL = "a stray call comes"
+
+
+class Upset(NamedTuple):
     at: float
-    what: str
+    cause: Cause
+    # The name of a pod, a node or a host.
+    subject: str
 
 
 class History:
@@ -44,26 +56,30 @@ class History:
         found = [event for reason in reasons for event in self._events.get(reason, ())]
         return sorted(found, key=lambda event: event.at)
 
-    def note_upset(self, what):
-        log.info("%s", what)
-        self.upsets.append(Upset(self._loop.now, what))
+    def was_upset(self, causes, start, end, subjects=None):
+        return any(
+            start <= at <= end and cause in causes and (subjects is None or subject in subjects)
+            for at, cause, subject in self.upsets
+        )
+
+    def note_upset(self, cause, subject, detail):
+        log.info("%s: %s %s", cause.value, subject, detail)
+        self.upsets.append(Upset(self._loop.now, cause, subject))
         self.last_change = self._loop.now
 
     def note_failed_call(self, request, fault):
         method, target, _, query = request
-        log.info("%s: %s %s", fault, method, "/".join(target))
+        self.note_upset(Cause.CALL, target.name, f"{method} {target.kind} {fault}")
         if target.subresource == "eviction" and "dryRun" not in query:
-            self.note_upset("an eviction failed")
+            self.note_upset(Cause.EVICTION, target.name, fault)
         elif target.subresource == "binding":
-            self.note_upset("a Binding failed")
-        elif target.kind == "events":
-            self.note_upset("an Event is delayed")
+            self.note_upset(Cause.BINDING, target.name, fault)
 
     def note_refused_call(self, request, error):
         method, target, _, query = request
         log.debug("%s %s: %s", method, "/".join(target), error)
         if target.subresource == "eviction" and "dryRun" not in query and error.status == 429:
-            self.note_upset("a budget refused an eviction")
+            self.note_upset(Cause.EVICTION, target.name, error)
 
     def _see_pod(self, old, new):
         now, uid = self._loop.now, uid_of(old or new)

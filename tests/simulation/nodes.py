@@ -70,6 +70,8 @@ class Nodes:
         if self.do_pods_end:
             self._store.patch("pods", key_of(pod), {"status": {"phase": "Succeeded"}})
             self._remove(pod)
+        else:
+            self._later(10, self._succeed, pod)
 
     def _remove(self, pod):
         self._store.remove("pods", key_of(pod))

@@ -1,12 +1,12 @@
 """What must hold once the faults have stopped, no pod comes or ends, and the dust has settled."""
 
 from benchmarks.recount import count
-from tests.simulation.excuses import evictions_in_vain, split_gangs
+from tests.simulation.evictions import EvictionAudit
 from tests.simulation.free_room import FreeRoom, waiting_groups
 from tests.simulation.nodes import RESIZE, RESIZED
+from tests.simulation.split_gangs import split_gangs
 from tests.simulation.store import (
     annotations_of,
-    is_leaving,
     is_waiting,
     name_of,
     node_of,
@@ -32,13 +32,12 @@ def settle(cluster):
             unsettled = [*_pods_that_fit(cluster), *_leaks(cluster)]
             if not unsettled or quiet > _PATIENCE_SECONDS:
                 break
-    running = [pod for pod in cluster.store.all("pods") if node_of(pod) and not is_leaving(pod)]
     quotas = cluster.store.all("resourcequotas")
     guaranteed = {quota["metadata"]["namespace"] for quota in quotas if annotations_of(quota)}
     faults = [
         *unsettled,
-        *split_gangs(history, running),
-        *evictions_in_vain(history, guaranteed),
+        *(f"split gang: {name}" for name in split_gangs(history, cluster.store.all("pods"))),
+        *EvictionAudit(history, guaranteed).faults(),
     ]
     assert not faults, "\n".join(faults)
 

@@ -1,17 +1,19 @@
-"""What must hold at every moment. Only a write to a pod can break the first three."""
+"""What must hold after each write, and what may be wrong only for a while."""
 
 import asyncio
 import collections
+import re
 
 from benchmarks.recount import count
 from tests.simulation.history import ALLOCATION
 from tests.simulation.node_filters import AFFINITY, NODE, SPREAD, Layout, Needs
+from tests.simulation.split_gangs import split_gangs
 from tests.simulation.store import annotations_of, name_of, node_of, uid_of
 
 QUOTA = "limits.gpuslice.io/gpumem"
 # A broken watch, a slow list and a call that times out can follow one another.
-_LONGEST_LAG_SECONDS = 90
-_LOOK_SECONDS = 1
+LONGEST_LAG_SECONDS = 90
+_LOOK_SECONDS = 2
 
 
 def allocated_mib(pods):
@@ -25,14 +27,15 @@ def quota_of(store, namespace):
 
 
 class StepChecks:
-    def __init__(self, loop, store, replicas):
+    def __init__(self, loop, store, history, replicas):
         self._loop, self._store, self._replicas = loop, store, replicas
+        self._history = history
         self._layout, self._needs = Layout(), {}
         self._mib = collections.defaultdict(dict)
         self._pods_on = collections.defaultdict(dict)
         store.observers["nodes"].append(lambda _, node: self._layout.put_node(node))
         store.observers["pods"].append(self._see_pod)
-        loop.spawn(self._check_owners())
+        loop.spawn(self._check_what_lasts())
 
     def _see_pod(self, old, new):
         uid, namespace = uid_of(old or new), (old or new)["metadata"]["namespace"]
@@ -57,7 +60,9 @@ class StepChecks:
         self._layout.add(needs, node)
 
     def _check_gpus(self, pod, node):
-        counted = count([self._store.get("gpunodes", ("", node))], self._pods_on[node].values())
+        gpus = _physical_gpus(pod)
+        sharing = [other for other in self._pods_on[node].values() if gpus & _physical_gpus(other)]
+        counted = count([self._store.get("gpunodes", ("", node))], sharing)
         assert not counted.overbooked(), f"{name_of(pod)} overbooks {counted.overbooked()}"
 
     def _check_quota(self, pod, namespace):
@@ -66,15 +71,23 @@ class StepChecks:
             charged[uid_of(pod)] = allocated_mib([pod])
             assert sum(charged.values()) <= most, f"{name_of(pod)} breaks its quota"
 
-    async def _check_owners(self):
+    async def _check_what_lasts(self):
         since = {}
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            pods, now = set(map(uid_of, self._store.all("pods"))), self._loop.now
-            since = {
-                (replica.host, key): since.get((replica.host, key), now)
-                for replica in self._replicas
-                for key in replica.ownerless_holds(pods)
-            }
-            overdue = [hold for hold, at in since.items() if now > at + _LONGEST_LAG_SECONDS]
-            assert not overdue, f"these holds have no owner: {overdue}"
+            now = self._loop.now
+            since = {fault: since.get(fault, now) for fault in self._passing_faults()}
+            for fault, at in since.items():
+                assert now < at + LONGEST_LAG_SECONDS, f"{fault}, since {at:.0f}"
+
+    def _passing_faults(self):
+        pods = self._store.all("pods")
+        for replica in self._replicas:
+            for key in replica.ownerless_holds(set(map(uid_of, pods))):
+                yield f"a hold has no owner: {key} on {replica.host}"
+        for name in split_gangs(self._history, pods):
+            yield f"split gang: {name}"
+
+
+def _physical_gpus(pod):
+    return set(re.findall(r'"gpu": ?"([^"/]+)', annotations_of(pod).get(ALLOCATION, "")))

@@ -127,3 +127,8 @@ def node_of(pod):
 
 def is_waiting(pod):
     return not has_ended(pod) and not pod["spec"].get("nodeName")
+
+
+def gang_of(pod):
+    name = annotations_of(pod).get("gpuslice.io/gang")
+    return name and (pod["metadata"]["namespace"], name)

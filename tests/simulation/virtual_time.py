@@ -118,11 +118,15 @@ def virtual_world(loop, seed):
     """Gives the product the loop's clock, and tokens and random numbers that follow the seed."""
     tokens, state = random.Random(f"tokens {seed}"), random.getstate()
     random.seed(seed)
+
+    def make_token():
+        return uuid.UUID(int=tokens.getrandbits(128))
+
     try:
         with (
             mock.patch("time.monotonic", loop.read_clock),
             mock.patch("time.time", loop.unix_time),
-            mock.patch("uuid.uuid4", lambda: uuid.UUID(int=tokens.getrandbits(128))),
+            mock.patch("uuid.uuid4", make_token),
         ):
             yield
     finally:

@@ -18,15 +18,15 @@ _REACTION_SECONDS = 0.05
 
 
 class Workload:
-    """It acts as a ReplicaSet does, so a pod is replaced as soon as it begins to terminate."""
+    """A ReplicaSet replaces a pod that begins to terminate. A StatefulSet waits for its name."""
 
-    def __init__(self, server, name, namespace, template, lifetime):
-        self._server = server
+    def __init__(self, store, server, kind, name, namespace, template, lifetime):
+        self._store, self._server, self._kind = store, server, kind
         self.name, self.namespace, self.uid = name, namespace, str(uuid.uuid4())
         # For how long each pod runs before it succeeds. None is for ever.
         self.lifetime = lifetime
         self.replicas = 0
-        owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "uid": self.uid}
+        owner = {"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": self.uid}
         references = [owner | {"controller": True}]
         self._template = merged(template, {"metadata": {"ownerReferences": references}})
         self._numbers = itertools.count()
@@ -52,9 +52,13 @@ class Workload:
     def reconcile(self):
         for pod in [*self.running, *self.pending][self.replicas :]:
             self._server.delete(pod, OWNER)
-        for _ in range(self.replicas - len(self.pods)):
-            named = {"metadata": {"name": f"{self.name}-{next(self._numbers)}"}}
-            self._server.create("pods", self.namespace, merged(self._template, named))
+        numbers = range(self.replicas)
+        if self._kind != "StatefulSet":
+            numbers = itertools.islice(self._numbers, self.replicas - len(self.pods))
+        for name in (f"{self.name}-{number}" for number in numbers):
+            if (self.namespace, name) not in self._store.objects["pods"]:
+                named = merged(self._template, {"metadata": {"name": name}})
+                self._server.create("pods", self.namespace, named)
 
 
 class Controllers:
@@ -63,8 +67,8 @@ class Controllers:
         self._workloads = {}
         store.observers["pods"].append(self._see_pod)
 
-    def add_workload(self, name, namespace, template, lifetime):
-        workload = Workload(self._server, name, namespace, template, lifetime)
+    def add_workload(self, kind, name, namespace, template, lifetime):
+        workload = Workload(self._store, self._server, kind, name, namespace, template, lifetime)
         self._workloads[workload.uid] = workload
         return workload
 
@@ -82,7 +86,7 @@ class Controllers:
             return
         if not has_ended(new) and not is_leaving(new):
             workload.pods[uid_of(new)] = new
-        elif workload.pods.pop(uid_of(old), None) and workload.replicas:
+        elif (workload.pods.pop(uid_of(old), None) or not new) and workload.replicas:
             self._loop.call_later(self._chance.random() * _REACTION_SECONDS, workload.reconcile)
         if budget := self._store.objects[BUDGETS].get((workload.namespace, workload.name)):
             self._count(budget, workload)
