@@ -85,6 +85,8 @@ class EvictionAudit:
             promises[uid_of(event.pod)].append(event)
         claimed = {}
         for event in history.events("Preempted"):
+            if "other members were evicted" in event.detail:
+                continue
             pod = self._pod_named_in(event)
             times = [promise.at for promise in promises[uid_of(pod)]]
             nearest = min(times, key=lambda at, event=event: abs(at - event.at), default=None)
@@ -107,7 +109,7 @@ class EvictionAudit:
         words = set(re.findall(r"[\w-]+", event.detail)) - {name_of(event.pod)}
         before = self._evictions.get(uid_of(event.pod), event).at
         for uid, (at, pod, _) in reversed(self._history.created.items()):
-            if uid in words or (name_of(pod) in words and at < before):
+            if uid in words or (name_of(pod) in words and at <= before):
                 return pod
         raise AssertionError(f"this Event names no pod: {event.detail}")
 
@@ -135,8 +137,8 @@ class EvictionAudit:
         history, own = self._history, self._own_pods(plan.pod)
         names = set(map(name_of, own.values()))
         return (
-            # The room of a single victim is kept only in the leader's memory.
-            history.was_upset([Cause.NEW_LEADER], start, end)
+            # The next leader finishes a plan that was cut short, which looks like a second one.
+            history.was_upset([Cause.NEW_LEADER], start, max(at for at, *_ in plan.evictions) + 1)
             or history.was_upset(
                 [Cause.NODE], start, end, None if _spans_nodes(plan.pod) else plan.nodes
             )

@@ -10,6 +10,7 @@ from extender.leader.policy_refresh import keep_refreshing, refresh_policy
 from extender.leader.tasks import LeaderTasks
 from extender.metrics.registry import Metrics
 from extender.watches.event_handlers import GpuNodeHandler, QuotaHandler
+from extender.watches.volumes import volume_watches
 from extender.web.verbs import Verbs
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.inventory import GPUNode
@@ -59,6 +60,7 @@ class Replica:
             tasks.run(),
             list_and_watch(api, paths.QUOTAS, ResourceQuota, quotas),
             list_and_watch(api, paths.GPU_NODES, GPUNode, nodes),
+            *volume_watches(api, placer.facts.volumes),
         ):
             for handler in (tasks.pods, nodes, quotas):
                 await handler.synced.wait()

@@ -1,14 +1,10 @@
 """Gangs across crashes, replacements and long waits."""
 
-import pytest
-
 from tests.simulation.manifests import on_nodes
 
 URGENT = 100
-old_engine = pytest.mark.xfail(strict=True, reason="each way to keep room has its own rules")
 
 
-@old_engine
 def test_all_of_a_gang_goes_although_the_extender_dies_at_its_first_eviction(cluster):
     cluster.add_nodes(3, gpus=8)
     gang = cluster.run("gang", 24, gang=True, gpus=1, grace=30)
@@ -21,7 +17,6 @@ def test_all_of_a_gang_goes_although_the_extender_dies_at_its_first_eviction(clu
     assert (len(gang.running), len(urgent.running)) == (0, 1)
 
 
-@old_engine
 def test_a_member_keeps_its_priority_after_a_restart_and_a_replacement(cluster):
     cluster.add_nodes(gpus=3)
     gang = cluster.run("gang", 2, gang=True, gpus=1, priority=URGENT)
@@ -40,7 +35,6 @@ def test_a_member_keeps_its_priority_after_a_restart_and_a_replacement(cluster):
     assert (len(cluster.evicted), len(gang.running)) == (1, 2)
 
 
-@old_engine
 def test_two_gangs_that_each_lack_a_member_do_not_take_turns_at_reserving(cluster):
     cluster.add_nodes(gpus=4)
     gangs = [cluster.run(name, 2, gang=True, gpus=1) for name in ("one", "two")]
@@ -56,7 +50,6 @@ def test_two_gangs_that_each_lack_a_member_do_not_take_turns_at_reserving(cluste
     assert len(cluster.events("GPUReserved")) <= 2
 
 
-@old_engine
 def test_a_gang_whose_launcher_fits_no_node_reserves_nothing(cluster):
     cluster.configure(reserve_after_seconds=10)
     cluster.add_nodes(gpus=2)

@@ -5,7 +5,6 @@ import pytest
 from tests.simulation.manifests import GPU_MIB, HOST, on_nodes
 
 DAY = 86400
-old_engine = pytest.mark.xfail(strict=True, reason="reclaiming is apart from the other actions")
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +12,6 @@ def teams(cluster):
     cluster.add_team("owners", guarantee=2 * GPU_MIB)
 
 
-@old_engine
 def test_the_replacement_of_an_urgent_borrower_does_not_reserve_the_reclaimed_gpu(cluster):
     # Just before the borrower has gone.
     cluster.configure(reserve_after_seconds=38)
@@ -27,7 +25,6 @@ def test_the_replacement_of_an_urgent_borrower_does_not_reserve_the_reclaimed_gp
     assert (len(cluster.evicted), len(owner.running)) == (1, 1)
 
 
-@old_engine
 def test_an_owner_reclaims_at_once_from_a_node_that_a_borrower_has_reserved(cluster):
     cluster.configure(reserve_after_seconds=120)
     cluster.add_nodes(gpus=2)
@@ -42,7 +39,6 @@ def test_an_owner_reclaims_at_once_from_a_node_that_a_borrower_has_reserved(clus
     assert (len(cluster.evicted), len(owner.running)) == (1, 1)
 
 
-@old_engine
 def test_an_owner_reclaims_a_pod_that_its_siblings_growth_has_made_a_borrower(cluster):
     first, second = ([on_nodes({HOST: node})] for node in cluster.add_nodes(2))
     cluster.add_team("borrowers", guarantee=12000)
@@ -59,7 +55,6 @@ def test_an_owner_reclaims_a_pod_that_its_siblings_growth_has_made_a_borrower(cl
     assert (cluster.evicted, len(owner.running)) == (["sibling-0"], 1)
 
 
-@old_engine
 def test_an_owner_does_not_wait_a_day_for_one_borrower_if_another_can_go_at_once(cluster):
     cluster.add_nodes(gpus=2)
     cluster.add_team("borrowers", guarantee=0)

@@ -1,19 +1,15 @@
 """A plan respects every rule of its pods, so that nobody is evicted in vain."""
 
-import pytest
-
 from tests.simulation.cluster import simulated_cluster
 from tests.simulation.manifests import HOST, RACK, ZONE, apart_from, host_port, near, on_nodes
 
 URGENT = 100
-old_engine = pytest.mark.xfail(strict=True, reason="plans know only GPUs, CPU and RAM")
 
 
 def add_in_turn(cluster, label, values, **shape):
     return [cluster.add_nodes(labels={label: value}, **shape)[0] for value in values]
 
 
-@old_engine
 def test_a_gang_that_needs_one_zone_evicts_in_one_zone(cluster):
     nodes = add_in_turn(cluster, ZONE, "abab")
     # The youngest, which make the best victims, are in different zones.
@@ -27,7 +23,6 @@ def test_a_gang_that_needs_one_zone_evicts_in_one_zone(cluster):
     assert (len(cluster.evicted), len(gang.running)) == (2, 2)
 
 
-@old_engine
 def test_a_gang_that_no_rack_can_hold_evicts_nobody(cluster):
     add_in_turn(cluster, RACK, "aabb")
     cluster.run("low", 4, gpus=1)
@@ -38,7 +33,6 @@ def test_a_gang_that_no_rack_can_hold_evicts_nobody(cluster):
     assert cluster.evicted == []
 
 
-@old_engine
 def test_a_gang_whose_members_share_a_host_port_evicts_nobody_on_one_node(cluster):
     cluster.add_nodes(gpus=2)
     cluster.run("low", 2, gpus=1)
@@ -49,7 +43,6 @@ def test_a_gang_whose_members_share_a_host_port_evicts_nobody_on_one_node(cluste
     assert cluster.evicted == []
 
 
-@old_engine
 def test_a_gang_clears_a_rack_although_the_free_gpus_of_two_racks_would_hold_it(cluster):
     for node in add_in_turn(cluster, RACK, "aabb")[::2]:
         cluster.run(f"on-{node}", gpus=1, rules=[on_nodes({HOST: node})])
@@ -60,7 +53,6 @@ def test_a_gang_clears_a_rack_although_the_free_gpus_of_two_racks_would_hold_it(
     assert (len(cluster.evicted), len(gang.running)) == (1, 2)
 
 
-@old_engine
 def test_replicas_that_avoid_each_other_evict_one_pod_on_each_node(cluster):
     for node in cluster.add_nodes(4, gpus=4):
         cluster.run(f"on-{node}", 4, gpus=1, rules=[on_nodes({HOST: node})])
@@ -72,7 +64,6 @@ def test_replicas_that_avoid_each_other_evict_one_pod_on_each_node(cluster):
     assert (len(cluster.evicted), len(urgent.running)) == (4, 4)
 
 
-@old_engine
 def test_replicas_evict_only_for_as_many_as_the_cpus_can_run(cluster):
     cluster.add_nodes(gpus=4, cpu=96)
     cluster.run("low", 4, gpus=1, cpu=1)
@@ -83,7 +74,6 @@ def test_replicas_evict_only_for_as_many_as_the_cpus_can_run(cluster):
     assert (len(cluster.evicted), len(urgent.running)) == (1, 1)
 
 
-@old_engine
 def test_workers_that_must_be_near_their_leader_start_with_it(cluster):
     cluster.add_nodes(gpus=8)
     member = {"gang": "job", "gang_size": 4, "gpus": 1}
@@ -95,7 +85,6 @@ def test_workers_that_must_be_near_their_leader_start_with_it(cluster):
     assert (len(leader.running), len(workers.running)) == (1, 3)
 
 
-@old_engine
 def test_a_gang_that_can_never_fit_evicts_nobody_while_other_pods_are_filtered():
     # Each step of a search then takes a whole slice, and calls come between the steps.
     with simulated_cluster(seconds_per_read=0.004) as cluster:

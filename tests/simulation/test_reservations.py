@@ -1,11 +1,6 @@
 """Reserved GPUs keep a large pod from starving."""
 
-import pytest
 
-old_engine = pytest.mark.xfail(strict=True, reason="a lapse hands back the drained GPUs")
-
-
-@old_engine
 def test_a_large_pod_starts_within_about_one_lifetime_of_the_small_ones(cluster):
     lifetime = 300
     cluster.configure(reserve_after_seconds=10)
