@@ -3,7 +3,7 @@
 import asyncio
 import bisect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -21,6 +21,8 @@ class Network:
     latency: float = 0.004
     # The part of the calls that are throttled, slow, unanswered, or land after they timed out.
     fault_rate: float = 0
+    # By a pod's name and a subresource, the fault of the next such write.
+    planned_faults: dict = field(default_factory=dict)
 
 
 class Connection(Api):
@@ -58,10 +60,13 @@ class Connection(Api):
     def _send(self, request, reply):
         chance, later, latency = self._chance, self._loop.call_later, self._network.latency
         there, back = chance.random() * latency, chance.random() * latency
-        if chance.random() >= self._network.fault_rate:
+        _, target, _, query = request
+        planned = {} if "dryRun" in query else self._network.planned_faults
+        fault = planned.pop((target.name, target.subresource), None)
+        if not fault and chance.random() >= self._network.fault_rate:
             later(there, self._land, request, reply, back)
             return
-        fault = chance.choice(["throttled", "slow", "lost", "unanswered", "late"])
+        fault = fault or chance.choice(["throttled", "slow", "lost", "unanswered", "late"])
         self._history.note_failed_call(request, fault)
         wait = chance.choice([0.01, 0.3, 3, 3, self.timeout]) * chance.random()
         if fault == "throttled":
@@ -74,7 +79,7 @@ class Connection(Api):
             later(there, self._land, request, None, 0)
         elif fault == "late":
             # The server gives up on a request after that long.
-            longest = float(request[3].get("timeout", "60s").removesuffix("s"))
+            longest = float(query.get("timeout", "60s").removesuffix("s"))
             delay = wait + chance.choice([0.05, 2, 30]) * chance.random()
             later(min(delay, longest), self._land, request, None, 0)
 

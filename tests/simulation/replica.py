@@ -20,6 +20,7 @@ from gpuslice.runtime.program import running
 from gpuslice.runtime.yamlfile import FollowedFile
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.scheduling.state.holds import HoldKind
 from gpuslice.teams.quota import ResourceQuota
 from tests.simulation.api_server import OWN_NAMESPACE
 
@@ -102,8 +103,14 @@ class Replica:
     def leaks(self, bound, waiting):
         """Returns what is kept at rest for anything but the bound pods and the queue."""
         placer = self._placer
+        growths = placer.holds.of_kind[HoldKind.GROWTH]
         return (
-            (placer.ledger.uids - bound - set(placer.resizes.keys))
+            (placer.ledger.uids - bound - growths.keys())
+            | {
+                hold.key
+                for hold in placer.holds.by_key.values()
+                if hold.owner.uid not in bound | waiting
+            }
             | (placer.records.by_uid.keys() - waiting)
             | (placer.gangs.of_pod.keys() - bound - waiting)
         )

@@ -61,3 +61,15 @@ def test_a_gang_whose_launcher_fits_no_node_reserves_nothing(cluster):
     cluster.wait(60)
 
     assert cluster.events("GPUReserved") == []
+
+
+def test_a_launcher_whose_binding_is_throttled_soon_joins_its_workers(cluster):
+    cluster.add_nodes()
+    cluster.network.planned_faults["launcher-0", "binding"] = "throttled"
+
+    member = {"gang": "job", "gang_size": 2}
+    worker = cluster.deploy("worker", **member, gpus=1)
+    launcher = cluster.deploy("launcher", **member, cpu=1)
+    cluster.wait(10)
+
+    assert (len(worker.running), len(launcher.running)) == (1, 1)

@@ -82,6 +82,9 @@ def answer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Filter
         if (result := _hold(placer, gang.pending[uid], choice, now)).nodes:
             return result
         _abandon(placer, gang, now)
+    elif attempt and attempt.is_binding and uid in attempt.uids and not gang.pending[uid].request:
+        # Its Binding has failed. Any node of the scheduler's will do, so no new plan is made.
+        return _hold(placer, gang.pending[uid], nodes, now)
     return FilterResult([], dict.fromkeys(nodes, _why_waiting(gang)))
 
 
