@@ -1,5 +1,7 @@
 """Gangs across crashes, replacements and long waits."""
 
+import pytest
+
 from tests.simulation.manifests import on_nodes
 
 URGENT = 100
@@ -73,3 +75,18 @@ def test_a_launcher_whose_binding_is_throttled_soon_joins_its_workers(cluster):
     cluster.wait(10)
 
     assert (len(worker.running), len(launcher.running)) == (1, 1)
+
+
+@pytest.mark.parametrize("seconds", [3, 15])
+def test_a_member_keeps_its_share_while_the_watch_has_not_shown_it(cluster, seconds):
+    cluster.add_nodes(gpus=3)
+    gang = cluster.run("gang", 2, gang=True, gpus=1)
+    cluster.wait(1)
+    cluster.disturb_watches(stall=30)
+    gang.scale(3)
+    cluster.wait(seconds)
+
+    other = cluster.deploy("other", gpus=1)
+    cluster.wait(40)
+
+    assert (len(gang.running), len(other.running)) == (3, 0)

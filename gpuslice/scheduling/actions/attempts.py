@@ -194,6 +194,9 @@ def drop_the_unseen(placer: Placer, now: float) -> None:
     """The watch tells nothing of a pod that had gone before the scheduler asked about it."""
     for gang in list(placer.gangs.by_name.values()):
         for member in list(gang.pending.values()):
+            # A Binding may have landed while the watch lags. The binder settles that.
+            if placer.is_fixed(member.uid):
+                continue
             if member.is_unseen and now > member.asked_at + _UNSEEN_SECONDS:
                 placer.gangs.remove(member.uid)
                 placer.forget(member.uid)
