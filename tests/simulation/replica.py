@@ -10,6 +10,7 @@ from extender.leader.policy_refresh import keep_refreshing, refresh_policy
 from extender.leader.tasks import LeaderTasks
 from extender.metrics.registry import Metrics
 from extender.watches.event_handlers import GpuNodeHandler, QuotaHandler
+from extender.watches.volumes import volume_watches
 from extender.web.verbs import Verbs
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.inventory import GPUNode
@@ -19,6 +20,7 @@ from gpuslice.runtime.program import running
 from gpuslice.runtime.yamlfile import FollowedFile
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.scheduling.state.holds import HoldKind
 from gpuslice.teams.quota import ResourceQuota
 from tests.simulation.api_server import OWN_NAMESPACE
 
@@ -59,6 +61,7 @@ class Replica:
             tasks.run(),
             list_and_watch(api, paths.QUOTAS, ResourceQuota, quotas),
             list_and_watch(api, paths.GPU_NODES, GPUNode, nodes),
+            *volume_watches(api, placer.facts.volumes),
         ):
             for handler in (tasks.pods, nodes, quotas):
                 await handler.synced.wait()
@@ -100,8 +103,14 @@ class Replica:
     def leaks(self, bound, waiting):
         """Returns what is kept at rest for anything but the bound pods and the queue."""
         placer = self._placer
+        growths = placer.holds.of_kind[HoldKind.GROWTH]
         return (
-            (placer.ledger.uids - bound - set(placer.resizes.keys))
+            (placer.ledger.uids - bound - growths.keys())
+            | {
+                hold.key
+                for hold in placer.holds.by_key.values()
+                if hold.owner.uid not in bound | waiting
+            }
             | (placer.records.by_uid.keys() - waiting)
             | (placer.gangs.of_pod.keys() - bound - waiting)
         )
