@@ -7,9 +7,19 @@ from typing import Annotated, Any
 import msgspec
 
 from gpuslice.gpus.inventory import Gpu
-from gpuslice.objects.footprint import Footprint, footprint_in, number_in
-from gpuslice.objects.label_syntax import require, require_labels
+from gpuslice.objects.footprint import number_in
+from gpuslice.objects.label_syntax import DNS_NAME, require, require_labels
 from gpuslice.objects.node import Taint
+from gpuslice.objects.resources import (
+    CPU,
+    HUGE_PAGES,
+    MEMORY,
+    PODS,
+    STORAGE,
+    Quantities,
+    quantities_in,
+)
+from gpuslice.objects.units import MIB
 from gpuslice.objects.vendors import VENDORS
 from gpuslice.simulation.fleet import (
     DYNAMIC_MIG,
@@ -24,6 +34,7 @@ MAX_POOLS = 64
 POOLS_KEY = "pools.json"
 PAUSE_IMAGE = "registry.k8s.io/pause:3.10"
 _MOST_CORES = 1500
+_RESOURCE = f"{PODS}|{STORAGE}|{HUGE_PAGES}[0-9]+[KMG]i|{DNS_NAME}/[A-Za-z0-9._-]+"
 _EFFECTS = "NoSchedule|NoExecute|PreferNoSchedule"
 
 
@@ -40,6 +51,7 @@ class Pool(msgspec.Struct, rename="camel", forbid_unknown_fields=True, dict=True
     # What a new node has for pods. Empty: not known.
     cpu: str = ""
     memory: str = ""
+    resources: dict[str, str] = {}
     taints: list[_Taint] | None = None
 
     def __post_init__(self) -> None:
@@ -55,15 +67,31 @@ class Pool(msgspec.Struct, rename="camel", forbid_unknown_fields=True, dict=True
         require_cpu_and_memory(self.cpu or "1", self.memory or "1Gi")
         if number_in(self.cpu) > _MOST_CORES:
             raise ValueError(f"cpu is {self.cpu} cores; for thousandths, write {self.cpu}m")
+        for name, amount in self.resources.items():
+            require(
+                "a resource",
+                name,
+                _RESOURCE,
+                "pods, ephemeral-storage, hugepages-2Mi or a name such as rdma/hca",
+            )
+            require(
+                name,
+                amount,
+                r"[0-9]+(\.[0-9]+)?(k|[KMGTP]i|[MGTP])?",
+                "an amount such as 2 or 400Gi",
+            )
+            if name.startswith((STORAGE, HUGE_PAGES)) and 0 < number_in(amount) < MIB:
+                raise ValueError(f"{name} is {amount} bytes; write a size such as {amount}Gi")
 
     @functools.cached_property
     def node_gpus(self) -> tuple[Gpu, ...]:
         return simulated_gpus(self.gpus)
 
     @functools.cached_property
-    def allocatable(self) -> Footprint:
-        """0 where it is not known."""
-        return footprint_in({"cpu": self.cpu, "memory": self.memory})
+    def allocatable(self) -> Quantities:
+        """Returns the amounts that are known."""
+        written = self.resources | {CPU: self.cpu, MEMORY: self.memory}
+        return quantities_in({name: amount for name, amount in written.items() if amount})
 
     @property
     def resource(self) -> str:

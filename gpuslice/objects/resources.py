@@ -8,7 +8,8 @@ from collections.abc import Container, Iterable, Mapping
 from gpuslice.objects.footprint import number_in, spec_in_effect
 from gpuslice.objects.pod import Pod, Quantity
 
-CPU, MEMORY = "cpu", "memory"
+CPU, MEMORY, STORAGE = "cpu", "memory", "ephemeral-storage"
+HUGE_PAGES = "hugepages-"
 # Every pod takes one of these.
 PODS = "pods"
 

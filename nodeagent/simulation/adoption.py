@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Set
 from typing import NoReturn
 
-from gpuslice.autoscaling.pools import Pools
+from gpuslice.autoscaling.pools import Pool, Pools
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
@@ -36,15 +36,15 @@ class Adoption:
         self._inventory_of, self._on_adopted = inventory_of, on_adopted
         # By name, the uid of each Node that was taken on.
         self._adopted: dict[str, str] = {}
-        self._queue = asyncio.Queue[tuple[Node, NodeGroup]]()
+        self._queue = asyncio.Queue[tuple[Node, NodeGroup, Pool]]()
 
     async def run(self) -> NoReturn:
         async with running(list_and_watch(self._api, paths.NODES, Node, self)):
             while True:
-                node, group = await self._queue.get()
+                node, group, pool = await self._queue.get()
                 while self._adopted.get(group.name) == node.metadata.uid:
                     try:
-                        await self._adopt(node, group)
+                        await self._adopt(node, group, pool)
                         break
                     except ApiError as error:
                         log.warning("cannot adopt the node %s: %s", group.name, error)
@@ -66,8 +66,8 @@ class Adoption:
             stated = node.status.allocatable
             group.cpu = str(stated.get("cpu") or pool.cpu or group.cpu)
             group.memory = str(stated.get("memory") or pool.memory or group.memory)
-            group.pods = quantities_in(stated).get(PODS) or group.pods
-            self._queue.put_nowait((node, group))
+            group.pods = {**pool.allocatable, **quantities_in(stated)}.get(PODS) or group.pods
+            self._queue.put_nowait((node, group, pool))
 
     def deleted(self, node: Node) -> None:
         self._drop(node.metadata.name)
@@ -80,13 +80,15 @@ class Adoption:
         if self._adopted.pop(name, None):
             self._publisher.withdraw(name)
 
-    async def _adopt(self, node: Node, group: NodeGroup) -> None:
+    async def _adopt(self, node: Node, group: NodeGroup, pool: Pool) -> None:
         path, inventory = paths.named(paths.NODES, group.name), self._inventory_of(group)
         labels = kubelet_labels(group.name).items()
         if lacking := {key: value for key, value in labels if key not in node.metadata.labels}:
             await self._api.patch(path, {"metadata": {"labels": lacking}})
         self._on_adopted(group.name)
         status = status_of(group, inventory, is_in_pool=True)
+        others = {name: node.status.allocatable.get(name, n) for name, n in pool.resources.items()}
+        status["capacity"] = status["allocatable"] = others | status["capacity"]
         await self._api.patch(f"{path}/status", {"status": status | {"phase": "Running"}})
         if group.name in self._adopted:
             self._publisher.publish(group.name, inventory)

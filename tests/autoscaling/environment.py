@@ -16,6 +16,11 @@ T4 = gpus(size=15360, model="Tesla T4")
 POOLS = {
     "t4": {"nodeSelector": {"pool": "t4"}, "gpus": [T4], "maxNodes": 5},
     "two": {"nodeSelector": {"pool": "two"}, "gpus": [gpus(2, 24000)], "cpu": "8"},
+    "rdma": {
+        "nodeSelector": {"pool": "rdma"},
+        "gpus": [gpus(3, 24000)],
+        "resources": {"rdma/hca": 2, "ephemeral-storage": "500Gi"},
+    },
 }
 _numbers = itertools.count()
 

@@ -13,6 +13,8 @@ from tests.builders import container, manifest
 from tests.waiting import eventually
 
 QUARTER = {"gpumem": "25%"}
+ZONE = "topology.kubernetes.io/zone"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def requests(placeholder):
@@ -124,6 +126,57 @@ async def test_a_placeholder_carries_what_its_pods_require_and_then_makes_way(en
     await env.api.patch(paths.named(paths.NODES, node), {"metadata": {"annotations": None}})
     await env.settled(3, 0)
     assert len(await env.placeholders()) == 1
+
+
+async def test_the_node_that_comes_has_the_pods_disk_devices_and_huge_pages(env):
+    devices = {"rdma/hca": "1", "hugepages-2Mi": "64Mi"}
+    resources = {"limits": devices, "requests": {"ephemeral-storage": "200Gi", "cpu": "0"}}
+    for number in range(3):
+        await env.create(
+            f"p{number}", **QUARTER, spec={"containers": [container(resources=resources)]}
+        )
+
+    async def asks_for_all():
+        asked = [requests(placeholder) for placeholder in await env.asks_for(2)]
+        needs = ("ephemeral-storage", *devices)
+        amounts = sorted([amounts[name] for name in needs] for amounts in asked)
+        return amounts == [["200Gi", "1", str(64 << 20)], ["400Gi", "2", str(128 << 20)]]
+
+    await eventually(asks_for_all)
+    await env.told("p2", "Requested")
+    has = {"status": {"allocatable": {"hugepages-2Mi": "1Gi"}}}
+    await env.bare_node("rdma", **has)
+    await env.settled(2, 1)
+    await env.asks_for(1)
+    await env.bare_node("rdma", **has)
+    await env.settled(3, 0)
+
+
+async def test_the_node_that_comes_is_in_the_zone_of_the_pods_volume(env):
+    in_b = {"matchExpressions": [{"key": ZONE, "operator": "In", "values": ["b"]}]}
+    size = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
+    volume = size | {
+        "capacity": {"storage": "1Gi"},
+        "csi": {"driver": "disk.example.com", "volumeHandle": "data"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [in_b]}},
+    }
+    await env.api.call("POST", paths.VOLUMES, {"metadata": {"name": "data"}, "spec": volume})
+    # The local cluster has no controller that would bind them.
+    claim = {
+        "metadata": {"name": "data", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}},
+        "spec": size | {"volumeName": "data", "resources": {"requests": {"storage": "1Gi"}}},
+    }
+    await env.api.call("POST", paths.namespaced(env.namespace, "persistentvolumeclaims"), claim)
+    spec = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}
+    await env.ready_node(labels={ZONE: "a"})
+    await env.create("reader", **QUARTER, spec=spec)
+    await env.create("astray", **QUARTER, spec=spec | {"nodeSelector": {ZONE: "a"}})
+    (asking,) = await env.asks_for(1)
+    assert asking["spec"]["affinity"]["nodeAffinity"] == {REQUIRED: {"nodeSelectorTerms": [in_b]}}
+    assert "its volumes" in await env.told("astray", "NoPool")
+    node = await env.bare_node(labels={ZONE: "b"})
+    assert (await env.bound("reader"))["spec"]["nodeName"] == node
+    await env.asks_for(0)
 
 
 async def test_pods_that_no_node_would_help_ask_for_none(env):

@@ -189,7 +189,7 @@ async def test_pools_reach_the_extender_and_the_agents_of_their_nodes(helm, tmp_
     )
     pools = read_pools(file)
     assert pools.image.startswith("mirror.example.com/pause:")
-    assert (pools.by_name["t4"].max_nodes, pools.by_name["two"].allocatable.cpu_milli) == (5, 7500)
+    assert (pools.by_name["t4"].max_nodes, pools.by_name["two"].allocatable["cpu"]) == (5, 7500)
     settings = SettingsFile(rendered.settings)
     assert settings.for_node("a", {"pool": "two"}).advertise_gpu_count
     assert settings.for_node("a", {"pool": "two"}).hide == "T4"

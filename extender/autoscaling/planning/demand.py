@@ -4,8 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
+from extender.autoscaling.planning.new_nodes import narrowed, on_a_new_node
 from gpuslice.allocations.arrangement import tightest
 from gpuslice.autoscaling.pools import Pool, Pools
 from gpuslice.gpus.fit import capacity
@@ -13,20 +12,25 @@ from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.request import Request
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.gpus.unified_memory import ram_to_hold
-from gpuslice.objects.footprint import Footprint, footprint_of
-from gpuslice.objects.node import NodeLimits
+from gpuslice.objects import names
+from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.node_rules import (
-    HOSTNAME,
     NodeConstraints,
     PodWithRules,
     needs_a_node_of_its_own,
+    node_requests_of,
 )
-from gpuslice.objects.selectors import NodeSelector, NodeTerm
+from gpuslice.objects.resources import CPU, MEMORY, PODS, STORAGE, Quantities
+from gpuslice.objects.selectors import NodeSelector
+from gpuslice.objects.units import MIB
 from gpuslice.scheduling.state.pending import QueuePosition
 from gpuslice.teams.accounts import Account, account_of
 
-NO_POOL_SUITS = "no pool has the labels that it selects and only taints that it tolerates"
-TOO_LARGE = "no pool's nodes have the GPUs, CPU and RAM that it needs"
+NO_POOL_SUITS = (
+    "no pool has the labels that it and its volumes need and only taints that it tolerates"
+)
+TOO_LARGE = "no pool's nodes have the GPUs, CPU and RAM, or the other resources, that it needs"
+_OF_EVERY_NODE = frozenset((CPU, MEMORY, PODS, STORAGE))
 
 
 @dataclass(eq=False)
@@ -35,6 +39,8 @@ class Demand:
     request: Request
     position: QueuePosition
     pools: Pools
+    # What a node must match, besides the pod's own selector and node affinity.
+    places: Sequence[NodeSelector] = ()
 
     @property
     def uid(self) -> str:
@@ -51,19 +57,26 @@ class Demand:
         return account_of(self.pod)
 
     @functools.cached_property
-    def footprint(self) -> Footprint:
-        return footprint_of(self.pod)
+    def requests(self) -> Quantities:
+        """Returns what it takes of a node, apart from its GPUs."""
+        requests = node_requests_of(self.pod).items()
+        return {name: amount for name, amount in requests if name != names.SLOT}
 
-    def footprint_on(self, gpus: Sequence[Gpu]) -> Footprint:
+    @functools.cached_property
+    def devices(self) -> frozenset[str]:
+        """Returns the names of its resources that only some kinds of node have."""
+        return frozenset(self.requests) - _OF_EVERY_NODE
+
+    def requests_on(self, gpus: Sequence[Gpu]) -> Quantities:
         """Returns what it takes of a node with those GPUs, counting unified memory as RAM."""
-        kinds = {GpuKind.of(gpu) for gpu in gpus if gpu.unified}
-        cpu, ram = own = self.footprint
-        held = max((ram_to_hold(self.request, kind, own) for kind in kinds), default=0)
-        return Footprint(cpu, ram + held)
+        if not (kinds := {GpuKind.of(gpu) for gpu in gpus if gpu.unified}):
+            return self.requests
+        held_mib = max(ram_to_hold(self.request, kind, footprint_of(self.pod)) for kind in kinds)
+        return {**self.requests, MEMORY: self.requests.get(MEMORY, 0) + held_mib * MIB}
 
     @functools.cached_property
     def constraints(self) -> NodeConstraints:
-        return NodeConstraints.of(self.pod)
+        return narrowed(NodeConstraints.of(self.pod), self.places)
 
     @functools.cached_property
     def keeps_apart(self) -> bool:
@@ -73,7 +86,7 @@ class Demand:
     @functools.cached_property
     def shape(self) -> int:
         """The same for pods that fit in the same places."""
-        return hash((self.request, self.footprint, self.constraints.key, self.account))
+        return hash((self.request, *self.requests.items(), self.constraints.key, self.account))
 
     @functools.cached_property
     def by_pool(self) -> dict[str, NodeConstraints]:
@@ -87,53 +100,26 @@ class Demand:
 
     @functools.cached_property
     def _suited(self) -> dict[str, NodeConstraints]:
-        """A label that a pool does not state is left to the autoscaler, unless some pool does."""
+        """A label or a device is left to the autoscaler, unless some pool states it."""
         pools = self.pools.by_name
         found = {
-            name: own for name, p in pools.items() if (own := _on_a_new_node(self.constraints, p))
+            name: own for name, p in pools.items() if (own := on_a_new_node(self.constraints, p))
         }
         keys = set(self.constraints.selector)
         for term in (
             self.constraints.affinity.node_selector_terms if self.constraints.affinity else ()
         ):
             keys.update(e.key for e in term.match_expressions if e.operator in ("In", "Exists"))
-        stated = {name: len(keys & pools[name].node_selector.keys()) for name in found}
+        stated = {
+            name: len(keys & pools[name].node_selector.keys())
+            + len(self.devices & pools[name].resources.keys())
+            for name in found
+        }
         return {name: own for name, own in found.items() if stated[name] == max(stated.values())}
 
     def _fits_on(self, pool: Pool) -> bool:
         gpus = pool.node_gpus
-        amounts = zip(self.footprint_on(gpus), pool.allocatable, strict=True)
-        return all(asked <= has for asked, has in amounts if has) and not isinstance(
-            tightest(self.request, gpus, [*map(capacity, gpus)]), str
-        )
-
-
-def _on_a_new_node(constraints: NodeConstraints, pool: Pool) -> NodeConstraints | None:
-    """None if no new node of the pool can suit."""
-    labels, selector = pool.node_selector, constraints.selector
-    barring = tuple(each for each in pool.taints or () if each.effect != "PreferNoSchedule")
-    if (
-        HOSTNAME in selector
-        or any(labels.get(key, value) != value for key, value in selector.items())
-        or NodeLimits(barring, {}).untolerated(constraints.tolerations)
-    ):
-        return None
-    affinity = None
-    if constraints.affinity:
-        left = (_left_open(term, labels) for term in constraints.affinity.node_selector_terms)
-        if not (terms := [term for term in left if term is not None]):
-            return None
-        affinity = NodeSelector(terms) if all(term.match_expressions for term in terms) else None
-    return replace(constraints, selector=selector | labels, affinity=affinity)
-
-
-def _left_open(term: NodeTerm, labels: dict[str, str]) -> NodeTerm | None:
-    """The part of a term that those labels do not settle. None if it cannot hold."""
-    by_name = term.match_fields + [each for each in term.match_expressions if each.key == HOSTNAME]
-    if (
-        not (term.match_expressions or term.match_fields)
-        or any(each.operator not in ("NotIn", "Exists") for each in by_name)
-        or not all(e.accepts(labels[e.key]) for e in term.match_expressions if e.key in labels)
-    ):
-        return None
-    return NodeTerm([e for e in term.match_expressions if e.key not in (HOSTNAME, *labels)])
+        asked = self.requests_on(gpus)
+        return all(
+            asked.get(name, 0) <= has for name, has in pool.allocatable.items()
+        ) and not isinstance(tightest(self.request, gpus, [*map(capacity, gpus)]), str)

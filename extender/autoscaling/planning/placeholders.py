@@ -19,6 +19,8 @@ from gpuslice.hami import options as hami_options
 from gpuslice.objects import names
 from gpuslice.objects.node_rules import HOSTNAME
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import CPU, HUGE_PAGES, MEMORY, PODS, STORAGE
+from gpuslice.objects.units import MIB
 
 Manifest = dict[str, Any]
 
@@ -102,7 +104,8 @@ def _ask_for(node: PlannedNode, pools: Pools, fresh: Container[str]) -> _Ask:
     spec = _asking_spec(node, pools)
     amounts = spec["containers"][0]["resources"]
     # After a request that went unanswered, the amounts may be what kept the node away.
-    rules = spec if node.only_for else spec | {"containers": pools.image}
+    needs = sorted(amounts["requests"].keys() - {CPU, MEMORY})
+    rules = spec if node.only_for else spec | {"containers": [pools.image, needs]}
     kind = f"{_ASKS}{node.pool}-{_digest(rules)}"
     is_fresh = all(demand.uid in fresh for demand in node.pods)
     return _Ask(node.pool, spec, kind, f"{kind}-{_digest(amounts)}", is_fresh)
@@ -124,11 +127,13 @@ def _asking_spec(node: PlannedNode, pools: Pools) -> Manifest:
     assert node.constraints
     # A cloud knows a GPU that is cut into instances as one.
     gpus = 1 if any(gpu.isolation for gpu in node.gpus) else node.gpus_used
-    limits = {pools.by_name[node.pool].resource: str(gpus)}
-    cpu, ram = node.footprint
-    requests = (
-        limits | ({"cpu": f"{cpu}m"} if cpu else {}) | ({"memory": f"{ram}Mi"} if ram else {})
-    )
+    requests = {name: _written(name, amount) for name, amount in node.requests.items() if amount}
+    del requests[PODS]
+    requests[pools.by_name[node.pool].resource] = str(gpus)
+    # Kubernetes wants a limit on these, and CPU or RAM beside huge pages.
+    limits = {name: requests[name] for name in requests if name not in (CPU, MEMORY, STORAGE)}
+    if any(name.startswith(HUGE_PAGES) for name in requests):
+        requests.setdefault(MEMORY, "0")
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     affinity: Manifest = {"podAntiAffinity": {required: [_ALONE]}}
     if node.constraints.affinity:
@@ -138,6 +143,12 @@ def _asking_spec(node: PlannedNode, pools: Pools) -> Manifest:
         "affinity": affinity,
         "tolerations": node.constraints.tolerations,
     }
+
+
+def _written(resource: str, amount: int) -> str:
+    if resource == CPU:
+        return f"{amount}m"
+    return f"{-(-amount // MIB)}Mi" if resource in (MEMORY, STORAGE) else str(amount)
 
 
 def placeholder_spec(image: str, resources: Manifest | None = None) -> Manifest:

@@ -9,13 +9,11 @@ from gpuslice.autoscaling.pools import Pool
 from gpuslice.gpus.allocation import peak_loads
 from gpuslice.gpus.fit import Amounts, capacity, left_after
 from gpuslice.gpus.inventory import Gpu
-from gpuslice.objects.footprint import Footprint
 from gpuslice.objects.node import NodeLimits
 from gpuslice.objects.node_rules import NodeConstraints
+from gpuslice.objects.resources import Quantities, total_of
 from gpuslice.teams.accounts import Charges, charges_of
 from gpuslice.teams.quota import Allowance
-
-_PLENTY = 1 << 40
 
 
 @dataclass(eq=False)
@@ -23,11 +21,14 @@ class PlannedNode:
     pool: str
     gpus: Sequence[Gpu]
     free: Sequence[Amounts]
-    free_cpu_and_ram: Footprint
+    # What is left of the other resources. One that is not named is taken to be plentiful.
+    room: Quantities
     # Of a node that exists.
     name: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     limits: NodeLimits | None = None
+    # Until it is, some of its device plugins may still be starting.
+    is_in_use: bool = False
     # Of one that does not: what its placeholder requires, and the one owner that may use it.
     constraints: NodeConstraints | None = None
     only_for: str = ""
@@ -36,30 +37,33 @@ class PlannedNode:
     @classmethod
     def empty(cls, name: str, pool: Pool) -> "PlannedNode":
         gpus = pool.node_gpus
-        return cls(name, gpus, [*map(capacity, gpus)], room_in(pool.allocatable, Footprint()))
+        return cls(name, gpus, [*map(capacity, gpus)], pool.allocatable)
 
     @property
     def gpus_used(self) -> int:
         return sum(room != capacity(gpu) for gpu, room in zip(self.gpus, self.free, strict=True))
 
     @property
-    def footprint(self) -> Footprint:
-        """If no node came, their sum may be more than any has. Then one pod's has to do."""
-        amounts = zip(*(each.footprint_on(self.gpus) for each in self.pods), strict=True)
-        return Footprint(*map(max if self.only_for else sum, amounts))
+    def requests(self) -> Quantities:
+        """Returns what to ask for. If no node came, their sum may be more than any has."""
+        asked = [demand.requests_on(self.gpus) for demand in self.pods]
+        total = total_of(asked)
+        if not self.only_for:
+            return total
+        return {name: max(requests.get(name, 0) for requests in asked) for name in total}
 
     def take(self, demand: Demand, allowance: Allowance, only_for: str = "") -> Charges | None:
-        """What the pod's quota is charged. None if it does not fit here."""
-        amounts = zip(self.free_cpu_and_ram, demand.footprint_on(self.gpus), strict=True)
-        cpu, ram = (has - asked for has, asked in amounts)
-        if cpu < 0 or ram < 0 or not self._admits(demand, only_for):
+        """Returns what the pod's quota is charged, or None if it does not fit here."""
+        asked = demand.requests_on(self.gpus)
+        room = {name: left - asked.get(name, 0) for name, left in self.room.items()}
+        if min(room.values(), default=0) < 0 or not self._admits(demand, only_for):
             return None
         found = tightest(demand.request, self.gpus, self.free, allowance)
         if isinstance(found, str):
             return None
         loads = peak_loads(found, demand.request.phases)
         self.free = left_after(self.free, self.gpus, loads)
-        self.free_cpu_and_ram, self.pods = Footprint(cpu, ram), (*self.pods, demand)
+        self.room, self.pods = room, (*self.pods, demand)
         return charges_of(loads, self.gpus)
 
     def _admits(self, demand: Demand, only_for: str) -> bool:
@@ -69,17 +73,18 @@ class PlannedNode:
         ):
             return False
         if self.limits:
-            return demand.constraints.admit(self.name, self.labels, self.limits)
+            lacks_device = self.is_in_use and demand.devices - self.room.keys()
+            return not lacks_device and demand.constraints.admit(
+                self.name, self.labels, self.limits
+            )
         ours, its = self.constraints, demand.by_pool.get(self.pool)
         if not ours or not its or only_for != self.only_for:
             return False
         # Any node that suits the placeholder must suit it, and no other pod's wish hold it back.
-        has_known_taints = demand.pools.by_name[self.pool].taints is not None
+        pool = demand.pools.by_name[self.pool]
+        if self.pods and (demand.devices ^ self.pods[0].devices) - pool.resources.keys():
+            return False
+        has_known_taints = pool.taints is not None
         return (its.selector, its.affinity) == (ours.selector, ours.affinity) and (
             has_known_taints or all(each in its.tolerations for each in ours.tolerations)
         )
-
-
-def room_in(allocatable: Footprint, requested: Footprint) -> Footprint:
-    amounts = zip(allocatable, requested, strict=True)
-    return Footprint(*(max(has - asked, 0) if has else _PLENTY for has, asked in amounts))

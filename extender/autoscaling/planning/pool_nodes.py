@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from extender.autoscaling.planning.planned_nodes import PlannedNode, room_in
+from extender.autoscaling.planning.planned_nodes import PlannedNode
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.fit import free_beside
 from gpuslice.objects import names
+from gpuslice.objects.resources import CPU, MEMORY
+from gpuslice.objects.units import MIB
 from gpuslice.scheduling.placer import Placer
 
 # The scheduler has this long to use a node after its last change. Its back-off is at most 10 s.
@@ -100,8 +102,17 @@ class PoolNodes:
                 (0, 0, 0) if gpu.id in reserved else free_beside(load, gpu)
                 for gpu, load in zip(state.cards, state.promised, strict=True)
             ]
-            room = room_in(state.allocatable, state.requested)
-            planned = PlannedNode(node.pool if node else "", state.cards, free, room)
+            room = {**facts.free_on(name)}
+            # The ledger also counts the pods that are on their way there.
+            for resource, unit, has, asked in zip(
+                (CPU, MEMORY), (1, MIB), state.allocatable, state.requested, strict=True
+            ):
+                if has:
+                    room[resource] = (has - asked) * unit
+            room = {resource: max(left, 0) for resource, left in room.items()}
+            planned = PlannedNode(
+                node.pool if node else "", state.cards, free, room, is_in_use=True
+            )
         planned.name, planned.labels, planned.limits = name, facts.labels[name], facts.limits[name]
         return planned
 

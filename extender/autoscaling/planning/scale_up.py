@@ -100,7 +100,9 @@ class ScaleUp:
         since, before = self._known.get(
             pod.metadata.uid, (now if self._has_planned else -math.inf, None)
         )
-        if before and before.pod is pod and before.pools is pools:
+        volumes = self._placer.facts.volumes
+        places = volumes.selectors_for(pod.metadata.namespace, _claims_of(pod), with_unbound=True)
+        if before and before.pod is pod and before.pools is pools and before.places == places:
             return since, before
         # A gated pod has another reason. A change of leader shows as the scheduler's error.
         reason = pod.condition("PodScheduled").reason
@@ -112,7 +114,7 @@ class ScaleUp:
         with contextlib.suppress(RequestError):
             if not pod.metadata.deletion_timestamp and (request := self._placer.request_of(pod)):
                 position = before.position if before else self._placer.queue.position_of(pod)
-                return since, Demand(pod, request, position, pools)
+                return since, Demand(pod, request, position, pools, places)
         return None
 
     def _is_due(self, demand: Demand, since: float, now: float) -> bool:
@@ -246,3 +248,13 @@ class ScaleUp:
         self._setbacks.note_requests(asked, answered, last_node, now)
         pods = itertools.chain.from_iterable(node.pods for node in packing.wanted)
         plan.unanswered = {each.uid for each in pods if self._setbacks.is_unanswered(each.owner)}
+
+
+def _claims_of(pod: PodWithRules) -> list[str]:
+    return [
+        f"{pod.metadata.name}-{volume['name']}"
+        if "ephemeral" in volume
+        else volume["persistentVolumeClaim"]["claimName"]
+        for volume in pod.spec.volumes
+        if "ephemeral" in volume or "persistentVolumeClaim" in volume
+    ]

@@ -113,7 +113,7 @@ def test_cpu_and_pods_that_keep_apart_take_more_nodes():
     scaling = Scaling(pool(cpu="8"))
     scaling.submit(4, gpumem=1000, cpu=3)
     scaling.submit(gpumem=1000, cpu=9)
-    assert [node.footprint.cpu_milli for node in scaling.plan().wanted] == [6000, 6000]
+    assert [node.requests["cpu"] for node in scaling.plan().wanted] == [6000, 6000]
     assert scaling.reasons() == ["NoPool"]
 
     scaling = Scaling()
@@ -173,7 +173,7 @@ def test_with_no_answer_it_asks_for_less_and_then_another_pool():
 
     def asked(after):
         scaling.plan(after)
-        return [(node.pool, node.footprint.cpu_milli) for node in scaling.plan().wanted]
+        return [(node.pool, node.requests["cpu"]) for node in scaling.plan().wanted]
 
     assert [asked(after) for after in (0, ANSWER_SECONDS, ANSWER_SECONDS)] == [
         [("p", 16000)],

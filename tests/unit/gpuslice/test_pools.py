@@ -19,7 +19,7 @@ def test_it_is_read_as_people_save_it(tmp_path, encoding):
     text = T4.replace("{pool: t4}", "{gpu: on, zone: 1}") + "    cpu: 7.5\n    maxNodes: '3'\n"
     pools = read(tmp_path, text.replace("\n", "\r\n"), encoding)
     (pool,) = pools.by_name.values()
-    assert (pool.max_nodes, pool.allocatable.cpu_milli, pool.resource) == (
+    assert (pool.max_nodes, pool.allocatable["cpu"], pool.resource) == (
         3,
         7500,
         "nvidia.com/gpu",
@@ -31,7 +31,7 @@ def test_it_is_read_as_people_save_it(tmp_path, encoding):
 @pytest.mark.parametrize("memory", ["31482280Ki", "32237854720", "32237854720000m", "32237855k"])
 def test_amounts_are_read_as_kubectl_prints_them(tmp_path, memory):
     pool = read(tmp_path, f"{T4}    cpu: 7910m\n    memory: {memory}").by_name["t4"]
-    assert pool.allocatable == (7910, 30745)
+    assert pool.allocatable == {"cpu": 7910, "memory": pytest.approx(31482280 << 10, abs=1000)}
 
 
 def test_a_model_may_be_pasted_from_a_web_page(tmp_path):
@@ -64,6 +64,10 @@ def test_a_node_is_in_the_pool_that_describes_it_best(tmp_path):
         (T4 + "    memory: 31482280", "pool t4: memory is '31482280'; write a Kubernetes size"),
         (T4 + "    memory: 32Mi", "pool t4: memory is '32Mi'"),
         (T4 + "    cpu: 7910", "pool t4: cpu is 7910 cores; for thousandths, write 7910m"),
+        (T4 + "    resources: {storage: 400Gi}", "a resource is 'storage'; write pods, ephemeral-"),
+        (T4 + "    resources: {cpu: 8}", "a resource is 'cpu'"),
+        (T4 + "    resources: {ephemeral-storage: 400GB}", "ephemeral-storage is '400GB'"),
+        (T4 + "    resources: {ephemeral-storage: 400}", "400 bytes; write a size such as 400Gi"),
         (T4 + "    cpu: 0", "pool t4: cpu is '0'"),
         (T4.replace("15360", "16"), "pool t4: memoryMiB is 16, .* 16384 for 16 GiB"),
         (T4 + "    taints: [{key: gpu, effect: never}]", "pool t4: effect"),
