@@ -168,7 +168,7 @@ async def test_a_foreign_instance_blocks_what_it_overlaps(mig, agent, profile, w
 async def test_after_a_reboot_the_same_instance_is_someone_elses(mig, agent, discover):
     await agent.has(a=SMALL)
     uuid = mig.instances()[SMALL].id
-    await discover(hide="H100", simulatedGpus=[{"vendor": "amd", "model": "x", "memoryMiB": 1}])
+    await discover(hide="H100", simulatedGpus=[{"vendor": "amd", "model": "x", "memoryMiB": 8192}])
     mig.reboot()
     assert mig.create("1g.10gb", 6).id == uuid
     await agent.start()
