@@ -179,6 +179,68 @@ async def test_the_node_that_comes_is_in_the_zone_of_the_pods_volume(env):
     await env.asks_for(0)
 
 
+def by_zone(kind):
+    term = {"topologyKey": ZONE, "labelSelector": {"matchLabels": {"app": "web"}}}
+    return {"labels": {"app": "web"}, "spec": {"affinity": {kind: {REQUIRED: [term]}}}}
+
+
+async def unfinished_node(env, zone):
+    """The scheduler binds to it any placeholder that it suits, as an autoscaler would plan to."""
+    has = {"cpu": "8", "memory": "8Gi", "pods": "10", "nvidia.com/gpu": "1"}
+    return await env.bare_node("t4", {NEVER_START: ""}, {ZONE: zone}, status={"allocatable": has})
+
+
+async def test_replicas_that_avoid_one_another_ask_for_zones_of_their_own(env):
+    await env.ready_node(labels={ZONE: "a"})
+    for number in range(3):
+        await env.create(f"p{number}", **QUARTER, **by_zone("podAntiAffinity"))
+    await env.settled(1, 2)
+
+    async def avoid_the_first():
+        asked = await env.asks_for(2)
+        return all("nodeAffinity" in pod["spec"]["affinity"] for pod in asked) and asked
+
+    one, other = await eventually(avoid_the_first)
+    not_in_a = {"matchExpressions": [{"key": ZONE, "operator": "NotIn", "values": ["a"]}]}
+    assert one["spec"]["affinity"]["nodeAffinity"] == {REQUIRED: {"nodeSelectorTerms": [not_in_a]}}
+    _, apart = one["spec"]["affinity"]["podAntiAffinity"][REQUIRED]
+    assert apart["topologyKey"] == ZONE
+    assert apart["labelSelector"]["matchLabels"].items() <= other["metadata"]["labels"].items()
+    for zone in "bc":
+        await env.bare_node(labels={ZONE: zone})
+    await env.settled(3, 0)
+
+
+async def test_a_gang_that_needs_one_zone_asks_for_nodes_in_one_zone(env):
+    for number in range(2):
+        await env.create(f"p{number}", gpus=1, gang="g", gang_size=2, **by_zone("podAffinity"))
+    one, other = await env.asks_for(2)
+    (near,) = one["spec"]["affinity"]["podAffinity"][REQUIRED]
+    assert near["topologyKey"] == ZONE
+    assert near["labelSelector"]["matchLabels"].items() <= other["metadata"]["labels"].items()
+    # The first of them may land anywhere.
+    await env.keeps(await unfinished_node(env, "b"))
+
+    async def follows_the_first():
+        (asking,) = await env.asks_for(1)
+        return asking["spec"]["affinity"].get("nodeAffinity")
+
+    in_b = {"matchExpressions": [{"key": ZONE, "operator": "In", "values": ["b"]}]}
+    assert await eventually(follows_the_first) == {REQUIRED: {"nodeSelectorTerms": [in_b]}}
+
+
+async def test_a_placeholder_gives_its_host_port_up_to_its_pod(env):
+    spec = {"containers": [container(ports=[{"containerPort": 80, "hostPort": 8080}])]}
+    for name in ("first", "second"):
+        await env.create(name, **QUARTER, spec=spec)
+    asked = await env.asks_for(2)
+    assert [pod["spec"]["containers"][0]["ports"][0]["hostPort"] for pod in asked] == [8080] * 2
+    await env.keeps(node := await unfinished_node(env, "a"))
+    await env.api.patch(paths.named(paths.NODES, node), {"metadata": {"annotations": None}})
+    await env.settled(1, 1)
+    await env.asks_for(1)
+
+
 async def test_pods_that_no_node_would_help_ask_for_none(env):
     await env.quota("team", {"limits.gpuslice.io/gpumem": "30000"})
     await env.create("gated", **QUARTER, spec={"schedulingGates": [{"name": "example.com/x"}]})

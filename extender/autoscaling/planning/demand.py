@@ -1,7 +1,7 @@
 """A pending pod as a new node would have to take it, and the pools that could."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from extender.autoscaling.planning.new_nodes import narrowed, on_a_new_node
@@ -15,11 +15,13 @@ from gpuslice.gpus.unified_memory import ram_to_hold
 from gpuslice.objects import names
 from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.node_rules import (
+    HOSTNAME,
     NodeConstraints,
     PodWithRules,
-    needs_a_node_of_its_own,
     node_requests_of,
 )
+from gpuslice.objects.pod import HostPort
+from gpuslice.objects.pod_terms import Term, affinity_of, anti_affinity_of
 from gpuslice.objects.resources import CPU, MEMORY, PODS, STORAGE, Quantities
 from gpuslice.objects.selectors import NodeSelector
 from gpuslice.objects.units import MIB
@@ -30,6 +32,7 @@ NO_POOL_SUITS = (
     "no pool has the labels that it and its volumes need and only taints that it tolerates"
 )
 TOO_LARGE = "no pool's nodes have the GPUs, CPU and RAM, or the other resources, that it needs"
+_ZONE = "topology.kubernetes.io/zone"
 _OF_EVERY_NODE = frozenset((CPU, MEMORY, PODS, STORAGE))
 
 
@@ -40,7 +43,9 @@ class Demand:
     position: QueuePosition
     pools: Pools
     # What a node must match, besides the pod's own selector and node affinity.
-    places: Sequence[NodeSelector] = ()
+    places: Sequence[NodeSelector]
+    # By name, the labels of all namespaces.
+    namespaces: Mapping[str, Mapping[str, str]]
 
     @property
     def uid(self) -> str:
@@ -79,14 +84,30 @@ class Demand:
         return narrowed(NodeConstraints.of(self.pod), self.places)
 
     @functools.cached_property
-    def keeps_apart(self) -> bool:
-        """From the other pods of its namespace that do."""
-        return bool(self.pod.host_ports) or needs_a_node_of_its_own(self.pod)
+    def ports(self) -> tuple[HostPort, ...]:
+        return self.pod.host_ports
+
+    @functools.cached_property
+    def anti_affinity(self) -> tuple[Term, ...]:
+        return anti_affinity_of(self.pod)
+
+    @functools.cached_property
+    def mutual_terms(self) -> frozenset[tuple[str, Term]]:
+        """Returns the terms between its replicas that their placeholders must keep too, by kind."""
+        # An autoscaler would bring no node for affinity by a label that it cannot foresee.
+        near = [("podAffinity", term) for term in affinity_of(self.pod) if term.key == _ZONE]
+        apart = [("podAntiAffinity", term) for term in self.anti_affinity if term.key != HOSTNAME]
+        return frozenset((kind, term) for kind, term in near + apart if self.is_selected_by(term))
+
+    def is_selected_by(self, term: Term) -> bool:
+        about = self.pod.metadata
+        return term.selects(about.namespace, about.labels, self.namespaces)
 
     @functools.cached_property
     def shape(self) -> int:
         """The same for pods that fit in the same places."""
-        return hash((self.request, *self.requests.items(), self.constraints.key, self.account))
+        rules = self.constraints.key, self.ports, self.anti_affinity, self.mutual_terms
+        return hash((self.request, *self.requests.items(), *rules, self.account))
 
     @functools.cached_property
     def by_pool(self) -> dict[str, NodeConstraints]:

@@ -6,10 +6,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from extender.autoscaling.planning.demand import Demand
+from extender.autoscaling.planning.new_nodes import narrowed
 from extender.autoscaling.planning.planned_nodes import PlannedNode
 from gpuslice.allocations.arrangement import largest_first, tightest
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.fit import capacity
+from gpuslice.objects.pod_terms import Term
+from gpuslice.objects.selectors import NodeSelector, NodeTerm, Requirement
 from gpuslice.teams.accounts import Account, Charges
 from gpuslice.teams.quota import UNLIMITED, Allowance
 
@@ -47,6 +50,7 @@ class Packing:
         # Nodes that have settled, on which only members of gangs are planned.
         self.existing: list[PlannedNode] = []
         self._choices: dict[Demand, Choice] = {}
+        self._anti_affinity: set[Term] = set()
         self._spent = Counter[tuple[str, str, str]]()
         # By a pod's shape and a list of nodes, how many of them are known to have no room for it.
         self._full = Counter[tuple[int, str, int]]()
@@ -57,6 +61,7 @@ class Packing:
     ) -> Refusal | None:
         allowance = self._allowance(demand.account)
         self._choices[demand] = choice
+        self._anti_affinity.update(demand.anti_affinity)
         lists = [self.existing] * may_use_existing + [self.arriving, self.wanted]
         for nodes in lists:
             if (charges := self._first_fit(demand, nodes, allowance, choice.only_for)) is not None:
@@ -120,6 +125,25 @@ class Packing:
             if len(after) < len(before):
                 self.wanted = [node for node in self.wanted if node.pool != name] + after
 
+    def follow_the_arrived(self) -> None:
+        """Keeps the rules between replicas also towards those whose placeholder has gone."""
+        domains: dict[tuple[str, Term], set[str]] = {}
+        for node in self.arriving:
+            for kind, term in {rule for demand in node.pods for rule in demand.mutual_terms}:
+                if term.key in node.labels:
+                    domains.setdefault((kind, term), set()).add(node.labels[term.key])
+        for node in self.wanted:
+            required = sorted(
+                ("In" if kind == "podAffinity" else "NotIn", term.key, sorted(domains[kind, term]))
+                for kind, term in node.pods[0].mutual_terms & domains.keys()
+            )
+            if required and node.constraints:
+                rules = [Requirement(how, key, values=values) for how, key, values in required]
+                constraints = narrowed(node.constraints, [NodeSelector([NodeTerm(rules)])])
+                # A placeholder must have a term.
+                if constraints.affinity and constraints.affinity.node_selector_terms:
+                    node.constraints = constraints
+
     def _new_node(self, name: str, demand: Demand) -> PlannedNode:
         node = PlannedNode.empty(name, self._pools.by_name[name])
         node.constraints, node.only_for = demand.by_pool[name], self._choices[demand].only_for
@@ -129,7 +153,8 @@ class Packing:
         self, demand: Demand, nodes: list[PlannedNode], allowance: Allowance, only_for: str
     ) -> Charges | None:
         pools = self._choices[demand].pools
-        key = hash((demand.shape, demand.keeps_apart, *pools)), only_for, id(nodes)
+        repelled_by = frozenset(filter(demand.is_selected_by, self._anti_affinity))
+        key = hash((demand.shape, repelled_by, *pools)), only_for, id(nodes)
         for index in range(self._full[key], len(nodes)):
             node = nodes[index]
             earlier = copy.copy(node) if self._undo is not None else node

@@ -19,6 +19,7 @@ from gpuslice.hami import options as hami_options
 from gpuslice.objects import names
 from gpuslice.objects.node_rules import HOSTNAME
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.pod_terms import Term
 from gpuslice.objects.resources import CPU, HUGE_PAGES, MEMORY, PODS, STORAGE
 from gpuslice.objects.units import MIB
 
@@ -52,6 +53,7 @@ class _Ask(NamedTuple):
     """One node that is to be asked for."""
 
     pool: str
+    labels: dict[str, str]
     spec: Manifest
     # How its placeholder's name begins: by all but its amounts, and then by those too.
     kind: str
@@ -96,7 +98,7 @@ def changes_for(
     for ask in itertools.chain.from_iterable(lacking.values()):
         if ask.pool not in full:
             free = free_names.setdefault(ask.stem, _names_from(ask.stem, taken))
-            changes.created.append(_pod(next(free), ask.spec, {names.POOL: ask.pool}))
+            changes.created.append(_pod(next(free), ask.spec, ask.labels))
     return changes
 
 
@@ -105,10 +107,13 @@ def _ask_for(node: PlannedNode, pools: Pools, fresh: Container[str]) -> _Ask:
     amounts = spec["containers"][0]["resources"]
     # After a request that went unanswered, the amounts may be what kept the node away.
     needs = sorted(amounts["requests"].keys() - {CPU, MEMORY})
-    rules = spec if node.only_for else spec | {"containers": [pools.image, needs]}
+    rules = (
+        spec if node.only_for else spec | {"containers": [pools.image, needs, sorted(node.ports)]}
+    )
     kind = f"{_ASKS}{node.pool}-{_digest(rules)}"
     is_fresh = all(demand.uid in fresh for demand in node.pods)
-    return _Ask(node.pool, spec, kind, f"{kind}-{_digest(amounts)}", is_fresh)
+    labels = {names.POOL: node.pool} | {_mark_of(term): "" for _, term in node.pods[0].mutual_terms}
+    return _Ask(node.pool, labels, spec, kind, f"{kind}-{_digest(amounts)}", is_fresh)
 
 
 def _served_by(name: str, asks: list[_Ask]) -> _Ask | None:
@@ -136,13 +141,28 @@ def _asking_spec(node: PlannedNode, pools: Pools) -> Manifest:
         requests.setdefault(MEMORY, "0")
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     affinity: Manifest = {"podAntiAffinity": {required: [_ALONE]}}
+    for kind, mark, key in sorted((k, _mark_of(t), t.key) for k, t in node.pods[0].mutual_terms):
+        term = {"labelSelector": {"matchLabels": {mark: ""}}, "topologyKey": key}
+        affinity.setdefault(kind, {required: []})[required].append(term)
     if node.constraints.affinity:
         affinity["nodeAffinity"] = {required: msgspec.to_builtins(node.constraints.affinity)}
-    return placeholder_spec(pools.image, {"limits": limits, "requests": requests}) | {
+    spec = placeholder_spec(pools.image, {"limits": limits, "requests": requests})
+    # So that the autoscaler chooses a node on which no DaemonSet has them.
+    spec["containers"][0]["ports"] = [
+        {"containerPort": number, "hostPort": number, "protocol": protocol, "hostIP": address}
+        for number, protocol, address in sorted(set(node.ports))
+    ]
+    return spec | {
         "nodeSelector": node.constraints.selector,
         "affinity": affinity,
         "tolerations": node.constraints.tolerations,
     }
+
+
+def _mark_of(term: Term) -> str:
+    """Returns the label by which the placeholders of pods with that term select one another."""
+    content = term.key, term.selector, sorted(term.namespaces), term.namespace_selector
+    return f"placeholder.gpuslice.io/{_digest(content)}"
 
 
 def _written(resource: str, amount: int) -> str:

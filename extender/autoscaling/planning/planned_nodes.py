@@ -11,6 +11,8 @@ from gpuslice.gpus.fit import Amounts, capacity, left_after
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.objects.node import NodeLimits
 from gpuslice.objects.node_rules import NodeConstraints
+from gpuslice.objects.pod import HostPort
+from gpuslice.objects.pod_terms import Term
 from gpuslice.objects.resources import Quantities, total_of
 from gpuslice.teams.accounts import Charges, charges_of
 from gpuslice.teams.quota import Allowance
@@ -33,6 +35,9 @@ class PlannedNode:
     constraints: NodeConstraints | None = None
     only_for: str = ""
     pods: tuple[Demand, ...] = ()
+    # Of the pods that are planned on it, and the ports also of those that it runs.
+    anti_affinity: frozenset[Term] = frozenset()
+    ports: tuple[HostPort, ...] = ()
 
     @classmethod
     def empty(cls, name: str, pool: Pool) -> "PlannedNode":
@@ -64,13 +69,19 @@ class PlannedNode:
         loads = peak_loads(found, demand.request.phases)
         self.free = left_after(self.free, self.gpus, loads)
         self.room, self.pods = room, (*self.pods, demand)
+        self.anti_affinity = self.anti_affinity.union(demand.anti_affinity)
+        self.ports += demand.ports
         return charges_of(loads, self.gpus)
 
+    def _clashes_with(self, demand: Demand) -> bool:
+        return (
+            any(own.clashes_with(port) for own in demand.ports for port in self.ports)
+            or any(map(demand.is_selected_by, self.anti_affinity))
+            or any(pod.is_selected_by(term) for term in demand.anti_affinity for pod in self.pods)
+        )
+
     def _admits(self, demand: Demand, only_for: str) -> bool:
-        namespace = demand.account.namespace
-        if demand.keeps_apart and any(
-            each.keeps_apart and each.account.namespace == namespace for each in self.pods
-        ):
+        if self._clashes_with(demand):
             return False
         if self.limits:
             lacks_device = self.is_in_use and demand.devices - self.room.keys()
@@ -82,7 +93,9 @@ class PlannedNode:
             return False
         # Any node that suits the placeholder must suit it, and no other pod's wish hold it back.
         pool = demand.pools.by_name[self.pool]
-        if self.pods and (demand.devices ^ self.pods[0].devices) - pool.resources.keys():
+        first = self.pods[0] if self.pods else demand
+        unstated = (demand.devices ^ first.devices) - pool.resources.keys()
+        if unstated or demand.mutual_terms != first.mutual_terms:
             return False
         has_known_taints = pool.taints is not None
         return (its.selector, its.affinity) == (ours.selector, ours.affinity) and (

@@ -113,6 +113,9 @@ class PoolNodes:
             planned = PlannedNode(
                 node.pool if node else "", state.cards, free, room, is_in_use=True
             )
+            planned.ports = tuple(
+                port for pod in facts.pods.on(name).values() for port in pod.ports
+            )
         planned.name, planned.labels, planned.limits = name, facts.labels[name], facts.limits[name]
         return planned
 

@@ -9,6 +9,7 @@ from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from extender.autoscaling.planning.demand import Demand
+from extender.autoscaling.planning.neighbours import Neighbours
 from extender.autoscaling.planning.packing import Choice, Packing, Refusal
 from extender.autoscaling.planning.planned_nodes import PlannedNode
 from extender.autoscaling.planning.pool_nodes import STARTUP_SECONDS, PoolNodes
@@ -68,9 +69,9 @@ class ScaleUp:
         unix_time: float,
     ) -> Generator[None, None, ScalePlan]:
         """landed: the nodes to which a placeholder has been bound since the last plan."""
-        known = {}
+        known, neighbours = {}, Neighbours(self._placer)
         for pod in unbound:
-            if found := self._demand_of(pod, pools, now):
+            if found := self._demand_of(pod, pools, neighbours, now):
                 known[pod.metadata.uid] = found
             yield
         self._known, self._has_planned = known, True
@@ -91,19 +92,16 @@ class ScaleUp:
         plan = ScalePlan(fresh=fresh)
         yield from self._pack(demands, packing, plan, pools, now)
         yield from packing.tighten()
+        packing.follow_the_arrived()
         self._conclude(packing, plan, now)
         return plan
 
     def _demand_of(
-        self, pod: PodWithRules, pools: Pools, now: float
+        self, pod: PodWithRules, pools: Pools, neighbours: Neighbours, now: float
     ) -> tuple[float, Demand] | None:
         since, before = self._known.get(
             pod.metadata.uid, (now if self._has_planned else -math.inf, None)
         )
-        volumes = self._placer.facts.volumes
-        places = volumes.selectors_for(pod.metadata.namespace, _claims_of(pod), with_unbound=True)
-        if before and before.pod is pod and before.pools is pools and before.places == places:
-            return since, before
         # A gated pod has another reason. A change of leader shows as the scheduler's error.
         reason = pod.condition("PodScheduled").reason
         has_asked = (
@@ -111,10 +109,15 @@ class ScaleUp:
         )
         if not ((reason == "Unschedulable" or has_asked) and pod.has_slot):
             return None
+        facts, namespace = self._placer.facts, pod.metadata.namespace
+        places = facts.volumes.selectors_for(namespace, pod.volume_claims, with_unbound=True)
+        places += neighbours.selectors_for(pod)
+        if before and before.pod is pod and before.pools is pools and before.places == places:
+            return since, before
         with contextlib.suppress(RequestError):
             if not pod.metadata.deletion_timestamp and (request := self._placer.request_of(pod)):
                 position = before.position if before else self._placer.queue.position_of(pod)
-                return since, Demand(pod, request, position, pools, places)
+                return since, Demand(pod, request, position, pools, places, facts.namespaces)
         return None
 
     def _is_due(self, demand: Demand, since: float, now: float) -> bool:
@@ -248,13 +251,3 @@ class ScaleUp:
         self._setbacks.note_requests(asked, answered, last_node, now)
         pods = itertools.chain.from_iterable(node.pods for node in packing.wanted)
         plan.unanswered = {each.uid for each in pods if self._setbacks.is_unanswered(each.owner)}
-
-
-def _claims_of(pod: PodWithRules) -> list[str]:
-    return [
-        f"{pod.metadata.name}-{volume['name']}"
-        if "ephemeral" in volume
-        else volume["persistentVolumeClaim"]["claimName"]
-        for volume in pod.spec.volumes
-        if "ephemeral" in volume or "persistentVolumeClaim" in volume
-    ]

@@ -5,10 +5,12 @@ import pytest
 
 from extender.autoscaling.planning.placeholders import changes_for
 from gpuslice.objects.node import NodeLimits
-from gpuslice.objects.pod import Pod
-from tests.unit.extender.test_scale_up import Scaling, affinity, pool
+from gpuslice.objects.pod import Pod, Port
+from tests.unit.extender.pools import stored
+from tests.unit.extender.test_scale_up import REQUIRED, Scaling, affinity, pool
 from tests.unit.gpuslice.test_volumes import ZONE, bind, in_zones
 
+HOST = "kubernetes.io/hostname"
 DISK, NIC = "ephemeral-storage", "rdma/hca"
 
 
@@ -124,3 +126,76 @@ def test_a_volume_that_is_bound_later_chooses_the_pool():
     assert [node.pool for node in scaling.plan().wanted] == ["a"]
     bind(scaling.placer.facts.volumes, "data", {ZONE: "b"})
     assert [node.pool for node in scaling.plan().wanted] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("other", "nodes"),
+    [
+        (Port(host_port=80), 2),
+        (Port(host_port=80, host_ip="10.0.0.1"), 2),
+        (Port(host_port=80, protocol="UDP"), 1),
+        (Port(host_port=81), 1),
+    ],
+)
+def test_only_ports_that_clash_take_another_node_in_any_namespace(other, nodes):
+    scaling = Scaling()
+    for namespace, port in (("one", Port(host_port=80)), ("other", other)):
+        (pod,) = submit(scaling, 1, {}, namespace=namespace)
+        pod.spec.containers[0].ports = [port]
+    ports = [spec["containers"][0]["ports"] for spec in scaling.specs()]
+    assert len(ports) == nodes
+    assert sorted(port["hostPort"] for own in ports for port in own) == [80, other.host_port]
+
+
+def rule(kind, key, app):
+    term = {"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}}
+    return {"affinity": {kind: {REQUIRED: [term]}}}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_pod_shares_a_node_with_all_but_those_that_it_avoids(order):
+    scaling = Scaling()
+    for owner, spec in [("shy", rule("podAntiAffinity", HOST, "loud")), ("loud", {})][::order]:
+        submit(scaling, 2, {}, owner=owner, spec=spec)
+    submit(scaling, 1, {}, owner="quiet")
+    owners = [[demand.owner for demand in node.pods] for node in scaling.plan().wanted]
+    first, second = ["test/shy", "test/loud"][::order]
+    assert owners == [[first, first, "test/quiet"], [second, second]]
+
+
+SPREAD = {
+    "whenUnsatisfiable": "DoNotSchedule",
+    "topologyKey": ZONE,
+    "labelSelector": {"matchLabels": {"app": "web"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("running", "its_spec", "spec", "asked"),
+    [
+        ("db", {}, rule("podAffinity", ZONE, "db"), "a"),
+        ("db", {}, rule("podAffinity", ZONE, "web"), "abc"),
+        ("db", {}, rule("podAntiAffinity", ZONE, "db"), "bc"),
+        ("db", {}, rule("podAntiAffinity", HOST, "db"), "abc"),
+        ("db", rule("podAntiAffinity", ZONE, "web"), {}, "bc"),
+        ("web", {}, {"topologySpreadConstraints": [SPREAD]}, "bc"),
+        ("web", {}, {"topologySpreadConstraints": [SPREAD | {"maxSkew": 2}]}, "abc"),
+    ],
+)
+def test_the_node_is_in_a_zone_that_the_running_pods_leave(running, its_spec, spec, asked):
+    scaling = Scaling()
+    for zone in "ab":
+        scaling.add_node(zone, labels={ZONE: zone, HOST: zone})
+    scaling.placer.facts.put_pod(stored(running, spec=its_spec | {"nodeName": "a"}))
+    submit(scaling, 1, {}, owner="web", spec=spec)
+    assert zones(scaling) == [asked]
+
+
+@pytest.mark.parametrize(("kind", "asked"), [("podAffinity", "b"), ("podAntiAffinity", "ac")])
+def test_later_replicas_keep_their_rule_towards_a_node_that_is_starting(kind, asked):
+    scaling = Scaling()
+    scaling.submit(2, gpumem=10000, owner="web", spec=rule(kind, ZONE, "web"))
+    assert zones(scaling) == ["abc", "abc"]
+    scaling.add_node("first", labels={"pool": "p", ZONE: "b"})
+    scaling.plan(1, landed={"first"})
+    assert zones(scaling) == [asked]
