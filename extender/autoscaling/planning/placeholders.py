@@ -19,6 +19,9 @@ from gpuslice.hami import options as hami_options
 from gpuslice.objects import names
 from gpuslice.objects.node_rules import HOSTNAME
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.pod_terms import Term
+from gpuslice.objects.resources import CPU, HUGE_PAGES, MEMORY, PODS, STORAGE
+from gpuslice.objects.units import MIB
 
 Manifest = dict[str, Any]
 
@@ -50,6 +53,7 @@ class _Ask(NamedTuple):
     """One node that is to be asked for."""
 
     pool: str
+    labels: dict[str, str]
     spec: Manifest
     # How its placeholder's name begins: by all but its amounts, and then by those too.
     kind: str
@@ -94,7 +98,7 @@ def changes_for(
     for ask in itertools.chain.from_iterable(lacking.values()):
         if ask.pool not in full:
             free = free_names.setdefault(ask.stem, _names_from(ask.stem, taken))
-            changes.created.append(_pod(next(free), ask.spec, {names.POOL: ask.pool}))
+            changes.created.append(_pod(next(free), ask.spec, ask.labels))
     return changes
 
 
@@ -102,10 +106,14 @@ def _ask_for(node: PlannedNode, pools: Pools, fresh: Container[str]) -> _Ask:
     spec = _asking_spec(node, pools)
     amounts = spec["containers"][0]["resources"]
     # After a request that went unanswered, the amounts may be what kept the node away.
-    rules = spec if node.only_for else spec | {"containers": pools.image}
+    needs = sorted(amounts["requests"].keys() - {CPU, MEMORY})
+    rules = (
+        spec if node.only_for else spec | {"containers": [pools.image, needs, sorted(node.ports)]}
+    )
     kind = f"{_ASKS}{node.pool}-{_digest(rules)}"
     is_fresh = all(demand.uid in fresh for demand in node.pods)
-    return _Ask(node.pool, spec, kind, f"{kind}-{_digest(amounts)}", is_fresh)
+    labels = {names.POOL: node.pool} | {_mark_of(term): "" for _, term in node.pods[0].mutual_terms}
+    return _Ask(node.pool, labels, spec, kind, f"{kind}-{_digest(amounts)}", is_fresh)
 
 
 def _served_by(name: str, asks: list[_Ask]) -> _Ask | None:
@@ -124,20 +132,43 @@ def _asking_spec(node: PlannedNode, pools: Pools) -> Manifest:
     assert node.constraints
     # A cloud knows a GPU that is cut into instances as one.
     gpus = 1 if any(gpu.isolation for gpu in node.gpus) else node.gpus_used
-    limits = {pools.by_name[node.pool].resource: str(gpus)}
-    cpu, ram = node.footprint
-    requests = (
-        limits | ({"cpu": f"{cpu}m"} if cpu else {}) | ({"memory": f"{ram}Mi"} if ram else {})
-    )
+    requests = {name: _written(name, amount) for name, amount in node.requests.items() if amount}
+    del requests[PODS]
+    requests[pools.by_name[node.pool].resource] = str(gpus)
+    # Kubernetes wants a limit on these, and CPU or RAM beside huge pages.
+    limits = {name: requests[name] for name in requests if name not in (CPU, MEMORY, STORAGE)}
+    if any(name.startswith(HUGE_PAGES) for name in requests):
+        requests.setdefault(MEMORY, "0")
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     affinity: Manifest = {"podAntiAffinity": {required: [_ALONE]}}
+    for kind, mark, key in sorted((k, _mark_of(t), t.key) for k, t in node.pods[0].mutual_terms):
+        term = {"labelSelector": {"matchLabels": {mark: ""}}, "topologyKey": key}
+        affinity.setdefault(kind, {required: []})[required].append(term)
     if node.constraints.affinity:
         affinity["nodeAffinity"] = {required: msgspec.to_builtins(node.constraints.affinity)}
-    return placeholder_spec(pools.image, {"limits": limits, "requests": requests}) | {
+    spec = placeholder_spec(pools.image, {"limits": limits, "requests": requests})
+    # So that the autoscaler chooses a node on which no DaemonSet has them.
+    spec["containers"][0]["ports"] = [
+        {"containerPort": number, "hostPort": number, "protocol": protocol, "hostIP": address}
+        for number, protocol, address in sorted(set(node.ports))
+    ]
+    return spec | {
         "nodeSelector": node.constraints.selector,
         "affinity": affinity,
         "tolerations": node.constraints.tolerations,
     }
+
+
+def _mark_of(term: Term) -> str:
+    """Returns the label by which the placeholders of pods with that term select one another."""
+    content = term.key, term.selector, sorted(term.namespaces), term.namespace_selector
+    return f"placeholder.gpuslice.io/{_digest(content)}"
+
+
+def _written(resource: str, amount: int) -> str:
+    if resource == CPU:
+        return f"{amount}m"
+    return f"{-(-amount // MIB)}Mi" if resource in (MEMORY, STORAGE) else str(amount)
 
 
 def placeholder_spec(image: str, resources: Manifest | None = None) -> Manifest:
