@@ -1,7 +1,6 @@
 """Which pods their PodDisruptionBudgets allow to be evicted."""
 
 import copy
-import functools
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -32,10 +31,6 @@ class AllocatedPod(msgspec.Struct, frozen=True, gc=False):
     deadline: str = ""
 
 
-# Replicas have the same labels, and there may be tens of thousands.
-_shared_labels = functools.lru_cache(1024)(dict[str, str])
-
-
 def allocated_pod_of(pod: Pod) -> AllocatedPod:
     about, controller = pod.metadata, pod.metadata.controller
     return AllocatedPod(
@@ -44,7 +39,7 @@ def allocated_pod_of(pod: Pod) -> AllocatedPod:
         name=about.name,
         priority=pod.spec.priority,
         created=about.creation_timestamp or "",
-        labels=_shared_labels(tuple(about.labels.items())),
+        labels=about.shared_labels,
         grace_seconds=pod.spec.termination_grace_period_seconds,
         has_started=pod.status.phase not in ("", "Pending"),
         is_leaving=bool(about.deletion_timestamp),

@@ -1,5 +1,6 @@
 """The few fields of a Pod that gpuslice reads. Decoding skips the rest."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import msgspec
 from gpuslice.objects import names
 
 Quantity = str | int | float
+
+_shared = functools.lru_cache(1024)(dict[str, str])
 
 
 class Fields(msgspec.Struct, rename="camel", gc=False):
@@ -32,6 +35,11 @@ class Metadata(Fields):
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     owner_references: list[Owner] = []
+
+    @property
+    def shared_labels(self) -> Mapping[str, str]:
+        """Returns one object for all replicas, of which there may be tens of thousands."""
+        return _shared(tuple(self.labels.items()))
 
     @property
     def controller(self) -> Owner | None:

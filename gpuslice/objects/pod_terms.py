@@ -11,9 +11,10 @@ from gpuslice.objects.node_rules import required_terms
 from gpuslice.objects.pod import Fields, Pod, SpreadConstraint
 from gpuslice.objects.selectors import LabelSelector
 
-# Each term costs a pass over all pods. Those beyond these limits are left to the scheduler.
-_MOST_TERMS = 16
-_LONGEST_TERM = 2048
+# Each term costs a pass over the pods that it could select. So those of one kind that are beyond
+# these limits are left to the scheduler.
+_MOST_TERMS = 4
+_LONGEST_TERM = 1024
 
 
 class _Written(Fields):
@@ -32,18 +33,20 @@ class Term:
     namespaces: frozenset[str]
     namespace_selector: LabelSelector | None
 
+    def covers(self, namespace: str, namespace_labels: Mapping[str, Mapping[str, str]]) -> bool:
+        if namespace in self.namespaces:
+            return True
+        selector = self.namespace_selector
+        return bool(selector and selector.selects(namespace_labels.get(namespace, {})))
+
     def selects(
         self,
         namespace: str,
         labels: Mapping[str, str],
         namespace_labels: Mapping[str, Mapping[str, str]],
     ) -> bool:
-        if namespace not in self.namespaces and not (
-            self.namespace_selector
-            and self.namespace_selector.selects(namespace_labels.get(namespace, {}))
-        ):
-            return False
-        return bool(self.selector and self.selector.selects(labels))
+        is_covered = self.covers(namespace, namespace_labels)
+        return bool(is_covered and self.selector and self.selector.selects(labels))
 
 
 def affinity_of(pod: Pod) -> tuple[Term, ...]:

@@ -70,13 +70,13 @@ def fits_now(cluster: Transaction, workload: Workload, plan: Plan, *, can_wait: 
 
 def commit(
     placer: Placer,
-    current: Snapshot,
+    current: Transaction,
     workload: Workload,
     plan: Plan,
     make_rule: RuleMaker,
     now: float,
 ) -> Commitment | None:
-    """Holds the room of a plan with victims. None if the plan is out of date."""
+    """Tries a plan with victims on a fresh transaction, and holds its room if it still holds."""
     if not all(_is_waiting(placer, workload, placement) for placement in plan.placements):
         return None
     rule = make_rule(current, workload)
@@ -84,14 +84,14 @@ def commit(
     victims = rule.with_gang_members(pod for pod in found if pod and pod.uid not in current.leaving)
     if {pod.uid for pod in victims} != {pod.uid for pod in plan.victims} or rule.objection(victims):
         return None
-    transaction = current.fork()
-    transaction.reopen_gpus_of(overridden := rule.overridden_reservations())
-    if not (rule.covers(use_of(plan)) and fits_now(transaction, workload, plan, can_wait=True)):
+    running = [victim for victim in victims if victim.uid not in current.unbound]
+    is_covered, overridden = rule.covers(use_of(plan)), rule.overridden_reservations()
+    current.reopen_gpus_of(overridden)
+    if not (is_covered and fits_now(current, workload, plan, can_wait=True)):
         return None
     for uid in overridden:
         if reserves_room_of(placer.reservations[uid], plan):
             placer.records.reopen_gpus(uid)
-    running = [victim for victim in victims if victim.uid not in current.unbound]
     for victim in victims:
         placer.stop_clearing(victim.uid)
     return hold_room(placer, rule.cause, workload, plan._replace(victims=running), now)

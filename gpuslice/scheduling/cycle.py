@@ -15,7 +15,7 @@ from gpuslice.scheduling.solver import Solver
 from gpuslice.scheduling.state.pending import Changes, PendingPod, QueueScan
 from gpuslice.scheduling.state.records import Stage
 from gpuslice.scheduling.steps import Clock, SteppedSearch
-from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.transaction import Snapshot, Transaction
 from gpuslice.scheduling.victim_rules import GuaranteeRule, PriorityRule, RuleMaker
 from gpuslice.scheduling.victim_search import MOST_PLANS, Occupancy
 from gpuslice.scheduling.workloads import is_vouched_for, workload_of
@@ -167,7 +167,9 @@ class Cycle:
         if any(member.uid in self._placer.reservations for member in workload.members):
             return True
         yield Ask.PLACE
-        notice = yield from self.reserver.reserve(self._cluster(), workload, self._clock)
+        notice = yield from self.reserver.reserve(
+            self._cluster(), workload, self._known, self._clock
+        )
         if notice:
             self._snapshot = None
             yield notice
@@ -178,16 +180,20 @@ class Cycle:
     ) -> Generator[Step, None, bool]:
         # Room may have come free during the search.
         yield Ask.PLACE
-        self._snapshot = None
-        now = self._clock.monotonic()
-        if commitment := commit(self._placer, self._cluster(), workload, plan, make_rule, now):
-            self._snapshot = None
+        placer, self._snapshot = self._placer, None
+        current = Transaction(placer, self._clock.unix())
+        if commitment := commit(
+            placer, current, workload, plan, make_rule, self._clock.monotonic()
+        ):
+            # The transaction now shows the cluster with this plan, which saves another copy.
+            if not (plan.moves or current.reservers):
+                self._snapshot = current
             yield commitment
         else:
             self._placer.queue.for_preemption.uids.update(m.uid for m in workload.members)
         return True
 
     def _cluster(self) -> Snapshot:
-        """One snapshot serves until a plan takes effect."""
+        """One snapshot serves until something takes effect."""
         self._snapshot = self._snapshot or Snapshot(self._placer, self._clock.unix())
         return self._snapshot

@@ -15,7 +15,6 @@ from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.transaction import PROMPT_SECONDS, Snapshot, Transaction
 from gpuslice.scheduling.victim_rules import RuleMaker
 from gpuslice.scheduling.victim_search import MOST_PLANS, Occupancy, VictimSearch
-from gpuslice.scheduling.victim_sets import harm_of
 from gpuslice.scheduling.workloads import domains_of
 from gpuslice.teams.accounts import account_of
 from gpuslice.teams.guarantees import Use
@@ -94,7 +93,7 @@ class Solver:
         if not (quicker := (yield from self._least_harmful(impatient, make_rule, compared))):
             return plan
         only_waits = any(pod.uid in impatient.spared for pod in plan.leaving)
-        is_as_mild = harm_of(quicker.victims, rule) <= harm_of(plan.victims, rule)
+        is_as_mild = rule.harm(quicker.victims) <= rule.harm(plan.victims)
         return quicker if only_waits or is_as_mild else plan
 
     def _least_harmful(self, cluster: Snapshot, make_rule: RuleMaker, compared: int) -> Search:
@@ -114,7 +113,7 @@ class Solver:
                 plans.append(plan)
             if len(plans) == _PLANS_FOR_A_GANG:
                 break
-        return min(plans, key=lambda plan: harm_of(plan.victims, rule), default=None)
+        return min(plans, key=lambda plan: rule.harm(plan.victims), default=None)
 
     def _domains(self, members: Sequence[Member]) -> list[tuple[int, _Way]]:
         """Returns a way for each domain with how many members could fit now, the most first."""
@@ -138,9 +137,10 @@ class Solver:
             nodes = self._nodes_for(member, way)
             plan = _on_free_room(cluster, workload, member, nodes, way.policy, bool(make_rule))
             if not plan and make_rule and member.request:
+                last = placements[-1].assignment.node if placements else ""
                 rule = make_rule(cluster, workload)
                 search = VictimSearch(cluster, member, workload.position, rule, self._known)
-                plan = yield from search.best(nodes, compared)
+                plan = yield from search.best(nodes, compared, last)
             if plan:
                 placements += plan.placements
                 leaving |= {pod.uid: pod for pod in plan.leaving if pod.uid not in victims}

@@ -1,6 +1,6 @@
 """The cluster at one moment, and private changes to it. Every what-if runs on these."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.allocations.disruption import AllocatedPod
@@ -90,10 +90,10 @@ class Snapshot:
             request, nodes, footprint, account, position, ledger=self.ledger
         )
 
-    def gpus_closed_to(self, position: QueuePosition, node: str) -> Container[str]:
+    def gpus_closed_to(self, position: QueuePosition, node: str) -> Set[str]:
         """Returns those that are reserved for pods ahead of that place in the queue."""
         if not (numbers := self.ledger.reserved_gpus.get(node)):
-            return ()
+            return frozenset()
         ahead = self._placer.queue.ahead_of(position)
         return {gpu for gpu, number in numbers.items() if ahead[number]}
 

@@ -1,10 +1,12 @@
 """Who may be evicted for a workload: the rules that all causes share, and each cause's own."""
 
 import enum
+import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence, Set
 
 from gpuslice.allocations.disruption import AllocatedPod
+from gpuslice.gpus.mig import with_overlaps
 from gpuslice.gpus.request import Request
 from gpuslice.objects import names
 from gpuslice.objects.units import ALL_CORES
@@ -27,6 +29,8 @@ class VictimRule:
     """Valid until the snapshot or transaction changes."""
 
     cause: Cause
+    # Which nodes are tried first: the emptiest, or else those with the youngest victim.
+    prefers_empty_nodes = False
 
     def __init__(self, cluster: Snapshot, workload: Workload) -> None:
         self._cluster, self._workload = cluster, workload
@@ -44,8 +48,15 @@ class VictimRule:
         """Many victims of a low weight are better than one of a higher."""
         return pod.priority
 
+    def harm(self, victims: Sequence[AllocatedPod]) -> tuple[float, int, int]:
+        weights = list(map(self.weight, victims))
+        return max(weights, default=-math.inf), len(weights), sum(weights)
+
     def allowance(self, account: Account) -> Allowance:
         return self._cluster.ledger.quotas.allowance(account)
+
+    def closed_gpus(self, node: str) -> Set[str]:
+        return self._cluster.gpus_closed_to(self._workload.position, node)
 
     def covers(self, taken: Use) -> bool:
         """Tells whether the cause holds for a workload that takes that much in all."""
@@ -201,3 +212,46 @@ class MoveRule(VictimRule):
 
     def keeps_guarantees(self, victims: Sequence[AllocatedPod]) -> bool:
         return True
+
+
+class WaitingRule(VictimRule):
+    """Nobody is evicted. The plan's victims are the pods whose end a reservation waits for."""
+
+    prefers_empty_nodes = True
+
+    def __init__(self, lasting: Container[str], cluster: Snapshot, workload: Workload) -> None:
+        super().__init__(cluster, workload)
+        self._lasting = lasting
+
+    def applies(self) -> bool:
+        return True
+
+    def may_go(self, pod: AllocatedPod) -> bool:
+        return pod.uid not in self._lasting and pod.uid not in self._cluster.unbound
+
+    def weight(self, pod: AllocatedPod) -> int:
+        return 0
+
+    def closed_gpus(self, node: str) -> Set[str]:
+        """A reservation would close a GPU to the very pod for which room is held there."""
+        ledger, own_gang = self._cluster.ledger, self._workload.gang
+        held = (
+            room
+            for uid, room in ledger.assignments_on(node).items()
+            if room.is_reserved and not (own_gang and uid in own_gang.pending)
+        )
+        gpus = ledger.states()[node].cards
+        return super().closed_gpus(node) | {
+            gpu for room in held for gpu in with_overlaps(room.loads, gpus)
+        }
+
+    def harm(self, victims: Sequence[AllocatedPod]) -> tuple[float, int, int]:
+        memory = sum(self._share_of(victim.uid).memory_mib for victim in victims)
+        return *super().harm(victims)[:2], memory
+
+    def with_gang_members(self, victims: Iterable[AllocatedPod]) -> list[AllocatedPod]:
+        return list(victims)
+
+    def objection(self, victims: Sequence[AllocatedPod]) -> Objection | None:
+        objection = super().objection(victims)
+        return objection if objection is Objection.NO_CAUSE else None

@@ -1,7 +1,7 @@
 """On which node one pod should evict others, and whom."""
 
 import math
-from collections.abc import Collection, Container, Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Generator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.allocations.assignment import Assignment, loads_by_gpu
@@ -19,7 +19,7 @@ from gpuslice.scheduling.state.ledger import Ledger, NodeState
 from gpuslice.scheduling.state.pending import QueuePosition, unix_time_of
 from gpuslice.scheduling.transaction import Snapshot
 from gpuslice.scheduling.victim_rules import VictimRule
-from gpuslice.scheduling.victim_sets import Candidate, NodeTrial, add_rooms, harm_of, rooms_of
+from gpuslice.scheduling.victim_sets import Candidate, NodeTrial, add_rooms, rooms_of
 from gpuslice.teams.accounts import account_of
 
 # The best of this many nodes is good enough, as it is for kube-scheduler.
@@ -35,6 +35,7 @@ class Occupancy(NamedTuple):
     taken: dict[str, dict[int, Amounts]]
     # The Unix time at which each possible victim was created.
     created: dict[str, int]
+    free_mib: int
 
     @classmethod
     def of(cls, cluster: Snapshot, node: str, state: NodeState) -> "Occupancy":
@@ -46,7 +47,8 @@ class Occupancy(NamedTuple):
                 created[uid] = unix_time_of(pod.created)
         order = sorted(taken, key=lambda uid: (created.get(uid, 0), uid), reverse=True)
         order.sort(key=lambda uid: cluster.pods[uid].priority if uid in created else math.inf)
-        return cls(state, {uid: taken[uid] for uid in order}, created)
+        free_mib = sum(max(gpu.memory_mib - load.memory_mib, 0) for gpu, load in state.laid_out())
+        return cls(state, {uid: taken[uid] for uid in order}, created, free_mib)
 
     def free_without(self, uids: Container[str]) -> list[Amounts]:
         free: list[Amounts] = [*map(capacity, self.state.cards)]
@@ -90,12 +92,18 @@ class VictimSearch:
         self._allowance = rule.allowance(self._account)
         self._leaving = cluster.leaving.keys() - cluster.spared
 
-    def best(self, nodes: Iterable[str], enough: int) -> Generator[None, None, Plan | None]:
-        """After that many plans it goes on only for victims of a lower weight."""
+    def best(
+        self, nodes: Sequence[str], enough: int, first: str = ""
+    ) -> Generator[None, None, Plan | None]:
+        """After that many plans it goes on only for victims of a lower weight.
+
+        The first node is tried before all others, since its victims may leave room to spare.
+        """
         promising, states = [], self._cluster.ledger.states()
-        for count, node in enumerate(nodes, start=1):
+        rank = self._cluster.ranker(self._request, NOTHING, self._account, self._position)
+        for count, node in enumerate(rank(nodes).large_enough(), start=1):
             if (on := self._occupancy(node, states)) and (hope := self._least_harm(on)):
-                promising.append((*hope, node))
+                promising.append((-math.inf, 0, node) if node == first else (*hope, node))
             if not count % _NODES_A_STEP:
                 yield
         best, least_harm, plans = None, (math.inf, 0, 0, 0), 0
@@ -107,7 +115,7 @@ class VictimSearch:
             if plan := self.on_node(node):
                 plans += 1
                 oldest = min((unix_time_of(victim.created) for victim in plan.victims), default=0)
-                if (harm := (*harm_of(plan.victims, self._rule), -oldest)) < least_harm:
+                if (harm := (*self._rule.harm(plan.victims), -oldest)) < least_harm:
                     best, least_harm = plan, harm
             yield
         return best
@@ -132,7 +140,7 @@ class VictimSearch:
         trial = NodeTrial(
             self._request,
             on.state.cards,
-            closed=cluster.gpus_closed_to(self._position, node),
+            closed=rule.closed_gpus(node),
             free=free,
             allowance=self._allowance,
             rule=rule,
@@ -180,7 +188,7 @@ class VictimSearch:
         )
 
     def _least_harm(self, on: Occupancy) -> tuple[float, int] | None:
-        """Returns the weight and age of the node's first victim. None if it has no victim."""
+        """Returns the weight of the node's first victim, and a tie-break. None if it has none."""
         has_leavers = not self._leaving.isdisjoint(on.taken)
         # Pods that are leaving cost nothing, unless their room is promised already.
         if has_leavers and on.state.promised is on.state.loads:
@@ -189,7 +197,8 @@ class VictimSearch:
             pod = self._cluster.pods.get(uid)
             is_staying = uid not in self._leaving and uid not in self._cluster.spared
             if pod and is_staying and self._rule.may_go(pod):
-                return self._rule.weight(pod), -on.created.get(uid, 0)
+                order = on.free_mib if self._rule.prefers_empty_nodes else on.created.get(uid, 0)
+                return self._rule.weight(pod), -order
         return (math.inf, 0) if has_leavers else None
 
     def _occupancy(self, node: str, states: Mapping[str, NodeState]) -> Occupancy | None:

@@ -29,12 +29,6 @@ class Candidate(NamedTuple):
     rooms: dict[int, Amounts]
 
 
-def harm_of(victims: Sequence[AllocatedPod], rule: VictimRule) -> tuple[float, int, int]:
-    """As kube-scheduler has it, many unimportant pods count for less than one more important."""
-    weights = list(map(rule.weight, victims))
-    return max(weights, default=-float("inf")), len(weights), sum(weights)
-
-
 def rooms_of(loads: Mapping[str, Load], gpus: Sequence[Gpu]) -> dict[int, Amounts]:
     return {n: taken_by(loads[gpu.id], gpu) for n, gpu in enumerate(gpus) if gpu.id in loads}
 
@@ -140,7 +134,7 @@ class NodeTrial:
                 oldest = max((places[each.pod.uid] for each in victims), default=0)
                 costs[gpu] = (
                     count + len(widened) - len(victims),
-                    harm_of(widened, self._rule),
+                    self._rule.harm(widened),
                     oldest,
                 )
         return {gpu: needs[gpu] for gpu in sorted(costs, key=costs.__getitem__)}
@@ -180,7 +174,7 @@ class NodeTrial:
             most, self._sets_left = most - len(sets), self._sets_left - len(sets)
             if enough := [each for each in sets if makes_room(each) and is_allowed(each)]:
                 return list(
-                    min(enough, key=lambda victims: harm_of(self._widened(victims), self._rule))
+                    min(enough, key=lambda victims: self._rule.harm(self._widened(victims)))
                 )
         return greedy
 

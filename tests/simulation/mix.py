@@ -294,7 +294,8 @@ class Mix:
 
     def _disturb_watches(self):
         self._cluster.disturb_watches(
-            stall=self._chance.choice([0, 0.5, 4, 4, 15]), status=self._chance.choice([None, 0, 410])
+            stall=self._chance.choice([0, 0.5, 4, 4, 15]),
+            status=self._chance.choice([None, 0, 410]),
         )
 
     def _resize(self):

@@ -20,10 +20,7 @@ class Neighbours:
         self._known: dict[object, list[NodeSelector]] = {}
 
     def selectors_for(self, pod: Pod) -> list[NodeSelector]:
-        spec = pod.spec
-        if not (
-            spec.affinity or spec.topology_spread_constraints or self._placer.facts.pods.repelling
-        ):
+        if not self._placer.check(pod).has_rules_about_pods:
             return []
         check = _DomainCheck(self._around, pod)
         if not check.has_rules_about_pods:

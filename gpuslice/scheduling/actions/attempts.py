@@ -23,7 +23,7 @@ from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.pending import Changes
 from gpuslice.scheduling.state.records import QUEUED, Stage
 from gpuslice.scheduling.steps import SteppedSearch
-from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.transaction import Snapshot, Transaction
 from gpuslice.scheduling.workloads import workload_of
 
 # The scheduler gives up on a call after 30 s.
@@ -253,7 +253,7 @@ def _plan(placer: Placer, workload: Workload, avoided: Set[str] = frozenset()) -
     ):
         return None
     plan = yield from Solver(Snapshot(placer), workload).on_free_room(avoided)
-    if plan and not fits_now(Snapshot(placer).fork(), workload, plan, can_wait=False):
+    if plan and not fits_now(Transaction(placer), workload, plan, can_wait=False):
         placer.queue.note(Changes(uids={member.uid for member in members}))
         return None
     return plan

@@ -83,6 +83,20 @@ class Fit:
             self.on_gpu = self.on_gpu & limits.unreserved
         self.on_node: Bools = cards.count_by_node(self.on_gpu) >= container.gpus
 
+    def when_empty(self) -> Bools:
+        """Tells by node whether it would fit if all pods had ended."""
+        gpus, limits = self._gpus, self._limits
+        fits = (
+            limits.matching(self.container.selector)
+            & (gpus.size >= self.memory)
+            & (gpus.healthy > 0)
+        )
+        if any(self._objections):
+            fits &= self._unless([bool(objection) for objection in self._objections])
+        if limits.unreserved is not None:
+            fits &= limits.unreserved
+        return (gpus.count_by_node(fits) >= self.container.gpus) & (gpus.is_open > 0)
+
     def rooms(self, span: slice) -> list[Amounts]:
         count, amounts = span.stop - span.start, (self.memory, self.cores, self.slots)
         lists = ([a] * count if isinstance(a, int) else a[span].tolist() for a in amounts)

@@ -38,10 +38,11 @@ class NodeCheck:
         self._uid = pod.metadata.uid
         self._requests, self._ports = node_requests_of(pod), pod.host_ports
         self._affinity, self._spread = affinity_of(pod), spread_of(pod)
-        stated = {*around.bound.repelling, *around.coming.repelling}
+        about = pod.metadata.namespace, pod.metadata.labels
+        stated = {*around.bound.terms_against(*about), *around.coming.terms_against(*about)}
         self._repelling = [
             *(Group(term.key, (term,)) for term in anti_affinity_of(pod)),
-            *(Group(term.key, (term,), is_stated=True) for term in stated if self._is_in(term)),
+            *(Group(term.key, (term,), is_stated=True) for term in stated),
         ]
         self._groups: dict[Group, list[Mapping[str, set[str]]]] = {}
 

@@ -99,6 +99,12 @@ class NodeRanking:
         self._indexes = dict(zip(names, ranked.tolist(), strict=True))
         return dict(zip(self._indexes, costs[ranked].tolist(), strict=True))
 
+    def large_enough(self) -> list[str]:
+        """Returns the nodes on which each container alone would fit, were the GPUs empty."""
+        gpus = self._gpus
+        fits = functools.reduce(np.logical_and, (fit.when_empty() for fit in self._fits))
+        return [gpus.names[row] for row in np.flatnonzero(fits & (gpus.positions >= 0)).tolist()]
+
     def allocation(self, node: str) -> Allocation:
         """The GPUs to allocate on the best node, or on another that best() gave."""
         index = self._indexes[node]

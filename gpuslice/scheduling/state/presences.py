@@ -1,8 +1,8 @@
 """The pods on each node, as far as they can keep another pod off it."""
 
-import functools
-from collections.abc import Mapping
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,8 +14,10 @@ from gpuslice.objects.units import MIB
 
 Labels = Mapping[str, str]
 
-# Replicas have the same labels, and there may be tens of thousands.
-_shared_labels = functools.lru_cache(1024)(dict[str, str])
+# Of the terms of anti-affinity that can select one pod, those beyond this many are left to the
+# scheduler. So one tenant's terms cannot slow the placing of another's pods.
+_MOST_STATED = 64
+_ANY_NAMESPACE = ""
 
 
 class Presence(msgspec.Struct, frozen=True, gc=False):
@@ -34,7 +36,7 @@ class Presence(msgspec.Struct, frozen=True, gc=False):
             node,
             requests_of(pod),
             about.namespace,
-            _shared_labels(tuple(about.labels.items())),
+            about.shared_labels,
             pod.host_ports,
             anti_affinity_of(pod),
             bool(about.deletion_timestamp),
@@ -60,15 +62,19 @@ class Presences:
         self.by_uid: dict[str, Presence] = {}
         # A node's entry is replaced and never edited, so that copies can share it.
         self._by_node: dict[str, dict[str, Presence]] = {}
-        # How many pods state each term of anti-affinity.
-        self.repelling: dict[Term, int] = {}
+        self._by_namespace: dict[str, dict[str, Presence]] = {}
+        # The pods that state each term of anti-affinity, and the terms by the namespace they cover.
+        self._by_term: dict[Term, dict[str, Presence]] = {}
+        self._terms: dict[str, dict[Term, None]] = {}
         # Only a copy remembers its groups, since the labels of nodes change in the long run.
         self._groups: dict[Group, dict[str, set[str]]] | None = None
 
     def copy(self) -> "Presences":
         other = Presences(self._nodes, self._namespaces)
-        other.by_uid, other._by_node = self.by_uid.copy(), self._by_node.copy()
-        other.repelling, other._groups = self.repelling.copy(), {}
+        other.by_uid, other._by_node, other._groups = self.by_uid.copy(), self._by_node.copy(), {}
+        other._by_namespace = {name: pods.copy() for name, pods in self._by_namespace.items()}
+        other._by_term = {term: pods.copy() for term, pods in self._by_term.items()}
+        other._terms = {name: terms.copy() for name, terms in self._terms.items()}
         return other
 
     def on(self, node: str) -> Mapping[str, Presence]:
@@ -78,45 +84,69 @@ class Presences:
         if pod == self.by_uid.get(uid):
             return
         self.remove(uid)
-        self.by_uid[uid] = pod
+        self.by_uid[uid] = self._by_namespace.setdefault(pod.namespace, {})[uid] = pod
         self._by_node[pod.node] = {**self.on(pod.node), uid: pod}
         for term in pod.anti_affinity:
-            self.repelling[term] = self.repelling.get(term, 0) + 1
+            self._by_term.setdefault(term, {})[uid] = pod
+            self._terms.setdefault(_scope_of(term), {})[term] = None
         for group, domains in self._groups.items() if self._groups else ():
             self._enter(group, domains, {uid: pod})
 
     def remove(self, uid: str) -> None:
         if not (pod := self.by_uid.pop(uid, None)):
             return
-        others = self._by_node.pop(pod.node).copy()
-        del others[uid]
-        if others:
-            self._by_node[pod.node] = others
-        for term in pod.anti_affinity:
-            if count := self.repelling.pop(term) - 1:
-                self.repelling[term] = count
+        self._by_node[pod.node] = self._by_node[pod.node].copy()
+        _take_out(self._by_node, pod.node, uid)
+        _take_out(self._by_namespace, pod.namespace, uid)
+        for term in set(pod.anti_affinity):
+            if _take_out(self._by_term, term, uid):
+                _take_out(self._terms, _scope_of(term), term)
         if self._groups:
             self._groups = {}
 
+    def terms_against(self, namespace: str, labels: Labels) -> Iterator[Term]:
+        """Yields the terms of these pods' anti-affinity that select such a pod."""
+        for scope in (namespace, _ANY_NAMESPACE) if self._terms else ():
+            for term in itertools.islice(self._terms.get(scope, ()), _MOST_STATED):
+                if term.selects(namespace, labels, self._namespaces):
+                    yield term
+
     def by_domain(self, group: Group) -> Mapping[str, set[str]]:
         """Returns the uids of the group's pods, by their node's value of the group's label."""
-        known = {} if self._groups is None else self._groups
+        known, term = {} if self._groups is None else self._groups, group.terms[0]
         if group not in known:
-            self._enter(group, known.setdefault(group, {}), self.by_uid)
+            domains = known[group] = {}
+            if group.is_stated:
+                self._enter(group, domains, self._by_term.get(term, {}))
+            for namespace, pods in () if group.is_stated else self._by_namespace.items():
+                if term.covers(namespace, self._namespaces):
+                    self._enter(group, domains, pods)
         return known[group]
 
     def _enter(
         self, group: Group, domains: dict[str, set[str]], pods: Mapping[str, Presence]
     ) -> None:
         for term in group.terms:
-            if group.is_stated:
-                pods = {uid: pod for uid, pod in pods.items() if term in pod.anti_affinity}
-            else:
-                pods = {
-                    uid: pod
-                    for uid, pod in pods.items()
-                    if term.selects(pod.namespace, pod.labels, self._namespaces)
-                }
+            pods = {
+                uid: pod
+                for uid, pod in pods.items()
+                if (
+                    term in pod.anti_affinity
+                    if group.is_stated
+                    else term.selects(pod.namespace, pod.labels, self._namespaces)
+                )
+            }
         for uid, pod in pods.items():
             if (domain := self._nodes.get(pod.node, {}).get(group.key)) is not None:
                 domains.setdefault(domain, set()).add(uid)
+
+
+def _scope_of(term: Term) -> str:
+    is_for_one = len(term.namespaces) == 1 and not term.namespace_selector
+    return min(term.namespaces) if is_for_one else _ANY_NAMESPACE
+
+
+def _take_out(index: dict[Any, dict[Any, Any]], key: object, entry: object) -> bool:
+    """Returns whether that was the key's last entry."""
+    del index[key][entry]
+    return not index[key] and not index.pop(key)
