@@ -6,13 +6,13 @@ import json
 import random
 from typing import NamedTuple
 
-from tests.simulation import manifests
 from tests.simulation.api_server import OWN_NAMESPACE
 from tests.simulation.cluster import simulated_cluster
 from tests.simulation.evictions import FOR_A_POD, SECONDS_TO_BIND
 from tests.simulation.history import ALLOCATION
-from tests.simulation.manifests import GPU_MIB, HOST, RACK, ZONE
+from tests.simulation.manifests import GPU_MIB, RACK, ZONE
 from tests.simulation.nodes import A10, H100_WITH_MIG
+from tests.simulation.random_jobs import NETWORK_DEVICE, TEAMS, ZONES, RandomJobs
 from tests.simulation.split_gangs import split_gangs
 from tests.simulation.step_checks import LONGEST_LAG_SECONDS
 from tests.simulation.store import annotations_of, gang_of, is_leaving, name_of, node_of, uid_of
@@ -24,9 +24,6 @@ FEATURES = (
     *("resizes", "idle", "mig", "pools", "rules", "cpu", "cordons", "containers"),
     *("crashes", "failed-calls", "broken-watches", "stray-calls"),
 )
-_TEAMS = "red", "green", "blue"
-_ZONES = "east", "west"
-_NETWORK_DEVICE = "example.com/nic"
 _PLACEMENTS_BETWEEN_RUSHES = 200
 _LONGEST_SECONDS = 3600
 
@@ -84,6 +81,7 @@ class Mix:
         self._promised = {}
         cluster.store.observers["events"].append(self._see_event)
         self._lifetime = chance.choice([2, 4, 8])
+        self._random_jobs = RandomJobs(cluster, chance, self._has, self._lifetime)
         self._build_fleet()
         self._build_teams()
         # How often each happens in a second.
@@ -117,10 +115,10 @@ class Mix:
         cluster.nodes.do_pods_end = False
         for _ in range(self._gpus):
             if self._count_waiting() < 4:
-                self._add_job(self._deploy(), patience=0, stay=0)
+                self._add_job(self._random_jobs.deploy(), patience=0, stay=0)
                 self._live(0.1)
         for _ in range(chance.randint(2, 6)):
-            self._add_job(self._deploy(is_demanding=True), patience=0, stay=0)
+            self._add_job(self._random_jobs.deploy(is_demanding=True), patience=0, stay=0)
             self._live(chance.choice([0, 1, 3]))
         self._live(chance.uniform(0, 10))
         cluster.nodes.do_pods_end = True
@@ -157,9 +155,9 @@ class Mix:
                 gpus=gpus,
                 gpu=H100_WITH_MIG if has_mig else A10,
                 cpu=8 * gpus + 8,
-                labels={ZONE: _ZONES[number % 2], RACK: f"rack-{number % 4}"},
+                labels={ZONE: ZONES[number % 2], RACK: f"rack-{number % 4}"},
                 taint="dedicated" if self._has("rules", 0.1) else "",
-                resources={_NETWORK_DEVICE: str(chance.choice([0, 1, 2]))},
+                resources={NETWORK_DEVICE: str(chance.choice([0, 1, 2]))},
             )
         cluster.network.latency = chance.choice([0.002, 0.01, 0.05])
         cluster.configure(
@@ -172,14 +170,14 @@ class Mix:
 
     def _build_teams(self):
         third = self._gpus * GPU_MIB // 3
-        for team in _TEAMS:
+        for team in TEAMS:
             guarantee = self._chance.choice([0, third // 2, third])
             self._cluster.add_team(
                 team,
                 guarantee=guarantee if self._has("guarantees", 0.9) else None,
                 quota=third + GPU_MIB if self._has("quotas", 0.6) else None,
             )
-            for zone in _ZONES:
+            for zone in ZONES:
                 self._cluster.add_volume(zone, zone, team)
 
     def _see_event(self, _, event):
@@ -213,72 +211,11 @@ class Mix:
         chance = self._chance
         for _ in range(3 - self._count_waiting()):
             stay = self._lifetime * chance.choice([1, 1, 2, 4]) * chance.uniform(0.5, 1)
-            self._add_job(self._deploy(), patience=chance.uniform(0.3, 1.5), stay=stay)
+            self._add_job(self._random_jobs.deploy(), patience=chance.uniform(0.3, 1.5), stay=stay)
 
     def _add_job(self, workloads, patience, stay):
         now = self._cluster.loop.now
         self._jobs.append(_Job(workloads, now + patience, now + stay))
-
-    def _deploy(self, is_demanding=False):
-        cluster, chance, name = self._cluster, self._chance, f"w{next(self._numbers)}"
-        common = {"namespace": chance.choice(_TEAMS), "grace": chance.choice([0, 1, 1, 2, 5])}
-        if self._has("priorities"):
-            common["priority"] = chance.choice([10, 100, 1000] if is_demanding else [0, 0, 0, 10])
-        pod = common | self._ask() | self._needs(name, is_demanding)
-        replicas = chance.choice([1, 1, 2, 3, 4])
-        if self._has("budgets", 0.3):
-            pod["budget"] = chance.randint(replicas - 1, replicas)
-        if self._has("gangs", 0.5 if is_demanding else 0.2):
-            has_launcher = chance.random() < 0.25
-            gang = {"gang": name, "gang_size": replicas + 1}
-            workers = cluster.deploy(name, replicas + (not has_launcher), **pod, **gang)
-            if has_launcher:
-                return [workers, cluster.deploy(f"{name}-launcher", **common, **gang, cpu=1)]
-            return [workers]
-        if self._has("moves", 0.6):
-            pod["movable"] = "true"
-        if self._has("idle", 0.15):
-            pod["idle_timeout"] = f"{self._lifetime // 2}s"
-        pod["kind"] = chance.choice(["ReplicaSet", "ReplicaSet", "StatefulSet"])
-        lifetime = chance.choice([None, self._lifetime / 3, self._lifetime / 3])
-        return [cluster.deploy(name, replicas, lifetime=lifetime, **pod)]
-
-    def _ask(self):
-        chance = self._chance
-        if self._has("mig", 0.2):
-            return {"gpumem": chance.choice([5000, 15000, 30000, 60000]), "isolation": "required"}
-        # What such a pod is charged is not what it holds on all GPUs together.
-        if self._has("containers", 0.15) and not self._has("quotas"):
-            return {"gpumem": 3000, "side": 2000, "init": chance.choice([0, 6000])}
-        return chance.choice(
-            [
-                *({"gpumem": mib} for mib in (2000, 4000, 4000, 5000, 8000, 12000)),
-                {"gpumem": 3000, "gpucores": chance.choice([30, 60, 100])},
-                {"gpumem": "50%", "gpus": chance.choice([1, 2])},
-                {"gpus": 1},
-                {"gpus": chance.choice([1, 2, 4])},
-            ]
-        )
-
-    def _needs(self, name, is_demanding):
-        chance, needs = self._chance, {}
-        if self._has("cpu", 0.7):
-            needs["cpu"] = chance.choice([1, 2, 4, 10])
-        if self._has("rules", 0.1):
-            needs["requests"] = {_NETWORK_DEVICE: "1"}
-        if self._has("rules", 0.9 if is_demanding else 0.3):
-            rules = [
-                manifests.near(name, chance.choice([HOST, RACK, ZONE])),
-                manifests.apart_from(name, chance.choice([HOST, HOST, RACK])),
-                manifests.spread(name, chance.choice([RACK, ZONE])),
-                manifests.host_port(chance.choice([80, 443])),
-                manifests.on_nodes({ZONE: chance.choice(_ZONES)}),
-                manifests.mounting(chance.choice(_ZONES)),
-                manifests.tolerating("dedicated"),
-                manifests.never_preempting,
-            ]
-            needs["rules"] = chance.sample(rules, chance.choice([1, 1, 2]))
-        return needs
 
     def _some_running_pod(self):
         """Returns a list of one pod with a share, or of none."""
@@ -294,7 +231,8 @@ class Mix:
 
     def _disturb_watches(self):
         self._cluster.disturb_watches(
-            stall=self._chance.choice([0, 0.5, 4, 4, 15]), status=self._chance.choice([None, 0, 410])
+            stall=self._chance.choice([0, 0.5, 4, 4, 15]),
+            status=self._chance.choice([None, 0, 410]),
         )
 
     def _resize(self):

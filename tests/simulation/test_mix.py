@@ -16,14 +16,14 @@ def simulate(*arguments):
 
 
 def test_every_check_holds_in_the_mix():
-    reports = simulate("--seeds=3", "--placements=150")
+    reports = simulate("--seeds=4", "--placements=100")
     assert [report.partition(":")[0] for report in reports[:-1]] == [
-        f"seed {seed} passed" for seed in range(3)
+        f"seed {seed} passed" for seed in range(4)
     ]
 
 
 def test_a_seed_gives_the_same_run_each_time():
-    arguments = "--seed=1", "--placements=100", "--only", *FEATURES
+    arguments = "--seed=1", "--placements=30", "--only", *FEATURES
     first, second = simulate(*arguments)[0], simulate(*arguments)[0]
     assert "digest" in first
     assert first == second

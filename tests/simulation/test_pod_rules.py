@@ -1,7 +1,18 @@
 """A plan respects every rule of its pods, so that nobody is evicted in vain."""
 
+import pytest
+
 from tests.simulation.cluster import simulated_cluster
-from tests.simulation.manifests import HOST, RACK, ZONE, apart_from, host_port, near, on_nodes
+from tests.simulation.manifests import (
+    HOST,
+    RACK,
+    ZONE,
+    apart_from,
+    host_port,
+    near,
+    on_nodes,
+    spread,
+)
 
 URGENT = 100
 
@@ -98,3 +109,15 @@ def test_a_gang_that_can_never_fit_evicts_nobody_while_other_pods_are_filtered()
             cluster.wait(cluster.chance.uniform(0.05, 0.3))
 
         assert cluster.evicted == []
+
+
+@pytest.mark.xfail(strict=True, reason="a hold ends when a passing skew hides its node")
+def test_spread_replicas_keep_their_room_while_one_zone_is_slower_to_clear(cluster):
+    add_in_turn(cluster, ZONE, "ab", gpus=2)
+    for zone, grace in (("a", 1), ("b", 20)):
+        cluster.run(f"in-{zone}", 2, gpus=1, grace=grace, rules=[on_nodes({ZONE: zone})])
+
+    urgent = cluster.deploy("urgent", 4, gpus=1, priority=URGENT, rules=[spread("urgent", ZONE)])
+    cluster.wait(100)
+
+    assert (len(cluster.evicted), len(urgent.running)) == (4, 4)
