@@ -1,7 +1,7 @@
 """Running the gpuslice command.
 
-Its imports take most of a second. So only the first run of each subcommand starts a new Python,
-and later ones are forked.
+Its imports take most of a second. So only the first run of each subcommand, among all workers,
+starts a new Python, and later ones are forked.
 """
 
 import asyncio
@@ -14,17 +14,26 @@ from tests.forks import Forked
 from tests.running import checked_output, run
 
 COMMAND = sys.executable, "-P", "-m", "gpuslice_cli"
-_started_anew = set()
+# conftest.py names a folder that the workers share, for a file for each subcommand that has run.
+STARTED_ANEW = "GPUSLICE_TEST_SUBCOMMANDS"
 
 
 async def gpuslice(*arguments, stdin="", status=0, environment=None):
     """As tests.running.run."""
-    if arguments[:1] not in _started_anew:
-        _started_anew.add(arguments[:1])
+    if _is_first_run(*arguments[:1]):
         return await run(*COMMAND, *arguments, stdin=stdin, status=status, environment=environment)
     variables = dict(os.environ) | (environment or {})
     outcome = await forked("gpuslice_cli", ["gpuslice", *arguments], variables, stdin)
     return checked_output(status, *outcome)
+
+
+def _is_first_run(subcommand=""):
+    if STARTED_ANEW not in os.environ:
+        return True
+    note = Path(os.environ[STARTED_ANEW], str(subcommand).encode().hex() or "none")
+    is_first = not note.exists()
+    note.touch()
+    return is_first
 
 
 async def forked(package, words, variables, stdin="", prepare=None):

@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,15 @@ _SHARING = {"node": "test_health", "cluster": "test_fit"}
 _SHARING |= dict.fromkeys(("install", "autoscaling", "chart", "docs", "client"), "")
 _SHARING |= dict.fromkeys(("limiter", "released"), "")
 _WITH_THEIR_OWN = "test_1_29", "test_old_authority"
-_LONGEST_FIRST = "node", "install", "cluster", "benchmarks", "limiter", "commands", "chart", "docs"
+_LONGEST_FIRST = "node", "install", "cluster", "autoscaling", "benchmarks", "limiter", "commands"
+_LONGEST_FIRST += "chart", "docs"
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="gpuslice-subcommands-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["GPUSLICE_TEST_SUBCOMMANDS"] = folder.name
 
 
 @pytest.hookimpl(tryfirst=True)

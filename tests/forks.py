@@ -1,5 +1,6 @@
 """Starting gpuslice's programs from a process that has imported them, which saves a second each."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -14,7 +15,9 @@ from tests.node.isolation import enter_network
 _SUBCOMMANDS = pkgutil.iter_modules(commands.__path__, f"{commands.__name__}.")
 _PROGRAMS = "gpuslice_cli.__main__", "extender.__main__", "nodeagent.__main__"
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([__name__, *_PROGRAMS, *(each.name for each in _SUBCOMMANDS)])
+# Typer imports these only once it reads a command line, or shows an error.
+_LATE = "typer._adapters", "typer.rich_utils"
+_forks.set_forkserver_preload([__name__, *_PROGRAMS, *(each.name for each in _SUBCOMMANDS), *_LATE])
 
 
 class Forked:
@@ -37,6 +40,8 @@ class Forked:
 
 
 def _run(package, words, variables, files, network, prepare):
+    # The collector would go through all that was imported, and so copy each page of it.
+    gc.freeze()
     enter_network(network)
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in variables.items()})

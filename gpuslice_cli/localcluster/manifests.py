@@ -20,7 +20,9 @@ Manifest = dict[str, Any]
 
 
 def load(*files: Path) -> list[Manifest]:
-    return [each for file in files for each in yaml.safe_load_all(file.read_bytes()) if each]
+    # PyYAML can be built without its parser in C, which is ten times as fast.
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return [item for file in files for item in yaml.load_all(file.read_bytes(), loader) if item]
 
 
 def load_folder(name: str) -> list[Manifest]:

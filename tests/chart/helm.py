@@ -49,7 +49,7 @@ class Rendered(dict):
     """By kind and name."""
 
     def __init__(self, text):
-        objects = [each for each in yaml.safe_load_all(text) if each]
+        objects = [each for each in yaml.load_all(text, yaml.CSafeLoader) if each]
         super().__init__({(each["kind"], each["metadata"]["name"]): each for each in objects})
         assert len(self) == len(objects)
         self.kinds = {kind for kind, _ in self}

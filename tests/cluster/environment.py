@@ -55,7 +55,8 @@ def slots(pod):
 async def scrape(url, name, **labels):
     """The sum of a metric's samples that have these labels."""
     async with aiohttp.ClientSession() as session, session.get(url) as response:
-        text = await response.text()
+        lines = (await response.text()).splitlines()
+    text = "\n".join(line for line in lines if line.startswith(name))
     return sum(
         sample.value
         for family in text_string_to_metric_families(text)

@@ -114,27 +114,36 @@ async def test_it_serves_until_sigterm_and_leaves_nothing(start, tmp_path):
     assert (tmp_path / "users-own").read_text() == "not to be read"
 
 
-async def test_only_who_can_read_its_folder_can_change_the_control_plane(tmp_path):
-    async with local_cluster(Fleet([]), tmp_path) as cluster:
-        assert cluster.folder.stat().st_mode & 0o777 == 0o700
-        etcd, plane = cluster.processes["etcd"], cluster.plane
-        for method, url in (
-            ("POST", url_in(etcd, "listen-client-urls") + "/v3/kv/put"),
-            ("GET", url_in(etcd, "listen-peer-urls") + "/members"),
-        ):
-            assert await status_of(method, url, trust=False) is None
-            owner = ssl.create_default_context(cafile=cluster.folder / "etcd.crt")
-            owner.load_cert_chain(cluster.folder / "etcd.crt", cluster.folder / "etcd.key")
-            assert await status_of(method, url, owner) == 200
-        for method, url in (
-            ("GET", f"{plane.api_url}/api/v1/secrets"),
-            ("PUT", f"{plane.scheduler_url}/debug/flags/v"),
-        ):
-            assert await status_of(method, url, trust=False) == 403
+@pytest.fixture(scope="module")
+async def cluster(tmp_path_factory):
+    async with local_cluster(Fleet([]), tmp_path_factory.mktemp("shared")) as started:
+        yield started
 
 
+@pytest.mark.xdist_group("local")
+async def test_only_who_can_read_its_folder_can_change_the_control_plane(cluster):
+    assert cluster.folder.stat().st_mode & 0o777 == 0o700
+    etcd, plane = cluster.processes["etcd"], cluster.plane
+    for method, url in (
+        ("POST", url_in(etcd, "listen-client-urls") + "/v3/kv/put"),
+        ("GET", url_in(etcd, "listen-peer-urls") + "/members"),
+    ):
+        assert await status_of(method, url, trust=False) is None
+        owner = ssl.create_default_context(cafile=cluster.folder / "etcd.crt")
+        owner.load_cert_chain(cluster.folder / "etcd.crt", cluster.folder / "etcd.key")
+        assert await status_of(method, url, owner) == 200
+    for method, url in (
+        ("GET", f"{plane.api_url}/api/v1/secrets"),
+        ("PUT", f"{plane.scheduler_url}/debug/flags/v"),
+    ):
+        assert await status_of(method, url, trust=False) == 403
+
+
+@pytest.mark.xdist_group("local")
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be two users")
-async def test_another_user_can_neither_call_the_extender_nor_own_the_folder(start, tmp_path):
+async def test_another_user_can_neither_call_the_extender_nor_own_the_folder(
+    cluster, start, tmp_path
+):
     async def status_for(user, url):
         os.seteuid(user)
         try:
@@ -147,8 +156,7 @@ async def test_another_user_can_neither_call_the_extender_nor_own_the_folder(sta
         writer.close()
         return status
 
-    async with local_cluster(Fleet([]), tmp_path) as cluster:
-        assert [await status_for(user, cluster.extender_url) for user in (NOBODY, 0)] == [403, 400]
+    assert [await status_for(user, cluster.extender_url) for user in (NOBODY, 0)] == [403, 400]
     (theirs := tmp_path / "theirs").mkdir()
     os.chown(theirs, NOBODY, NOBODY)
     assert "belongs to another user" in start("--dir=theirs").communicate()[1]
