@@ -18,7 +18,7 @@ from gpuslice.allocations.moves import StoredPlan, StoredRoom
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.eviction import Eviction, Outcome, evict
 from gpuslice.objects.pod import Metadata
-from gpuslice.scheduling.commit import Commitment
+from gpuslice.scheduling.commit import Commitment, stop_counting_on
 from gpuslice.scheduling.placer import CannotPlace, Placer
 from gpuslice.scheduling.state.evictions import SPARED_SECONDS
 from gpuslice.scheduling.state.pending import PendingPod
@@ -199,9 +199,10 @@ class Executor:
         """Every pod that counted on the room of those victims plans again."""
         placer = self._placer
         self._release([victim for victim in plan.victims if victim.uid in staying])
-        for uid, hold in list(placer.clearings.items()) if staying else ():
-            if any(pod.uid in staying for pod in hold.awaited):
-                placer.stop_clearing(uid)
+        for hold in plan.holds if staying else ():
+            if placer.clearings.get(hold.owner.uid) is hold:
+                placer.stop_clearing(hold.owner.uid)
+        stop_counting_on(placer, staying)
         for move in plan.moves:
             if move.stored.uid in staying:
                 placer.moves.end(move)

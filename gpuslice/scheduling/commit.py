@@ -1,6 +1,6 @@
 """Checks a plan against the cluster as it is now, and makes it take effect with no pause."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from gpuslice.allocations.assignment import Assignment
@@ -125,6 +125,22 @@ def hold_room(
     return Commitment(cause, holds, plan.victims, gangs, moves, stale)
 
 
+def stop_counting_on(placer: Placer, staying: Set[str]) -> None:
+    """Ends the holds that cannot do without the room of those pods, which will not go after all."""
+    clearings = placer.clearings.values()
+    holds = [hold for hold in clearings if any(pod.uid in staying for pod in hold.awaited)]
+    if not holds:
+        return
+    cluster = Transaction(placer)
+    for hold in holds:
+        cluster.release(hold.key)
+    room = _Room(cluster, cluster.leaving.keys() - cluster.spared)
+    for hold in holds:
+        hold.awaited = [pod for pod in hold.awaited if pod.uid not in staying]
+        if not (hold.assignment and room.take(hold.assignment)):
+            placer.stop_clearing(hold.owner.uid)
+
+
 def _is_waiting(placer: Placer, workload: Workload, placement: Placement) -> bool:
     """Tells whether the member still asks for the same, and may still have that node."""
     member, uid, gang = placement.member, placement.member.uid, workload.gang
@@ -178,5 +194,7 @@ class _Room:
             self._free[node] = Occupancy.of(self._cluster, node, state).free_without(self._gone)
         free = self._free[node]
         has_room = all(fits(need, free[gpu]) for gpu, need in rooms_of(loads, state.cards).items())
+        if not (has_room and has_ram_for(assignment, self._cluster.ledger, self._gone)):
+            return False
         add_rooms(free, rooms_taken(loads, state), -1)
-        return has_room and has_ram_for(assignment, self._cluster.ledger, self._gone)
+        return True

@@ -14,6 +14,7 @@ from gpuslice.gpus.allocation import Allocation, peak_loads
 from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects.footprint import NOTHING, Footprint, footprint_of
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.pod_terms import spread_of
 from gpuslice.requests import reasons
 from gpuslice.scheduling.moves.replacements import hold_as_replacement
 from gpuslice.scheduling.placement.node_check import NodeCheck, Surroundings
@@ -22,6 +23,7 @@ from gpuslice.scheduling.placement.packed.policy import Packed
 from gpuslice.scheduling.placement.policies import Binpack, ByNode, Policy, Spread, Steering
 from gpuslice.scheduling.placement.searches import STEPS_PER_NODE, SearchBudget
 from gpuslice.scheduling.state.cluster_state import ClusterState, Rules
+from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.pending import PendingPod, QueuePosition, QueueScan, assignment_for
 from gpuslice.scheduling.state.records import Write
@@ -98,10 +100,10 @@ class Placer(ClusterState):
         amounts = zip(state.allocatable, state.requested, footprint, strict=True) if state else ()
         return all(used + asked <= has for has, used, asked in amounts if has and asked)
 
-    def check(self, pod: Pod, gone: Container[str] = ()) -> NodeCheck:
-        """Judges the nodes that the scheduler has offered against the holds that it cannot see."""
+    def check(self, pod: Pod, gone: Container[str] = (), *, is_offered: bool = True) -> NodeCheck:
+        """Judges nodes for the pod, with the holds that the scheduler cannot see."""
         around = Surroundings(self.facts, self.ledger, self.facts.pods, self.holds.coming, gone)
-        return NodeCheck(around, pod)
+        return NodeCheck(around, pod, is_offered=is_offered)
 
     def skip_equivalent_pods(self, scan: QueueScan, failed: PendingPod) -> None:
         """That pod got nothing, and so will those that are like it and ask for no less."""
@@ -191,7 +193,10 @@ class Placer(ClusterState):
         asking = asking._replace(nodes=self.queue.node_numbers.set_of(nodes))
         if not (is_retry and before and before.nodes == asking.nodes) and self._overtakes(asking):
             return self.filter(pod, nodes, now)
-        self.records.refuse(asking)
+        if clearing := self._awaits_other_holds(asking):
+            self.records.hold(clearing, asking)
+        else:
+            self.records.refuse(asking)
         if ranking.is_unfinished:
             self.queue.unfinished[uid] = None
         if promised:
@@ -350,6 +355,29 @@ class Placer(ClusterState):
         guarantee = ledger.guarantees.get(namespace)
         is_guaranteed = guarantee and not any(guarantee.borrowed(ledger.use_of(namespace)))
         return not is_guaranteed and not self.gangs.waiting_gang_of(uid)
+
+    def _awaits_other_holds(self, asking: PendingPod) -> Hold | None:
+        """Returns the pod's cleared room, if it breaks a spread only until other holds are bound."""
+        pod, own = asking.pod, self.holds.by_key.get(asking.pod.metadata.uid)
+        hold = own if own and own.kind is HoldKind.CLEARING else own and own.clearing
+        if (
+            not (own and hold and hold.node == own.node and spread_of(pod))
+            or hold.node in asking.nodes
+        ):
+            return None
+        others = [
+            other.expires
+            for other in (*self.clearings.values(), *self.grants.values())
+            if other is not own and other.owner.namespace == pod.metadata.namespace
+        ]
+        leaving = self.allocated_pods.leaving.union(self.evictions.victims)
+        is_same = self.waiting[pod.metadata.uid].request == asking.request
+        if not (
+            others and is_same and self.check(pod, leaving, is_offered=False).admits(hold.node)
+        ):
+            return None
+        hold.expires, hold.assignment = max(hold.expires, *others), own.assignment
+        return hold
 
     def _promised_to_others(self, pod: Pod, best: Sequence[str], nodes: Sequence[str]) -> set[str]:
         """Returns the nodes on which the pod would spoil a hold, if any of the best is one."""

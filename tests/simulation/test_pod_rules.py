@@ -1,7 +1,5 @@
 """A plan respects every rule of its pods, so that nobody is evicted in vain."""
 
-import pytest
-
 from tests.simulation.cluster import simulated_cluster
 from tests.simulation.manifests import (
     HOST,
@@ -111,7 +109,6 @@ def test_a_gang_that_can_never_fit_evicts_nobody_while_other_pods_are_filtered()
         assert cluster.evicted == []
 
 
-@pytest.mark.xfail(strict=True, reason="a hold ends when a passing skew hides its node")
 def test_spread_replicas_keep_their_room_while_one_zone_is_slower_to_clear(cluster):
     add_in_turn(cluster, ZONE, "ab", gpus=2)
     for zone, grace in (("a", 1), ("b", 20)):

@@ -81,7 +81,7 @@ def _serve(placer: Placer, changes: Changes, budget: SearchBudget, now: float) -
             if gang := placer.gangs.waiting_gang_of(uid):
                 yield from _serve_gang(placer, gang, scan, now) if gang not in served else ()
                 served.add(gang)
-            elif uid in placer.clearings:
+            elif uid in placer.clearings and node in placer.waiting[uid].nodes:
                 _try_to_grant(placer, placer.waiting[uid], [node], budget, now)
                 yield True
     scope = None if scan.is_anywhere else list(changes.nodes)

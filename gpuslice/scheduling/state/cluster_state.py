@@ -131,6 +131,7 @@ class ClusterState:
         hold = Hold(
             HoldKind.GRANT, pod.pod.metadata, assignment, expires, pod.pod, allocation, gpus
         )
+        hold.clearing = self.clearings.get(hold.owner.uid)
         self.records.hold(hold, pod)
 
     def moves_left(self, unix_time: float) -> int:

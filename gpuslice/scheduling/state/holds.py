@@ -48,6 +48,8 @@ class Hold:
     # The node's GPUs when the allocation was planned.
     gpus: Sequence[Gpu] = ()
     awaited: Sequence[AllocatedPod] = ()
+    # For a grant of room that victims have left, the hold that it took the place of.
+    clearing: "Hold | None" = None
     # The GPUs of a reservation, and its owner's number in the queue.
     reserved: ReservedGpus | None = None
     number: int = 0
