@@ -31,8 +31,8 @@ RACK_NODES = [
 ]
 _PODS = paths.namespaced(RACKS, "pods")
 _PATIENCE_SECONDS = 90
-# Long enough for a pod that is left over to evict another.
-_QUIET_SECONDS = 2
+# Long enough for a pending pod to evict another.
+QUIET_SECONDS = 2
 
 
 def rule(kind: str, key: str, role: str = "worker") -> Json:
@@ -111,7 +111,7 @@ class Racks:
         """Returns the findings once the troubles are over, or else clears the pool."""
         case = self._case
         await self._await_pods(lambda pods: _urgent_bound(pods) >= case.fitting)
-        await asyncio.sleep(_QUIET_SECONDS)
+        await asyncio.sleep(QUIET_SECONDS)
         pods = await self._pods()
         findings = evictions_in_vain(self._fillers, pods) | broken_rules(pods, NODES)
         if (bound := _urgent_bound(pods)) != case.fitting:

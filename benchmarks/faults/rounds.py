@@ -17,7 +17,7 @@ from benchmarks.faults.injection import Target, Trouble, schedule
 from benchmarks.faults.mig import MIG_NODES, MigChurn
 from benchmarks.faults.moves import Movers
 from benchmarks.faults.pools import GROUPS, POOLS, await_placeholders
-from benchmarks.faults.racks import RACK_NODES, Racks
+from benchmarks.faults.racks import QUIET_SECONDS, RACK_NODES, Racks
 from benchmarks.faults.reservations import count_announced
 from benchmarks.faults.teams import namespaces_with_a_guarantee, reclaimed_from
 from benchmarks.replicas import SHORT_LEASE, replicated
@@ -37,8 +37,6 @@ _OPTIONS = ("--reserve-after-seconds=3",)
 _ROUNDS_BETWEEN_LOOP_CHECKS = 10
 _FIRST_REPLACED = 12
 _MOST_GENERATIONS = 12
-# Long enough for a new pod to evict another.
-_QUIET_SECONDS = 2
 
 
 async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> Checker:
@@ -82,7 +80,8 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
             await replicas.ready()
             await publisher.up_to_date.wait()
             await churn.await_the_scheduler()
-            mended = time.monotonic()
+            # The pause in which the racks are watched is no part of the recovery.
+            mended = time.monotonic() + QUIET_SECONDS
             checker.findings |= await racks.judge()
             if checker.findings:
                 return checker
@@ -137,7 +136,7 @@ async def _check_for_eviction_loops(churn: Churn, checker: Checker) -> None:
             break
         seen += len(evicted)
         await churn.replace(evicted)
-        await asyncio.sleep(_QUIET_SECONDS)
+        await asyncio.sleep(QUIET_SECONDS)
     else:
         checker.findings.add("the replacements of evicted pods went on evicting others")
     await churn.remove_the_replacements()
