@@ -220,7 +220,7 @@ class Placer(ClusterState):
 
     def commit(self, pod: Pod, node: str, now: float) -> Allocation | None:
         """Allocates on the scheduler's choice of node, as it is now. None: it needs no GPU."""
-        uid, write = pod.metadata.uid, Write(pod.metadata, now, pod)
+        uid, write = pod.metadata.uid, Write(pod.metadata, now)
         if self.is_fixed(uid):
             raise CannotPlace(reasons.BIND_UNSETTLED)
         if allocation := self._still_held(pod, node):
@@ -234,7 +234,7 @@ class Placer(ClusterState):
         if not asking:
             self.forget(uid)
             if any(footprint := footprint_of(pod)):
-                self.records.send(write, Assignment(node, {}, "", footprint))
+                self.records.send(write, Assignment(node, {}, "", footprint), pod)
             return None
         if (reserved := hold_as_replacement(self, asking, [node], now)) is not None:
             if not reserved:
@@ -248,7 +248,7 @@ class Placer(ClusterState):
             self.forget(uid)
             raise CannotPlace(ranking.refusals()[node])
         allocation = ranking.allocation(node)
-        self.records.send(write, assignment_for(asking, node, allocation))
+        self.records.send(write, assignment_for(asking, node, allocation), pod)
         return allocation
 
     def take_grant(self, pod: Pod, now: float) -> bool:
@@ -382,8 +382,8 @@ class Placer(ClusterState):
     def _promised_to_others(self, pod: Pod, best: Sequence[str], nodes: Sequence[str]) -> set[str]:
         """Returns the nodes on which the pod would spoil a hold, if any of the best is one."""
         coming = self.holds.coming
-        own = coming.by_uid.get(pod.metadata.uid)
-        if not (best and coming.by_uid) or (own and best == [own.node]):
+        own = self.holds.by_key.get(pod.metadata.uid)
+        if not (best and self.holds.are_unknown_to_the_scheduler) or (own and best == [own.node]):
             return set()
         check = self.check(pod, self.allocated_pods.leaving.union(self.evictions.victims))
 

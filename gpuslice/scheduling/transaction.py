@@ -14,7 +14,6 @@ from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.moves import hold_for
 from gpuslice.scheduling.state.pending import QueuePosition, unix_time_of
-from gpuslice.scheduling.state.presences import Presence
 from gpuslice.teams.accounts import Account
 
 # A terminating pod that may take longer than this is waited for only if nothing is quicker.
@@ -32,12 +31,6 @@ class Snapshot:
         self.facts = placer.facts
         self.ledger = placer.ledger.copy()
         self.bound, self.coming = placer.facts.pods.copy(), placer.holds.coming.copy()
-        for uid, hold in placer.choices.items():
-            if hold.presence:
-                self.coming.put(uid, hold.presence)
-        for uid, write in placer.writes.items():
-            if write.pod and (assignment := self.ledger.assignment(uid)):
-                self.coming.put(uid, Presence.of(write.pod, assignment.node))
         # The entries of the ledger that are no running pod's.
         self.unbound = {*placer.holds.by_key, *placer.writes}
         # By uid, those that could be victims.

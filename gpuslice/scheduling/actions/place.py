@@ -90,14 +90,14 @@ def _serve(placer: Placer, changes: Changes, budget: SearchBudget, now: float) -
         if placer.resizes.due:
             # With no pause, since the pod may not outlast one.
             list(placer.resizes.grant(pending_pod.position))
-        if gang := placer.gangs.waiting_gang_of(pending_pod.pod.metadata.uid):
+        if gang := placer.gangs.waiting_gang_of(uid := pending_pod.pod.metadata.uid):
             yield from _serve_gang(placer, gang, scan, now)
             continue
         barred = placer.facts.tainted_or_cordoned_since(pending_pod.since)
         nodes = [node for node in scan.nodes_for(pending_pod) if node not in barred]
         if nodes and _try_to_grant(placer, pending_pod, nodes, budget, now):
             scan.keep_no_larger_than_the_room_on(ledger.gpu_arrays(scope))
-        elif pending_pod.pod.metadata.uid not in placer.queue.unfinished:
+        elif not (uid in placer.queue.unfinished or uid in placer.clearings):
             placer.skip_equivalent_pods(scan, pending_pod)
         yield True
 
@@ -115,6 +115,9 @@ def _try_to_grant(
 ) -> bool:
     uid = pending_pod.pod.metadata.uid
     check = placer.check(pending_pod.pod)
+    if check.has_rules_about_pods and (clearing := placer.clearings.get(uid)):
+        # The scheduler might refuse another node, and the cleared room would be lost.
+        nodes = [node for node in nodes if node == clearing.node]
     with placer.ledger.set_aside(uid):
         # The scheduler has judged these nodes, but pods may have come since.
         rank = functools.partial(placer.rank_nodes_for, pending_pod, budget=budget)

@@ -82,7 +82,7 @@ class Holds:
         self.by_key: dict[str, Hold] = {}
         # Each by its owner's uid.
         self.of_kind: dict[HoldKind, dict[str, Hold]] = {kind: {} for kind in HoldKind}
-        # The pods that the scheduler does not count on their nodes yet.
+        # The pods of the holds, and those whose Binding the watch has not shown yet.
         self.coming = coming
         # Whether one of those has gone since the queue was last told.
         self.has_eased = False
@@ -92,10 +92,25 @@ class Holds:
         self.drop(key := hold.key)
         self.by_key[key] = self.of_kind[hold.kind][hold.owner.uid] = hold
         self._ledger.allocate(key, hold.assignment)
-        if hold.kind is not HoldKind.CHOICE and hold.presence:
+        if hold.presence:
             self.coming.put(key, hold.presence)
         for node, gpus in (hold.reserved or {}).items():
             self._ledger.reserve_gpus(node, gpus, hold.number)
+
+    def hand_over(self, uid: str, assignment: Assignment | None, pod: Pod | None) -> None:
+        """Turns the pod's hold into the share of its Binding."""
+        presence = self.coming.by_uid.get(uid)
+        self.drop(uid)
+        self._ledger.allocate(uid, assignment)
+        if assignment and presence and presence.node == assignment.node:
+            self.coming.put(uid, presence)
+        elif assignment and pod:
+            self.coming.put(uid, Presence.of(pod, assignment.node))
+
+    @property
+    def are_unknown_to_the_scheduler(self) -> bool:
+        """Tells whether there is any hold but those that filter has just made."""
+        return len(self.by_key) > len(self.of_kind[HoldKind.CHOICE])
 
     def release(self, key: str) -> None:
         self.drop(key)
@@ -103,9 +118,9 @@ class Holds:
 
     def drop(self, key: str) -> None:
         """Ends the hold, and leaves its entry in the ledger to whatever takes its place."""
+        self.has_eased |= key in self.coming.by_uid
+        self.coming.remove(key)
         if hold := self.by_key.pop(key, None):
             del self.of_kind[hold.kind][hold.owner.uid]
-            self.has_eased |= key in self.coming.by_uid
-            self.coming.remove(key)
             for node, gpus in (hold.reserved or {}).items():
                 self._ledger.reopen_gpus(node, gpus)

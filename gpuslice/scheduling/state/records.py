@@ -43,8 +43,6 @@ _STAGES = {
 class Write(NamedTuple):
     about: Metadata
     checked: float
-    # None if an earlier leader may have sent it.
-    pod: Pod | None = None
 
 
 @dataclass(slots=True)
@@ -106,12 +104,11 @@ class Records:
             self.end(uid)
         self._release(uid)
 
-    def send(self, write: Write, assignment: Assignment | None) -> None:
+    def send(self, write: Write, assignment: Assignment | None, pod: Pod | None = None) -> None:
         uid = write.about.uid
         self._move(write.about, list(Stage), Stage.BINDING)
         self.writes[uid] = write
-        self._holds.drop(uid)
-        self._ledger.allocate(uid, assignment)
+        self._holds.hand_over(uid, assignment, pod)
         self._allocated_pods.remove(uid)
 
     def deny(self, uid: str, now: float) -> None:
