@@ -330,14 +330,13 @@ class Placer(ClusterState):
 
     def _overtakes(self, asking: PendingPod) -> bool:
         """Takes back what was granted to later pods, if that makes room for this one."""
-        positions = (
-            (self.waiting[uid].position, uid) for uid in self.grants if self._may_be_overtaken(uid)
+        if asking.pod.metadata.uid in self.clearings:
+            return False
+        grants = (uid for uid in self.grants if self._may_be_overtaken(uid, asking))
+        last = heapq.nlargest(
+            _MOST_OVERTAKEN, ((self.waiting[uid].position, uid) for uid in grants)
         )
-        later = [
-            uid
-            for position, uid in heapq.nlargest(_MOST_OVERTAKEN, positions)
-            if position > asking.position
-        ]
+        later = [uid for position, uid in last if position > asking.position]
         if not later:
             return False
         with contextlib.ExitStack() as stack:
@@ -349,8 +348,11 @@ class Placer(ClusterState):
             self.records.withdraw(uid)
         return True
 
-    def _may_be_overtaken(self, uid: str) -> bool:
-        """Not a gang, and not a pod that would only reclaim the room again."""
+    def _may_be_overtaken(self, uid: str, asking: PendingPod) -> bool:
+        """Not a gang, and not a pod that would only evict for the room again."""
+        is_as_important = self.waiting[uid].pod.spec.priority >= asking.pod.spec.priority
+        if self.grants[uid].clearing and is_as_important:
+            return False
         namespace, ledger = self.waiting[uid].account.namespace, self.ledger
         guarantee = ledger.guarantees.get(namespace)
         is_guaranteed = guarantee and not any(guarantee.borrowed(ledger.use_of(namespace)))

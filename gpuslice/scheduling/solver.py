@@ -137,10 +137,9 @@ class Solver:
             nodes = self._nodes_for(member, way)
             plan = _on_free_room(cluster, workload, member, nodes, way.policy, bool(make_rule))
             if not plan and make_rule and member.request:
-                last = placements[-1].assignment.node if placements else ""
                 rule = make_rule(cluster, workload)
                 search = VictimSearch(cluster, member, workload.position, rule, self._known)
-                plan = yield from search.best(nodes, compared, last)
+                plan = yield from search.best(nodes, compared)
             if plan:
                 placements += plan.placements
                 leaving |= {pod.uid: pod for pod in plan.leaving if pod.uid not in victims}

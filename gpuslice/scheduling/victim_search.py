@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Container, Generator, Mapping, Sequence
 from typing import NamedTuple
 
+from gpuslice.allocations.arrangement import largest_first
 from gpuslice.allocations.assignment import Assignment, loads_by_gpu
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.gpus.allocation import Load
@@ -36,6 +37,7 @@ class Occupancy(NamedTuple):
     # The Unix time at which each possible victim was created.
     created: dict[str, int]
     free_mib: int
+    remembered: dict[frozenset[str], list[Amounts]]
 
     @classmethod
     def of(cls, cluster: Snapshot, node: str, state: NodeState) -> "Occupancy":
@@ -48,7 +50,13 @@ class Occupancy(NamedTuple):
         order = sorted(taken, key=lambda uid: (created.get(uid, 0), uid), reverse=True)
         order.sort(key=lambda uid: cluster.pods[uid].priority if uid in created else math.inf)
         free_mib = sum(max(gpu.memory_mib - load.memory_mib, 0) for gpu, load in state.laid_out())
-        return cls(state, {uid: taken[uid] for uid in order}, created, free_mib)
+        return cls(state, {uid: taken[uid] for uid in order}, created, free_mib, {})
+
+    def left_by(self, leavers: frozenset[str]) -> list[Amounts]:
+        if leavers not in self.remembered:
+            self.remembered.clear()
+            self.remembered[leavers] = self.free_without(leavers)
+        return self.remembered[leavers]
 
     def free_without(self, uids: Container[str]) -> list[Amounts]:
         free: list[Amounts] = [*map(capacity, self.state.cards)]
@@ -88,22 +96,17 @@ class VictimSearch:
         self._cluster, self._member, self._request = cluster, member, member.request
         self._position, self._rule, self._known = position, rule, known
         self._check = cluster.check(member, can_wait=True)
-        self._account = account_of(member.pod)
+        self._account, self._largest = account_of(member.pod), largest_first(member.request)[0]
         self._allowance = rule.allowance(self._account)
         self._leaving = cluster.leaving.keys() - cluster.spared
 
-    def best(
-        self, nodes: Sequence[str], enough: int, first: str = ""
-    ) -> Generator[None, None, Plan | None]:
-        """After that many plans it goes on only for victims of a lower weight.
-
-        The first node is tried before all others, since its victims may leave room to spare.
-        """
+    def best(self, nodes: Sequence[str], enough: int) -> Generator[None, None, Plan | None]:
+        """After that many plans it goes on only for victims of a lower weight."""
         promising, states = [], self._cluster.ledger.states()
         rank = self._cluster.ranker(self._request, NOTHING, self._account, self._position)
         for count, node in enumerate(rank(nodes).large_enough(), start=1):
             if (on := self._occupancy(node, states)) and (hope := self._least_harm(on)):
-                promising.append((-math.inf, 0, node) if node == first else (*hope, node))
+                promising.append((*hope, node))
             if not count % _NODES_A_STEP:
                 yield
         best, least_harm, plans = None, (math.inf, 0, 0, 0), 0
@@ -189,9 +192,12 @@ class VictimSearch:
 
     def _least_harm(self, on: Occupancy) -> tuple[float, int] | None:
         """Returns the weight of the node's first victim, and a tie-break. None if it has none."""
-        has_leavers = not self._leaving.isdisjoint(on.taken)
+        leavers = frozenset(self._leaving.intersection(on.taken) if self._leaving else ())
         # Pods that are leaving cost nothing, unless their room is promised already.
-        if has_leavers and on.state.promised is on.state.loads:
+        if leavers and any(
+            slots > 0 and memory >= self._largest.memory.on(gpu.memory_mib)
+            for gpu, (memory, _, slots) in zip(on.state.cards, on.left_by(leavers), strict=True)
+        ):
             return -math.inf, 0
         for uid in on.taken:
             pod = self._cluster.pods.get(uid)
@@ -199,7 +205,7 @@ class VictimSearch:
             if pod and is_staying and self._rule.may_go(pod):
                 order = on.free_mib if self._rule.prefers_empty_nodes else on.created.get(uid, 0)
                 return self._rule.weight(pod), -order
-        return (math.inf, 0) if has_leavers else None
+        return (math.inf, 0) if leavers else None
 
     def _occupancy(self, node: str, states: Mapping[str, NodeState]) -> Occupancy | None:
         state, known = states.get(node), self._known.get(node)

@@ -71,7 +71,10 @@ class Mover:
     def plan(self, cluster: Snapshot, workload: Workload, known: dict[str, Occupancy]) -> Search:
         """Leaves out one pod after another that has nowhere to go."""
         (member,), movable = workload.members, set(self._candidates)
-        nodes = frozenset(filter((member.nodes or ()).__contains__, self._nodes))
+        # Nobody is moved for a pod that need only wait for others to leave.
+        leavers = filter(None, map(cluster.ledger.assignment, cluster.gone))
+        hopeful = self._nodes.union(assignment.node for assignment in leavers)
+        nodes = frozenset(filter((member.nodes or ()).__contains__, hopeful))
         nearby = workload._replace(members=[dataclasses.replace(member, nodes=nodes)])
         for _ in range(_MOST_TRIES):
             solver = Solver(cluster, nearby, known)

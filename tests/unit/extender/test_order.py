@@ -187,3 +187,16 @@ def fitting(placer, ahead_of=(1,)):
         and pending_pod.position < ahead_of
         and placer.has_room_for(pending_pod, list(pending_pod.nodes))
     ]
+
+
+def test_only_a_more_important_pod_takes_the_room_that_victims_have_left():
+    cluster = ServedCluster(a=inventory(10000))
+    low = cluster.run(pod(gpus=1))
+    older, urgent, higher = (pod(gpus=1, spec={"priority": level}) for level in (5, 5, 6))
+    urgent.metadata.creation_timestamp = "2000-01-01T00:00:00Z"
+    cluster.pending(urgent)
+    assert cluster.next_plan()
+    cluster.end(low)
+    assert cluster.granted() == uids(urgent)
+    cluster.pending(older)
+    assert cluster.run(higher)
