@@ -48,7 +48,8 @@ class CycleRunner:
     ) -> None:
         self._api, self._placer, self._executor = api, placer, executor
         self._requeuer, self._announcer = requeuer, announcer
-        self.cycle = Cycle(placer, Clock(time.monotonic, time.time))
+        self.clock = Clock(time.monotonic, time.time)
+        self.cycle = Cycle(placer, self.clock)
 
     async def run(self, evictions: asyncio.TaskGroup) -> NoReturn:
         """A plan takes effect as soon as it is made. Its evictions go on beside the next plan."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
@@ -160,7 +159,7 @@ class LeaderTasks:
             self._placer.resizes.take_over()
             await self.binder.take_over(contested)
             recorded = await self._journal.take_over()
-            inherited = inherit(self._placer, recorded, self.pods.unbound, time.monotonic())
+            inherited = inherit(self._placer, recorded, self.pods.unbound, self.cycles.clock)
             self._journal.plans = [plan.entry for plan in inherited if plan.entry]
             self._placing.set()
             ledger = self._placer.ledger

@@ -14,15 +14,22 @@ from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Cause, Placement, Plan, Workload
 from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.state.pending import QueuePosition
+from gpuslice.scheduling.steps import Clock
 from gpuslice.teams.accounts import account_of
 
 
 def inherit(
-    placer: Placer, recorded: MovesConfigMap, unbound: Mapping[str, Pod], now: float
+    placer: Placer, recorded: MovesConfigMap, unbound: Mapping[str, Pod], clock: Clock
 ) -> list[Commitment]:
     """Holds their room again, and returns what is left to evict."""
     placer.moves.progress = recorded.progress
-    return [*_moves(placer, now), *(_plan(placer, e, unbound, now) for e in recorded.plans)]
+    now = clock.monotonic()
+    # The room of a plan that is long over is not wanted, but a gang that it has broken still goes.
+    plans = (
+        _plan(placer, entry, unbound if clock.unix() < entry.expires else {}, now)
+        for entry in recorded.plans
+    )
+    return [*_moves(placer, now), *plans]
 
 
 def _moves(placer: Placer, now: float) -> Iterator[Commitment]:

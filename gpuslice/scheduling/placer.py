@@ -2,32 +2,26 @@
 
 import contextlib
 import heapq
-import itertools
-import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from gpuslice.allocations.assignment import Assignment
-from gpuslice.gpus.allocation import Allocation, peak_loads
-from gpuslice.gpus.request import Request, RequestError
-from gpuslice.objects.footprint import NOTHING, Footprint, footprint_of
+from gpuslice.gpus.allocation import Allocation
+from gpuslice.gpus.request import RequestError
+from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_terms import spread_of
 from gpuslice.requests import reasons
 from gpuslice.scheduling.moves.replacements import hold_as_replacement
-from gpuslice.scheduling.placement.node_check import NodeCheck, Surroundings
 from gpuslice.scheduling.placement.node_ranking import NodeRanking
-from gpuslice.scheduling.placement.packed.policy import Packed
-from gpuslice.scheduling.placement.policies import Binpack, ByNode, Policy, Spread, Steering
-from gpuslice.scheduling.placement.searches import STEPS_PER_NODE, SearchBudget
-from gpuslice.scheduling.state.cluster_state import ClusterState, Rules
+from gpuslice.scheduling.placement.searches import STEPS_PER_NODE
+from gpuslice.scheduling.ranker import Ranker
 from gpuslice.scheduling.state.holds import Hold, HoldKind
-from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.scheduling.state.pending import PendingPod, QueuePosition, QueueScan, assignment_for
+from gpuslice.scheduling.state.pending import PendingPod, assignment_for
 from gpuslice.scheduling.state.records import Write
-from gpuslice.teams.accounts import Account, account_of
+from gpuslice.teams.accounts import account_of
 
 # Every node that filter returns costs the scheduler time to score.
 SHORTLIST = 16
@@ -47,112 +41,7 @@ class CannotPlace(Exception):
     pass
 
 
-class Placer(ClusterState):
-    def __init__(self, rules: Rules) -> None:
-        super().__init__(rules)
-        self.packed = Packed()
-        self.policies: dict[str, Policy] = {
-            "binpack": Binpack(),
-            "spread": Spread(),
-            "packed": self.packed,
-        }
-        self.steering: Steering = self.packed
-        self._misfits: dict[int, str] = {}
-
-    def rank_nodes(
-        self,
-        request: Request,
-        nodes: Sequence[str],
-        footprint: Footprint = NOTHING,
-        account: Account | None = None,
-        position: QueuePosition | None = None,
-        budget: SearchBudget | None = None,
-        *,
-        ledger: Ledger | None = None,
-    ) -> NodeRanking:
-        """With a position, the GPUs that are reserved for pods ahead of it do not count."""
-        ledger = ledger or self.ledger
-        policy = self.policies[request.policy or self.rules.default_policy]
-        if request.node_policy:
-            policy = ByNode(request.node_policy, policy)
-        allowance = ledger.quotas.allowance(account)
-        ahead = self.queue.ahead_of(position) if position and ledger.reserved_gpus else None
-        budget = budget or self.search_budget()
-        return NodeRanking(ledger, request, nodes, policy, footprint, allowance, ahead, budget)
-
-    def rank_nodes_for(
-        self, pending_pod: PendingPod, nodes: Sequence[str], budget: SearchBudget | None = None
-    ) -> NodeRanking:
-        request, footprint = pending_pod.request, pending_pod.footprint
-        return self.rank_nodes(
-            request, nodes, footprint, pending_pod.account, pending_pod.position, budget
-        )
-
-    def search_budget(self, steps: int = STEPS_PER_NODE) -> SearchBudget:
-        return SearchBudget(steps, self._misfits)
-
-    def has_room_for(self, pending_pod: PendingPod, nodes: Sequence[str]) -> bool:
-        with self.ledger.set_aside(pending_pod.pod.metadata.uid):
-            return bool(self.rank_nodes_for(pending_pod, nodes).best(1))
-
-    def has_cpu_and_ram(self, node: str, footprint: Footprint) -> bool:
-        state = self.ledger.states().get(node)
-        amounts = zip(state.allocatable, state.requested, footprint, strict=True) if state else ()
-        return all(used + asked <= has for has, used, asked in amounts if has and asked)
-
-    def check(self, pod: Pod, gone: Container[str] = (), *, is_offered: bool = True) -> NodeCheck:
-        """Judges nodes for the pod, with the holds that the scheduler cannot see."""
-        around = Surroundings(self.facts, self.ledger, self.facts.pods, self.holds.coming, gone)
-        return NodeCheck(around, pod, is_offered=is_offered)
-
-    def skip_equivalent_pods(self, scan: QueueScan, failed: PendingPod) -> None:
-        """That pod got nothing, and so will those that are like it and ask for no less."""
-        spec = failed.pod.spec
-        states_rules = spec.affinity or spec.topology_spread_constraints
-        # Another pod's anti-affinity may select this one and not its likes.
-        if states_rules or not self.check(failed.pod).has_rules_about_pods:
-            barred = self.facts.tainted_or_cordoned_since(failed.since)
-            scan.skip_equivalent_pods(min(barred.values(), default=math.inf))
-
-    def refresh_policy(self) -> Iterator[None]:
-        """The steps that bring the packed policy up to date, if that is due."""
-        self.ledger.states()
-        if self.packed.is_due(len(self.ledger.kinds)):
-            yield from self.packed.refresh(self.ledger.gpu_arrays())
-
-    def place(
-        self,
-        uid: str,
-        request: Request,
-        footprint: Footprint,
-        nodes: Sequence[str],
-        most: int | None,
-        account: Account | None = None,
-    ) -> tuple[list[str], NodeRanking]:
-        """Allocates the pod on the best node, if there is one, and gives the best nodes."""
-        self.packed.history.see(uid, request, footprint)
-        ranking = self.rank_nodes(request, nodes, footprint, account)
-        if best := list(ranking.best(most)):
-            loads = peak_loads(ranking.allocation(best[0]), request.phases)
-            self.ledger.allocate(uid, Assignment(best[0], loads, "", footprint, account))
-        return best, ranking
-
-    def steer(
-        self, uid: str, footprint: Footprint, nodes: Sequence[str], most: int | None
-    ) -> list[str]:
-        """The same for a pod with no GPU. Nodes that offer no GPUs are the best of all."""
-        gpus = self.ledger.gpu_arrays(nodes)
-        best = list(itertools.filterfalse(gpus.table.rows.__contains__, nodes))
-        if len(best) < len(nodes) and not (best and most):
-            if not best:
-                self.packed.history.see(uid, None, footprint)
-            costs = self.steering.rank_without_gpu(gpus, footprint)
-            ranked = gpus.cheapest(gpus.is_open > 0, costs, most, footprint)
-            best += map(gpus.names.__getitem__, ranked.tolist())
-        if best:
-            self.ledger.allocate(uid, Assignment(best[0], {}, "", footprint))
-        return best
-
+class Placer(Ranker):
     def filter(self, pod: Pod, nodes: Sequence[str], now: float) -> FilterResult:
         """Holds the best GPUs for the pod and returns the best nodes."""
         uid = pod.metadata.uid
@@ -359,7 +248,7 @@ class Placer(ClusterState):
         return not is_guaranteed and not self.gangs.waiting_gang_of(uid)
 
     def _awaits_other_holds(self, asking: PendingPod) -> Hold | None:
-        """Returns the pod's cleared room, if it breaks a spread only until other holds are bound."""
+        """Returns its cleared room, if that breaks a spread only until other holds are bound."""
         pod, own = asking.pod, self.holds.by_key.get(asking.pod.metadata.uid)
         hold = own if own and own.kind is HoldKind.CLEARING else own and own.clearing
         if (

@@ -11,6 +11,7 @@ from tests.simulation.manifests import (
     on_nodes,
     spread,
 )
+from tests.simulation.node_filters import REQUIRED
 
 URGENT = 100
 
@@ -118,3 +119,22 @@ def test_spread_replicas_keep_their_room_while_one_zone_is_slower_to_clear(clust
     cluster.wait(100)
 
     assert (len(cluster.evicted), len(urgent.running)) == (4, 4)
+
+
+def test_a_gang_evicts_only_once_for_a_rule_that_the_extender_cannot_judge(cluster):
+    def apart_by_the_fifth_term(spec):
+        terms = []
+        for app in ("a", "b", "c", "d", "urgent"):
+            apart_from(app)(spec)
+            terms += spec["affinity"]["podAntiAffinity"][REQUIRED]
+        spec["affinity"]["podAntiAffinity"][REQUIRED] = terms
+
+    cluster.add_nodes(gpus=2)
+    cluster.run("low", 2, gpus=1)
+    rules = [apart_by_the_fifth_term]
+    urgent = cluster.deploy("urgent", 2, gang=True, gpus=1, priority=URGENT, rules=rules)
+    cluster.wait(400)
+    assert (len(cluster.evicted), len(urgent.running)) == (2, 0)
+
+    cluster.add_nodes()
+    cluster.wait_until_running(urgent, within=200)

@@ -157,6 +157,9 @@ def start(placer: Placer, gang: Gang, now: float) -> Iterator[None]:
         return
     workload = workload_of(placer, gang)
     yield from (search := SteppedSearch(_plan(placer, workload, gang.avoided)))
+    if search.result and any(room.node in gang.avoided for _, room, _ in search.result.placements):
+        # All have had their try, so the round begins again.
+        gang.avoided = set()
     if search.result and gangs.by_name.get(gang.name) is gang and not gang.attempt:
         gang.attempt = attempt = Attempt(now)
         gangs.attempting[gang] = None
