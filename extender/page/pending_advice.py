@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import islice
@@ -16,7 +17,8 @@ from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import Blocker, Explanation, Inquiry, nearest_explanation
 from gpuslice.explain.gangs import GangStatus, gang_cause, lack_of_members
-from gpuslice.explain.wanted import Wanted, wanted_by
+from gpuslice.explain.trial import Trial
+from gpuslice.explain.wanted import Wanted, wanted_or_cause
 from gpuslice.gpus.request import Request
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.kube import paths
@@ -26,11 +28,10 @@ from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.resources import requests_of
 from gpuslice.requests import reasons
-from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.program import for_each
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.transaction import Snapshot
 from gpuslice.teams.accounts import account_of
-from gpuslice.teams.quota import UNLIMITED
 
 # A small fleet is weighed whole. Of a larger one, the emptiest nodes that the pod could go to.
 _SMALL_FLEET = 20
@@ -48,7 +49,7 @@ class PendingRow(msgspec.Struct):
     namespace: str
     name: str
     since: str | None
-    # The scheduler's own words, which cover volumes and affinity between pods too.
+    # The scheduler's own words.
     reason: str
     # The same, or why it has said nothing.
     scheduler: str
@@ -90,10 +91,7 @@ class PodReader:
             pod = await self._api.get(paths.pod(about.namespace, about.name), PodDetails)
         except ApiError:
             return
-        try:
-            wanted = await wanted_by(self._api, pod, ())
-        except Failure as cause:
-            wanted = Wanted(None, "shares", [], missing=[str(cause)])
+        wanted = await wanted_or_cause(self._api, pod)
         self.by_uid[about.uid] = _Details(about.resource_version, time.monotonic(), pod, wanted)
 
 
@@ -129,8 +127,7 @@ class Adviser:
             answer.remarks.append(f"Room is reserved for it on {kept.node}")
             return answer
         if wanted.request and not wanted.missing:
-            rules = NodeConstraints.of(pod).key, requests_of(pod), pod.spec.priority
-            shape = repr((wanted, rules, account_of(pod), _spelling_of(pod), bool(pod.refusal)))
+            shape = repr((wanted, _rules_of(pod), _spelling_of(pod), bool(pod.refusal)))
             if shape not in self._explained:
                 self._explained[shape] = yield from self._explain(pod, wanted)
             answer.take(self._explained[shape])
@@ -154,18 +151,19 @@ class Adviser:
         return answer
 
     def _explain(self, pod: PodDetails, wanted: Wanted) -> Generator[None, None, Explanation]:
-        placer, views = self._placer, list[NodeView]()
+        views = list[NodeView]()
         for name in [wanted.node] if wanted.node else self._likeliest(pod, wanted):
             views += filter(None, [self._view_of(name)])
             yield
-        allowance = placer.ledger.quotas.allowance(account_of(pod))
-        allowance = allowance if wanted.mode == "shares" else UNLIMITED
-        nodes = {view.name: node for view in views if (node := placer.facts.node(view.name))}
         inquiries = []
         for request in wanted.requests:
-            inquiries.append(Inquiry(pod, request, wanted.mode, views, allowance))
+            inquiries.append(Inquiry(pod, request, wanted.mode, views))
             yield
-        return nearest_explanation(inquiries, nodes)
+        return nearest_explanation(inquiries, Trial(self._cluster, pod, wanted.mode))
+
+    @functools.cached_property
+    def _cluster(self) -> Snapshot:
+        return Snapshot(self._placer)
 
     def _likeliest(self, pod: PodDetails, wanted: Wanted) -> list[str]:
         fleet, facts, constraints = self._fleet, self._placer.facts, NodeConstraints.of(pod)
@@ -190,6 +188,13 @@ class Adviser:
 def _models_for(requests: Iterable[Request], kinds: Iterable[GpuKind]) -> set[str]:
     selectors = [each.selector for request in requests for each in request.containers]
     return {kind.model for kind in kinds if any(map(kind.suits, selectors))}
+
+
+def _rules_of(pod: PodDetails) -> object:
+    spec = pod.spec
+    where = NodeConstraints.of(pod).key, spec.affinity, spec.topology_spread_constraints
+    needs = requests_of(pod), pod.host_ports, pod.volume_claims
+    return where, needs, pod.metadata.labels, spec.priority, account_of(pod)
 
 
 def _spelling_of(pod: PodDetails) -> object:

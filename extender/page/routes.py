@@ -25,6 +25,7 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.runtime.page import FILES, HEADERS
 from gpuslice.scheduling.overview import overview_later
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.transaction import Snapshot
 
 _PAGE = Path(__file__).with_name("static")
 # Of this process's time, however many commands ask for all nodes.
@@ -105,7 +106,7 @@ class FleetRoutes:
         if not namespace:
             return _json(nodes)
         async with self._one_tenant_at_a_time:
-            work = overview_for(namespace, nodes, self._placer.ledger)
+            work = overview_for(namespace, nodes, Snapshot(self._placer))
             return _json(await result_in_slices(work, _TENANTS_EFFORT))
 
     async def _usage(self, request: web.Request) -> web.Response:

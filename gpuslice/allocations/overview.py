@@ -35,6 +35,12 @@ class Occupant(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, 
     used_mib: int | None = msgspec.field(name="usedMiB", default=None)
     # It is no pod, but room that is kept for a moved pod's replacement, or for a growth.
     is_reserved: bool = msgspec.field(name="reserved", default=False)
+    # It is a pod that has no node yet, for which the room is held.
+    is_held: bool = msgspec.field(name="held", default=False)
+    # How many evicted borrowers have yet to leave that room.
+    awaits_borrowers: int = 0
+    gang: str = ""
+    gang_size: int = 0
 
     @classmethod
     def of(cls, namespace: str, name: str, load: Load, is_claim: bool = False) -> "Occupant":
@@ -66,9 +72,11 @@ class GpuView(Gpu, frozen=True, kw_only=True, omit_defaults=True):
     # Whether it is a MIG placement that overlaps an allocated one.
     is_overlapped: bool = msgspec.field(name="overlapped", default=False)
 
-    def is_reserved_against(self, priority: int) -> bool:
-        """For a pod that is created now."""
-        return self.reserved_at is not None and priority <= self.reserved_at
+    def is_reserved_against(self, priority: int | None) -> bool:
+        """Judges a pod that is created now. With no priority, it heeds no reservation."""
+        return (
+            priority is not None and self.reserved_at is not None and priority <= self.reserved_at
+        )
 
     @property
     def allocated_mib(self) -> int:

@@ -45,9 +45,6 @@ class Answer(Explanation):
                 ways.setdefault(each.name, {})[changes.describe(each)] = None
         is_named = len(ways) > 1 or (wanted.mode == "shares" and len(pod.all_containers) > 1)
         answer.asks = [f"{name}: " * is_named + ", or else ".join(ways[name]) for name in ways]
-        spec = pod.spec
-        if ways and (spec.affinity.keys() - {"nodeAffinity"} or spec.topology_spread_constraints):
-            answer.remarks.append("Affinity between pods and spread constraints are not checked")
         return answer
 
     def take(self, found: Explanation) -> None:

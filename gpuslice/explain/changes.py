@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuslice.explain.placing import Gap
+from gpuslice.explain.gaps import Gap
 from gpuslice.explain.spelling import Spelling, as_annotation
 from gpuslice.gpus.request import ContainerRequest, Request, Selector
 from gpuslice.objects import names

@@ -1,18 +1,17 @@
 """What keeps a pod off a node, other than its GPUs. kube-scheduler judges these."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpuslice.allocations.overview import NodeView
 from gpuslice.objects import names
-from gpuslice.objects.footprint import footprint_of
-from gpuslice.objects.node import CORDON, Node, NodeLimits, Taint
+from gpuslice.objects.node import CORDON, Taint
 from gpuslice.objects.node_rules import node_requests_of, required_nodes
-from gpuslice.objects.pod_details import PodDetails
-from gpuslice.objects.resources import CPU, MEMORY, PODS, Quantities
+from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import CPU, MEMORY, PODS
 from gpuslice.objects.units import MIB
-
-_MOST_PODS = 1 << 30
+from gpuslice.scheduling.placement.node_check import NodeCheck, PodRule
+from gpuslice.scheduling.state.node_facts import NodeFacts
+from gpuslice.scheduling.transaction import Snapshot
 
 
 class Obstacle(NamedTuple):
@@ -22,58 +21,50 @@ class Obstacle(NamedTuple):
     remedy: str
 
 
-class NodeRules:
-    def __init__(self, pod: PodDetails, slots: int = 0) -> None:
-        """slots: how many admission gives it, for a pod that has not been through that."""
-        self._spec = pod.spec
-        self.footprint = footprint_of(pod)
-        self.requests: Quantities = {
-            **({names.SLOT: slots} if slots else {}),
-            **node_requests_of(pod),
-        }
-        self._required = required_nodes(pod)
+_OF_RULES = {
+    PodRule.PORTS: Obstacle("ports", "a host port that is in use", "choose another host port"),
+    PodRule.ANTI_AFFINITY: Obstacle(
+        "podAffinity", "required anti-affinity between pods", "loosen that anti-affinity"
+    ),
+    PodRule.AFFINITY: Obstacle(
+        "podAffinity", "the required affinity to other pods", "loosen that affinity"
+    ),
+    PodRule.SPREAD: Obstacle("spread", "a spread constraint", "loosen that spread constraint"),
+}
 
-    def obstacles(self, node: Node, view: NodeView) -> Iterator[Obstacle]:
-        yield from self.lasting_obstacles(node)
-        limits = node.limits()
-        for name, free in self._free(limits, view).items():
-            if self.requests[name] > free:
-                yield _of_resource(name, free, limits.allocatable.get(name, 0), view.name)
 
-    def room_on(self, node: Node, view: NodeView) -> int:
-        """For how many such pods."""
-        if any(self.lasting_obstacles(node)):
-            return 0
-        free = self._free(node.limits(), view)
-        return min((free[name] // self.requests[name] for name in free), default=_MOST_PODS)
+def lasting_obstacles(pod: Pod, node: str, facts: NodeFacts) -> Iterator[Obstacle]:
+    """Yields those that stay when the node's pods end."""
+    labels = facts.labels[node]
+    for key, value in pod.spec.node_selector.items():
+        if labels.get(key) != value:
+            remedy = f"remove {key} from the nodeSelector"
+            yield Obstacle("selector", f"the nodeSelector {key}={value}", remedy)
+    if (required := required_nodes(pod)) and not required.selects(node, labels):
+        yield Obstacle("affinity", "the required node affinity", "widen the required node affinity")
+    volumes = facts.volumes.selectors_for(pod.metadata.namespace, pod.volume_claims)
+    if not all(selector.selects(node, labels) for selector in volumes):
+        yield Obstacle("volume", "the place of its volume", f"use a volume that {node} can mount")
+    for taint in facts.limits[node].untolerated(pod.spec.tolerations):
+        yield _of_taint(taint, node)
 
-    def lasting_obstacles(self, node: Node) -> Iterator[Obstacle]:
-        """Those that stay when the node's pods end."""
-        for key, value in self._spec.node_selector.items():
-            if node.metadata.labels.get(key) != value:
-                yield Obstacle(
-                    "selector",
-                    f"the nodeSelector {key}={value}",
-                    f"remove {key} from the nodeSelector",
-                )
-        if self._required and not self._required.selects(node.metadata.name, node.metadata.labels):
-            yield Obstacle(
-                "affinity", "the required node affinity", "widen the required node affinity"
-            )
-        for taint in node.limits().untolerated(self._spec.tolerations):
-            yield _of_taint(taint, node.metadata.name)
 
-    def _free(self, limits: NodeLimits, view: NodeView) -> dict[str, int]:
-        """Of each resource that the pod requests, as far as that is known."""
-        free = {name: limits.allocatable.get(name, 0) for name in self.requests}
-        if view.requested is not None:
-            return {name: max(free[name] - view.requested.get(name, 0), 0) for name in free}
-        # The extender has not seen the Node yet.
-        known = free if limits.allocatable else {}
-        for name, left, unit in ((CPU, view.free_cpu_milli, 1), (MEMORY, view.free_ram_mib, MIB)):
-            if left is not None and name in self.requests:
-                known[name] = max(left, 0) * unit
-        return known
+def passing_obstacles(
+    pod: Pod, node: str, cluster: Snapshot, check: NodeCheck
+) -> Iterator[Obstacle]:
+    """Yields those that other pods cause, and the resources that the node does not have."""
+    if rule := check.broken_rule(node):
+        yield _OF_RULES[rule]
+    allocatable = cluster.facts.limits[node].allocatable
+    others = [*cluster.bound.on(node).values(), *cluster.coming.on(node).values()]
+    for name, amount in node_requests_of(pod).items() if allocatable else ():
+        has = allocatable.get(name, 0)
+        if amount > (free := has - sum(other.requests.get(name, 0) for other in others)):
+            yield _of_resource(name, max(free, 0), has, node)
+
+
+def remedy_for(obstacles: Iterable[Obstacle]) -> str:
+    return ", and ".join(dict.fromkeys(obstacle.remedy for obstacle in obstacles))
 
 
 def _of_resource(name: str, free: int, allocatable: int, node: str) -> Obstacle:

@@ -72,6 +72,14 @@ async def wanted_by(api: Api, pod: PodDetails, unapplied: Sequence[dict[str, Any
     return Wanted(request, "shares", [] if request else ["It asks gpuslice for no GPU"])
 
 
+async def wanted_or_cause(api: Api, pod: PodDetails) -> Wanted:
+    """Counts a request that cannot be read as missing."""
+    try:
+        return await wanted_by(api, pod, ())
+    except Failure as cause:
+        return Wanted(None, "shares", [], missing=[str(cause)])
+
+
 class _Claims:
     def __init__(self, api: Api, pod: PodDetails, unapplied: Sequence[dict[str, Any]]) -> None:
         self._api, self._pod, self._unapplied = api, pod, unapplied

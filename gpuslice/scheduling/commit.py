@@ -113,7 +113,7 @@ def hold_room(
     holds = []
     for member, assignment, _ in plan.placements:
         hold = Hold(HoldKind.CLEARING, member.pod.metadata, assignment, expires, member.pod)
-        hold.awaited = awaited
+        hold.awaited, hold.cause = awaited, cause
         placer.records.hold(hold, placer.waiting.get(member.uid) or workload.pending_pod(member))
         holds.append(hold)
     if workload.gang:

@@ -1,7 +1,8 @@
 """The ledger as people see it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.overview import NodeView, Occupant, node_view
 from gpuslice.objects.pod import Metadata
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.plan import Cause
 
 
 def overview_later(placer: Placer, tolerated: Sequence[str] = ()) -> Callable[[], list[NodeView]]:
@@ -44,7 +46,7 @@ def _views(
     claims = {node: list(ledger.claims[node].values()) for node in nodes if node in ledger.claims}
     limits = {node: facts.limits.get(node) for node in nodes}
     pods = {node: facts.pods.on(node) for node in nodes}
-    without_a_pod = placer.entries_without_a_pod().keys()
+    details = _details(placer, (uid for uids in assignments.values() for uid in uids))
     reserved = {
         node: {gpu: placer.queue.pods[n].pod.spec.priority for gpu, n in numbers.items()}
         for node in nodes
@@ -57,9 +59,7 @@ def _views(
             if pod := name_of(uid):
                 for gpu, load in loads_by_gpu(assignment, state.cards).items():
                     occupant = Occupant.of(pod.namespace, pod.name, load)
-                    if uid in without_a_pod:
-                        occupant = replace(occupant, is_reserved=True)
-                    by_gpu[gpu].append(occupant)
+                    by_gpu[gpu].append(replace(occupant, **details.get(uid, {})))
         for claim in claims.get(node, ()):
             for gpu, occupant in claim.occupants(state.cards):
                 by_gpu[gpu].append(occupant)
@@ -73,3 +73,18 @@ def _views(
         return found.with_limits(limits[node], (p.requests for p in pods[node].values()), tolerated)
 
     return view
+
+
+def _details(placer: Placer, uids: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Returns by uid the further fields of those occupants that have any."""
+    details: dict[str, dict[str, Any]] = {}
+    holds, gangs = placer.holds.by_key, placer.gangs.of_pod
+    for uid in uids if holds or gangs else ():
+        if hold := holds.get(uid):
+            awaited = hold.awaited if hold.cause == Cause.RECLAIM else ()
+            left = sum(pod.uid in placer.ledger.uids for pod in awaited)
+            is_pod = uid == hold.owner.uid
+            details[uid] = {"is_held": is_pod, "is_reserved": not is_pod, "awaits_borrowers": left}
+        elif gang := gangs.get(uid):
+            details[uid] = {"gang": gang.name.name, "gang_size": gang.size or len(gang.bound)}
+    return details

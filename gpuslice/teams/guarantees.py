@@ -13,8 +13,9 @@ from gpuslice.gpus.allocation import Load
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.units import parse_count, parse_memory
+from gpuslice.objects.words import counted, quantity
 from gpuslice.requests.statements import quote
-from gpuslice.teams.quota import ceiling_mib
+from gpuslice.teams.quota import MEMORY, ResourceQuota, ceiling_mib
 
 # More than any fleet has.
 _MOST_MIB = 1 << 40
@@ -86,6 +87,39 @@ def smallest(guarantees: Iterable[Guarantee]) -> Guarantee:
     """Of those of one namespace's quotas, as it is for their ceilings."""
     columns = zip(*guarantees, strict=True)
     return Guarantee(*(min((n for n in each if n is not None), default=None) for each in columns))
+
+
+def by_namespace(quotas: Iterable[ResourceQuota]) -> dict[str, list[ResourceQuota]]:
+    found: dict[str, list[ResourceQuota]] = {}
+    for quota in quotas:
+        found.setdefault(quota.metadata.namespace, []).append(quota)
+    return found
+
+
+def guarantee_in(quotas: Iterable[ResourceQuota]) -> Guarantee | None:
+    """Of one namespace. Raises ValueError if a value cannot be read, which leaves it with none."""
+    found = []
+    for quota in quotas:
+        try:
+            found.append(guarantee_of(quota.metadata))
+        except ValueError as cause:
+            raise ValueError(f"the ResourceQuota {quota.metadata.name} has {cause}") from None
+    stated = [each for each in found if each is not None]
+    return smallest(stated) if stated else None
+
+
+def guarantees_in(quotas: Iterable[ResourceQuota]) -> dict[str, Guarantee]:
+    """Of the namespaces that have one."""
+    found = {}
+    for namespace, own in by_namespace(quotas).items():
+        with contextlib.suppress(ValueError):
+            if (guarantee := guarantee_in(own)) is not None:
+                found[namespace] = guarantee
+    return found
+
+
+def in_words(amount: int, number: int) -> str:
+    return quantity(number) if amount == MEMORY else counted(number, "core")
 
 
 def _parse_memory(text: str) -> int:

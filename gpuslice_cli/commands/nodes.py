@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuslice.allocations.overview import GpuView, NodeView, Occupant
-from gpuslice.explain.bounds import Bounds, plain_account
+from gpuslice.explain.bounds import Bounds
 from gpuslice.kube.client import Api
 from gpuslice.objects.units import ALL_CORES
 from gpuslice.objects.words import counted, mib
@@ -15,7 +15,7 @@ from gpuslice.runtime.errors import Failure
 from gpuslice.teams.quota import UNLIMITED
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
-from gpuslice_cli.fleet.quotas import read_quotas, read_ranges
+from gpuslice_cli.fleet.quotas import read_allowance, read_ranges
 from gpuslice_cli.fleet.source import Source, remark_on_use
 from gpuslice_cli.tables import Cell, print_table, remark, short_id
 
@@ -50,8 +50,7 @@ def nodes(
         ]
         fleet = [each.laid_out() for each in fleet]
         own = "" if all_namespaces else namespace or current
-        quotas = await read_quotas(source.api, own, everything) if own else None
-        allowance = quotas.allowance(plain_account(own)) if quotas else UNLIMITED
+        allowance = await read_allowance(source.api, own, everything) if own else UNLIMITED
         bounds = Bounds(allowance, await read_ranges(source.api, own) if own else NO_RANGES)
         if output is kubectl.Format.JSON:
             kubectl.print_json({"items": [_as_json(each, bounds) for each in fleet]})

@@ -6,11 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.gpus.mig import layout
 from gpuslice.objects.units import ALL_CORES
-from gpuslice.teams.guarantees import Use, guarantee_of
+from gpuslice.teams.guarantees import (
+    Use,
+    by_namespace,
+    guarantee_in,
+    guarantee_of,
+    guarantees_in,
+    in_words,
+)
 from gpuslice.teams.quota import CORES, MEMORY, ResourceQuota, limits_of
 from gpuslice.teams.standing import ceiling_of
 from gpuslice_cli.doctor.findings import Finding, finding
-from gpuslice_cli.fleet.guarantees import by_namespace, guarantee_in, guarantees_in, in_words
 
 
 def namespace_findings(

@@ -1,32 +1,30 @@
 """The fleet as it would be after some pods had come or gone."""
 
-import itertools
+import dataclasses
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuslice.allocations.assignment import assignment_of, loads_by_gpu
-from gpuslice.allocations.overview import NodeView, Occupant
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.allocations.overview import OTHERS, NodeView, Occupant
 from gpuslice.explain.explanation import Blocker, Explanation, Inquiry, nearest_explanation
 from gpuslice.explain.gangs import gang_holding
-from gpuslice.explain.obstacles import NodeRules
+from gpuslice.explain.obstacles import remedy_for
+from gpuslice.explain.trial import Trial
 from gpuslice.explain.wanted import Wanted
-from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.request import Request
-from gpuslice.gpus.unified_memory import ram_held_by
-from gpuslice.objects.footprint import footprint_of
-from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_details import PodDetails
-from gpuslice.objects.resources import MEMORY, Quantities, requests_of, total_of
-from gpuslice.objects.units import MIB
+from gpuslice.objects.resources import Quantities
 from gpuslice.objects.words import counted
-from gpuslice.teams.accounts import account_of, charges_of
-from gpuslice.teams.quota import UNLIMITED
-from gpuslice_cli.fleet.quotas import Charged, NamespaceQuotas, usage_of
+from gpuslice.scheduling.loading import stand_in_uid
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.gangs import Member
+from gpuslice.scheduling.transaction import Transaction
+from gpuslice_cli.fleet.quotas import NamespaceQuotas, usage_of
 
 _SHOWN = 3
 
@@ -47,52 +45,66 @@ class Subject(NamedTuple):
     def needs_gpu(self) -> bool:
         return bool(self.wanted.request or self.wanted.node)
 
+    def inquiries(self, fleet: Iterable[NodeView]) -> list[Inquiry]:
+        pod, wanted = self
+        views = [view for view in fleet if wanted.node in ("", view.name)]
+        return [Inquiry(pod, request, wanted.mode, views) for request in wanted.requests]
+
 
 @dataclass
 class Forecast:
-    """For pods of one namespace."""
+    """A transaction for pods of one namespace, with what the engine does not keep track of."""
 
+    state: Placer
+    cluster: Transaction
     views: dict[str, NodeView]
-    nodes: Mapping[str, Node]
     quotas: NamespaceQuotas
-    # For the quotas: the pods that have gone, and what those that have come are charged.
-    gone: frozenset[str] = frozenset()
-    charged: list[Charged] = field(default_factory=list)
+    # What could not be taken into account.
+    remarks: Sequence[str] = ()
+    lacks_budgets: bool = False
+    # For Kubernetes' own quotas, the pods that have come and what they count.
     created: list[tuple[Pod, Quantities]] = field(default_factory=list)
     # The node to which each claim has gone.
     claims: dict[tuple[str, ...], str] = field(default_factory=dict)
 
-    def copy(self, only: Iterable[str] | None = None) -> "Forecast":
-        views = {name: self.views[name] for name in (self.views if only is None else only)}
-        come = list(self.charged), list(self.created), dict(self.claims)
-        return Forecast(views, self.nodes, self.quotas, self.gone, *come)
+    def copy(self) -> "Forecast":
+        return dataclasses.replace(
+            self,
+            cluster=self.cluster.fork(),
+            views=self.views.copy(),
+            created=self.created.copy(),
+            claims=self.claims.copy(),
+        )
 
-    def remove(self, pods: Iterable[PodDetails], namespace: str = "") -> None:
-        """namespace: the quotas', if they are to count without those pods."""
+    def trial(self, subject: Subject) -> Trial:
+        return Trial(self.cluster, subject.pod, subject.wanted.mode)
+
+    def place(self, member: Member, assignment: Assignment) -> None:
+        self.cluster.place(member, assignment)
+        self._update_view(assignment.node)
+
+    def remove(self, pods: Iterable[PodDetails]) -> None:
+        """Takes bound pods away, with the claims that were made for them."""
+        cluster = self.cluster
+        cluster.bound = cluster.bound.copy()
         for pod in pods:
-            about = pod.metadata
-            if about.namespace == namespace:
-                self.gone |= {about.name}
-            if view := self.views.get(pod.spec.node_name):
-                assignment = assignment_of(pod)
-                loads = loads_by_gpu(assignment, view.cards) if assignment else {}
-                view = _with_requests(view, pod, requests_of(pod), loads, -1)
-                self.views[view.name] = without_share(view, pod)
-
-    def inquiries(self, subject: Subject) -> list[Inquiry]:
-        return [self._inquiry(subject, each) for each in subject.wanted.requests]
+            about, node = pod.metadata, pod.spec.node_name
+            cluster.ledger.release(about.uid)
+            cluster.bound.remove(about.uid)
+            for status in pod.status.resource_claim_statuses:
+                name = status.resource_claim_name or ""
+                cluster.ledger.release(stand_in_uid(node, about.namespace, name, is_claim=True))
+            self._update_view(node)
 
     def explain(self, subject: Subject, inquiries: Sequence[Inquiry] = ()) -> Explanation:
+        trial = self.trial(subject)
         if missing := subject.wanted.missing:
             return Explanation(obstacles=[Blocker("claim", text) for text in missing])
         if not subject.needs_gpu:
-            return self._explain_without_gpu(subject.pod)
+            return _explain_without_gpu(trial)
         if node := self._joined(subject):
-            return self._explain_on(node, subject.pod)
-        return nearest_explanation(inquiries or self.inquiries(subject), self.nodes)
-
-    def has_room_for(self, subject: Subject) -> bool:
-        return any(each.count_replicas(self.nodes, 1) for each in self.inquiries(subject))
+            return _explain_on(node, trial)
+        return nearest_explanation(inquiries or subject.inquiries(self.views.values()), trial)
 
     def add(self, subject: Subject, most: int, *, tightly: bool = False) -> int:
         """Places replicas until that many are, or no more fits. Gives their number."""
@@ -101,33 +113,31 @@ class Forecast:
             return 0
         usage = usage_of(pod) | dict(wanted.claims_usage)
         most = min(most, self.quotas.room_to_create(pod, usage, self.created)[0])
-        shares_claims = wanted.is_shared and wanted.claims
-        for request in wanted.requests:
-            if count == most or self._joined(subject):
-                break
-            inquiry = self._inquiry(subject, request)
-            placements = inquiry.placements(self.nodes, tightly=tightly)
-            for view, loads in itertools.islice(placements, 1 if shares_claims else most - count):
-                count += 1
-                self._place(pod, view.name, loads, inquiry.rules.requests)
-                if shares_claims:
-                    self.claims[wanted.claims] = view.name
-                elif wanted.mode == "shares":
-                    self.charged.append((account_of(pod), charges_of(loads, view.cards)))
-        rules = NodeRules(pod)
-        for node in self._nodes_with_nothing_to_allocate(subject):
-            for _ in range(min(rules.room_on(self.nodes[node], self.views[node]), most - count)):
-                count += 1
-                self._place(pod, node, {}, rules.requests)
+        for inquiry in subject.inquiries(self.views.values()):
+            count += self._add_on(inquiry.roomy, subject, inquiry.request, most - count, tightly)
+        nodes = [self._joined(subject)] if subject.needs_gpu else sorted(self.cluster.facts.limits)
+        count += self._add_on(nodes, subject, None, most - count, tightly)
         self.created.append((pod, {key: amount * count for key, amount in usage.items()}))
         return count
 
-    def _nodes_with_nothing_to_allocate(self, subject: Subject) -> list[str]:
-        """Its claim's node; or for a pod with no GPU any node, those without GPUs first."""
-        known = self.views.keys() & self.nodes.keys()
-        if subject.needs_gpu:
-            return list(known & {self._joined(subject)})
-        return sorted(known, key=lambda name: (bool(self.views[name].cards), name))
+    def _add_on(
+        self, nodes: list[str], subject: Subject, request: Request | None, most: int, tightly: bool
+    ) -> int:
+        (pod, wanted), first = subject, self.trial(subject)
+        # A replica can open a node to the next one only by a spread constraint.
+        may_go = first.could_open if pod.spec.topology_spread_constraints else first.is_open
+        nodes = list(filter(may_go, nodes))
+        for count in range(most):
+            if request and self._joined(subject):
+                return count
+            about = replace(pod.metadata, uid=f"replica {len(self.cluster.unbound)}")
+            trial = Trial(self.cluster, replace(pod, metadata=about), wanted.mode)
+            if not (assignment := trial.assignment(request, nodes, tightly=tightly)):
+                return count
+            self.place(trial.member, assignment)
+            if wanted.is_shared and wanted.claims:
+                self.claims[wanted.claims] = assignment.node
+        return most
 
     def _joined(self, subject: Subject) -> str:
         """The node to which its claims tie it, if they leave nothing to allocate."""
@@ -136,91 +146,45 @@ class Forecast:
             return wanted.node
         return self.claims.get(wanted.claims, "") if wanted.is_shared else ""
 
-    def _explain_on(self, node: str, pod: PodDetails) -> Explanation:
-        if node not in self.nodes or node not in self.views:
-            return Explanation(obstacles=[Blocker("claim", f"its claim's node {node} is gone")])
-        if not (found := list(NodeRules(pod).obstacles(self.nodes[node], self.views[node]))):
-            return Explanation([node])
-        return Explanation(
-            obstacles=[Blocker(o.kind, f"{o.text} keeps it off its claim's node") for o in found],
-            changes=[", and ".join(dict.fromkeys(each.remedy for each in found))],
-        )
-
-    def _explain_without_gpu(self, pod: PodDetails) -> Explanation:
-        rules, known = NodeRules(pod), sorted(self.views.keys() & self.nodes.keys())
-        found = {name: list(rules.obstacles(self.nodes[name], self.views[name])) for name in known}
-        if open_to_it := [name for name in known if not found[name]]:
-            return Explanation(open_to_it[:_SHOWN])
-        counts = Counter(each[:2] for own in found.values() for each in own)
-        obstacles = [
-            Blocker(kind, f"{text} keeps it off {counted(count, 'node')}")
-            for (kind, text), count in counts.most_common(_SHOWN)
-        ]
-        nearest = sorted(found.values(), key=len)[:1]
-        remedies = [", and ".join(dict.fromkeys(o.remedy for o in own)) for own in nearest]
-        return Explanation(obstacles=obstacles, changes=remedies)
-
-    def _inquiry(self, subject: Subject, request: Request) -> Inquiry:
-        pod, wanted = subject
-        allowance = UNLIMITED
-        if wanted.mode == "shares":
-            allowance = self.quotas.allowance(account_of(pod), self.gone, self.charged)
-        views = [each for each in self.views.values() if wanted.node in ("", each.name)]
-        return Inquiry(pod, request, wanted.mode, views, allowance)
-
-    def _place(self, pod: Pod, node: str, loads: Mapping[str, Load], requests: Quantities) -> None:
-        view, about = self.views[node], pod.metadata
-        gpus = (
-            replace(gpu, tenants=(*gpu.tenants, Occupant.of(about.namespace, "", loads[gpu.id])))
-            if gpu.id in loads
-            else gpu
-            for gpu in view.cards
-        )
-        self.views[node] = _with_requests(view.with_gpus(gpus), pod, requests, loads, 1)
-
-
-def without_share(view: NodeView, pod: PodDetails) -> NodeView:
-    """Nor the claims that were made for the pod, and end with it."""
-    made = (each.resource_claim_name for each in pod.status.resource_claim_statuses)
-    own = {(pod.metadata.name, False), *((name, True) for name in made if pod.spec.node_name)}
-
-    def is_other(each: Occupant) -> bool:
-        is_beside = each.namespace == pod.metadata.namespace
-        return not is_beside or (each.name, each.is_claim) not in own
-
-    return _keeping(view, is_other)
+    def _update_view(self, node: str) -> None:
+        if node in self.views and (state := self.cluster.ledger.states().get(node)):
+            view = self.views[node]
+            gpus = tuple(
+                replace(gpu, tenants=(Occupant.of(OTHERS, "", load),), is_overlapped=False)
+                for gpu, load in zip(view.cards, state.promised, strict=True)
+            )
+            has, taken = state.allocatable.ram_mib, state.requested.ram_mib
+            self.views[node] = replace(view, cards=gpus, free_ram_mib=has - taken if has else None)
 
 
 def without_holds(view: NodeView, namespace: str, pending: Container[str]) -> NodeView:
-    """Without the room that the extender keeps for those pods. The same object if it keeps none."""
+    """Leaves out the room that the extender keeps for those pods."""
 
-    def is_other(each: Occupant) -> bool:
-        return each.is_claim or each.namespace != namespace or each.name not in pending
+    def stays(occupant: Occupant) -> bool:
+        return occupant.name not in pending or occupant.namespace != namespace or occupant.is_claim
 
-    return _keeping(view, is_other)
-
-
-def _keeping(view: NodeView, stays: Callable[[Occupant], bool]) -> NodeView:
-    if all(stays(each) for gpu in view.cards for each in gpu.tenants):
+    if all(stays(occupant) for gpu in view.cards for occupant in gpu.tenants):
         return view
-    gpus = (replace(gpu, tenants=tuple(filter(stays, gpu.tenants))) for gpu in view.cards)
-    return view.with_gpus(gpus)
+    return view.with_gpus(replace(g, tenants=tuple(filter(stays, g.tenants))) for g in view.cards)
 
 
-def _with_requests(
-    view: NodeView, pod: Pod, requests: Quantities, loads: Mapping[str, Load], times: int
-) -> NodeView:
-    own = footprint_of(pod)
-    held = ram_held_by(loads, view.cards, own) if view.mode == "shares" else 0
-    if view.requested is not None:
-        taken = total_of([requests, {MEMORY: held * MIB}])
-        added = {name: times * amount for name, amount in taken.items()}
-        view = replace(view, requested=total_of([view.requested, added]))
-    cpu, ram = (
-        None if free is None else free - times * amount
-        for free, amount in (
-            (view.free_cpu_milli, own.cpu_milli),
-            (view.free_ram_mib, own.ram_mib + held),
-        )
-    )
-    return replace(view, free_cpu_milli=cpu, free_ram_mib=ram)
+def _explain_on(node: str, trial: Trial) -> Explanation:
+    if not trial.knows(node):
+        return Explanation(obstacles=[Blocker("claim", f"its claim's node {node} is gone")])
+    if not (found := trial.obstacles(node)):
+        return Explanation([node])
+    obstacles = [Blocker(o.kind, f"{o.text} keeps it off its claim's node") for o in found]
+    return Explanation(obstacles=obstacles, changes=[remedy_for(found)])
+
+
+def _explain_without_gpu(trial: Trial) -> Explanation:
+    found = {node: trial.obstacles(node) for node in sorted(trial.cluster.facts.limits)}
+    if open_to_it := [node for node in found if not found[node]]:
+        return Explanation(open_to_it[:_SHOWN])
+    counts = Counter(obstacle[:2] for obstacles in found.values() for obstacle in obstacles)
+    blockers = [
+        Blocker(kind, f"{text} keeps it off {counted(count, 'node')}")
+        for (kind, text), count in counts.most_common(_SHOWN)
+    ]
+    nearest = sorted(found.values(), key=len)[:1]
+    return Explanation(obstacles=blockers, changes=list(map(remedy_for, nearest)))

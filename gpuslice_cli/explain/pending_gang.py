@@ -1,8 +1,7 @@
 """A pending pod's gang: which members exist, and whether those that it needs fit together."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import Blocker, Explanation
@@ -15,19 +14,18 @@ from gpuslice.explain.gangs import (
     lack_of_room,
     size_of,
 )
-from gpuslice.explain.wanted import Wanted, wanted_by
+from gpuslice.explain.wanted import wanted_or_cause
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
 from gpuslice.objects.pod_details import PodDetails
-from gpuslice.objects.resources import requests_of
 from gpuslice.requests import reasons
-from gpuslice.requests.gangs import gang_of, run_of
-from gpuslice.runtime.errors import Failure
-from gpuslice.teams.accounts import account_of
+from gpuslice.requests.gangs import GangName, gang_of, run_of
+from gpuslice.scheduling.blocked import most_that_fit
+from gpuslice.scheduling.state.gangs import Gang
+from gpuslice.scheduling.workloads import workload_of
+from gpuslice_cli.explain.evictions import blame_restrictions
 from gpuslice_cli.explain.forecast import Forecast, Subject
-from gpuslice_cli.explain.gang_reclaiming import blame_for_gang
-from gpuslice_cli.explain.together import best_plan, size_for_sorting
 from gpuslice_cli.fleet.source import list_if_allowed
 
 _NOT_FAILED = {"fieldSelector": "status.phase!=Failed", **FROM_CACHE}
@@ -39,6 +37,7 @@ class PendingGang:
     status: GangStatus
     # The members that have no node.
     pending: list[PodDetails] = field(default_factory=list)
+    bound: list[PodDetails] = field(default_factory=list)
     gated: int = 0
     unknown: UnknownSize | None = None
 
@@ -73,6 +72,7 @@ async def read_gang(api: Api, pod: PodDetails) -> PendingGang | None:
     runs = {run_of(each.metadata) for each in living} - {""}
     done = sum(each.finished and run_of(each.metadata) in runs for each in named)
     gang.pending = [each for each in members if not each.spec.node_name]
+    gang.bound = [member for member in members if member.spec.node_name]
     gang.gated = len(living) - len(members)
     gang.status.members = len(members) + done
     gang.status.bound = gang.status.members - len(gang.pending)
@@ -83,32 +83,10 @@ async def read_gang(api: Api, pod: PodDetails) -> PendingGang | None:
     return gang
 
 
-async def shapes_of(api: Api, gang: PendingGang) -> list[tuple[Subject, int]]:
-    """One of each kind of pending member, and their number. The largest come first."""
-    alike: dict[str, list[Subject]] = {}
-    for pod in gang.pending:
-        try:
-            wanted = await wanted_by(api, pod, ())
-        except Failure as cause:
-            wanted = Wanted(None, "shares", [], missing=[str(cause)])
-        spec = pod.spec
-        where = spec.node_selector, spec.affinity.get("nodeAffinity"), spec.tolerations
-        key = repr((wanted, where, requests_of(pod), account_of(pod)))
-        alike.setdefault(key, []).append(Subject(pod, wanted))
-    shapes = [(each[0], len(each)) for each in alike.values()]
-    return sorted(shapes, key=lambda each: -size_for_sorting(each[0]))
-
-
 async def blame_gang(
-    api: Api,
-    pod: PodDetails,
-    gang: PendingGang,
-    shapes: Sequence[tuple[Subject, int]],
-    forecast: Forecast | None,
-    answer: Answer,
+    api: Api, pod: PodDetails, gang: PendingGang, forecast: Forecast | None, answer: Answer
 ) -> None:
     """With no forecast, it can only repeat what the scheduler has said of the members."""
-    start = forecast and replace(forecast, quotas=forecast.quotas.for_created_pods())
     if gang.is_complete and reasons.gang_is_incomplete(gang.status.size or 0) in pod.refusal:
         answer.remarks.append("The scheduler's message is from before the last member was created")
     if gang.unknown and not gang.unknown.remedy:
@@ -119,21 +97,28 @@ async def blame_gang(
         answer.changes = []
         cause = gang.unknown.cause if gang.unknown else None
         answer.blame(cause or lack_of_members(gang.status, pod.metadata, gang.gated))
-    elif start and (cause := _without_room(pod, gang, shapes, start)):
-        answer.take(cause)
-        await blame_for_gang(api, shapes, gang.needed, start, answer)
+    elif forecast and await _blame_room(api, pod, gang, forecast, answer):
+        return
     elif (answer.fits_on or not forecast) and (cause := _refused(gang)):
         answer.blame(cause)
 
 
-def _without_room(
-    pod: PodDetails, gang: PendingGang, shapes: Sequence[tuple[Subject, int]], start: Forecast
-) -> Explanation | None:
-    end, counts = best_plan(start, shapes, enough=gang.needed)
-    gang.status.members_that_fit = sum(counts)
-    if sum(counts) >= gang.needed:
-        return None
-    subject = next(s for (s, wanted), n in zip(shapes, counts, strict=True) if n < wanted)
+async def _blame_room(
+    api: Api, pod: PodDetails, gang: PendingGang, forecast: Forecast, answer: Answer
+) -> bool:
+    """Returns whether the members that the gang needs lack room."""
+    name = GangName(pod.metadata.namespace, gang.status.name)
+    known = forecast.state.gangs.by_name.get(name) or Gang(name)
+    workload = workload_of(forecast.state, known)._replace(needed=gang.needed)
+    placements = most_that_fit(forecast.cluster, workload)
+    gang.status.members_that_fit = len(placements)
+    if len(placements) >= gang.needed:
+        return False
+    end = forecast.copy()
+    for member, assignment, _ in placements:
+        end.place(member, assignment)
+    left_out = next(m for m in gang.pending if m.metadata.uid not in end.cluster.unbound)
+    subject = Subject(left_out, await wanted_or_cause(api, left_out))
     short, like = end.explain(subject), f"a member like {subject.pod.metadata.name}"
     cause = lack_of_room(gang.status, pod.metadata, short)
     if not short.obstacles:
@@ -142,15 +127,18 @@ def _without_room(
     cause.obstacles += [Blocker(each.kind, f"for {like}, {each.text}") for each in short.obstacles]
     cause.nearest = short.nearest
     # They were tried for one more member only.
-    if gang.needed - sum(counts) == 1:
+    if gang.needed - len(placements) == 1:
         cause.changes += [
             f"for one member like {subject.pod.metadata.name}, {each}" for each in short.changes
         ]
-    return cause
+    answer.take(cause)
+    if len(workload.members) >= workload.needed:
+        blame_restrictions(forecast, workload, answer)
+    return True
 
 
 def _refused(gang: PendingGang) -> Explanation | None:
-    """The scheduler also knows of volumes, ports and affinity between pods."""
+    """The scheduler also knows of rules that the user may not read, or that we do not judge."""
     refused = [each for each in gang.pending if each.refusal]
     if len(gang.pending) - len(refused) >= gang.needed:
         return None

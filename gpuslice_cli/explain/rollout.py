@@ -8,7 +8,6 @@ from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
-from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice_cli.explain.forecast import Forecast, Subject
@@ -41,28 +40,37 @@ def _revision_of(pod: Metadata) -> _Revision | None:
     return None
 
 
-async def blame_rollout(
-    api: Api, subject: Subject, forecast: Forecast | None, answer: Answer
+async def old_pods_of(api: Api, pod: PodDetails) -> dict[str, list[PodDetails]]:
+    """Returns by node some GPU pods of the earlier revisions of the pod's workload."""
+    about, by_node = pod.metadata, dict[str, list[PodDetails]]()
+    if not (new := _revision_of(about)):
+        return {}
+    query = {"labelSelector": f"{new.label},{new.label}!={new.hash}", **FROM_CACHE}
+    path = paths.namespaced(about.namespace, "pods")
+    for other in await list_if_allowed(api, path, PodDetails, query) or ():
+        if (
+            (_revision_of(other.metadata) or ())[:2] == new[:2]
+            and other.spec.node_name
+            and not (other.finished or other.metadata.deletion_timestamp)
+            and (other.has_slot or other.uses_claims)
+        ):
+            by_node.setdefault(other.spec.node_name, []).append(other)
+    return dict(list(by_node.items())[:_MOST_TRIED])
+
+
+def blame_rollout(
+    subject: Subject,
+    by_node: dict[str, list[PodDetails]],
+    forecast: Forecast | None,
+    answer: Answer,
 ) -> None:
     """With no forecast, it can only say that the old pods may be the cause."""
     about = subject.pod.metadata
-    if not (new := _revision_of(about)):
-        return
-    query = {"labelSelector": f"{new.label},{new.label}!={new.hash}", **FROM_CACHE}
-    others = await list_if_allowed(
-        api, paths.namespaced(about.namespace, "pods"), PodDetails, query
+    in_the_way = (
+        p for p in by_node.values() if not forecast or _fits_without(p, subject, forecast)
     )
-    old = [
-        each
-        for each in others or ()
-        if (_revision_of(each.metadata) or ())[:2] == new[:2]
-        and each.spec.node_name
-        and not (each.finished or each.metadata.deletion_timestamp)
-        and (each.has_slot or each.uses_claims)
-    ]
-    if forecast:
-        old = await _in_the_way(api, subject, forecast, old)
-    if not old:
+    old, new = next(in_the_way, None), _revision_of(about)
+    if not (old and new):
         return
     text = (
         f"the rolling update of {new.kind}/{new.name} keeps the old pod {old[0].metadata.name} "
@@ -77,21 +85,8 @@ async def blame_rollout(
     answer.blame(Explanation(obstacles=[Blocker("rollout", text)], changes=[remedy]))
 
 
-async def _in_the_way(
-    api: Api, subject: Subject, forecast: Forecast, old: list[PodDetails]
-) -> list[PodDetails]:
-    """The old pods of a node, without which the new one would fit."""
-    by_node: dict[str, list[PodDetails]] = {}
-    for each in old:
-        if each.spec.node_name in forecast.views:
-            by_node.setdefault(each.spec.node_name, []).append(each)
-    for name, pods in list(by_node.items())[:_MOST_TRIED]:
-        if name not in forecast.nodes and (
-            node := await api.find(paths.named(paths.NODES, name), Node)
-        ):
-            forecast.nodes = {**forecast.nodes, name: node}
-        after = forecast.copy(only=[name, *(forecast.nodes.keys() & forecast.views.keys())])
-        after.remove(pods, subject.pod.metadata.namespace)
-        if after.has_room_for(subject):
-            return pods
-    return []
+def _fits_without(pods: list[PodDetails], subject: Subject, forecast: Forecast) -> bool:
+    after = forecast.copy()
+    after.remove(pods)
+    views = (view for view in after.views.values() if view.name in after.cluster.facts.limits)
+    return bool(after.explain(subject, subject.inquiries(views)).fits_on)

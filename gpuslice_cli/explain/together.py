@@ -3,17 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gpuslice.explain.answer import MOST_REPLICAS, NO_QUOTAS, Answer
+from gpuslice.explain.answer import MOST_REPLICAS, Answer
 from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.explain.gangs import gang_holding
 from gpuslice.explain.wanted import wanted_by
-from gpuslice.kube import paths
-from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.objects.node import Node
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice_cli.explain.forecast import Forecast, Subject
-from gpuslice_cli.explain.plain_nodes import add_plain_nodes
-from gpuslice_cli.fleet.quotas import NO_LIMITS, read_quotas, usage_of
+from gpuslice_cli.explain.reading import read_forecast
+from gpuslice_cli.fleet.quotas import usage_of
 from gpuslice_cli.fleet.source import Source
 
 # Each try places everything anew, with the template that fell short first.
@@ -32,27 +29,20 @@ async def judge_together(
     judged = [index for index, each in enumerate(subjects) if each.needs_room]
     if not judged:
         return answers
-    fleet = await source.nodes()
-    quotas = await read_quotas(api, pods[0][0].metadata.namespace, fleet)
-    nodes = {n.metadata.name: n for n in await list_all(api, paths.NODES, Node, FROM_CACHE)}
-    start = Forecast({each.name: each for each in fleet}, nodes, quotas or NO_LIMITS)
-    if without_gpu := [index for index in judged if not subjects[index].needs_gpu]:
-        remarks = await add_plain_nodes(api, start)
-        for index in without_gpu:
-            answers[index].remarks += remarks
+    start = await read_forecast(api, [pods[index][0] for index in judged], await source.nodes())
     for index, (pod, replicas) in enumerate(pods):
         if index not in judged:
             start.created.append((pod, {key: n * replicas for key, n in usage_of(pod).items()}))
-    judged.sort(key=lambda index: -size_for_sorting(subjects[index]))
+    judged.sort(key=lambda index: -_size_for_sorting(subjects[index]))
     groups = [(subjects[index], pods[index][1]) for index in judged]
     for index, (count, explanation) in zip(judged, _counted(start, groups), strict=True):
         answers[index].take(explanation)
         answers[index].replicas_that_fit = count
-        answers[index].remarks += [NO_QUOTAS] * (not quotas)
+        answers[index].remarks += start.remarks
     return answers
 
 
-def size_for_sorting(subject: Subject) -> int:
+def _size_for_sorting(subject: Subject) -> int:
     request = subject.wanted.request
     return sum(c.gpus * c.memory.on(_TYPICAL_GPU_MIB) for c in request.containers) if request else 0
 
@@ -64,7 +54,7 @@ def _counted(
     if len(groups) == 1:
         end, counts = start, [0]
     else:
-        end, counts = best_plan(start, groups, sum(n for _, n in groups) * has_gang)
+        end, counts = _best_plan(start, groups, sum(n for _, n in groups) * has_gang)
     found = []
     for (subject, replicas), count in zip(groups, counts, strict=True):
         most = max(replicas, 1 if subject.wanted.is_shared else MOST_REPLICAS)
@@ -86,7 +76,7 @@ def _counted(
     return found
 
 
-def best_plan(
+def _best_plan(
     start: Forecast, groups: Sequence[tuple[Subject, int]], enough: int = 0
 ) -> tuple[Forecast, list[int]]:
     """This is bin packing, so it tries a few orders. Gives how many of each group are placed.

@@ -24,6 +24,8 @@ class Extender:
         """The namespace is asked for if the user may not see the whole fleet."""
         self._api, self._namespace = api, namespace
         self._address = self._pass = ""
+        # Its namespace, once it has been asked.
+        self.home = ""
         self._renew_at = 0.0
         self._preparing = asyncio.Lock()
 
@@ -44,8 +46,8 @@ class Extender:
             if not self._address:
                 configuration = await self._api.get(paths.WEBHOOKS, dict[str, Any])
                 local = configuration["metadata"].get("annotations", {}).get(names.LOCAL_PAGE)
-                home = home_in(configuration)
-                self._address = local or f"{home}/services/gpuslice-extender:metrics"
+                self.home = home_in(configuration)
+                self._address = local or f"{self.home}/services/gpuslice-extender:metrics"
             if time.time() >= self._renew_at:
                 self._pass = await self._widest_pass()
                 self._renew_at = time.time() + _RENEWAL_SECONDS

@@ -1,25 +1,26 @@
 """A namespace's LimitRanges and ResourceQuotas, and what its pods have used of the quotas."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from gpuslice.allocations.assignment import assignment_of
 from gpuslice.allocations.overview import NodeView
+from gpuslice.explain.bounds import plain_account
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.objects.pod import Container, Fields, Pod, Quantity, Resources
 from gpuslice.objects.resources import CPU, MEMORY, PODS, Quantities, quantities_in, requests_of
 from gpuslice.objects.selectors import Requirement
 from gpuslice.requests.limit_ranges import LimitRange, Ranges, entries_of
-from gpuslice.teams.accounts import Account, Accounts, Charges, account_of, charges_of
-from gpuslice.teams.quota import Allowance, Limit, Quotas, ResourceQuota, limits_of
+from gpuslice.scheduling.loading import add_overview, state_of
+from gpuslice.teams.accounts import account_of
+from gpuslice.teams.quota import UNLIMITED, Allowance, Limit, ResourceQuota, limits_of
 from gpuslice_cli.fleet.source import list_if_allowed, resource_aliases
 
-Charged = tuple[Account, Charges]
-
+BOUND = {"fieldSelector": f"spec.nodeName!=,{paths.UNFINISHED}"}
 _CPU_KEYS = CPU, f"requests.{CPU}", f"limits.{CPU}"
 
 
@@ -39,34 +40,11 @@ class CountedQuota(ResourceQuota):
         return Limit("", "", "", 0, 0, scopes).covers(account_of(pod))
 
 
-class NamespaceQuotas:
-    def __init__(
-        self,
-        quotas: Sequence[CountedQuota],
-        charged: dict[str, Charged],
-        aliases: Mapping[str, str] = {},
-    ) -> None:
-        """charged: by the pod's name."""
-        self.quotas = quotas
-        self._charged = charged
-        self._aliases = aliases
-
-    def allowance(
-        self, account: Account, without: Iterable[str] = (), planned: Iterable[Charged] = ()
-    ) -> Allowance:
-        """without: the names of pods that are taken to have gone."""
-        accounts, gone = Accounts(), set(without)
-        for each in (*(c for name, c in self._charged.items() if name not in gone), *planned):
-            accounts.add(*each, 1)
-        quotas = Quotas(accounts)
-        for quota in self.quotas:
-            quotas.put(account.namespace, quota.metadata.uid, limits_of(quota, self._aliases))
-        return quotas.allowance(account)
-
-    def for_created_pods(self) -> "NamespaceQuotas":
-        """Without Kubernetes' own limits, towards which such pods count already."""
-        quotas = [replace(each, status=_Status()) for each in self.quotas]
-        return NamespaceQuotas(quotas, self._charged, self._aliases)
+class NamespaceQuotas(NamedTuple):
+    quotas: Sequence[CountedQuota] = ()
+    # Our own limits in them, and the bound pods if there is any such limit.
+    limits: Sequence[Limit] = ()
+    pods: Sequence[Pod] = ()
 
     def room_to_create(
         self, pod: Pod, usage: Quantities, created: Sequence[tuple[Pod, Quantities]] = ()
@@ -87,9 +65,6 @@ class NamespaceQuotas:
                     )
                     found.append((max(hard - used.get(key, 0) - more, 0) // needed, cause))
         return min(found)
-
-
-NO_LIMITS = NamespaceQuotas([], {})
 
 
 def usage_of(pod: Pod) -> dict[str, int]:
@@ -114,19 +89,26 @@ def usage_of(pod: Pod) -> dict[str, int]:
     }
 
 
-async def read_quotas(
-    api: Api, namespace: str, fleet: Sequence[NodeView]
-) -> NamespaceQuotas | None:
+async def read_quotas(api: Api, namespace: str) -> NamespaceQuotas | None:
     """None if the user may not."""
     quotas = await list_if_allowed(api, paths.namespaced(namespace, "resourcequotas"), CountedQuota)
     if quotas is None:
         return None
     aliases = await resource_aliases(api) if quotas else {}
-    if not any(limits_of(each, aliases) for each in quotas):
-        return NamespaceQuotas(quotas, {})
-    bound = {"fieldSelector": f"spec.nodeName!=,{paths.UNFINISHED}"}
-    pods = await list_if_allowed(api, paths.namespaced(namespace, "pods"), Pod, bound)
-    return None if pods is None else NamespaceQuotas(quotas, dict(_charged(pods, fleet)), aliases)
+    if not (limits := [limit for quota in quotas for limit in limits_of(quota, aliases)]):
+        return NamespaceQuotas(quotas)
+    pods = await list_if_allowed(api, paths.namespaced(namespace, "pods"), Pod, BOUND)
+    return None if pods is None else NamespaceQuotas(quotas, limits, pods)
+
+
+async def read_allowance(api: Api, namespace: str, fleet: Sequence[NodeView]) -> Allowance:
+    """Returns what the quotas leave for a pod that states nothing but its GPU."""
+    if not ((found := await read_quotas(api, namespace)) and found.limits):
+        return UNLIMITED
+    state = state_of(found.pods)
+    add_overview(state, fleet)
+    state.ledger.set_limits(namespace, "", list(found.limits))
+    return state.ledger.quotas.allowance(plain_account(namespace))
 
 
 async def read_ranges(api: Api, namespace: str) -> Ranges:
@@ -134,13 +116,3 @@ async def read_ranges(api: Api, namespace: str) -> Ranges:
     found = await list_if_allowed(api, paths.namespaced(namespace, "limitranges"), LimitRange)
     aliases = await resource_aliases(api) if found else {}
     return Ranges(entry for each in found or () for entry in entries_of(each, aliases))
-
-
-def _charged(pods: Iterable[Pod], fleet: Sequence[NodeView]) -> Iterator[tuple[str, Charged]]:
-    gpus = {each.name: each.cards for each in fleet}
-    for pod in pods:
-        if (assignment := assignment_of(pod)) and assignment.account:
-            charges = assignment.from_plugin or charges_of(
-                assignment.loads, gpus.get(assignment.node, ())
-            )
-            yield pod.metadata.name, (assignment.account, charges)

@@ -22,8 +22,9 @@ from gpuslice.objects import names
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object, Pod
 from gpuslice.runtime.errors import Failure
+from gpuslice.scheduling.loading import state_of
+from gpuslice.scheduling.overview import overview_later
 from gpuslice_cli.fleet.extender import Extender, home_in
-from gpuslice_cli.fleet.recount import recount
 
 T = TypeVar("T", bound=Object)
 
@@ -87,7 +88,8 @@ class Source:
                 self.claims(),
                 self._nodes_if_allowed(),
             )
-            return recount(gpu_nodes, pods, claims, listed)
+            state = state_of(pods, listed, gpu_nodes, claims, own_namespace=self._extender.home)
+            return overview_later(state)()
         except ApiError as error:
             if error.status == 403:
                 raise NotAllowed(cause) from None

@@ -1,23 +1,20 @@
 """Reads what gpuslice quota shows of each namespace."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from gpuslice.allocations.assignment import assignment_of
+from gpuslice.allocations.overview import NodeView
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects.pod import Pod
 from gpuslice.requests.parsing import read_request
-from gpuslice.teams.guarantees import Use
+from gpuslice.teams.guarantees import Use, by_namespace, guarantee_in
 from gpuslice.teams.quota import ResourceQuota, limits_of
 from gpuslice.teams.standing import Amounts, Demand, Team
-from gpuslice_cli.fleet.guarantees import (
-    by_namespace,
-    guarantee_in,
-    uses_in,
-)
 from gpuslice_cli.fleet.source import NotAllowed, Source, list_if_allowed, resource_aliases
 
 _PENDING = {"fieldSelector": f"spec.nodeName=,{paths.UNFINISHED}", **FROM_CACHE}
@@ -65,6 +62,16 @@ async def read_teams(api: Api, current: str) -> list[Team]:
         if is_bounded or team.problem or name in uses or demand not in (None, Demand()):
             teams.append(team)
     return teams
+
+
+def uses_in(fleet: Iterable[NodeView], without: Container[tuple[str, str]] = ()) -> dict[str, Use]:
+    """By namespace, its shares. without: pods, each by its namespace and name."""
+    memory, cores = Counter[str](), Counter[str]()
+    for each in (each for view in fleet for gpu in view.cards for each in gpu.tenants):
+        if not (each.is_claim or each.is_reserved or (each.namespace, each.name) in without):
+            memory[each.namespace] += each.memory_mib
+            cores[each.namespace] += each.cores
+    return {namespace: Use(memory[namespace], cores[namespace]) for namespace in memory}
 
 
 def team_of(

@@ -10,7 +10,8 @@ from gpuslice.kube import paths
 from gpuslice.kube.watch import list_all
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Pod
-from gpuslice_cli.fleet.recount import recount
+from gpuslice.scheduling.loading import state_of
+from gpuslice.scheduling.overview import overview_later
 from gpuslice_cli.fleet.source import Source
 from tests.waiting import eventually
 
@@ -70,13 +71,13 @@ async def extender_knows_all(env):
     """Until its overview is what the API server's objects give."""
 
     async def agrees():
-        stored = recount(
-            await list_all(env.api, paths.GPU_NODES, GPUNode),
+        stored = state_of(
             await list_all(env.api, paths.PODS, Pod, {"fieldSelector": paths.UNFINISHED}),
-            await list_all(env.api, paths.CLAIMS, ResourceClaim),
             await list_all(env.api, paths.NODES, Node),
+            await list_all(env.api, paths.GPU_NODES, GPUNode),
+            await list_all(env.api, paths.CLAIMS, ResourceClaim),
         )
-        return stored == await Source(env.api).nodes()
+        return overview_later(stored)() == await Source(env.api).nodes()
 
     await eventually(agrees)
 

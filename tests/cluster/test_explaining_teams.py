@@ -4,7 +4,7 @@ import json
 
 from tests.cluster.environment import gpus
 from tests.cluster.fleets import extender_knows_all
-from tests.cluster.test_gangs import gang
+from tests.cluster.test_gangs import all_bound, gang
 from tests.cluster.test_guarantees import guarantee as state_guarantee
 from tests.cluster.test_guarantees import new_team
 from tests.cluster.test_preemption import protect
@@ -145,3 +145,23 @@ async def test_a_gang_reclaims_only_if_its_guarantee_covers_all_of_it(env):
     await env.api.call("DELETE", budget)
     await eventually(lambda: env.events(first, "GPUReclaiming"))
     assert said(await env.answer("why", last))["reclaim"] == "it waits for 2 borrowers to end"
+
+
+async def test_why_names_no_borrower_whose_gang_would_take_its_team_below_the_guarantee(env):
+    other = await new_team(env)
+    await env.add_nodes(a=gpus(), b=gpus())
+    theirs = await guarantee(other, 24000)
+    await all_bound(other, await gang(other, "train", 2, gpus=1))
+    await guarantee(env, 12000)
+    await env.create("pod", gpus=1)
+    await env.refusal("pod")
+    users = None, await env.user(), await env.user("gpuslice-viewer")
+    for user in users:
+        assert said(await env.answer("why", "pod", kubeconfig=user)) == {}
+
+    async def all_are_told():
+        answers = [await env.answer("why", "pod", kubeconfig=user) for user in users]
+        return all("guarantee" in said(answer) for answer in answers)
+
+    await change(env, theirs, 0)
+    await eventually(all_are_told)

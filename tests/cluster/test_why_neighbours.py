@@ -4,9 +4,12 @@ import shlex
 
 import pytest
 
-from tests.builders import manifest
+from gpuslice.kube import paths
+from gpuslice.objects.node_rules import HOSTNAME
+from tests.builders import container, manifest
 from tests.cluster.environment import gpus
-from tests.cluster.fleets import extender_knows_all
+from tests.cluster.fleets import extender_knows_all, on_node
+from tests.cluster.test_fit import builtin, counts, fit, template
 from tests.waiting import eventually
 
 SURGE = {"updateStrategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}}
@@ -106,3 +109,44 @@ async def test_a_budget_that_protects_the_victims(env):
     assert answer["changes"][0].startswith(f"lower minAvailable or raise maxUnavailable in {kept}")
     await env.api.patch(budget.replace("small", "kept"), {"spec": {"minAvailable": 0}})
     await env.bound("urgent")
+
+
+async def test_host_ports_and_rules_between_pods(env):
+    await env.add_nodes(a=gpus(), b=gpus())
+    term = {"topologyKey": HOSTNAME, "labelSelector": {"matchLabels": {"app": "test"}}}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
+    apart = {"affinity": {"podAntiAffinity": required}}
+    port = {"containers": [container(ports=[{"containerPort": 80, "hostPort": 8080}])]}
+    for spec in (apart, port):
+        three = builtin("Deployment", 3, template(gpumem=1000, spec=spec))
+        assert counts(await fit(env, three, status=3)) == {"": (3, 2)}
+
+    for name in ("first", "second"):
+        await env.run(name, gpumem=1000, labels={"app": "test"}, spec=port)
+    for kind, spec in (("podAffinity", apart), ("ports", port)):
+        await env.create(name := kind.lower(), gpumem=1000, spec=spec)
+        await env.refusal(name)
+        for user in (None, await env.user()):
+            answer = await env.answer("why", name, kubeconfig=user)
+            assert (answer["fitsOn"], kinds_in(answer)) == ([], [kind])
+
+
+async def test_a_volume_that_only_a_full_node_can_mount(env):
+    await env.add_nodes(a=gpus(), b=gpus())
+    await env.run("neighbour", gpus=1, spec=on_node("a"))
+    on_a = {"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": ["a"]}]}
+    size, modes = {"storage": "1Gi"}, {"accessModes": ["ReadWriteOnce"]}
+    spec = modes | {"capacity": size, "local": {"path": "/data"}}
+    spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [on_a]}}
+    await env.api.call("POST", paths.VOLUMES, {"metadata": {"name": env.namespace}, "spec": spec})
+    env.stack.push_async_callback(env.api.call, "DELETE", paths.named(paths.VOLUMES, env.namespace))
+    claim = modes | {"resources": {"requests": size}, "volumeName": env.namespace}
+    await env.add("v1", "PersistentVolumeClaim", "data", spec=claim)
+    volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    await env.create("pod", gpumem=1000, spec={"volumes": volumes})
+    await env.refusal("pod")
+
+    answer = await env.answer("why", "pod")
+    assert (answer["fitsOn"], kinds_in(answer)) == ([], ["volume"])
+    hers = await env.answer("why", "pod", kubeconfig=await env.user())
+    assert (hers["fitsOn"], "volumes are not checked" in hers["remarks"][0]) == (["b"], True)

@@ -1,24 +1,34 @@
 """The fleet as one namespace may see it, with the others only as sums."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 
 import msgspec
 from msgspec.structs import replace
 
+from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.overview import BORROWERS, GpuView, NodeView, Occupant
 from gpuslice.gpus.readings import GpuReading, Readings
-from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.teams.guarantees import Use
+from gpuslice.objects.footprint import NOTHING
+from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.scheduling.plan import Workload
+from gpuslice.scheduling.state.gangs import Member
+from gpuslice.scheduling.state.pending import QueuePosition
+from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.victim_rules import GuaranteeRule
 
 
 def overview_for(
-    namespace: str, nodes: Iterable[NodeView], ledger: Ledger
+    namespace: str, nodes: Iterable[NodeView], cluster: Snapshot
 ) -> Generator[None, None, list[msgspec.Raw]]:
     """Returns each node as JSON, since encoding a large fleet at once would hold up placement."""
-    encoded = []
+    hers = Member(Pod(metadata=Metadata(namespace=namespace)), None, NOTHING)
+    encoded, rule = [], GuaranteeRule(cluster, Workload([hers], 1, QueuePosition()))
     for node in nodes:
+        on_node = filter(None, map(cluster.pods.get, cluster.ledger.assignments_on(node.name)))
+        pods = {(pod.namespace, pod.name): pod for pod in filter(rule.may_go, on_node)}
         gpus = tuple(
-            replace(gpu, tenants=tuple(_occupants(namespace, gpu, ledger))) for gpu in node.cards
+            replace(gpu, tenants=tuple(_occupants(namespace, gpu, rule, pods)))
+            for gpu in node.cards
         )
         encoded.append(msgspec.Raw(msgspec.json.encode(replace(node, cards=gpus))))
         yield
@@ -35,30 +45,22 @@ def readings_for(namespace: str, readings: Readings) -> Readings:
     }
 
 
-def _occupants(namespace: str, gpu: GpuView, ledger: Ledger) -> Iterator[Occupant]:
+def _occupants(
+    namespace: str, gpu: GpuView, rule: GuaranteeRule, pods: Mapping[tuple[str, str], AllocatedPod]
+) -> Iterator[Occupant]:
+    """The borrowers are as many as the rule would let go together, the largest first."""
     yield from (each for each in gpu.tenants if each.namespace == namespace)
     others = [each for each in gpu.tenants if each.namespace != namespace]
-    borrowers, staying = _split_off_borrowers(others, ledger)
+    borrowers, staying, victims = list[Occupant](), list[Occupant](), list[AllocatedPod]()
+    for occupant in sorted(others, key=lambda other: -other.memory_mib):
+        pod = None if occupant.is_claim else pods.get((occupant.namespace, occupant.name))
+        if pod and rule.keeps_guarantees(rule.with_gang_members([*victims, pod])):
+            victims.append(pod)
+            borrowers.append(occupant)
+        else:
+            staying.append(occupant)
     if staying:
         yield Occupant.sum_of(staying)
     if borrowers:
         # With a name of its own, gpuslice why can try each GPU without its borrowers.
         yield Occupant.sum_of(borrowers, BORROWERS, gpu.id)
-
-
-def _split_off_borrowers(
-    occupants: Sequence[Occupant], ledger: Ledger
-) -> tuple[list[Occupant], list[Occupant]]:
-    """Returns as many as the guarantees would let go, the largest first, and then the rest."""
-    borrowers, staying, taken = list[Occupant](), list[Occupant](), dict[str, list[Use]]()
-    for occupant in sorted(occupants, key=lambda each: -each.memory_mib):
-        namespace, guarantee = occupant.namespace, ledger.guarantees.get(occupant.namespace)
-        if guarantee is not None and not (occupant.is_claim or occupant.is_reserved):
-            uses = [*taken.get(namespace, ()), Use(occupant.memory_mib, occupant.cores)]
-            left = ledger.use_of(namespace).minus(*uses)
-            if all(guarantee.can_spare(left, use) for use in uses):
-                taken[namespace] = uses
-                borrowers.append(occupant)
-                continue
-        staying.append(occupant)
-    return borrowers, staying

@@ -3,6 +3,7 @@
 The scheduler knows nothing of holds, of victims that have yet to go, or of a plan's other pods.
 """
 
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
@@ -17,6 +18,15 @@ from gpuslice.scheduling.placement.node_ranking import NodeRanking
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.node_facts import NodeFacts
 from gpuslice.scheduling.state.presences import Group, Presence, Presences
+
+
+class PodRule(enum.Enum):
+    """A rule by which other pods keep a pod off a node."""
+
+    PORTS = enum.auto()
+    ANTI_AFFINITY = enum.auto()
+    AFFINITY = enum.auto()
+    SPREAD = enum.auto()
 
 
 class Surroundings(NamedTuple):
@@ -54,23 +64,26 @@ class NodeCheck:
 
     def suits(self, node: str, without: Collection[str] = ()) -> bool:
         """Tells whether every rule holds that is not about an amount."""
-        if not (self._is_offered or self._has_labels_for(node)):
-            return False
+        has_labels = self._is_offered or self._has_labels_for(node)
+        return has_labels and not self.broken_rule(node, without)
+
+    def broken_rule(self, node: str, without: Collection[str] = ()) -> PodRule | None:
         if self._ports and any(
             own.clashes_with(port)
             for pod in self._pods_on(node, without)
             for port in pod.ports
             for own in self._ports
         ):
-            return False
+            return PodRule.PORTS
         if not self.has_rules_about_pods:
-            return True
+            return None
         labels = self._around.facts.labels.get(node, {})
-        return (
-            not any(self._has(group, labels.get(group.key), without) for group in self._repelling)
-            and self._is_near_companions(labels, without)
-            and all(self._is_spread(*rule, labels, without) for rule in self._spread_counts)
-        )
+        if any(self._has(group, labels.get(group.key), without) for group in self._repelling):
+            return PodRule.ANTI_AFFINITY
+        if not self._is_near_companions(labels, without):
+            return PodRule.AFFINITY
+        is_spread = all(self._is_spread(*rule, labels, without) for rule in self._spread_counts)
+        return None if is_spread else PodRule.SPREAD
 
     def lacking(self, node: str, without: Collection[str] = ()) -> set[str]:
         """Returns the resources of which the node has too little left."""

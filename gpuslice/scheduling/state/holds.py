@@ -47,7 +47,9 @@ class Hold:
     allocation: Allocation | None = None
     # The node's GPUs when the allocation was planned.
     gpus: Sequence[Gpu] = ()
+    # The pods that are to leave the room, and the cause for which they were evicted.
     awaited: Sequence[AllocatedPod] = ()
+    cause: str = ""
     # The GPUs of a reservation, and its owner's number in the queue.
     reserved: ReservedGpus | None = None
     number: int = 0

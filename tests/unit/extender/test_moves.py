@@ -16,7 +16,7 @@ from gpuslice.scheduling.overview import node_view_now, overview_later
 from gpuslice.scheduling.plan import Workload
 from gpuslice.scheduling.steps import result_of
 from gpuslice.scheduling.transaction import Snapshot
-from gpuslice_cli.fleet.guarantees import uses_in
+from gpuslice_cli.fleet.teams import uses_in
 from tests.seeds import seeds
 from tests.unit.extender.pools import ClusterWithNodes, stored
 

@@ -6,14 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuslice.explain.changes import describe
-from gpuslice.explain.explanation import Inquiry
+from gpuslice.explain.wanted import Wanted
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.parsing import read_request
+from gpuslice.scheduling.loading import add_overview, state_of
 from gpuslice.scheduling.overview import overview_later
-from gpuslice.teams.quota import UNLIMITED
+from gpuslice.scheduling.transaction import Snapshot
 from gpuslice_cli.advice.history import Key
 from gpuslice_cli.advice.resizing import workload_of
+from gpuslice_cli.explain.forecast import Forecast, Subject
+from gpuslice_cli.fleet.quotas import NamespaceQuotas
 from tests.builders import inventory, make_gpu, manifest, pod
 from tests.unit.extender.cluster import Cluster
 
@@ -70,13 +73,16 @@ def test_what_is_said_to_fit_does(layouts, taints, earlier, asks):
     described = msgspec.convert(manifest(**asks, spec={"tolerations": [TOLERATION]}), PodDetails)
     by_node = dict(zip(cluster.nodes, taints, strict=False))
     nodes = {
-        name: msgspec.convert({"spec": {"taints": own}}, Node) for name, (own, _) in by_node.items()
+        name: msgspec.convert({"metadata": {"name": name}, "spec": {"taints": own}}, Node)
+        for name, (own, _) in by_node.items()
     }
     cluster.nodes = [name for name, (_, is_offered) in by_node.items() if is_offered]
-    inquiry = Inquiry(
-        described, read_request(described), "shares", overview_later(cluster.placer)(), UNLIMITED
-    )
-    explanation, count = inquiry.explain(nodes), inquiry.count_replicas(nodes, 1000)
+    fleet, state = overview_later(cluster.placer)(), state_of((), nodes.values())
+    add_overview(state, fleet)
+    views = {view.name: view for view in fleet}
+    forecast = Forecast(state, Snapshot(state).fork(), views, NamespaceQuotas())
+    subject = Subject(described, Wanted(read_request(described), "shares", []))
+    explanation, count = forecast.explain(subject), forecast.add(subject, 1000)
     assert bool(explanation.fits_on) == bool(count) == would_place(**asks)
     assert explanation.fits_on or explanation.nearest or explanation.obstacles
     for change in explanation.changes:

@@ -1,0 +1,102 @@
+"""Tries one pod on the nodes of a snapshot."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gpuslice.allocations.arrangement import Options, arrange, largest_first
+from gpuslice.allocations.assignment import Assignment
+from gpuslice.explain.obstacles import Obstacle, lasting_obstacles, passing_obstacles
+from gpuslice.gpus.allocation import peak_loads
+from gpuslice.gpus.fit import free_beside, need_by_claim
+from gpuslice.gpus.inventory import Mode
+from gpuslice.gpus.request import Request
+from gpuslice.objects.footprint import footprint_of
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.scheduling.plan import Workload
+from gpuslice.scheduling.solver import Solver
+from gpuslice.scheduling.state.gangs import Member
+from gpuslice.scheduling.state.nodeset import NodeNumbers
+from gpuslice.scheduling.state.pending import QueuePosition
+from gpuslice.scheduling.steps import result_of
+from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.teams.accounts import account_of
+
+_STEPS = 1000
+_NEWEST = 1 << 62
+
+
+def priority_as_newcomer(pod: PodDetails) -> int | None:
+    """Returns None if the pod is in the queue, where it may be ahead of any reservation."""
+    return None if pod.refusal else pod.spec.priority
+
+
+class Trial:
+    """Valid until the snapshot or transaction changes."""
+
+    def __init__(self, cluster: Snapshot, pod: PodDetails, mode: Mode = "shares") -> None:
+        self.cluster, self._pod, self._mode = cluster, pod, mode
+        self.member = Member(pod, None, footprint_of(pod))
+        birth = 0 if priority_as_newcomer(pod) is None else _NEWEST
+        self._position = QueuePosition(-pod.spec.priority, birth)
+        self._check = cluster.check(self.member, can_wait=False)
+
+    def obstacles(self, node: str) -> list[Obstacle]:
+        """Returns what keeps the pod off a known node, other than its GPUs."""
+        lasting = lasting_obstacles(self._pod, node, self.cluster.facts)
+        return [*lasting, *passing_obstacles(self._pod, node, self.cluster, self._check)]
+
+    def knows(self, node: str) -> bool:
+        return node in self.cluster.facts.limits
+
+    def is_open(self, node: str) -> bool:
+        return self.knows(node) and not self.obstacles(node)
+
+    def could_open(self, node: str) -> bool:
+        """Tells whether the pod could go there if the node's pods ended."""
+        return self.knows(node) and not any(lasting_obstacles(self._pod, node, self.cluster.facts))
+
+    def workload(self, request: Request | None, nodes: Iterable[str]) -> Workload:
+        # This kind of set keeps the order, so that ties are broken alike in every run.
+        offer = NodeNumbers().set_of(list(nodes))
+        member = Member(self._pod, request, self.member.footprint, nodes=offer)
+        return Workload([member], 1, self._position)
+
+    def has_gpus_for(self, request: Request, node: str) -> bool:
+        """Tells whether the GPUs and quotas allow the pod there, whatever else is in its way."""
+        if self._mode == "dra":
+            return bool(self._by_claim(request, node, tightly=False))
+        footprint, account = self.member.footprint, account_of(self._pod)
+        return bool(
+            self.cluster.ranker(request, footprint, account, self._position)([node]).best(1)
+        )
+
+    def assignment(
+        self, request: Request | None, nodes: Iterable[str], *, tightly: bool = False
+    ) -> Assignment | None:
+        """Finds free room on one of those open nodes.
+
+        The emptiest GPUs take the most replicas, and the fullest leave room for other pods.
+        """
+        if request and self._mode == "dra":
+            admitted = filter(self._check.admits, nodes)
+            return next(filter(None, (self._by_claim(request, n, tightly) for n in admitted)), None)
+        if request:
+            request = replace(request, policy="binpack" if tightly else "spread", node_policy="")
+        plan = result_of(Solver(self.cluster, self.workload(request, nodes)).on_free_room())
+        return plan.placements[0].assignment if plan else None
+
+    def _by_claim(self, request: Request, node: str, tightly: bool) -> Assignment | None:
+        """kube-scheduler allocates claims, so the solver knows nothing of their rules."""
+        state = self.cluster.ledger.states()[node]
+        gpus, free = state.cards, list(map(free_beside, state.promised, state.cards))
+        usable = (index for index, gpu in enumerate(gpus) if gpu.is_open)
+        order = sorted(usable, key=free.__getitem__, reverse=not tightly)
+        options: dict[str, Options] = {
+            container.name: {index: need_by_claim(container, gpus[index]) for index in order}
+            for container in largest_first(request)
+        }
+        found = arrange(request, gpus, options, free, _STEPS, together=tightly).outcome
+        if isinstance(found, str):
+            return None
+        return Assignment(node, peak_loads(found, request.phases), "", self.member.footprint)

@@ -1,0 +1,137 @@
+"""Builds the engine's state outside the extender, from whatever a user may read."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gpuslice.allocations.assignment import Assignment, inventory_of
+from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.allocations.disruption import allocated_pod_of
+from gpuslice.allocations.overview import BORROWERS, OTHERS, NodeView, Occupant
+from gpuslice.gpus.allocation import IDLE, Load
+from gpuslice.gpus.inventory import GPUNode, Inventory
+from gpuslice.gpus.unified_memory import ram_held_by
+from gpuslice.objects import names
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod import Metadata, Pod, PodSpec
+from gpuslice.objects.resources import CPU, MEMORY, PODS
+from gpuslice.objects.units import MIB
+from gpuslice.requests.gangs import GangName
+from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.scheduling.state.presences import Presence
+from gpuslice.teams.accounts import account_of
+from gpuslice.teams.guarantees import Guarantee
+
+# A pod that could not be read is taken to be more important than any other.
+_UNKNOWN_PRIORITY = 1 << 32
+
+
+def state_of(
+    pods: Iterable[Pod],
+    nodes: Iterable[Node] = (),
+    gpu_nodes: Iterable[GPUNode] = (),
+    claims: Iterable[ResourceClaim] = (),
+    *,
+    own_namespace: str = "",
+) -> Placer:
+    """Returns what an extender in that namespace would make of those objects."""
+    placer = Placer(Rules())
+    placer.own_namespace = own_namespace
+    for gpu_node in gpu_nodes:
+        placer.ledger.set_inventory(gpu_node.metadata.name, inventory_of(gpu_node))
+    for node in nodes:
+        placer.facts.put_node(node, 0)
+    for claim in claims:
+        placer.ledger.set_claim(claim.metadata.uid, claim)
+    for pod in pods:
+        placer.observe(pod)
+    return placer
+
+
+def stand_in_uid(node: str, namespace: str, name: str, *, is_claim: bool) -> str:
+    return f"{node}/{namespace}/{'claims' if is_claim else 'pods'}/{name}"
+
+
+def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None = None) -> None:
+    """Adds the GPUs, and a stand-in for each occupant that the state does not know yet.
+
+    Only the nodes whose Node it knows take pods. Of the others, it adds what a gang or a guarantee
+    depends on. The GPUs that are reserved against a new pod of that priority are closed.
+    """
+    ledger = placer.ledger
+    known = {(pod.namespace, pod.name) for pod in placer.allocated_pods.by_uid.values()}
+    for view in fleet:
+        is_read = view.name in placer.facts.limits
+        occupants: dict[str, Occupant] = {}
+        loads: dict[str, dict[str, Load]] = defaultdict(dict)
+        for gpu in view.cards:
+            for occupant in gpu.tenants:
+                namespace, name, is_claim = occupant.namespace, occupant.name, occupant.is_claim
+                if occupant.gang:
+                    # A pod that was read does not tell the size in its PodGroup.
+                    placer.gangs.set_group_size(
+                        GangName(namespace, occupant.gang), occupant.gang_size
+                    )
+                matters = is_read or occupant.gang or namespace in ledger.guarantees
+                if matters and (is_claim or (namespace, name) not in known):
+                    uid = stand_in_uid(view.name, namespace, name, is_claim=is_claim)
+                    occupants[uid] = occupant
+                    loads[uid][gpu.id] = loads[uid].get(gpu.id, IDLE) + occupant.load
+        for uid, occupant in occupants.items():
+            _add_stand_in(placer, uid, occupant, Assignment(view.name, loads[uid]))
+        if is_read:
+            _add_other_requests(placer, view)
+            ledger.set_inventory(view.name, _inventory_of(placer, view, priority))
+        elif ledger.assignments_on(view.name):
+            # A quota depends on the GPUs' vendor.
+            ledger.set_inventory(view.name, Inventory(cards=view.cards, problem="it was not read"))
+
+
+def _add_stand_in(placer: Placer, uid: str, occupant: Occupant, assignment: Assignment) -> None:
+    if occupant.is_claim or occupant.is_reserved or occupant.namespace == OTHERS:
+        placer.ledger.allocate(uid, assignment)
+        return
+    if occupant.namespace == BORROWERS:
+        placer.ledger.guarantees[BORROWERS] = Guarantee(0, 0)
+    about = Metadata(occupant.name, occupant.namespace, uid)
+    if occupant.gang:
+        about.annotations = {names.GANG: occupant.gang, names.GANG_SIZE: str(occupant.gang_size)}
+    pod = Pod(PodSpec(node_name=assignment.node, priority=_UNKNOWN_PRIORITY), metadata=about)
+    placer.ledger.allocate(uid, replace(assignment, account=account_of(pod)))
+    placer.allocated_pods.put(allocated_pod_of(pod))
+    placer.gangs.observe(pod)
+    placer.facts.pods.put(uid, Presence(assignment.node, {PODS: 1, names.SLOT: 1}))
+
+
+def _add_other_requests(placer: Placer, view: NodeView) -> None:
+    """Makes the node's pods request in all what the view says that they do."""
+    allocatable, free = placer.facts.limits[view.name].allocatable, placer.facts.free_on(view.name)
+    if view.requested is not None:
+        left = {name: has - view.requested.get(name, 0) for name, has in allocatable.items()}
+    else:
+        # The extender has not seen the Node yet.
+        amounts = (CPU, view.free_cpu_milli, 1), (MEMORY, view.free_ram_mib, MIB)
+        left = {name: amount * unit for name, amount, unit in amounts if amount is not None}
+    others = {name: free[name] - left[name] for name in left.keys() & free.keys()}
+    placer.facts.pods.put(view.name, Presence(view.name, others))
+
+
+def _inventory_of(placer: Placer, view: NodeView, priority: int | None) -> Inventory:
+    """Gives the node as much CPU and RAM as is free beside the requests that the ledger knows."""
+    free = placer.facts.free_on(view.name)
+    assignments = placer.ledger.assignments_on(view.name).values()
+    cpu = ram = 0
+    if CPU in free:
+        cpu = max(free[CPU] + sum(taken.footprint.cpu_milli for taken in assignments), 1)
+    if view.free_ram_mib is not None and any(gpu.unified for gpu in view.cards):
+        held = (
+            a.footprint.ram_mib + ram_held_by(a.loads, view.cards, a.footprint) for a in assignments
+        )
+        ram = max(view.free_ram_mib + sum(held), 1)
+    gpus = tuple(
+        replace(gpu, cordoned=True) if gpu.is_reserved_against(priority) else gpu
+        for gpu in view.cards
+    )
+    return Inventory(cards=gpus, mode=view.mode, problem=view.problem, cpu_milli=cpu, ram_mib=ram)

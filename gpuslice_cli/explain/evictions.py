@@ -1,0 +1,119 @@
+"""Puts into words why a pod does not evict others, or whom it waits for."""
+
+from collections.abc import Container, Iterable, Sequence
+
+from gpuslice.allocations.disruption import AllocatedPod, Budget, Budgets
+from gpuslice.allocations.overview import BORROWERS, NodeView
+from gpuslice.explain.answer import Answer
+from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.objects import names
+from gpuslice.objects.words import counted, quantity
+from gpuslice.scheduling.blocked import Blocked, Restriction, why_blocked
+from gpuslice.scheduling.plan import Cause, Workload
+from gpuslice.scheduling.solver import use_of
+from gpuslice.teams.guarantees import Use, guarantee_in, in_words
+from gpuslice.teams.quota import MEMORY
+from gpuslice_cli.explain.forecast import Forecast
+
+_SHOWN = 3
+# In the order of the amounts.
+_ANNOTATIONS = names.GUARANTEED_GPUMEM, names.GUARANTEED_GPUCORES
+
+
+def blame_borrowers(
+    fleet: Iterable[NodeView], namespace: str, pending: Container[str], answer: Answer
+) -> None:
+    """Adds the borrowers that have yet to leave the room that is held for those pods."""
+    occupants = (occupant for view in fleet for gpu in view.cards for occupant in gpu.tenants)
+    awaited = (
+        o.awaits_borrowers for o in occupants if o.name in pending and o.namespace == namespace
+    )
+    if count := max(awaited, default=0):
+        text = f"it waits for {counted(count, 'borrower')} to end"
+        remedy = "wait: they were evicted for its guarantee, and have their grace period to end"
+        answer.waits_for_borrowers, answer.changes = count, []
+        answer.blame(Explanation(obstacles=[Blocker("reclaim", text)], changes=[remedy]))
+
+
+def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -> None:
+    """Says what keeps a workload from evicting the pods that have its room."""
+    state, namespace = forecast.state, workload.namespace
+    could_evict = workload.may_evict and (
+        workload.priority > 0 or namespace in state.ledger.guarantees
+    )
+    others = (o for view in forecast.views.values() for gpu in view.cards for o in gpu.tenants)
+    if could_evict and forecast.lacks_budgets and any(o.namespace != namespace for o in others):
+        answer.remarks.append(
+            "Other namespaces' disruption budgets are not checked, since you may not list them"
+        )
+    if not (state.evictions.budgets or state.ledger.guarantees):
+        return
+    if not (blocked := why_blocked(forecast.cluster, workload)):
+        return
+    if set(blocked.restrictions) == {Restriction.BUDGETS}:
+        answer.blame(_budget_cause(blocked, list(state.evictions.budgets.values())))
+        return
+    victims, why, remedies = blocked.plan.victims, list[str](), list[str]()
+    if Restriction.GUARANTEE in blocked.restrictions:
+        shortfall, remedies = _beyond_guarantee(forecast, namespace, use_of(blocked.plan))
+        why.append(shortfall)
+    if Restriction.PREEMPTION_POLICY in blocked.restrictions:
+        why.append("it has preemptionPolicy: Never")
+        allow = "give it a priority class that may preempt"
+        remedies = [f"{remedy}, and {allow}" for remedy in remedies] or [allow]
+    is_counted = not workload.gang and all(victim.namespace != BORROWERS for victim in victims)
+    borrowers = counted(len(victims), "borrower") if is_counted else "borrowers"
+    who = "its gang" if workload.gang else "it"
+    text = f"{who} could reclaim the room of {borrowers}, but {' and '.join(why)}"
+    answer.obstacles.append(Blocker("guarantee", text))
+    answer.changes += remedies
+
+
+def _budget_cause(blocked: Blocked, budgets: Sequence[Budget]) -> Explanation:
+    def covering(pod: AllocatedPod) -> list[Budget]:
+        own = (budget for budget in budgets if budget.metadata.namespace == pod.namespace)
+        return [b for b in own if b.spec.selector and b.spec.selector.selects(pod.labels)]
+
+    victims = blocked.plan.victims
+    exhausted = [budget for budget in budgets if not Budgets([budget]).allow(victims)]
+    blamed = exhausted or max(map(covering, victims), key=len)
+    named = " and ".join(f"{b.metadata.namespace}/{b.metadata.name}" for b in blamed)
+    protected = [
+        f"{p.namespace}/{p.name}" for p in victims if any(b in blamed for b in covering(p))
+    ]
+    shown = ", ".join([*protected[:_SHOWN], "…"] if protected[_SHOWN:] else protected)
+    verb = "preempt" if blocked.cause is Cause.PREEMPTION else "reclaim the room of"
+    text = f"it could {verb} {shown}, but the PodDisruptionBudget {named} does not allow that"
+    remedy = f"lower minAvailable or raise maxUnavailable in {named}, or end {shown} yourself"
+    if not exhausted:
+        remedy = f"keep only one of {named}, since a pod with two budgets cannot be evicted"
+    return Explanation(obstacles=[Blocker("budget", text)], changes=[remedy])
+
+
+def _beyond_guarantee(forecast: Forecast, namespace: str, more: Use) -> tuple[str, list[str]]:
+    """Returns why the guarantee does not cover that much more, and the remedies."""
+    total = forecast.cluster.ledger.use_of(namespace).plus(more)
+    enough = f"{_ANNOTATIONS[MEMORY]}: {quantity(total.memory_mib)}"
+    try:
+        guarantee = guarantee_in(forecast.quotas.quotas)
+    except ValueError as cause:
+        return f"its namespace has no guarantee, since {cause}", ["correct that annotation"]
+    exceeded = [
+        (amount, most)
+        for amount, most in enumerate(guarantee or ())
+        if most is not None and total[amount] > most
+    ]
+    if not exceeded:
+        why = "its namespace has no guarantee" + (" of memory" if guarantee else "")
+        return why, [f"annotate a ResourceQuota of {namespace} with {enough}"]
+    why = "it would take its namespace to " + " and ".join(
+        f"{in_words(amount, total[amount])}, past its guarantee of {in_words(amount, most)}"
+        for amount, most in exceeded
+    )
+    written = quantity(total.memory_mib), total.cores
+    raises = (f"{_ANNOTATIONS[amount]} to {written[amount]}" for amount, _ in exceeded)
+    remedies = [f"raise {' and '.join(raises)}"]
+    if guarantee and guarantee.covers(Use(), more):
+        excess = " and ".join(in_words(amount, total[amount] - most) for amount, most in exceeded)
+        remedies.insert(0, f"end pods of {namespace} that have {excess}")
+    return why, remedies
