@@ -23,7 +23,7 @@ from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.pending import Changes
 from gpuslice.scheduling.state.records import QUEUED, Stage
 from gpuslice.scheduling.steps import SteppedSearch
-from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.transaction import Snapshot, Transaction
 from gpuslice.scheduling.workloads import workload_of
 
 # The scheduler gives up on a call after 30 s.
@@ -82,6 +82,9 @@ def answer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Filter
         if (result := _hold(placer, gang.pending[uid], choice, now)).nodes:
             return result
         _abandon(placer, gang, now)
+    elif attempt and attempt.is_binding and uid in attempt.uids and not gang.pending[uid].request:
+        # Its Binding has failed. Any node of the scheduler's will do, so no new plan is made.
+        return _hold(placer, gang.pending[uid], nodes, now)
     return FilterResult([], dict.fromkeys(nodes, _why_waiting(gang)))
 
 
@@ -191,6 +194,9 @@ def drop_the_unseen(placer: Placer, now: float) -> None:
     """The watch tells nothing of a pod that had gone before the scheduler asked about it."""
     for gang in list(placer.gangs.by_name.values()):
         for member in list(gang.pending.values()):
+            # A Binding may have landed while the watch lags. The binder settles that.
+            if placer.is_fixed(member.uid):
+                continue
             if member.is_unseen and now > member.asked_at + _UNSEEN_SECONDS:
                 placer.gangs.remove(member.uid)
                 placer.forget(member.uid)
@@ -247,7 +253,7 @@ def _plan(placer: Placer, workload: Workload, avoided: Set[str] = frozenset()) -
     ):
         return None
     plan = yield from Solver(Snapshot(placer), workload).on_free_room(avoided)
-    if plan and not fits_now(Snapshot(placer).fork(), workload, plan, can_wait=False):
+    if plan and not fits_now(Transaction(placer), workload, plan, can_wait=False):
         placer.queue.note(Changes(uids={member.uid for member in members}))
         return None
     return plan
