@@ -1,7 +1,6 @@
 """One pool with the product's placement, scale-up and defrag, and an autoscaler that obeys."""
 
 import itertools
-from collections.abc import Iterable
 
 import msgspec
 
@@ -15,14 +14,13 @@ from gpuslice.gpus.request import Request
 from gpuslice.objects import names
 from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.node import Node
-from gpuslice.objects.node_rules import PodWithRules, node_requests_of
-from gpuslice.objects.resources import total_of
+from gpuslice.objects.node_rules import PodWithRules
+from gpuslice.scheduling.actions.defrag import plan_defrag
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
 from gpuslice.scheduling.steps import SteppedSearch
+from gpuslice.scheduling.transaction import Snapshot
 from gpuslice.simulation.trace import TraceNode, TracePod
-from gpuslice_cli.defrag.planning import plan_defrag
-from gpuslice_cli.defrag.room import FleetNode, Occupant, Place
 
 _UNSCHEDULABLE = {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]}
 
@@ -59,7 +57,7 @@ class SimulatedPool:
     def submit(self, pod: TracePod) -> None:
         content = manifest_of(pod)
         content["status"] = _UNSCHEDULABLE
-        content["metadata"]["uid"] = pod.name
+        content["metadata"] |= {"uid": pod.name, "ownerReferences": [{"controller": True}]}
         resources = content["spec"]["containers"][0]["resources"]
         resources["limits"] = {names.SLOT: "1"}
         decoded = self.pending[pod.name] = msgspec.convert(content, PodWithRules)
@@ -91,37 +89,16 @@ class SimulatedPool:
         self._starting = len(planning.result.wanted) if planning.result else 0
 
     def defrag(self, now: float, most: int) -> None:
-        ledger, facts = self._placer.ledger, self._placer.facts
-        nodes = [
-            FleetNode(
-                name,
-                self._inventory.cards,
-                {},
-                facts.limits[name],
-                total_of(self._requests_on(name)),
-            )
-            for name in ledger.inventories
-        ]
-        occupants = []
-        for uid, (pod, request) in self._pods.items():
-            if assignment := ledger.assignment(uid):
-                is_movable = self._resting.get(uid, 0) <= now
-                place = Place(assignment.node, assignment.loads)
-                occupants.append(
-                    Occupant(uid, place, request if is_movable else None, node_requests_of(pod))
-                )
-        for move in plan_defrag(nodes, occupants, most).moves:
-            uid = move.pod.uid
-            moved = Assignment(
-                move.to.node, dict(move.to.loads), "", footprint_of(self._pods[uid][0])
-            )
-            ledger.allocate(uid, moved)
+        ledger = self._placer.ledger
+        bound = (pod for uid, (pod, _) in self._pods.items() if uid not in self.pending)
+        movable = (pod for pod in bound if self._resting.get(pod.metadata.uid, 0) <= now)
+        for _, move, _ in plan_defrag(Snapshot(self._placer), movable, most).moves:
+            moved = Assignment(move.node, move.loads, "", move.footprint)
+            ledger.allocate(move.uid, moved)
             assert ledger.is_valid(moved), "a move has overbooked a GPU"
-            self._resting[uid], self.moves = now + REST_SECONDS, self.moves + 1
-
-    def _requests_on(self, node: str) -> Iterable[dict[str, int]]:
-        uids = self._placer.ledger.assignments_on(node)
-        return (dict(node_requests_of(self._pods[uid][0])) for uid in uids)
+            # All GPUs are alike, so the pod's record of its share still has the right amounts.
+            self._pods[move.uid][0].spec.node_name = move.node
+            self._resting[move.uid], self.moves = now + REST_SECONDS, self.moves + 1
 
     def _place(self) -> None:
         placer = self._placer
@@ -135,7 +112,12 @@ class SimulatedPool:
                 if state.requested.cpu_milli + cpu <= state.allocatable.cpu_milli
                 and state.requested.ram_mib + ram <= state.allocatable.ram_mib
             ]
-            if nodes and placer.place(uid, self._pods[uid][1], footprint, nodes, 1)[0]:
+            if not nodes:
+                continue
+            best, ranking = placer.place(uid, self._pods[uid][1], footprint, nodes, 1)
+            if best:
+                pod.spec.node_name = best[0]
+                pod.metadata.annotations[names.ALLOCATION] = ranking.allocation(best[0]).encode()
                 del self.pending[uid]
 
     def _add_node(self, now: float) -> None:

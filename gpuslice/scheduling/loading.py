@@ -89,6 +89,21 @@ def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None
             ledger.set_inventory(view.name, Inventory(cards=view.cards, problem="it was not read"))
 
 
+def add_holds(placer: Placer, fleet: Iterable[NodeView]) -> None:
+    """Adds only the room that the extender keeps and the GPUs that it has reserved."""
+    known = {(pod.namespace, pod.name) for pod in placer.allocated_pods.by_uid.values()}
+    known |= {(move.namespace, move.name) for move in placer.entries_without_a_pod().values()}
+    for view in fleet:
+        for gpu in view.cards:
+            if gpu.reserved_at is not None:
+                placer.ledger.reserve_gpus(view.name, [gpu.id], 1)
+            for held in (one for one in gpu.tenants if one.is_held or one.is_reserved):
+                if (held.namespace, held.name) not in known:
+                    uid = stand_in_uid(view.name, held.namespace, held.name, is_claim=False)
+                    room = Assignment(view.name, {gpu.id: held.load})
+                    placer.ledger.allocate(f"{uid}/{gpu.id}", room)
+
+
 def _add_stand_in(placer: Placer, uid: str, occupant: Occupant, assignment: Assignment) -> None:
     if occupant.is_claim or occupant.is_reserved or occupant.namespace == OTHERS:
         placer.ledger.allocate(uid, assignment)

@@ -73,13 +73,20 @@ class Source:
     async def nodes(self) -> list[NodeView]:
         self._has_answered = False
         try:
-            nodes = msgspec.json.decode(await self._extender.ask("/overview"), type=list[NodeView])
-        except (ApiError, msgspec.DecodeError) as error:
-            return await self._recounted(error if isinstance(error, ApiError) else None)
+            nodes = await self.overview()
+        except ApiError as error:
+            return await self._recounted(error)
         self._has_answered = True
         return nodes
 
-    async def _recounted(self, cause: ApiError | None) -> list[NodeView]:
+    async def overview(self) -> list[NodeView]:
+        """Returns the extender's own, which has the room that it holds."""
+        try:
+            return msgspec.json.decode(await self._extender.ask("/overview"), type=list[NodeView])
+        except msgspec.DecodeError as error:
+            raise ApiError(0, f"its answer is unreadable: {error}") from None
+
+    async def _recounted(self, cause: ApiError) -> list[NodeView]:
         try:
             gpu_nodes, pods, claims, listed = await asyncio.gather(
                 list_all(self.api, paths.GPU_NODES, GPUNode, FROM_CACHE),

@@ -44,18 +44,18 @@ class Relocation:
     def __init__(self, cluster: Snapshot, pod: PodWithRules) -> None:
         self._cluster, self._pod, self._own = cluster, pod, pod.spec.node_name
         state = cluster.ledger.states().get(self._own)
-        self._request = request_as_allocated(pod, state.cards if state else ())
-        self._stays_on_its_node = pod.has_other_rules or cluster.facts.is_repelled(pod)
-        member = Member(pod, self._request, footprint_of(pod), is_guessed=True)
+        self.request = request_as_allocated(pod, state.cards if state else ())
+        self.stays_on_its_node = pod.has_other_rules or cluster.facts.is_repelled(pod)
+        member = Member(pod, self.request, footprint_of(pod), is_guessed=True)
         self._check = cluster.check(member, can_wait=False)
 
     def to_fullest(self) -> StoredMove | None:
         """Chooses the fullest GPU with room, so that the move leaves the fleet more compact."""
         cluster, own = self._cluster, [self._own]
-        if not self._request:
+        if not self.request:
             return None
-        request = replace(self._request, policy="binpack", node_policy="")
-        anywhere = own if self._stays_on_its_node else cluster.ledger.inventories
+        request = replace(self.request, policy="binpack", node_policy="")
+        anywhere = own if self.stays_on_its_node else cluster.ledger.inventories
         # On its own node, it leaves its CPU and RAM to its replacement.
         for some, footprint in ((anywhere, footprint_of(self._pod)), (own, NOTHING)):
             rank = cluster.ranker(request, footprint, None, _LAST)
@@ -71,20 +71,20 @@ class Relocation:
 
     def to(self, node: str, gpus: Sequence[str]) -> StoredMove | None:
         ledger = self._cluster.ledger
-        if not self._request or (self._stays_on_its_node and node != self._own):
+        if not self.request or (self.stays_on_its_node and node != self._own):
             return None
         if node not in self._cluster.facts.limits or not self._check.admits(node):
             return None
         ids = set(gpus).difference(ledger.reserved_gpus.get(node, ()))
-        allocation = allocation_on(ledger, self._request, node, ids)
+        allocation = allocation_on(ledger, self.request, node, ids)
         return self._checked(node, allocation) if allocation else None
 
     def _checked(self, node: str, allocation: Allocation) -> StoredMove | None:
         ledger, pod, about = self._cluster.ledger, self._pod, self._pod.metadata
         old, controller = ledger.assignment(about.uid), about.controller
-        if not (old and controller and self._request):
+        if not (old and controller and self.request):
             return None
-        loads, states = peak_loads(allocation, self._request.phases), ledger.states()
+        loads, states = peak_loads(allocation, self.request.phases), ledger.states()
         if node == old.node and loads == old.loads:
             return None
         given_back = [

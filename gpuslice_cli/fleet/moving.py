@@ -11,7 +11,7 @@ import msgspec
 from gpuslice.allocations.moves import REQUEST, MoveRequest, MovesConfigMap, WantedMove
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.runtime.errors import Failure
-from gpuslice_cli.defrag.planning import PlannedMove
+from gpuslice.scheduling.actions.defrag import PlannedMove
 
 _LOOK_SECONDS = 0.5
 # Longer than a change of leader takes.
@@ -25,9 +25,7 @@ async def apply(
 
     If it is interrupted, no further move begins.
     """
-    wanted = [
-        WantedMove(each.pod.uid, each.to.node, [*each.to.loads], each.group) for each in moves
-    ]
+    wanted = [WantedMove(move.uid, move.node, [*move.loads], group) for _, move, group in moves]
     request, told = MoveRequest(secrets.token_hex(8), wanted), set[str]()
     await api.patch(path, {"data": {REQUEST: (text := msgspec.json.encode(request).decode())}})
     deadline = time.monotonic() + _ANSWER_SECONDS

@@ -1,1 +1,0 @@
-"""Plans the moves that empty GPUs and nodes, and has the extender make them."""
