@@ -21,12 +21,10 @@ from gpuslice.requests import reasons
 from gpuslice.scheduling.placement.packed.demand import REMEMBERED
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.teams.guarantees import Guarantee, guarantee_of, smallest
+from gpuslice.teams.guarantees import guarantee_of, guarantees_in
 from gpuslice.teams.quota import ResourceQuota, fault_of, limits_of
 
 log = logging.getLogger(__name__)
-
-_UNREADABLE = Guarantee()
 
 
 class PodHandler:
@@ -158,50 +156,40 @@ class QuotaHandler:
     def __init__(self, ledger: Ledger, aliases: Mapping[str, str] = {}) -> None:
         self._ledger = ledger
         self._aliases = aliases
-        self._namespaces: dict[str, str] = {}
-        # By uid, the namespaces of the quotas on the number of ResourceClaims.
-        self._on_claims: dict[str, str] = {}
-        # By namespace, and then by the quota's uid.
-        self._guarantees: dict[str, dict[str, Guarantee]] = {}
+        # By namespace, and then by uid.
+        self._quotas: dict[str, dict[str, ResourceQuota]] = {}
         self.synced = asyncio.Event()
 
     def counts_claims(self, namespace: str) -> bool:
-        return namespace in self._on_claims.values()
+        return any(quota.counts_claims for quota in self._quotas.get(namespace, {}).values())
 
     def changed(self, quota: ResourceQuota) -> None:
-        about = quota.metadata
-        self._on_claims.pop(about.uid, None)
-        if quota.counts_claims:
-            self._on_claims[about.uid] = about.namespace
-        self._namespaces[about.uid] = about.namespace
+        about, fault = quota.metadata, fault_of(quota)
+        self._quotas.setdefault(about.namespace, {})[about.uid] = quota
         self._ledger.set_limits(about.namespace, about.uid, limits_of(quota, self._aliases))
-        fault = fault_of(quota)
+        self._update_guarantee(about.namespace)
         try:
-            self._set_guarantee(about.namespace, about.uid, guarantee_of(about))
+            guarantee_of(about)
         except ValueError as cause:
-            self._set_guarantee(about.namespace, about.uid, _UNREADABLE)
             fault = fault or f"the namespace has no guarantee, as {cause}"
         if fault:
             report_fault(about, fault)
 
     def deleted(self, quota: ResourceQuota) -> None:
-        self._remove(quota.metadata.uid)
+        about = quota.metadata
+        others = self._quotas.pop(about.namespace, {})
+        others.pop(about.uid, None)
+        if others:
+            self._quotas[about.namespace] = others
+        self._ledger.set_limits(about.namespace, about.uid, [])
+        self._update_guarantee(about.namespace)
 
     def listed(self, uids: set[str]) -> None:
-        for uid in self._namespaces.keys() - uids:
-            self._remove(uid)
+        for quotas in list(self._quotas.values()):
+            for uid in quotas.keys() - uids:
+                self.deleted(quotas[uid])
         self.synced.set()
 
-    def _remove(self, uid: str) -> None:
-        namespace = self._namespaces.pop(uid, "")
-        self._on_claims.pop(uid, None)
-        self._ledger.set_limits(namespace, uid, [])
-        self._set_guarantee(namespace, uid, None)
-
-    def _set_guarantee(self, namespace: str, uid: str, guarantee: Guarantee | None) -> None:
-        stated = self._guarantees.pop(namespace, {})
-        stated.pop(uid, None)
-        if stated := stated | ({uid: guarantee} if guarantee else {}):
-            self._guarantees[namespace] = stated
-        is_clear = stated and _UNREADABLE not in stated.values()
-        self._ledger.set_guarantee(namespace, smallest(stated.values()) if is_clear else None)
+    def _update_guarantee(self, namespace: str) -> None:
+        guarantees = guarantees_in(self._quotas.get(namespace, {}).values())
+        self._ledger.set_guarantee(namespace, guarantees.get(namespace))

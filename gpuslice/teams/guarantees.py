@@ -83,12 +83,6 @@ def guarantee_of(quota: Metadata) -> Guarantee | None:
     return None if amounts == [None, None] else Guarantee(*amounts)
 
 
-def smallest(guarantees: Iterable[Guarantee]) -> Guarantee:
-    """Of those of one namespace's quotas, as it is for their ceilings."""
-    columns = zip(*guarantees, strict=True)
-    return Guarantee(*(min((n for n in each if n is not None), default=None) for each in columns))
-
-
 def by_namespace(quotas: Iterable[ResourceQuota]) -> dict[str, list[ResourceQuota]]:
     found: dict[str, list[ResourceQuota]] = {}
     for quota in quotas:
@@ -97,19 +91,21 @@ def by_namespace(quotas: Iterable[ResourceQuota]) -> dict[str, list[ResourceQuot
 
 
 def guarantee_in(quotas: Iterable[ResourceQuota]) -> Guarantee | None:
-    """Of one namespace. Raises ValueError if a value cannot be read, which leaves it with none."""
+    """Returns one namespace's. Raises ValueError for an unreadable value, which leaves it none."""
     found = []
     for quota in quotas:
         try:
             found.append(guarantee_of(quota.metadata))
         except ValueError as cause:
             raise ValueError(f"the ResourceQuota {quota.metadata.name} has {cause}") from None
-    stated = [each for each in found if each is not None]
-    return smallest(stated) if stated else None
+    # The smallest of each amount counts, as it does for the ceilings.
+    columns = zip(*filter(None, found), strict=True)
+    least = [min((n for n in column if n is not None), default=None) for column in columns]
+    return Guarantee(*least) if least else None
 
 
 def guarantees_in(quotas: Iterable[ResourceQuota]) -> dict[str, Guarantee]:
-    """Of the namespaces that have one."""
+    """Returns those of the namespaces that have one."""
     found = {}
     for namespace, own in by_namespace(quotas).items():
         with contextlib.suppress(ValueError):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpuslice.allocations.assignment import assignment_of
 from gpuslice.allocations.overview import NodeView
@@ -52,8 +52,7 @@ async def read_teams(api: Api, current: str) -> list[Team]:
     if pending is None:
         own = await list_if_allowed(api, paths.namespaced(current, "pods"), Pod, _PENDING)
         pods = {} if own is None else {current: own}
-    # The extender's view includes the room that it holds for pending pods.
-    uses = uses_in(fleet, {(name, p.metadata.name) for name, own in pods.items() for p in own})
+    uses = uses_in(fleet)
     grouped, teams = by_namespace(quotas), []
     for name in sorted({*grouped, *uses, *pods}):
         demand = demand_of(pods.get(name, ())) if pending is not None or name in pods else None
@@ -64,13 +63,13 @@ async def read_teams(api: Api, current: str) -> list[Team]:
     return teams
 
 
-def uses_in(fleet: Iterable[NodeView], without: Container[tuple[str, str]] = ()) -> dict[str, Use]:
-    """By namespace, its shares. without: pods, each by its namespace and name."""
+def uses_in(fleet: Iterable[NodeView]) -> dict[str, Use]:
+    """Returns by namespace the shares of its bound pods."""
     memory, cores = Counter[str](), Counter[str]()
-    for each in (each for view in fleet for gpu in view.cards for each in gpu.tenants):
-        if not (each.is_claim or each.is_reserved or (each.namespace, each.name) in without):
-            memory[each.namespace] += each.memory_mib
-            cores[each.namespace] += each.cores
+    for pod in (occupant for view in fleet for gpu in view.cards for occupant in gpu.tenants):
+        if not (pod.is_claim or pod.is_reserved or pod.is_held):
+            memory[pod.namespace] += pod.memory_mib
+            cores[pod.namespace] += pod.cores
     return {namespace: Use(memory[namespace], cores[namespace]) for namespace in memory}
 
 
