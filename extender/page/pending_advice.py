@@ -159,7 +159,7 @@ class Adviser:
         for request in wanted.requests:
             inquiries.append(Inquiry(pod, request, wanted.mode, views))
             yield
-        return nearest_explanation(inquiries, Trial(self._cluster, pod, wanted.mode))
+        return nearest_explanation(inquiries, Trial(self._cluster, pod, wanted))
 
     @functools.cached_property
     def _cluster(self) -> Snapshot:

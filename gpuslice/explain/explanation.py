@@ -26,6 +26,7 @@ _SHOWN = 3
 _CAUSES_SHOWN = 6
 # Nodes on which smaller requests are tried.
 _TRIED = 32
+_NOT_TOGETHER = "the containers fit one by one, but not together, or not on one NUMA node"
 
 
 class NearGpu(msgspec.Struct, rename="camel"):
@@ -104,8 +105,12 @@ class Inquiry:
         self._blame_gpus(open_to_it, found)
         if any(gap.lacks_ram for each in open_to_it for gap in each.gaps):
             found.obstacles.append(Blocker("memory", TOO_LITTLE_RAM))
-        if not any(each.distance for each in open_to_it[:1]) and open_to_it:
-            text = "the containers fit one by one, but not together, or not on one NUMA node"
+        if open_to_it and not open_to_it[0].distance:
+            # A view does not show that a node is closed while its agent is away.
+            state = trial.cluster.ledger.states().get(open_to_it[0].view.name)
+            text = (
+                state.closed if state and state.closed and self._mode == "shares" else _NOT_TOGETHER
+            )
             found.obstacles.append(Blocker("cards", text))
         # Those would name annotations, which a claim does not follow.
         smaller = self._changes(open_to_it, trial) if self._mode == "shares" else []
@@ -151,7 +156,9 @@ class Inquiry:
             return False
         unlimited, nodes = trial.cluster.fork(), filter(trial.is_open, self.roomy)
         unlimited.ledger.quotas = Quotas(Accounts())
-        if not (placed := Trial(unlimited, self._pod).assignment(self.request, nodes)):
+        if not (
+            placed := Trial(unlimited, self._pod, trial.wanted).assignment(self.request, nodes)
+        ):
             return False
         charges = charges_of(placed.loads, unlimited.ledger.states()[placed.node].cards)
         raises, smaller = [], []

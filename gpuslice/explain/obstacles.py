@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from gpuslice.objects import names
 from gpuslice.objects.node import CORDON, Taint
-from gpuslice.objects.node_rules import node_requests_of, required_nodes
+from gpuslice.objects.node_rules import required_nodes
 from gpuslice.objects.pod import Pod
-from gpuslice.objects.resources import CPU, MEMORY, PODS
+from gpuslice.objects.resources import CPU, MEMORY, PODS, Quantities
 from gpuslice.objects.units import MIB
 from gpuslice.scheduling.placement.node_check import NodeCheck, PodRule
 from gpuslice.scheduling.state.node_facts import NodeFacts
@@ -50,14 +50,14 @@ def lasting_obstacles(pod: Pod, node: str, facts: NodeFacts) -> Iterator[Obstacl
 
 
 def passing_obstacles(
-    pod: Pod, node: str, cluster: Snapshot, check: NodeCheck
+    requests: Quantities, node: str, cluster: Snapshot, check: NodeCheck
 ) -> Iterator[Obstacle]:
     """Yields those that other pods cause, and the resources that the node does not have."""
     if rule := check.broken_rule(node):
         yield _OF_RULES[rule]
     allocatable = cluster.facts.limits[node].allocatable
     others = [*cluster.bound.on(node).values(), *cluster.coming.on(node).values()]
-    for name, amount in node_requests_of(pod).items() if allocatable else ():
+    for name, amount in requests.items() if allocatable else ():
         has = allocatable.get(name, 0)
         if amount > (free := has - sum(other.requests.get(name, 0) for other in others)):
             yield _of_resource(name, max(free, 0), has, node)

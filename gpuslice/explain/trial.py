@@ -7,11 +7,13 @@ from msgspec.structs import replace
 from gpuslice.allocations.arrangement import Options, arrange, largest_first
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.explain.obstacles import Obstacle, lasting_obstacles, passing_obstacles
+from gpuslice.explain.wanted import Wanted
 from gpuslice.gpus.allocation import peak_loads
 from gpuslice.gpus.fit import free_beside, need_by_claim
-from gpuslice.gpus.inventory import Mode
 from gpuslice.gpus.request import Request
+from gpuslice.objects import names
 from gpuslice.objects.footprint import footprint_of
+from gpuslice.objects.node_rules import node_requests_of
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.scheduling.plan import Workload
 from gpuslice.scheduling.solver import Solver
@@ -24,6 +26,7 @@ from gpuslice.teams.accounts import account_of
 
 _STEPS = 1000
 _NEWEST = 1 << 62
+_FIRST = QueuePosition(-(1 << 40))
 
 
 def priority_as_newcomer(pod: PodDetails) -> int | None:
@@ -34,17 +37,22 @@ def priority_as_newcomer(pod: PodDetails) -> int | None:
 class Trial:
     """Valid until the snapshot or transaction changes."""
 
-    def __init__(self, cluster: Snapshot, pod: PodDetails, mode: Mode = "shares") -> None:
-        self.cluster, self._pod, self._mode = cluster, pod, mode
+    def __init__(self, cluster: Snapshot, pod: PodDetails, wanted: Wanted) -> None:
+        self.cluster, self._pod, self.wanted = cluster, pod, wanted
         self.member = Member(pod, None, footprint_of(pod))
-        birth = 0 if priority_as_newcomer(pod) is None else _NEWEST
-        self._position = QueuePosition(-pod.spec.priority, birth)
+        is_new = priority_as_newcomer(pod) is not None
+        self._position = QueuePosition(-pod.spec.priority, _NEWEST) if is_new else _FIRST
         self._check = cluster.check(self.member, can_wait=False)
+        self._requests = node_requests_of(pod)
+        if wanted.request and wanted.mode == "shares":
+            # It may not have been through admission, which gives it these.
+            slots = pod.peak({container.name: 1 for container in wanted.request.containers})
+            self._requests = {names.SLOT: slots, **self._requests}
 
     def obstacles(self, node: str) -> list[Obstacle]:
         """Returns what keeps the pod off a known node, other than its GPUs."""
         lasting = lasting_obstacles(self._pod, node, self.cluster.facts)
-        return [*lasting, *passing_obstacles(self._pod, node, self.cluster, self._check)]
+        return [*lasting, *passing_obstacles(self._requests, node, self.cluster, self._check)]
 
     def knows(self, node: str) -> bool:
         return node in self.cluster.facts.limits
@@ -60,11 +68,11 @@ class Trial:
         # This kind of set keeps the order, so that ties are broken alike in every run.
         offer = NodeNumbers().set_of(list(nodes))
         member = Member(self._pod, request, self.member.footprint, nodes=offer)
-        return Workload([member], 1, self._position)
+        return Workload([member], 1, QueuePosition(-self._pod.spec.priority))
 
     def has_gpus_for(self, request: Request, node: str) -> bool:
         """Tells whether the GPUs and quotas allow the pod there, whatever else is in its way."""
-        if self._mode == "dra":
+        if self.wanted.mode == "dra":
             return bool(self._by_claim(request, node, tightly=False))
         footprint, account = self.member.footprint, account_of(self._pod)
         return bool(
@@ -78,17 +86,19 @@ class Trial:
 
         The emptiest GPUs take the most replicas, and the fullest leave room for other pods.
         """
-        if request and self._mode == "dra":
+        if request and self.wanted.mode == "dra":
             admitted = filter(self._check.admits, nodes)
             return next(filter(None, (self._by_claim(request, n, tightly) for n in admitted)), None)
         if request:
             request = replace(request, policy="binpack" if tightly else "spread", node_policy="")
-        plan = result_of(Solver(self.cluster, self.workload(request, nodes)).on_free_room())
+        workload = self.workload(request, nodes)._replace(position=self._position)
+        plan = result_of(Solver(self.cluster, workload).on_free_room())
         return plan.placements[0].assignment if plan else None
 
     def _by_claim(self, request: Request, node: str, tightly: bool) -> Assignment | None:
         """kube-scheduler allocates claims, so the solver knows nothing of their rules."""
-        state = self.cluster.ledger.states()[node]
+        if not (state := self.cluster.ledger.states().get(node)):
+            return None
         gpus, free = state.cards, list(map(free_beside, state.promised, state.cards))
         usable = (index for index, gpu in enumerate(gpus) if gpu.is_open)
         order = sorted(usable, key=free.__getitem__, reverse=not tightly)

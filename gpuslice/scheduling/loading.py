@@ -66,19 +66,23 @@ def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None
         is_read = view.name in placer.facts.limits
         occupants: dict[str, Occupant] = {}
         loads: dict[str, dict[str, Load]] = defaultdict(dict)
-        for gpu in view.cards:
-            for occupant in gpu.tenants:
-                namespace, name, is_claim = occupant.namespace, occupant.name, occupant.is_claim
-                if occupant.gang:
-                    # A pod that was read does not tell the size in its PodGroup.
-                    placer.gangs.set_group_size(
-                        GangName(namespace, occupant.gang), occupant.gang_size
-                    )
-                matters = is_read or occupant.gang or namespace in ledger.guarantees
-                if matters and (is_claim or (namespace, name) not in known):
-                    uid = stand_in_uid(view.name, namespace, name, is_claim=is_claim)
-                    occupants[uid] = occupant
-                    loads[uid][gpu.id] = loads[uid].get(gpu.id, IDLE) + occupant.load
+        for gpu, occupant in ((gpu, one) for gpu in view.cards for one in gpu.tenants):
+            namespace, name, is_claim = occupant.namespace, occupant.name, occupant.is_claim
+            if namespace == BORROWERS and is_read:
+                ledger.guarantees[BORROWERS] = Guarantee(0, 0)
+            if occupant.gang:
+                # A pod that was read does not tell the size in its PodGroup.
+                placer.gangs.set_group_size(GangName(namespace, occupant.gang), occupant.gang_size)
+            if not (is_read or occupant.gang or namespace in ledger.guarantees):
+                continue
+            if (namespace, name) in known and not is_claim:
+                continue
+            # One stand-in does for all of a namespace's pods there that cannot be victims.
+            could_go = occupant.gang or (is_read and namespace in ledger.guarantees)
+            is_apart = could_go or is_claim or occupant.is_reserved
+            uid = stand_in_uid(view.name, namespace, name if is_apart else "", is_claim=is_claim)
+            occupants[uid] = occupant
+            loads[uid][gpu.id] = loads[uid].get(gpu.id, IDLE) + occupant.load
         for uid, occupant in occupants.items():
             _add_stand_in(placer, uid, occupant, Assignment(view.name, loads[uid]))
         if is_read:
@@ -108,8 +112,6 @@ def _add_stand_in(placer: Placer, uid: str, occupant: Occupant, assignment: Assi
     if occupant.is_claim or occupant.is_reserved or occupant.namespace == OTHERS:
         placer.ledger.allocate(uid, assignment)
         return
-    if occupant.namespace == BORROWERS:
-        placer.ledger.guarantees[BORROWERS] = Guarantee(0, 0)
     about = Metadata(occupant.name, occupant.namespace, uid)
     if occupant.gang:
         about.annotations = {names.GANG: occupant.gang, names.GANG_SIZE: str(occupant.gang_size)}

@@ -27,6 +27,8 @@ from gpuslice.scheduling.transaction import Transaction
 from gpuslice_cli.fleet.quotas import NamespaceQuotas, usage_of
 
 _SHOWN = 3
+# Comparing a whole fleet for each of a thousand replicas would take seconds.
+_NODES_AT_ONCE = 64
 
 
 class Subject(NamedTuple):
@@ -77,7 +79,7 @@ class Forecast:
         )
 
     def trial(self, subject: Subject) -> Trial:
-        return Trial(self.cluster, subject.pod, subject.wanted.mode)
+        return Trial(self.cluster, *subject)
 
     def place(self, member: Member, assignment: Assignment) -> None:
         self.cluster.place(member, assignment)
@@ -123,21 +125,23 @@ class Forecast:
     def _add_on(
         self, nodes: list[str], subject: Subject, request: Request | None, most: int, tightly: bool
     ) -> int:
-        (pod, wanted), first = subject, self.trial(subject)
-        # A replica can open a node to the next one only by a spread constraint.
-        may_go = first.could_open if pod.spec.topology_spread_constraints else first.is_open
-        nodes = list(filter(may_go, nodes))
-        for count in range(most):
-            if request and self._joined(subject):
-                return count
+        (pod, wanted), first, count = subject, self.trial(subject), 0
+        if pod.spec.topology_spread_constraints:
+            # Each replica may open any other node to the next one.
+            nodes, at_once = list(filter(first.could_open, nodes)), len(nodes)
+        else:
+            nodes, at_once = list(filter(first.is_open, nodes)), _NODES_AT_ONCE
+        while nodes and count < most and not (request and self._joined(subject)):
             about = replace(pod.metadata, uid=f"replica {len(self.cluster.unbound)}")
-            trial = Trial(self.cluster, replace(pod, metadata=about), wanted.mode)
-            if not (assignment := trial.assignment(request, nodes, tightly=tightly)):
-                return count
+            trial = Trial(self.cluster, replace(pod, metadata=about), wanted)
+            if not (assignment := trial.assignment(request, nodes[:at_once], tightly=tightly)):
+                del nodes[:at_once]
+                continue
+            count += 1
             self.place(trial.member, assignment)
             if wanted.is_shared and wanted.claims:
                 self.claims[wanted.claims] = assignment.node
-        return most
+        return count
 
     def _joined(self, subject: Subject) -> str:
         """The node to which its claims tie it, if they leave nothing to allocate."""

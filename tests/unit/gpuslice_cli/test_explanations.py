@@ -50,6 +50,13 @@ TAINTS = st.sampled_from(
 )
 
 
+def forecast_for(cluster, nodes):
+    fleet, state = overview_later(cluster.placer)(), state_of((), nodes)
+    add_overview(state, fleet)
+    views = {view.name: view for view in fleet}
+    return Forecast(state, Snapshot(state).fork(), views, NamespaceQuotas())
+
+
 @given(
     st.lists(st.lists(GPUS, min_size=1, max_size=3), min_size=1, max_size=3),
     st.tuples(TAINTS, TAINTS, TAINTS),
@@ -77,10 +84,7 @@ def test_what_is_said_to_fit_does(layouts, taints, earlier, asks):
         for name, (own, _) in by_node.items()
     }
     cluster.nodes = [name for name, (_, is_offered) in by_node.items() if is_offered]
-    fleet, state = overview_later(cluster.placer)(), state_of((), nodes.values())
-    add_overview(state, fleet)
-    views = {view.name: view for view in fleet}
-    forecast = Forecast(state, Snapshot(state).fork(), views, NamespaceQuotas())
+    forecast = forecast_for(cluster, nodes.values())
     subject = Subject(described, Wanted(read_request(described), "shares", []))
     explanation, count = forecast.explain(subject), forecast.add(subject, 1000)
     assert bool(explanation.fits_on) == bool(count) == would_place(**asks)
@@ -126,3 +130,12 @@ def test_a_pods_workload(name, workload):
 )
 def test_a_request_in_words(asks, words):
     assert describe(*read_request(pod(**asks)).containers) == words
+
+
+def test_a_pod_that_admission_has_not_seen_still_needs_a_slot():
+    asking = msgspec.convert(manifest(gpumem=1000), PodDetails)
+    status = {"allocatable": {"pods": "9"}}
+    node = msgspec.convert({"metadata": {"name": "a"}, "status": status}, Node)
+    forecast = forecast_for(Cluster(a=inventory(24000)), [node])
+    explanation = forecast.explain(Subject(asking, Wanted(read_request(asking), "shares", [])))
+    assert [obstacle.kind for obstacle in explanation.obstacles] == ["slots"]
