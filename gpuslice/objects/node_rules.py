@@ -11,7 +11,7 @@ from gpuslice.objects.node import DEFAULT_TOLERATIONS, NodeLimits, Toleration
 from gpuslice.objects.pod import Fields, Pod, Volume
 from gpuslice.objects.pod_details import PodDetails, SpecDetails
 from gpuslice.objects.resources import Quantities, requests_of
-from gpuslice.objects.selectors import LabelSelector, NodeSelector
+from gpuslice.objects.selectors import NodeSelector
 
 HOSTNAME = "kubernetes.io/hostname"
 
@@ -100,16 +100,6 @@ def required_terms(pod: Pod, kind: str) -> Any:
 def required_nodes(pod: Pod) -> NodeSelector | None:
     written = required_terms(pod, "nodeAffinity")
     return msgspec.convert(written, NodeSelector) if written else None
-
-
-def needs_a_node_of_its_own(pod: Pod) -> bool:
-    """The usual rule for spreading workers. The scheduler's offers tell of any other."""
-    return any(
-        term.get("topologyKey") == HOSTNAME
-        and term.get("labelSelector") is not None
-        and msgspec.convert(term["labelSelector"], LabelSelector).selects(pod.metadata.labels)
-        for term in required_terms(pod, "podAntiAffinity")
-    )
 
 
 def node_requests_of(pod: Pod) -> Quantities:
