@@ -66,7 +66,8 @@ def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None
         is_read = view.name in placer.facts.limits
         occupants: dict[str, Occupant] = {}
         loads: dict[str, dict[str, Load]] = defaultdict(dict)
-        for gpu, occupant in ((gpu, one) for gpu in view.cards for one in gpu.tenants):
+        pairs = [(gpu, occupant) for gpu in view.cards for occupant in gpu.tenants]
+        for gpu, occupant in pairs:
             namespace, name, is_claim = occupant.namespace, occupant.name, occupant.is_claim
             if namespace == BORROWERS and is_read:
                 ledger.guarantees[BORROWERS] = Guarantee(0, 0)

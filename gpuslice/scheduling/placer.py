@@ -359,7 +359,7 @@ class Placer(ClusterState):
         return not is_guaranteed and not self.gangs.waiting_gang_of(uid)
 
     def _awaits_other_holds(self, asking: PendingPod) -> Hold | None:
-        """Returns the pod's cleared room, if it breaks a spread only until other holds are bound."""
+        """Returns the pod's cleared room, if it breaks a spread only until others are bound."""
         pod, own = asking.pod, self.holds.by_key.get(asking.pod.metadata.uid)
         hold = own if own and own.kind is HoldKind.CLEARING else own and own.clearing
         if (
