@@ -13,8 +13,9 @@ from gpuslice.gpus.allocation import Load
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.units import parse_count, parse_memory
+from gpuslice.objects.words import counted, quantity
 from gpuslice.requests.statements import quote
-from gpuslice.teams.quota import ceiling_mib
+from gpuslice.teams.quota import MEMORY, ResourceQuota, ceiling_mib
 
 # More than any fleet has.
 _MOST_MIB = 1 << 40
@@ -82,10 +83,39 @@ def guarantee_of(quota: Metadata) -> Guarantee | None:
     return None if amounts == [None, None] else Guarantee(*amounts)
 
 
-def smallest(guarantees: Iterable[Guarantee]) -> Guarantee:
-    """Of those of one namespace's quotas, as it is for their ceilings."""
-    columns = zip(*guarantees, strict=True)
-    return Guarantee(*(min((n for n in each if n is not None), default=None) for each in columns))
+def by_namespace(quotas: Iterable[ResourceQuota]) -> dict[str, list[ResourceQuota]]:
+    found: dict[str, list[ResourceQuota]] = {}
+    for quota in quotas:
+        found.setdefault(quota.metadata.namespace, []).append(quota)
+    return found
+
+
+def guarantee_in(quotas: Iterable[ResourceQuota]) -> Guarantee | None:
+    """Returns one namespace's. Raises ValueError for an unreadable value, which leaves it none."""
+    found = []
+    for quota in quotas:
+        try:
+            found.append(guarantee_of(quota.metadata))
+        except ValueError as cause:
+            raise ValueError(f"the ResourceQuota {quota.metadata.name} has {cause}") from None
+    # The smallest of each amount counts, as it does for the ceilings.
+    columns = zip(*filter(None, found), strict=True)
+    least = [min((n for n in column if n is not None), default=None) for column in columns]
+    return Guarantee(*least) if least else None
+
+
+def guarantees_in(quotas: Iterable[ResourceQuota]) -> dict[str, Guarantee]:
+    """Returns those of the namespaces that have one."""
+    found = {}
+    for namespace, own in by_namespace(quotas).items():
+        with contextlib.suppress(ValueError):
+            if (guarantee := guarantee_in(own)) is not None:
+                found[namespace] = guarantee
+    return found
+
+
+def in_words(amount: int, number: int) -> str:
+    return quantity(number) if amount == MEMORY else counted(number, "core")
 
 
 def _parse_memory(text: str) -> int:

@@ -22,8 +22,9 @@ from gpuslice.objects import names
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object, Pod
 from gpuslice.runtime.errors import Failure
+from gpuslice.scheduling.loading import state_of
+from gpuslice.scheduling.overview import overview_later
 from gpuslice_cli.fleet.extender import Extender, home_in
-from gpuslice_cli.fleet.recount import recount
 
 T = TypeVar("T", bound=Object)
 
@@ -72,13 +73,20 @@ class Source:
     async def nodes(self) -> list[NodeView]:
         self._has_answered = False
         try:
-            nodes = msgspec.json.decode(await self._extender.ask("/overview"), type=list[NodeView])
-        except (ApiError, msgspec.DecodeError) as error:
-            return await self._recounted(error if isinstance(error, ApiError) else None)
+            nodes = await self.overview()
+        except ApiError as error:
+            return await self._recounted(error)
         self._has_answered = True
         return nodes
 
-    async def _recounted(self, cause: ApiError | None) -> list[NodeView]:
+    async def overview(self) -> list[NodeView]:
+        """Returns the extender's own, which has the room that it holds."""
+        try:
+            return msgspec.json.decode(await self._extender.ask("/overview"), type=list[NodeView])
+        except msgspec.DecodeError as error:
+            raise ApiError(0, f"its answer is unreadable: {error}") from None
+
+    async def _recounted(self, cause: ApiError) -> list[NodeView]:
         try:
             gpu_nodes, pods, claims, listed = await asyncio.gather(
                 list_all(self.api, paths.GPU_NODES, GPUNode, FROM_CACHE),
@@ -87,7 +95,8 @@ class Source:
                 self.claims(),
                 self._nodes_if_allowed(),
             )
-            return recount(gpu_nodes, pods, claims, listed)
+            state = state_of(pods, listed, gpu_nodes, claims, own_namespace=self._extender.home)
+            return overview_later(state)()
         except ApiError as error:
             if error.status == 403:
                 raise NotAllowed(cause) from None

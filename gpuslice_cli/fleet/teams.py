@@ -1,23 +1,20 @@
 """Reads what gpuslice quota shows of each namespace."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpuslice.allocations.assignment import assignment_of
+from gpuslice.allocations.overview import NodeView
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects.pod import Pod
 from gpuslice.requests.parsing import read_request
-from gpuslice.teams.guarantees import Use
+from gpuslice.teams.guarantees import Use, by_namespace, guarantee_in
 from gpuslice.teams.quota import ResourceQuota, limits_of
 from gpuslice.teams.standing import Amounts, Demand, Team
-from gpuslice_cli.fleet.guarantees import (
-    by_namespace,
-    guarantee_in,
-    uses_in,
-)
 from gpuslice_cli.fleet.source import NotAllowed, Source, list_if_allowed, resource_aliases
 
 _PENDING = {"fieldSelector": f"spec.nodeName=,{paths.UNFINISHED}", **FROM_CACHE}
@@ -55,8 +52,7 @@ async def read_teams(api: Api, current: str) -> list[Team]:
     if pending is None:
         own = await list_if_allowed(api, paths.namespaced(current, "pods"), Pod, _PENDING)
         pods = {} if own is None else {current: own}
-    # The extender's view includes the room that it holds for pending pods.
-    uses = uses_in(fleet, {(name, p.metadata.name) for name, own in pods.items() for p in own})
+    uses = uses_in(fleet)
     grouped, teams = by_namespace(quotas), []
     for name in sorted({*grouped, *uses, *pods}):
         demand = demand_of(pods.get(name, ())) if pending is not None or name in pods else None
@@ -65,6 +61,16 @@ async def read_teams(api: Api, current: str) -> list[Team]:
         if is_bounded or team.problem or name in uses or demand not in (None, Demand()):
             teams.append(team)
     return teams
+
+
+def uses_in(fleet: Iterable[NodeView]) -> dict[str, Use]:
+    """Returns by namespace the shares of its bound pods."""
+    memory, cores = Counter[str](), Counter[str]()
+    for pod in (occupant for view in fleet for gpu in view.cards for occupant in gpu.tenants):
+        if not (pod.is_claim or pod.is_reserved or pod.is_held):
+            memory[pod.namespace] += pod.memory_mib
+            cores[pod.namespace] += pod.cores
+    return {namespace: Use(memory[namespace], cores[namespace]) for namespace in memory}
 
 
 def team_of(

@@ -6,14 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuslice.explain.changes import describe
-from gpuslice.explain.explanation import Inquiry
+from gpuslice.explain.wanted import Wanted
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.parsing import read_request
+from gpuslice.scheduling.loading import add_overview, state_of
 from gpuslice.scheduling.overview import overview_later
-from gpuslice.teams.quota import UNLIMITED
+from gpuslice.scheduling.transaction import Snapshot
 from gpuslice_cli.advice.history import Key
 from gpuslice_cli.advice.resizing import workload_of
+from gpuslice_cli.explain.forecast import Forecast, Subject
+from gpuslice_cli.fleet.quotas import NamespaceQuotas
 from tests.builders import inventory, make_gpu, manifest, pod
 from tests.unit.extender.cluster import Cluster
 
@@ -47,6 +50,13 @@ TAINTS = st.sampled_from(
 )
 
 
+def forecast_for(cluster, nodes):
+    fleet, state = overview_later(cluster.placer)(), state_of((), nodes)
+    add_overview(state, fleet)
+    views = {view.name: view for view in fleet}
+    return Forecast(state, Snapshot(state).fork(), views, NamespaceQuotas())
+
+
 @given(
     st.lists(st.lists(GPUS, min_size=1, max_size=3), min_size=1, max_size=3),
     st.tuples(TAINTS, TAINTS, TAINTS),
@@ -70,13 +80,13 @@ def test_what_is_said_to_fit_does(layouts, taints, earlier, asks):
     described = msgspec.convert(manifest(**asks, spec={"tolerations": [TOLERATION]}), PodDetails)
     by_node = dict(zip(cluster.nodes, taints, strict=False))
     nodes = {
-        name: msgspec.convert({"spec": {"taints": own}}, Node) for name, (own, _) in by_node.items()
+        name: msgspec.convert({"metadata": {"name": name}, "spec": {"taints": own}}, Node)
+        for name, (own, _) in by_node.items()
     }
     cluster.nodes = [name for name, (_, is_offered) in by_node.items() if is_offered]
-    inquiry = Inquiry(
-        described, read_request(described), "shares", overview_later(cluster.placer)(), UNLIMITED
-    )
-    explanation, count = inquiry.explain(nodes), inquiry.count_replicas(nodes, 1000)
+    forecast = forecast_for(cluster, nodes.values())
+    subject = Subject(described, Wanted(read_request(described), "shares", []))
+    explanation, count = forecast.explain(subject), forecast.add(subject, 1000)
     assert bool(explanation.fits_on) == bool(count) == would_place(**asks)
     assert explanation.fits_on or explanation.nearest or explanation.obstacles
     for change in explanation.changes:
@@ -120,3 +130,12 @@ def test_a_pods_workload(name, workload):
 )
 def test_a_request_in_words(asks, words):
     assert describe(*read_request(pod(**asks)).containers) == words
+
+
+def test_a_pod_that_admission_has_not_seen_still_needs_a_slot():
+    asking = msgspec.convert(manifest(gpumem=1000), PodDetails)
+    status = {"allocatable": {"pods": "9"}}
+    node = msgspec.convert({"metadata": {"name": "a"}, "status": status}, Node)
+    forecast = forecast_for(Cluster(a=inventory(24000)), [node])
+    explanation = forecast.explain(Subject(asking, Wanted(read_request(asking), "shares", [])))
+    assert [obstacle.kind for obstacle in explanation.obstacles] == ["slots"]
