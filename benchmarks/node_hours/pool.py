@@ -12,9 +12,9 @@ from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.gpus.request import Request
 from gpuslice.objects import names
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.node import Node
 from gpuslice.objects.node_rules import PodWithRules
+from gpuslice.objects.resources import footprint_of
 from gpuslice.scheduling.actions.defrag import plan_defrag
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules

@@ -14,8 +14,8 @@ from extender.execution.pacing import in_slices
 from extender.execution.requeue import Requeuer
 from gpuslice.gpus.request import Request
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import footprint_of
 from gpuslice.scheduling.actions.reserve import Notice, Outcome
 from gpuslice.scheduling.commit import Commitment
 from gpuslice.scheduling.cycle import Ask, Cycle

@@ -12,6 +12,7 @@ from extender.execution.tickets import issue_ticket
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.mirror import Mirror
 from gpuslice.kube.watch import list_all, list_and_watch
 from gpuslice.objects.pod import Metadata, Object, Pod
 from gpuslice.requests.gangs import GangName, PodGroup, run_of
@@ -126,23 +127,14 @@ class GangScheduler:
         self._counted[gang] = members
 
 
-class PodGroupHandler:
+class PodGroupHandler(Mirror[PodGroup]):
     def __init__(self, gangs: Gangs) -> None:
+        super().__init__()
         self._gangs = gangs
-        self._names: dict[str, GangName] = {}
 
-    def changed(self, group: PodGroup) -> None:
+    def put(self, group: PodGroup) -> None:
         about = group.metadata
-        name = self._names[about.uid] = GangName(about.namespace, about.name)
-        self._gangs.set_group_size(name, group.spec.min_member)
+        self._gangs.set_group_size(GangName(about.namespace, about.name), group.spec.min_member)
 
-    def deleted(self, group: PodGroup) -> None:
-        self._remove(group.metadata.uid)
-
-    def listed(self, uids: set[str]) -> None:
-        for uid in self._names.keys() - uids:
-            self._remove(uid)
-
-    def _remove(self, uid: str) -> None:
-        if (name := self._names.pop(uid, None)) and name not in self._names.values():
-            self._gangs.set_group_size(name, None)
+    def remove(self, about: Metadata) -> None:
+        self._gangs.set_group_size(GangName(about.namespace, about.name), None)

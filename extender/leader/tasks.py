@@ -20,19 +20,18 @@ from extender.execution.requeue import Requeuer
 from extender.execution.resizer import Resizer
 from extender.leader.leadership import NOT_LEADER, Election, Leadership
 from extender.metrics.registry import Metrics
-from extender.watches.budgets import BudgetHandler
 from extender.watches.claims import ClaimHandler
+from extender.watches.cluster import BudgetHandler, NamespaceHandler, NodeHandler
 from extender.watches.event_handlers import PodHandler
-from extender.watches.namespaces import NamespaceHandler
-from extender.watches.nodes import NodeHandler
 from extender.watches.pod_watch import PodWatch
+from gpuslice.allocations.disruption import Budget
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects.node import Node
-from gpuslice.objects.pod import Metadata
+from gpuslice.objects.pod import Metadata, Object
 from gpuslice.runtime.program import Job, forever, running, wait_at_most
 from gpuslice.runtime.yamlfile import FollowedFile
 from gpuslice.scheduling.inheritance import inherit
@@ -68,7 +67,7 @@ class LeaderTasks:
         self.gangs = GangScheduler(api, placer, self.requeuer)
         self.claims = ClaimHandler(placer.ledger)
         self.nodes = NodeHandler(placer.facts, self.pods.agents)
-        self._namespaces, budgets = NamespaceHandler(placer), BudgetHandler(placer)
+        self._namespaces, self._budgets = NamespaceHandler(placer), BudgetHandler(placer)
         requeuer, announcer = self.requeuer, Announcer(self._events, metrics)
         self._journal = journal = Journal(api, election.namespace, placer.moves, self._confirm)
         self._executor = executor = Executor(
@@ -79,7 +78,7 @@ class LeaderTasks:
             announcer=announcer,
             confirm=self._confirm,
         )
-        watched = budgets.synced, self._namespaces.synced, self.nodes.synced
+        watched = self._budgets.synced, self._namespaces.synced, self.nodes.synced
         self.cycles = CycleRunner(
             api, placer, executor=executor, requeuer=requeuer, announcer=announcer
         )
@@ -91,7 +90,6 @@ class LeaderTasks:
             requeuer.run,
             self.gangs.run,
             journal.follow,
-            lambda: budgets.run(api),
             lambda: _after(watched, defrag.run),
             lambda: follow_moves(
                 placer, journal=journal, requeuer=requeuer, announcer=announcer, unbound=unbound
@@ -127,8 +125,12 @@ class LeaderTasks:
         return self._autoscaler.plan if self._autoscaler else ScalePlan()
 
     async def run(self) -> None:
-        nodes = list_and_watch(self._api, paths.NODES, Node, self.nodes)
-        watches = nodes, self.claims.run(self._api), self._namespaces.run(self._api)
+        watches = (
+            list_and_watch(self._api, paths.NODES, Node, self.nodes),
+            list_and_watch(self._api, paths.NAMESPACES, Object, self._namespaces),
+            list_and_watch(self._api, paths.DISRUPTION_BUDGETS, Budget, self._budgets),
+            self.claims.run(self._api),
+        )
         async with running(self.leadership.run(self._lead), self._events.run(), *watches):
             # A list that begins after the claim needs no catching up.
             await self.leadership.decided.wait()

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuslice.gpus.request import Selector
 from gpuslice.gpus.sizing import GpuKind
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.scheduling.placement.fit import Fit
 from gpuslice.scheduling.placement.policies import Ranking
 from gpuslice.scheduling.state.table import GRID, UNTOUCHED, Floats, GpuArrays, Indexes, Ints

@@ -9,7 +9,7 @@ import numpy as np
 from extender.simulation.baselines import BestFit, Fgd
 from gpuslice.gpus.inventory import Gpu, Inventory
 from gpuslice.gpus.request import ContainerRequest, Request, Selector
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.objects.units import Memory
 from gpuslice.runtime.errors import Failure
 from gpuslice.scheduling.placer import Placer

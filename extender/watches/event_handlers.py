@@ -14,9 +14,10 @@ from gpuslice.gpus.inventory import GPUNode
 from gpuslice.gpus.request import RequestError
 from gpuslice.gpus.selftest import LastTest, stored_in
 from gpuslice.kube.faults import report_fault
+from gpuslice.kube.mirror import Mirror
 from gpuslice.objects import names
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.objects.resources import footprint_of
 from gpuslice.requests import reasons
 from gpuslice.scheduling.placement.packed.demand import REMEMBERED
 from gpuslice.scheduling.placer import Placer
@@ -122,48 +123,35 @@ class PodHandler:
             return False
 
 
-class GpuNodeHandler:
+class GpuNodeHandler(Mirror[GPUNode]):
     def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
         self._ledger = ledger
-        self._uids: dict[str, str] = {}
         self.selftests: dict[str, LastTest] = {}
-        self.synced = asyncio.Event()
 
-    def changed(self, gpu_node: GPUNode) -> None:
-        name = gpu_node.metadata.name
-        inventory = inventory_of(gpu_node)
+    def put(self, gpu_node: GPUNode) -> None:
+        name, inventory = gpu_node.metadata.name, inventory_of(gpu_node)
         if isinstance(inventory, str):
             report_fault(gpu_node.metadata, inventory)
-        self._uids[name] = gpu_node.metadata.uid
         self._ledger.set_inventory(name, inventory)
         self.selftests[name] = LastTest.of(stored_in(gpu_node))
 
-    def deleted(self, gpu_node: GPUNode) -> None:
-        self._remove(gpu_node.metadata.name)
-
-    def listed(self, uids: set[str]) -> None:
-        for name in [name for name, uid in self._uids.items() if uid not in uids]:
-            self._remove(name)
-        self.synced.set()
-
-    def _remove(self, name: str) -> None:
-        self._uids.pop(name, None)
-        self.selftests.pop(name, None)
-        self._ledger.set_inventory(name, None)
+    def remove(self, about: Metadata) -> None:
+        self.selftests.pop(about.name, None)
+        self._ledger.set_inventory(about.name, None)
 
 
-class QuotaHandler:
+class QuotaHandler(Mirror[ResourceQuota]):
     def __init__(self, ledger: Ledger, aliases: Mapping[str, str] = {}) -> None:
-        self._ledger = ledger
-        self._aliases = aliases
+        super().__init__()
+        self._ledger, self._aliases = ledger, aliases
         # By namespace, and then by uid.
         self._quotas: dict[str, dict[str, ResourceQuota]] = {}
-        self.synced = asyncio.Event()
 
     def counts_claims(self, namespace: str) -> bool:
         return any(quota.counts_claims for quota in self._quotas.get(namespace, {}).values())
 
-    def changed(self, quota: ResourceQuota) -> None:
+    def put(self, quota: ResourceQuota) -> None:
         about, fault = quota.metadata, fault_of(quota)
         self._quotas.setdefault(about.namespace, {})[about.uid] = quota
         self._ledger.set_limits(about.namespace, about.uid, limits_of(quota, self._aliases))
@@ -175,20 +163,13 @@ class QuotaHandler:
         if fault:
             report_fault(about, fault)
 
-    def deleted(self, quota: ResourceQuota) -> None:
-        about = quota.metadata
+    def remove(self, about: Metadata) -> None:
         others = self._quotas.pop(about.namespace, {})
         others.pop(about.uid, None)
         if others:
             self._quotas[about.namespace] = others
         self._ledger.set_limits(about.namespace, about.uid, [])
         self._update_guarantee(about.namespace)
-
-    def listed(self, uids: set[str]) -> None:
-        for quotas in list(self._quotas.values()):
-            for uid in quotas.keys() - uids:
-                self.deleted(quotas[uid])
-        self.synced.set()
 
     def _update_guarantee(self, namespace: str) -> None:
         guarantees = guarantees_in(self._quotas.get(namespace, {}).values())

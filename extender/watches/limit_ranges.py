@@ -6,20 +6,20 @@ from typing import NoReturn
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
+from gpuslice.kube.mirror import Mirror
 from gpuslice.kube.watch import list_all, list_and_watch
 from gpuslice.objects import names
-from gpuslice.objects.pod import Pod
+from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.requests.limit_ranges import NO_RANGES, Entry, LimitRange, Ranges, entries_of
 
 # The API server names here the resources that it has given a default.
 _DEFAULTED = "kubernetes.io/limit-ranger"
 
 
-class LimitRangeHandler:
+class LimitRangeHandler(Mirror[LimitRange]):
     def __init__(self, api: Api, aliases: Mapping[str, str]) -> None:
-        self._api = api
-        self._aliases = aliases
-        self._namespaces: dict[str, str] = {}
+        super().__init__()
+        self._api, self._aliases = api, aliases
         # By namespace, and then by uid.
         self._entries: dict[str, dict[str, list[Entry]]] = {}
         self._ranges: dict[str, Ranges] = {}
@@ -45,24 +45,15 @@ class LimitRangeHandler:
         found = await list_all(self._api, paths.namespaced(namespace, "limitranges"), LimitRange)
         return Ranges(entry for each in found for entry in entries_of(each, self._aliases))
 
-    def changed(self, limit_range: LimitRange) -> None:
+    def put(self, limit_range: LimitRange) -> None:
         about, entries = limit_range.metadata, entries_of(limit_range, self._aliases)
-        self._remove(about.uid)
+        self.remove(about)
         if entries:
-            self._namespaces[about.uid] = about.namespace
             self._entries.setdefault(about.namespace, {})[about.uid] = entries
-            self._ranges.pop(about.namespace, None)
 
-    def deleted(self, limit_range: LimitRange) -> None:
-        self._remove(limit_range.metadata.uid)
-
-    def listed(self, uids: set[str]) -> None:
-        for uid in self._namespaces.keys() - uids:
-            self._remove(uid)
-
-    def _remove(self, uid: str) -> None:
-        if (namespace := self._namespaces.pop(uid, None)) is not None:
-            self._ranges.pop(namespace, None)
-            del self._entries[namespace][uid]
-            if not self._entries[namespace]:
-                del self._entries[namespace]
+    def remove(self, about: Metadata) -> None:
+        self._ranges.pop(about.namespace, None)
+        others = self._entries.pop(about.namespace, {})
+        others.pop(about.uid, None)
+        if others:
+            self._entries[about.namespace] = others

@@ -9,8 +9,8 @@ from gpuslice.allocations.records import OwnAllocation, Unreadable, record_of
 from gpuslice.gpus.allocation import IDLE, Load, pod_loads
 from gpuslice.gpus.inventory import Gpu, GPUNode, Inventory, UnreadableInventory
 from gpuslice.hami.allocation import HamiAllocation
-from gpuslice.objects.footprint import NOTHING, Footprint, footprint_of
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import NOTHING, Footprint, footprint_of
 from gpuslice.objects.vendors import VENDORS
 from gpuslice.requests import reasons
 from gpuslice.teams.accounts import (

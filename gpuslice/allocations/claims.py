@@ -15,8 +15,8 @@ from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.request import ContainerRequest, RequestError
 from gpuslice.objects import names
 from gpuslice.objects.environment import PodWithEnv
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Fields, Metadata, Object, Quantity
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import ALL_CORES, MAX_MEMORY_MIB, MIB, WHOLE_GPU
 from gpuslice.requests.parsing import read_request
 

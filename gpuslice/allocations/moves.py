@@ -11,8 +11,8 @@ from gpuslice.gpus.fit import need_of
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.footprint import Footprint
 from gpuslice.objects.pod import Metadata, Object, Pod
+from gpuslice.objects.resources import Footprint
 from gpuslice.objects.units import truth_in
 from gpuslice.requests.gangs import gang_of
 from gpuslice.requests.parsing import read_request

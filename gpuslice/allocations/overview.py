@@ -11,9 +11,8 @@ from gpuslice.gpus.inventory import Gpu, Inventory, Mode
 from gpuslice.gpus.mig import has_placements, layout, overlapping
 from gpuslice.gpus.readings import NodeReading
 from gpuslice.objects import names
-from gpuslice.objects.footprint import Footprint
 from gpuslice.objects.node import CORDON, DEFAULT_TOLERATIONS, NodeLimits
-from gpuslice.objects.resources import PODS, Quantities, total_of
+from gpuslice.objects.resources import PODS, Footprint, Quantities, total_of
 from gpuslice.objects.units import ALL_CORES, MAX_MEMORY_MIB
 from gpuslice.requests import reasons
 from gpuslice.teams.quota import CORES, GPUS, MEMORY, UNLIMITED, Allowance

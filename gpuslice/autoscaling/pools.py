@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import msgspec
 
 from gpuslice.gpus.inventory import Gpu
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.label_syntax import DNS_NAME, require, require_labels
 from gpuslice.objects.node import Taint
 from gpuslice.objects.resources import (
@@ -17,6 +16,7 @@ from gpuslice.objects.resources import (
     PODS,
     STORAGE,
     Quantities,
+    number_in,
     quantities_in,
 )
 from gpuslice.objects.units import MIB

@@ -16,8 +16,8 @@ from gpuslice.explain.trial import Trial, priority_as_newcomer
 from gpuslice.gpus.inventory import Mode
 from gpuslice.gpus.request import ContainerRequest, Request
 from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.resources import footprint_of
 from gpuslice.objects.words import counted, quantity
 from gpuslice.teams.accounts import Accounts, account_of, charges_of
 from gpuslice.teams.quota import MEMORY, Quotas

@@ -11,7 +11,7 @@ from gpuslice.gpus.inventory import Mode
 from gpuslice.gpus.request import ContainerRequest, Request
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.gpus.unified_memory import ram_to_hold
-from gpuslice.objects.footprint import NOTHING, Footprint
+from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.objects.units import ALL_CORES
 
 _RESERVED = "reserved for a pod that is ahead in the queue"

@@ -12,9 +12,9 @@ from gpuslice.gpus.allocation import peak_loads
 from gpuslice.gpus.fit import free_beside, need_by_claim
 from gpuslice.gpus.request import Request
 from gpuslice.objects import names
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.node_rules import node_requests_of
 from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.resources import footprint_of
 from gpuslice.scheduling.plan import Workload
 from gpuslice.scheduling.solver import Solver
 from gpuslice.scheduling.state.gangs import Member

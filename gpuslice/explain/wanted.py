@@ -14,9 +14,9 @@ from gpuslice.gpus.request import ContainerRequest, Request, RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Container, PodClaim
 from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB, WHOLE_GPU, Memory
 from gpuslice.requests.claim_spec import (
     Choice,

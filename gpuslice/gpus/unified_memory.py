@@ -6,7 +6,7 @@ from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.request import Request
 from gpuslice.gpus.sizing import GpuKind, amounts_on_kind
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 
 TOO_LITTLE_RAM = "the GPU's memory is the node's RAM, and too little of that is free"
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from gpuslice.gpus.inventory import MAX_GPUS
 from gpuslice.hami import options as hami_options
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Container, Pod
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import ALL_CORES, MAX_MEMORY_MIB
 from gpuslice.objects.vendors import VENDORS
 

@@ -3,8 +3,8 @@
 import re
 
 from gpuslice.gpus.allocation import Grant, UnreadableAllocation
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Container
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import ALL_CORES, MAX_MEMORY_MIB
 from gpuslice.objects.vendors import BY_RECORD
 

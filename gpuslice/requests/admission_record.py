@@ -6,8 +6,8 @@ import msgspec
 
 from gpuslice.gpus.request import MAX_GPU_CONTAINERS, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Container, Pod, Quantity
+from gpuslice.objects.resources import number_in
 from gpuslice.requests.statements import MAX_CONTAINERS_WITH_LIMITS, quote
 
 # By container and resource.

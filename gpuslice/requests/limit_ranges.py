@@ -11,8 +11,8 @@ import msgspec
 
 from gpuslice.gpus.request import ContainerRequest, Request, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Fields, Object, Pod, Quantity
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import ALL_CORES, MIB, MILLION, WHOLE_GPU, Memory
 from gpuslice.objects.vendors import BY_RESOURCE
 from gpuslice.requests.statements import quote

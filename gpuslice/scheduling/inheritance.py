@@ -7,8 +7,8 @@ from gpuslice.allocations.assignment import Assignment
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.moves import MovesConfigMap, StoredPlan, StoredRoom
 from gpuslice.gpus.request import RequestError
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import footprint_of
 from gpuslice.scheduling.commit import Commitment, hold_room
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Cause, Placement, Plan, Workload

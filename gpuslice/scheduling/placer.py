@@ -10,9 +10,9 @@ import msgspec
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.gpus.allocation import Allocation
 from gpuslice.gpus.request import RequestError
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_terms import spread_of
+from gpuslice.objects.resources import footprint_of
 from gpuslice.requests import reasons
 from gpuslice.scheduling.moves.replacements import hold_as_replacement
 from gpuslice.scheduling.placement.node_ranking import NodeRanking

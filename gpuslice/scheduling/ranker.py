@@ -7,8 +7,8 @@ from collections.abc import Container, Iterator, Sequence
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.gpus.allocation import peak_loads
 from gpuslice.gpus.request import Request
-from gpuslice.objects.footprint import NOTHING, Footprint
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.scheduling.placement.node_check import NodeCheck, Surroundings
 from gpuslice.scheduling.placement.node_ranking import NodeRanking
 from gpuslice.scheduling.placement.packed.policy import Packed

@@ -6,7 +6,7 @@ from gpuslice.allocations.assignment import Assignment
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.moves import StoredMove
 from gpuslice.gpus.request import Request
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.scheduling.placement.node_check import NodeCheck, Surroundings
 from gpuslice.scheduling.placement.node_ranking import NodeRanking
 from gpuslice.scheduling.placer import Placer

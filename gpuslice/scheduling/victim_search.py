@@ -13,7 +13,7 @@ from gpuslice.gpus.mig import with_overlaps
 from gpuslice.gpus.request import Request
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.gpus.unified_memory import ram_held_by, ram_to_hold
-from gpuslice.objects.footprint import NOTHING, Footprint
+from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.scheduling.plan import Placement, Plan
 from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.state.ledger import Ledger, NodeState

@@ -8,8 +8,8 @@ import msgspec
 
 from gpuslice.gpus.inventory import MAX_GPUS, MAX_PLACEMENTS, Gpu, Isolation, Mode, Vendor
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.label_syntax import DNS_NAME, require, require_labels
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB
 from gpuslice.simulation.mig_profiles import simulated_placements
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.vendors import BY_RESOURCE
 
 # MiB, percent of cores, and GPUs.

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 from gpuslice.gpus.request import ContainerRequest, Request
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB
 from gpuslice.objects.vendors import VENDORS
 from gpuslice.requests.admission_record import MovedLimits

@@ -9,8 +9,8 @@ import msgspec
 from gpuslice.gpus.request import Request
 from gpuslice.gpus.sizing import GpuKind, amounts_on_kind
 from gpuslice.objects import names
-from gpuslice.objects.footprint import MAX_QUANTITY, number_in
 from gpuslice.objects.pod import Fields, Object, Quantity
+from gpuslice.objects.resources import MAX_QUANTITY, number_in
 from gpuslice.objects.selectors import Requirement
 from gpuslice.objects.units import MIB
 from gpuslice.objects.vendors import VENDORS

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
+from gpuslice.objects.resources import number_in
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import Pod, PodContainer
 

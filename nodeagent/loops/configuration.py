@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.objects.footprint import NOTHING, footprint_in
 from gpuslice.objects.pod import Fields, Object, Quantity
+from gpuslice.objects.resources import NOTHING, footprint_in
 from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.program import running
 from gpuslice.runtime.yamlfile import FollowedFile, read_yaml

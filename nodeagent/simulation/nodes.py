@@ -14,8 +14,8 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects import names
-from gpuslice.objects.footprint import footprint_in
 from gpuslice.objects.pod import Object
+from gpuslice.objects.resources import footprint_in
 from gpuslice.requests.maintenance import with_cordons
 from gpuslice.runtime.program import for_each, running
 from gpuslice.runtime.serving import Address, serve

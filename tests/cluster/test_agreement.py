@@ -9,8 +9,8 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.resources import number_in
 from gpuslice_cli.explain.inquire import inquire
 from gpuslice_cli.explain.together import judge_together
 from gpuslice_cli.explain.workloads import as_admitted, contents_of

@@ -10,7 +10,7 @@ import msgspec
 from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM
 from gpuslice.kube import paths
 from gpuslice.kube.client import connect
-from gpuslice.objects.footprint import footprint_in
+from gpuslice.objects.resources import footprint_in
 from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster import manifests
 from nodeagent.simulation.nodes import simulate

@@ -6,7 +6,7 @@ import json
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB
 from gpuslice.teams.kueue import QUEUE_NAME
 from gpuslice_cli.localcluster import manifests

@@ -17,8 +17,8 @@ from gpuslice.allocations.moves import (
 )
 from gpuslice.gpus.allocation import Allocation, Grant, Load
 from gpuslice.gpus.inventory import Finding, Gpu, Inventory
-from gpuslice.objects.footprint import Footprint
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import Footprint
 from gpuslice.objects.units import MIB
 from gpuslice.requests.admission_record import AdmissionRecord
 from gpuslice.requests.parsing import read_request

@@ -14,8 +14,8 @@ from gpuslice.gpus.request import Request, RequestError
 from gpuslice.hami import options as hami_options
 from gpuslice.objects import names
 from gpuslice.objects.environment import ContainerWithEnv, PodWithEnv
-from gpuslice.objects.footprint import footprint_of, number_in
 from gpuslice.objects.pod import Container, Pod, Quantity
+from gpuslice.objects.resources import footprint_of, number_in
 from gpuslice.requests.admission_record import moved_limits
 from gpuslice.requests.main_container import matches
 from gpuslice.requests.parsing import is_for_gpuslice

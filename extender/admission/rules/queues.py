@@ -10,8 +10,8 @@ from extender.admission.rules.authorship import authored_annotations, authored_i
 from extender.admission.rules.request import Context, Settled
 from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import ALL_CORES
 from gpuslice.requests.admission_record import MovedLimits, admission_record
 from gpuslice.requests.gangs import KUEUE_COUNT

@@ -9,8 +9,8 @@ from extender.admission.rules.authorship import Authored, authored_in
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Owner, Pod
+from gpuslice.objects.resources import number_in
 from gpuslice.requests import syntax as request_syntax
 from gpuslice.requests.admission_record import (
     NO_RECORD,

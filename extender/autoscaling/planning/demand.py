@@ -13,7 +13,6 @@ from gpuslice.gpus.request import Request
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.gpus.unified_memory import ram_to_hold
 from gpuslice.objects import names
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.node_rules import (
     HOSTNAME,
     NodeConstraints,
@@ -22,7 +21,7 @@ from gpuslice.objects.node_rules import (
 )
 from gpuslice.objects.pod import HostPort
 from gpuslice.objects.pod_terms import Term, affinity_of, anti_affinity_of
-from gpuslice.objects.resources import CPU, MEMORY, PODS, STORAGE, Quantities
+from gpuslice.objects.resources import CPU, MEMORY, PODS, STORAGE, Quantities, footprint_of
 from gpuslice.objects.selectors import NodeSelector
 from gpuslice.objects.units import MIB
 from gpuslice.scheduling.state.pending import QueuePosition

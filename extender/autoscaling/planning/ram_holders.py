@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from extender.autoscaling.planning.placeholders import Manifest, placeholder, placeholder_spec
 from gpuslice.objects import names
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import footprint_of
 
 _PRIORITY_CLASS = "gpuslice-ram-holder"
 _NODE = "placeholder.gpuslice.io/node"

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.overview import BORROWERS, GpuView, NodeView, Occupant
 from gpuslice.gpus.readings import GpuReading, Readings
-from gpuslice.objects.footprint import NOTHING
 from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.objects.resources import NOTHING
 from gpuslice.scheduling.plan import Workload
 from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.state.pending import QueuePosition

@@ -19,8 +19,8 @@ from gpuslice.allocations.moves import (
     stated_movable,
 )
 from gpuslice.gpus.mig import is_placement
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.node_rules import NodeConstraints, PodWithRules
+from gpuslice.objects.resources import footprint_of
 from gpuslice.objects.units import ALL_CORES
 from gpuslice.scheduling.moves.relocation import Relocation, obstacle_to_moving
 from gpuslice.scheduling.placement.fit import Fit, Limits

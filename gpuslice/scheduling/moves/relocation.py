@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.moves import RESTING, StoredMove, request_as_allocated
 from gpuslice.gpus.allocation import Allocation, peak_loads
-from gpuslice.objects.footprint import NOTHING, footprint_of
 from gpuslice.objects.node_rules import PodWithRules
+from gpuslice.objects.resources import NOTHING, footprint_of
 from gpuslice.scheduling.placement.node_check import best_admitted
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.gangs import Member

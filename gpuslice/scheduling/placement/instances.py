@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.scheduling.placement.fit import Fit
 from gpuslice.scheduling.placement.policies import Policy, Ranking, loads
 from gpuslice.scheduling.state.table import Bools, Floats, GpuArrays

@@ -9,7 +9,7 @@ from gpuslice.allocations.arrangement import Options, arrange, largest_first, st
 from gpuslice.gpus.allocation import Allocation
 from gpuslice.gpus.request import Request
 from gpuslice.gpus.unified_memory import ram_to_hold
-from gpuslice.objects.footprint import NOTHING, Footprint
+from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.requests import reasons
 from gpuslice.scheduling.placement.fit import Fit, Limits
 from gpuslice.scheduling.placement.instances import SmallestInstance

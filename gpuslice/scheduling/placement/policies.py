@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.objects.units import ALL_CORES, MAX_MEMORY_MIB
 from gpuslice.scheduling.placement.fit import Fit
 from gpuslice.scheduling.state.table import Floats, GpuArrays

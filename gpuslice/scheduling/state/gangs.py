@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from gpuslice.allocations.disruption import AllocatedPod, allocated_pod_of
 from gpuslice.gpus.request import Request, RequestError
-from gpuslice.objects.footprint import Footprint, footprint_of
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import Footprint, footprint_of
 from gpuslice.requests.gangs import MAX_GANG_SIZE, GangName, gang_of, run_of, stated_size
 from gpuslice.scheduling.state.pending import PendingQueue, QueuePosition, unix_time_of
 

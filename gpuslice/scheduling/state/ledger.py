@@ -17,7 +17,7 @@ from gpuslice.gpus.inventory import Gpu, Inventory
 from gpuslice.gpus.mig import has_placements, layout, with_overlaps
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.gpus.unified_memory import ram_held_by
-from gpuslice.objects.footprint import NOTHING, Footprint
+from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.requests import reasons
 from gpuslice.scheduling.state.table import GpuArrays, Table
 from gpuslice.teams.accounts import (

@@ -9,8 +9,8 @@ from gpuslice.allocations.moves import Progress, StoredMove
 from gpuslice.gpus.allocation import Allocation
 from gpuslice.gpus.fit import free_beside
 from gpuslice.gpus.request import Request
-from gpuslice.objects.footprint import NOTHING
 from gpuslice.objects.pod import Metadata
+from gpuslice.objects.resources import NOTHING
 from gpuslice.scheduling.state.holds import Hold, HoldKind, Holds, key_of
 from gpuslice.scheduling.state.ledger import Ledger
 

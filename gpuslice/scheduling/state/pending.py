@@ -17,10 +17,9 @@ from gpuslice.allocations.arrangement import largest_first
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.gpus.allocation import Allocation, peak_loads
 from gpuslice.gpus.request import Request
-from gpuslice.objects.footprint import NOTHING, Footprint
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_terms import affinity_of, anti_affinity_of, spread_of
-from gpuslice.objects.resources import CPU, MEMORY, requests_of
+from gpuslice.objects.resources import CPU, MEMORY, NOTHING, Footprint, requests_of
 from gpuslice.objects.units import ALL_CORES, MILLION
 from gpuslice.scheduling.state.nodeset import NodeNumbers
 from gpuslice.scheduling.state.table import Bools, GpuArrays

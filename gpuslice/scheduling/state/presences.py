@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpuslice.objects.footprint import Footprint
 from gpuslice.objects.pod import HostPort, Pod
 from gpuslice.objects.pod_terms import Term, anti_affinity_of
-from gpuslice.objects.resources import CPU, MEMORY, PODS, Quantities, requests_of
+from gpuslice.objects.resources import CPU, MEMORY, PODS, Footprint, Quantities, requests_of
 from gpuslice.objects.units import MIB
 
 Labels = Mapping[str, str]

@@ -22,8 +22,8 @@ from gpuslice.gpus.fit import capacity, excess, taken_by
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.gpus.request import RequestError
 from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM, ram_held_by
-from gpuslice.objects.footprint import footprint_of
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import footprint_of
 from gpuslice.requests.parsing import read_request
 from gpuslice.scheduling.state.holds import Hold, HoldKind, Holds, key_of
 from gpuslice.scheduling.state.ledger import Growth, Ledger

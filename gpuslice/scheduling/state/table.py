@@ -14,7 +14,7 @@ from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.mig import losses
 from gpuslice.gpus.request import Selector
 from gpuslice.gpus.sizing import GpuKind
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.objects.units import ALL_CORES
 from gpuslice.scheduling.placement.topology import LEVELS, groups_of, intact_gpus
 from gpuslice.scheduling.state.equivalent_nodes import EquivalentNodes

@@ -1,6 +1,6 @@
 """A Placer, called as the scheduler would."""
 
-from gpuslice.objects.footprint import footprint_of
+from gpuslice.objects.resources import footprint_of
 from gpuslice.scheduling.actions.place import dispatch
 from gpuslice.scheduling.actions.reserve import Notice
 from gpuslice.scheduling.commit import Commitment

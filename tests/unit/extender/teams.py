@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from gpuslice.objects.footprint import footprint_of
+from gpuslice.objects.resources import footprint_of
 from gpuslice.scheduling.actions import attempts
 from gpuslice.teams.guarantees import Guarantee
 from tests.builders import container, pod

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from gpuslice.allocations.disruption import Budget
-from gpuslice.objects.footprint import NOTHING
+from gpuslice.objects.resources import NOTHING
 from gpuslice.scheduling.blocked import Restriction, most_that_fit, why_blocked
 from gpuslice.scheduling.plan import Cause, Workload
 from gpuslice.scheduling.state.gangs import Member

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from extender.watches.event_handlers import PodHandler
 from extender.web.nodenames import node_names
 from gpuslice.gpus.inventory import DEFAULT_MAX_CONTAINERS
-from gpuslice.objects.footprint import Footprint, footprint_of
+from gpuslice.objects.resources import Footprint, footprint_of
 from gpuslice.scheduling.placement.packed.demand import REMEMBERED, History
 from gpuslice.scheduling.placement.packed.fragmentation import _ways_to_fill, expected_fill
 from gpuslice.scheduling.placer import SHORTLIST

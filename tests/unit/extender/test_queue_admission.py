@@ -10,8 +10,8 @@ from gpuslice.allocations.arrangement import arrange, options_of
 from gpuslice.gpus.allocation import peak_loads
 from gpuslice.gpus.request import RequestError
 from gpuslice.objects import names
-from gpuslice.objects.footprint import number_in
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB
 from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP
 from gpuslice.requests.limit_ranges import LimitRange, Ranges, entries_of

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpuslice.gpus.allocation import IDLE, Load
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.scheduling.state.table import Table
 from tests.builders import inventory
 

@@ -5,8 +5,8 @@ import pytest
 
 from gpuslice.allocations.claims import Result
 from gpuslice.objects.decoding import decode
-from gpuslice.objects.footprint import footprint_of, number_in
 from gpuslice.objects.pod import Object
+from gpuslice.objects.resources import footprint_of, number_in
 from gpuslice.objects.selectors import Requirement
 from gpuslice.teams.accounts import plugin_charges
 from gpuslice.teams.quota import ResourceQuota, fault_of, limits_of

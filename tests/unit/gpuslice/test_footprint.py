@@ -1,10 +1,9 @@
 import msgspec
 import pytest
 
-from gpuslice.objects.footprint import footprint_in, footprint_of
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_details import PodDetails
-from gpuslice.objects.resources import requests_of
+from gpuslice.objects.resources import footprint_in, footprint_of, requests_of
 from tests.builders import container, manifest, pod, sidecar
 
 

@@ -16,7 +16,7 @@ from gpuslice.gpus.allocation import Allocation, Grant, peak_loads, pod_loads
 from gpuslice.gpus.model_match import model_words
 from gpuslice.gpus.request import RequestError, Selector
 from gpuslice.objects.environment import PodWithEnv
-from gpuslice.objects.footprint import footprint_of
+from gpuslice.objects.resources import footprint_of
 from gpuslice.requests.parsing import read_request
 from tests.builders import container, inventory, manifest, on_claim, pod, sidecar
 from tests.large_pods import with_long_selectors, with_many_annotations, with_many_containers

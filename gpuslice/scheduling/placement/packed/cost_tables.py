@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuslice.gpus.request import ContainerRequest, Selector
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.scheduling.placement.packed.demand import Demand, Shape
 from gpuslice.scheduling.placement.packed.fragmentation import FragmentValues, combined
 from gpuslice.scheduling.placement.packed.stranding import CPU_STEPS, Stranding, estimate_stranding

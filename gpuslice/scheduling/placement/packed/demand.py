@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuslice.gpus.request import ContainerRequest, Request
 from gpuslice.gpus.sizing import GpuKind, amounts_on, amounts_on_kind
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.scheduling.state.table import Bools, Floats, Indexes
 
 REMEMBERED = 8192

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.scheduling.placement.fit import Fit
 from gpuslice.scheduling.placement.packed.cost_tables import CostTableBuilder, Supply
 from gpuslice.scheduling.placement.packed.demand import History

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from gpuslice.objects.footprint import Footprint
+from gpuslice.objects.resources import Footprint
 from gpuslice.scheduling.placement.fit import Fit
 from gpuslice.scheduling.placement.packed.cost_tables import CostTables
 from gpuslice.scheduling.placement.packed.demand import percents_taken
