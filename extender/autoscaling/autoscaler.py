@@ -7,6 +7,7 @@ from collections import Counter
 from typing import NoReturn
 
 from extender.autoscaling.node_requests import NodeRequests
+from extender.autoscaling.planning.landings import Landings
 from extender.autoscaling.planning.placeholders import Manifest, changes_for, has_landed
 from extender.autoscaling.planning.scale_up import ScalePlan, ScaleUp
 from extender.execution.pacing import result_in_slices
@@ -51,7 +52,8 @@ class Autoscaler:
         self._api, self._placer, self._pools, self._metrics = api, placer, pools, metrics
         self._namespace, self._nodes_listed = namespace, nodes_listed
         self._path = paths.namespaced(namespace, "pods")
-        self._unbound, self._own = Store(PodWithRules), Store(Pod)
+        self._unbound, self._own = Store(PodWithRules), Store(PodWithRules)
+        self._landings = Landings(placer.facts)
         self._requests = NodeRequests(api, placer, self._unbound.by_uid, requeuer, events)
         self._not_before: dict[str, float] = {}
 
@@ -100,12 +102,12 @@ class Autoscaler:
         return set(landed)
 
     async def _apply(
-        self, plan: ScalePlan, pools: Pools, present: list[Pod], counts: Counter[str]
+        self, plan: ScalePlan, pools: Pools, present: list[PodWithRules], counts: Counter[str]
     ) -> None:
         now = time.monotonic()
         self._not_before = {name: at for name, at in self._not_before.items() if at > now}
         full = {name for name, pool in pools.by_name.items() if counts[name] >= pool.max_nodes}
-        changes = changes_for(plan, pools, present, full)
+        changes = self._landings.defer(changes_for(plan, pools, present, full), present, now)
         changes = changes._replace(created=list(filter(self._is_due, changes.created)))
         await for_each(changes.withdrawn, self._delete, _AT_ONCE)
         if changes.created:

@@ -44,11 +44,12 @@ class Cluster:
 
     # Setting up.
 
-    def configure(self, *, pools=None, **options):
+    def configure(self, *, pools=None, has_autoscaler=True, **options):
         """Sets the extender's Rules, from its next start on."""
         self.options |= options
         if pools:
             self._pools = pools
+        if pools and has_autoscaler:
             Autoscaler(self.loop, self.store, self.nodes, pools)
 
     def add_nodes(self, count=1, **shape):

@@ -29,6 +29,8 @@ class Scheduler:
         self._needs, self._nominated = {}, {}
         self._victims = set()
         self._paused_until = 0
+        # How long the Binding of a pod that is not the extender's is under way.
+        self.own_binding_seconds = 0
         store.observers["pods"].append(self._see_pod)
         store.observers["nodes"].append(self._see_node)
         loop.spawn(self._run())
@@ -148,7 +150,8 @@ class Scheduler:
 
     async def _bind(self, entry, node):
         needs = entry.needs
-        await asyncio.sleep(self._chance.random() * _CYCLE_SECONDS)
+        delay = 0 if _is_managed(needs) else self.own_binding_seconds
+        await asyncio.sleep(delay + self._chance.random() * _CYCLE_SECONDS)
         if _is_managed(needs):
             namespace, name = key_of(needs.pod)
             call = {"PodName": name, "PodNamespace": namespace, "PodUID": needs.uid, "Node": node}

@@ -6,7 +6,7 @@ import re
 
 from benchmarks.recount import count
 from tests.simulation.history import ALLOCATION
-from tests.simulation.node_filters import AFFINITY, NODE, SPREAD, Layout, Needs
+from tests.simulation.node_filters import AFFINITY, ANTI_AFFINITY, NODE, SPREAD, Layout, Needs
 from tests.simulation.split_gangs import split_gangs
 from tests.simulation.store import annotations_of, name_of, node_of, uid_of
 
@@ -42,7 +42,7 @@ class StepChecks:
         if node := node_of(new):
             self._pods_on[node][uid] = new
             if not node_of(old):
-                self._check_node(new, node)
+                self._check_node(new, node, had_binding=bool(old))
             had = annotations_of(old).get(ALLOCATION) if old else None
             if annotations_of(new).get(ALLOCATION) != had:
                 self._check_gpus(new, node)
@@ -52,10 +52,13 @@ class StepChecks:
             self._mib[namespace].pop(uid, None)
             self._layout.remove(self._needs.pop(uid))
 
-    def _check_node(self, pod, node):
+    def _check_node(self, pod, node, had_binding):
         """It leaves out the rules that held when the scheduler chose, and may have ceased to."""
         self._needs[uid_of(pod)] = needs = Needs(pod, self._store)
         cause = self._layout.refusals(needs, [node])[node]
+        # No kubelet checks it, so the placeholder that keeps a node may join the one that asked.
+        if cause == ANTI_AFFINITY and not had_binding:
+            cause = ""
         assert cause in ("", NODE, AFFINITY, SPREAD), f"{name_of(pod)} breaks {cause} on {node}"
         self._layout.add(needs, node)
 
