@@ -1,6 +1,5 @@
 """Moves with the real scheduler, controllers and Eviction API."""
 
-import asyncio
 import json
 
 from aiohttp import web
@@ -9,8 +8,6 @@ from gpuslice.allocations.moves import MovesConfigMap
 from gpuslice.kube import paths
 from gpuslice.objects import names
 from tests.autoscaling.environment import HOME
-from tests.builders import manifest
-from tests.cluster.environment import grants
 from tests.cluster.proxy import faulty_proxy
 from tests.waiting import eventually
 
@@ -173,68 +170,3 @@ async def test_a_budget_lets_replicas_move_one_after_another(env):
     await eventually(allows_one)
     assert len((await defrag(env, "--apply"))["moves"]) == 2
     assert len(set(map(node_of, await env.replicas("web", 3)))) == 1
-
-
-async def test_the_room_and_the_quota_outlast_a_slow_pod_and_a_new_leader(env):
-    await env.quota("team", {"limits.gpuslice.io/gpumem": "15360"})
-    target = await env.ready_node()
-    await env.run("bare", gpumem="75%")
-    source = await env.ready_node()
-    template = manifest(**SCATTERED, movable="true", spec={"terminationGracePeriodSeconds": 3600})
-    about = {"labels": {"app": "db"}, "annotations": template["metadata"]["annotations"]}
-    spec = {
-        "selector": {"matchLabels": {"app": "db"}},
-        "template": {"metadata": about, "spec": template["spec"]},
-    }
-    await env.add("apps/v1", "StatefulSet", "db", spec=spec)
-    (old,) = await env.replicas("db")
-    assert node_of(old) == source
-    await env.api.patch(
-        paths.named(env.pods, "db-0"), {"metadata": {"finalizers": ["example.com/slow"]}}
-    )
-
-    applying = asyncio.ensure_future(defrag(env, "--apply"))
-
-    async def is_evicted():
-        return "deletionTimestamp" in (await env.get("db-0"))["metadata"]
-
-    await eventually(is_evicted)
-    # It is older than the replacement, and wants the same room and the same quota.
-    await env.create(
-        "rival", gpumem="25%", spec={"nodeSelector": {"kubernetes.io/hostname": target}}
-    )
-    await env.refusal("rival")
-    await env.restart_extender()
-    await env.metric_reaches(1, "moves_active")
-    await env.release("db-0")
-    (new,) = await env.replicas("db", other_than=[old])
-    assert (node_of(new), grants(new)) == (target, grants(old))
-    await applying
-    await env.refusal("rival")
-
-
-async def test_a_replacement_waits_for_the_quota_of_a_pod_that_is_slow_to_end(env):
-    await env.quota("team", {"limits.gpuslice.io/gpumem": "11520"})
-    node = await env.ready_node("two")
-    await env.run("bare", gpumem=7680)
-    (old,) = await env.deployment(
-        "web",
-        gpumem=3840,
-        policy="spread",
-        movable="true",
-        spec={"terminationGracePeriodSeconds": 3600},
-    )
-    name = old["metadata"]["name"]
-    await env.api.patch(
-        paths.named(env.pods, name), {"metadata": {"finalizers": ["example.com/slow"]}}
-    )
-    applying = asyncio.ensure_future(defrag(env, "--apply"))
-
-    async def replacement():
-        return [p["metadata"]["name"] for p in await env.all() if "nodeName" not in p["spec"]]
-
-    (waiting,) = await eventually(replacement)
-    await env.refusal(waiting, "room is reserved for it")
-    await env.release(name)
-    assert ((await applying)["gpusFreed"], node_of(await env.bound(waiting))) == (1, node)
-    assert await env.allocated() == {(node, grants(await env.get("bare"))[0]["gpu"]): 11520}

@@ -11,7 +11,6 @@ from tests.builders import container, manifest
 from tests.chart.test_api_server import any_content
 from tests.cluster.environment import gpus
 from tests.cluster.test_order import bound_names, deny_bindings
-from tests.cluster.test_preemption import evicted
 from tests.waiting import eventually
 
 NO_ROOM = "the pod's gang does not fit as a whole"
@@ -55,21 +54,6 @@ async def test_two_jobs_of_six_on_room_for_eight_run_one_after_the_other(env, sh
     for name in first:
         await env.api.patch(f"{env.pods}/{name}/status", {"status": {"phase": "Succeeded"}})
     await env.settled(bound=12, waiting=0)
-
-
-async def test_an_incomplete_gang_holds_nothing_and_its_last_member_needs_no_gpu(env):
-    await env.add_nodes(a=gpus(2))
-    workers = await gang(env, "g", 3, count=2, gpus=1)
-    await env.refusal(workers[1], "the pod's gang has fewer than its 3 members")
-    await env.metric_reaches(1, "gangs_pending", reason="incomplete")
-    await env.run("other", gpus=2)
-    await env.create("launcher", gang="g", gang_size=3)
-    await env.refusal("launcher", NO_ROOM)
-    await env.delete("other")
-    assert await all_bound(env, [*workers, "launcher"]) == ["a"] * 3
-
-    await env.delete(workers[0])
-    await env.run("replacement", gang="g", gang_size=3, gpus=1)
 
 
 async def test_affinity_is_judged_for_the_whole_gang(env):
@@ -144,45 +128,3 @@ async def test_kueue_s_marks_and_a_pod_group_make_gangs_too(env):
     await env.api.patch(f"{env.pods}/k-0/status", {"status": {"phase": "Succeeded"}})
     await env.delete("k-1")
     await env.run("k-again", **of_kueue)
-
-
-async def test_a_gang_preempts_as_one_and_is_evicted_whole(env):
-    await env.add_nodes(a=gpus(2), b=gpus(2))
-    low = await gang(env, "low", 5, count=4, gpus=1, finalizer=True)
-    await env.create("low-launcher", gang="low", gang_size=5, finalizer=True)
-    await all_bound(env, low := [*low, "low-launcher"])
-    important = await env.priority(100)
-    too_large = await gang(env, "large", 3, gpus=2, spec=important)
-    await env.refusal(too_large[-1], NO_ROOM)
-    high = await gang(env, "high", 2, gpus=1, spec=important)
-    assert await evicted(env, 5) == set(low)
-    (event,) = await eventually(lambda: env.events("low-launcher", "Preempted"))
-    assert "A gang is evicted whole" in event["message"]
-    assert await eventually(lambda: env.events(high[1], "Preempting"))
-    for name in low:
-        await env.delete(name)
-        await env.release(name)
-    await all_bound(env, high)
-    assert [await env.events(name, "Preempting") for name in too_large] == [[]] * 3
-
-
-async def test_the_next_leader_completes_a_gang_before_it_serves_older_pods(env):
-    """The first Binding is written by hand, as the last act of a leader that dies."""
-    await env.add_nodes(a=gpus(3))
-    scheduler = env.cluster.processes["kube-scheduler"]
-    scheduler.kill()
-    try:
-        await env.create("older", gpus=1)
-        first, *rest = await gang(env, "g", 3, gpus=1)
-        env.cluster.processes["extender"].kill()
-        record = (
-            '{"version":1,"containers":{"app":[{"gpu":"gpu-0","memoryMiB":24000,"cores":100}]}}'
-        )
-        about = {"name": first, "annotations": {"gpuslice.io/allocation": record}}
-        binding = {"metadata": about, "target": {"name": "a"}}
-        await env.api.call("POST", f"{env.pods}/{first}/binding", binding)
-        await env.restart_extender()
-    finally:
-        scheduler.start()
-    await all_bound(env, rest)
-    await env.refusal("older")

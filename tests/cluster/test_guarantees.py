@@ -5,7 +5,7 @@ import pytest
 
 from gpuslice.objects.names import GUARANTEED_GPUCORES, GUARANTEED_GPUMEM
 from tests.cluster.environment import ClusterEnv, gpus
-from tests.cluster.test_preemption import a_later_pod_preempts, evicted, leaving, protect
+from tests.cluster.test_preemption import a_later_pod_preempts, evicted, leaving
 from tests.waiting import eventually
 
 
@@ -63,27 +63,6 @@ async def test_a_guarantee_is_lent_and_reclaimed_and_nobody_takes_it_back(env, o
     await a_later_pod_preempts(await new_team(env))
     assert (await leaving(other), await env.events("within", "Preempted")) == (set(), [])
     assert await env.metric("reclaimed_pods_total") == reclaimed + 1
-
-
-async def test_a_namespace_is_evicted_from_only_once_it_has_opted_in_and_its_budget_allows(
-    env, other
-):
-    await env.add_nodes(a=gpus())
-    await guarantee(env, 24000)
-    await other.running("b", gpus=1, finalizer=True, labels={"app": "b"})
-    await env.create("within", gpus=1, model="A10")
-    await env.refusal("within")
-    await a_later_pod_preempts(third := await new_team(env))
-    assert await leaving(other) == set()
-
-    await third.delete("later")
-    budget = await protect(other, {"app": "b"}, pods=1, allowed=0)
-    await guarantee(other, 0)
-    await third.run("low-again", model="Later")
-    await third.run("later-again", model="Later", spec=await third.priority(2))
-    assert await leaving(other) == set()
-    await env.api.call("DELETE", budget)
-    assert await evicted(other, 1) == {"b"}
 
 
 async def test_an_unreadable_value_is_reported_and_guarantees_nothing(env):

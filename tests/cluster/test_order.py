@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import signal
 import time
@@ -15,7 +14,7 @@ from gpuslice.scheduling.state.node_facts import SKEW_SECONDS
 from gpuslice.scheduling.state.pending import LONG_QUEUE
 from tests.builders import container, inventory, manifest
 from tests.cluster.environment import gpus, grants
-from tests.cluster.test_preemption import a_later_pod_preempts, evicted, fill, leaving
+from tests.cluster.test_preemption import a_later_pod_preempts, fill, leaving
 from tests.unit.extender.test_fit import SIZES, near_misses
 from tests.waiting import eventually
 
@@ -33,21 +32,6 @@ async def pending(env, name, **asks):
 
 async def bound_names(env):
     return {pod["metadata"]["name"] for pod in await env.all() if "nodeName" in pod["spec"]}
-
-
-async def test_freed_room_goes_by_priority_and_then_by_age(env):
-    await env.add_nodes(a=gpus())
-    polite = await env.priority(10, preemptionPolicy="Never")
-    await env.run("first", gpus=1)
-    for name, size in (("old", 20000), ("middle", 13000), ("young", 14000)):
-        await pending(env, name, gpumem=size)
-    await pending(env, "important", gpumem=15000, spec=polite)
-    # The scheduler retries in the order of its last tries, which this upsets.
-    await env.api.patch(f"{env.pods}/old", {"metadata": {"labels": {"tried": "again"}}})
-    names = ["first", "important", "old", "middle", "young"]
-    for gone, next_in_turn in itertools.pairwise(names):
-        await env.delete(gone)
-        assert await eventually(lambda: bound_names(env)) == {next_in_turn}
 
 
 async def test_a_whole_gpu_pod_runs_among_a_steady_stream_of_small_ones(env):
@@ -68,25 +52,6 @@ async def test_a_whole_gpu_pod_runs_among_a_steady_stream_of_small_ones(env):
     await env.bound("large")
     assert await bound_names(env) == {"large"}
     await env.metric_reaches(0, "gpu_reserved")
-
-
-async def test_many_preemptors_of_different_sizes_are_served_the_most_important_first(env):
-    await env.add_nodes(a=gpus(8), b=gpus(8))
-    await for_each(range(16), lambda n: env.create(f"low-{n}", gpus=1, finalizer=True), 8)
-    await env.settled(bound=16, waiting=0)
-    classes = [await env.priority(value) for value in (10, 20)]
-    sizes = {f"p{n}": (13000 + n, classes[n % 2]) for n in range(32)}
-    await for_each(
-        sizes, lambda n: env.create(n, gpumem=sizes[n][0], model="A10", spec=sizes[n][1]), 8
-    )
-    important = {f"p{n}" for n in range(1, 32, 2)}
-    for name in sizes:
-        await env.refusal(name)
-    await a_later_pod_preempts(env)
-    await for_each(await evicted(env, 16), env.release, 8)
-    for name in important:
-        await env.bound(name)
-    assert await bound_names(env) == important | {"later"}
 
 
 async def deny_bindings(env, name):

@@ -70,21 +70,6 @@ async def test_one_gpu_is_emptied_and_kept_for_the_pod_that_it_was_emptied_for(e
     await env.refusal("replacement")
 
 
-async def test_the_victims_are_the_least_important_and_then_the_fewest(env):
-    await env.add_nodes(a=gpus(2))
-    await fill(
-        env,
-        middling={"gpu_id": "gpu-0", "spec": await env.priority(10)},
-        large={"gpumem": 12000},
-        **{f"small-{n}": {"gpumem": 4000} for n in range(3)},
-    )
-    await env.create("high", gpumem=12000, spec=await env.priority(100))
-    assert await evicted(env, 1) == {"large"}
-    await env.release("large")
-    await env.bound("high")
-    assert await leaving(env) == set()
-
-
 async def test_a_disruption_budget_is_kept_and_its_pods_go_once_it_allows(env):
     await env.add_nodes(a=gpus())
     guarded = {"app": "guarded"}
@@ -119,60 +104,6 @@ async def test_a_pod_that_is_not_ready_goes_when_the_api_server_would_evict_it(e
     assert await leaving(env) == set()
     await env.api.patch(budget, {"spec": eased})
     assert await evicted(env, 1) == {"crashing"}
-
-
-async def test_nobody_is_evicted_in_vain_or_for_a_pod_that_may_not_preempt(env):
-    await env.add_nodes(a=gpus())
-    high, polite = await env.priority(100), await env.priority(200, preemptionPolicy="Never")
-    await fill(env, low={"gpumem": 8000}, equal={"gpumem": 16000, "spec": high})
-    waiting = {
-        "polite": {"gpumem": 4000, "spec": polite},
-        "too-large": {"gpumem": 9000, "spec": high},
-        "elsewhere": {"gpumem": 4000, "spec": high | {"nodeSelector": {"zone": "other"}}},
-    }
-    for name, asks in waiting.items():
-        await env.create(name, model="A10", **asks)
-        await env.refusal(name)
-    await a_later_pod_preempts(env)
-    assert await leaving(env) == set()
-
-
-async def test_the_room_is_freed_when_the_preemptor_is_deleted(env):
-    await env.add_nodes(a=gpus())
-    await fill(env, low={"gpumem": 8000})
-    await env.create("high", gpus=1, spec=await env.priority(100))
-    await evicted(env, 1)
-    await env.create("next", gpumem=8000)
-    await env.refusal("next")
-    await env.delete("high")
-    await env.bound("next")
-
-
-async def test_the_room_is_freed_when_the_preemptor_came_and_went_unseen(env, proxy):
-    await env.add_nodes(a=gpus())
-    # The reservation would last as long.
-    await fill(env, low={"gpus": 1, "spec": {"terminationGracePeriodSeconds": 3600}})
-    await env.metric_reaches(0, "binds_unconfirmed")
-    proxy.break_pod_watch()
-    await env.create("high", gpus=1, spec=await env.priority(100))
-    await evicted(env, 1)
-    await env.delete("high")
-    await env.delete("low")
-    await env.release("low")
-    proxy.mend_pod_watch(history_lost=True)
-    await env.run("next", gpus=1)
-
-
-async def test_a_new_leader_waits_for_the_same_victims(env):
-    await env.add_nodes(a=gpus(2))
-    await fill(env, one={"gpus": 1}, two={"gpus": 1})
-    await env.create("high", gpus=1, spec=await env.priority(100))
-    (victim,) = await evicted(env, 1)
-    await env.restart_extender()
-    await env.metric_reaches(1, "reservations")
-    assert await leaving(env) == {victim}
-    await env.release(victim)
-    await env.bound("high")
 
 
 @pytest.mark.parametrize("gpus_fit", [True, False])

@@ -60,6 +60,10 @@ class Cluster:
             self.nodes.add(name, **shape)
         return names
 
+    def add_namespace(self, name):
+        if ("", name) not in self.store.objects["namespaces"]:
+            self.store.create("namespaces", {"metadata": {"name": name}})
+
     def add_team(self, namespace, *, guarantee=None, quota=None):
         """Both amounts are MiB of GPU memory."""
         stated = {} if guarantee is None else {"gpuslice.io/guaranteed-gpumem": str(guarantee)}
@@ -91,8 +95,7 @@ class Cluster:
         if pod.get("gang") is True:
             pod |= {"gang": name, "gang_size": replicas}
         kind, lifetime = pod.pop("kind", "ReplicaSet"), pod.pop("lifetime", None)
-        if ("", namespace) not in self.store.objects["namespaces"]:
-            self.store.create("namespaces", {"metadata": {"name": namespace}})
+        self.add_namespace(namespace)
         template = pod_template(name, **pod)
         workload = self.controllers.add_workload(kind, name, namespace, template, lifetime)
         if budget is not None:

@@ -3,6 +3,7 @@ import logging
 import pytest
 
 from tests.simulation.cluster import simulated_cluster
+from tests.simulation.single_pods import SinglePods
 
 
 @pytest.fixture
@@ -11,3 +12,8 @@ def cluster(caplog):
     with simulated_cluster() as cluster:
         caplog.set_level(logging.INFO, "tests.simulation")
         yield cluster
+
+
+@pytest.fixture
+def pods(cluster):
+    return SinglePods(cluster)

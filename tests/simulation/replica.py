@@ -44,7 +44,7 @@ class Replica:
         """The options are the fields of Rules, and the pools are as in the autoscaling file."""
         self._loop, self.connection, self.host = loop, connection, host
         self._placer = placer = Placer(Rules(**options))
-        metrics = Metrics(placer)
+        self._metrics = metrics = Metrics(placer)
         election = Election(OWN_NAMESPACE, host, paths.lease(OWN_NAMESPACE, SCHEDULER_LEASE))
         pool_file = FollowedFile(None, Pools, Pools({"pools": pools})) if pools else None
         self._tasks = LeaderTasks(connection, placer, election, metrics, pool_file)
@@ -94,6 +94,10 @@ class Replica:
             _fail(reply)
         elif not reply.done():
             reply.set_result(msgspec.json.decode(call.result().body))
+
+    def metric(self, name, **labels):
+        self._metrics.snapshot()
+        return self._metrics.registry.get_sample_value(f"gpuslice_{name}", labels)
 
     def ownerless_holds(self, pods):
         """Returns the ledger's entries that belong to none of those uids, no move and no growth."""

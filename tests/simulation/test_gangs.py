@@ -1,10 +1,16 @@
 """Gangs across crashes, replacements and long waits."""
 
+import json
+
 import pytest
 
-from tests.simulation.manifests import on_nodes
+from tests.simulation.history import ALLOCATION
+from tests.simulation.manifests import GPU_MIB, on_nodes
+from tests.simulation.single_pods import SLOW
+from tests.simulation.store import name_of
 
 URGENT = 100
+NO_ROOM = "the pod's gang does not fit as a whole"
 
 
 def test_all_of_a_gang_goes_although_the_extender_dies_at_its_first_eviction(cluster):
@@ -90,3 +96,62 @@ def test_a_member_keeps_its_share_while_the_watch_has_not_shown_it(cluster, seco
     cluster.wait(40)
 
     assert (len(gang.running), len(other.running)) == (3, 0)
+
+
+def test_an_incomplete_gang_holds_nothing_and_its_last_member_needs_no_gpu(cluster, pods):
+    cluster.add_nodes(gpus=2)
+    member = {"gang": "job", "gang_size": 3}
+    for name in ("first", "second"):
+        pods.create(name, **member, gpus=1)
+    pods.wait_until_refused("second", "the pod's gang has fewer than its 3 members")
+    assert cluster.leader.metric("gangs_pending", reason="incomplete") == 1
+
+    pods.run("other", gpus=2)
+    pods.create("launcher", **member)
+    pods.wait_until_refused("launcher", NO_ROOM)
+    pods.release("other")
+    pods.wait_until_bound("first", "second", "launcher")
+
+    pods.release("first")
+    pods.create("replacement", **member, gpus=1)
+    pods.wait_until_bound("replacement")
+
+
+def test_a_gang_preempts_as_one_and_is_evicted_whole(cluster, pods):
+    cluster.add_nodes(2, gpus=2)
+    low = [*(f"low-{number}" for number in range(4)), "launcher"]
+    for name in low:
+        asks = {} if name == "launcher" else {"gpus": 1}
+        pods.create(name, gang="low", gang_size=5, grace=SLOW, **asks)
+    pods.wait_until_bound(*low)
+    cluster.deploy("large", 3, gang=True, gpus=2, priority=URGENT)
+    pods.wait_until_refused("large-2", NO_ROOM)
+
+    cluster.deploy("high", 2, gang=True, gpus=1, priority=URGENT)
+    cluster.wait(20)
+    assert pods.leaving == set(low)
+    (told,) = (event for event in cluster.events("Preempted") if name_of(event.pod) == "launcher")
+    assert "A gang is evicted whole" in told.detail
+
+    pods.release(*low)
+    pods.wait_until_bound("high-0", "high-1")
+    preempting = {name_of(event.pod) for event in cluster.events("Preempting")}
+    assert {"high-1"} <= preempting <= {"high-0", "high-1"}
+
+
+def test_the_next_leader_completes_a_gang_before_it_serves_older_pods(cluster, pods):
+    (node,) = cluster.add_nodes(gpus=3)
+    cluster.wait(5)
+    cluster.scheduler.pause(10)
+    pods.create("older", gpus=1)
+    cluster.wait(2)
+    cluster.deploy("gang", 3, gang=True, gpus=1)
+
+    cluster.crash()
+    # As the last act of the leader that died.
+    grant = {"gpu": "gpu-0", "memoryMiB": GPU_MIB, "cores": 100}
+    record = json.dumps({"version": 1, "containers": {"app": [grant]}})
+    cluster.server.bind(pods["gang-0"], node, {ALLOCATION: record})
+
+    pods.wait_until_refused("older")
+    pods.wait_until_bound("gang-0", "gang-1", "gang-2")

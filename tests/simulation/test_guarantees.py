@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.simulation.api_server import BUDGETS
 from tests.simulation.manifests import GPU_MIB, HOST, on_nodes
 
 DAY = 86400
@@ -66,3 +67,20 @@ def test_an_owner_does_not_wait_a_day_for_one_borrower_if_another_can_go_at_once
     cluster.wait(60)
 
     assert (cluster.evicted, len(owner.running)) == (["quick-0"], 1)
+
+
+def test_a_namespace_is_evicted_from_only_once_it_has_opted_in_and_its_budget_allows(cluster):
+    cluster.add_nodes()
+    other = cluster.run("other", namespace="others", gpus=1)
+    cluster.deploy("owner", namespace="owners", gpus=1)
+    cluster.wait(60)
+    assert cluster.evicted == []
+
+    cluster.controllers.add_budget(other, 1)
+    cluster.add_team("others", guarantee=0)
+    cluster.wait(60)
+    assert cluster.evicted == []
+
+    cluster.store.remove(BUDGETS, ("others", "other"))
+    cluster.wait(30)
+    assert cluster.evicted == ["other-0"]

@@ -1,0 +1,67 @@
+"""A moved pod's room and quota are kept for its replacement."""
+
+import json
+
+from tests.simulation.api_server import OWN_NAMESPACE
+from tests.simulation.manifests import GPU_MIB, HOST, on_nodes
+from tests.simulation.single_pods import SLOW, gpu_of
+from tests.simulation.store import node_of, uid_of
+
+RECORD = OWN_NAMESPACE, "gpuslice-moves"
+# With this policy a replacement would never choose a GPU that is in use.
+SCATTERED = {"gpumem": GPU_MIB // 4, "policy": "spread", "movable": "true", "grace": SLOW}
+
+
+def move_beside(cluster, pod, other):
+    """Asks as gpuslice defrag does, and waits for the eviction."""
+    move = {"uid": uid_of(pod), "node": node_of(other), "gpus": [gpu_of(other)]}
+    request = json.dumps({"id": "request", "moves": [move]})
+    cluster.store.patch("configmaps", RECORD, {"data": {"request": request}})
+    cluster.wait_until(lambda: cluster.evicted)
+
+
+def has_moved(cluster, pod):
+    progress = json.loads(cluster.store.get("configmaps", RECORD)["data"]["progress"])
+    return progress["outcomes"] == {uid_of(pod): ""}
+
+
+def test_the_room_and_the_quota_outlast_a_slow_pod_and_a_new_leader(cluster, pods):
+    cluster.add_team("default", quota=GPU_MIB)
+    (target,) = cluster.add_nodes()
+    pods.run("bare", gpumem="75%")
+    (source,) = cluster.add_nodes()
+    cluster.wait(1)
+    database = cluster.run("db", kind="StatefulSet", **SCATTERED)
+    (old,) = database.running
+    assert node_of(old) == source
+
+    move_beside(cluster, old, pods["bare"])
+    # It is older than the replacement, and wants the same room and the same quota.
+    pods.create_pending("rival", gpumem="25%", rules=[on_nodes({HOST: target})])
+    cluster.crash()
+    cluster.wait(10)
+    assert cluster.leader.metric("moves_active") == 1
+    pods.release("db-0")
+
+    cluster.wait_until(lambda: has_moved(cluster, old))
+    cluster.wait(10)
+    (new,) = database.running
+    assert (node_of(new), gpu_of(new)) == (target, gpu_of(old))
+    assert pods.bound == {"bare", "db-0"}
+
+
+def test_a_replacement_waits_for_the_quota_of_a_pod_that_is_slow_to_end(cluster, pods):
+    cluster.add_team("default", quota=GPU_MIB * 3 // 4)
+    cluster.add_nodes(gpus=2)
+    pods.run("bare", gpumem=GPU_MIB // 2)
+    web = cluster.run("web", **SCATTERED)
+    (old,) = web.running
+    assert gpu_of(old) != gpu_of(pods["bare"])
+
+    move_beside(cluster, old, pods["bare"])
+    cluster.wait_until(lambda: web.pending)
+    pods.wait_until_refused("web-1", "room is reserved for it")
+    pods.release("web-0")
+
+    cluster.wait_until(lambda: has_moved(cluster, old))
+    assert (pods.bound, gpu_of(pods["web-1"])) == ({"bare", "web-1"}, gpu_of(pods["bare"]))

@@ -1,0 +1,79 @@
+"""Important pods take the shares of less important ones."""
+
+from tests.simulation.manifests import never_preempting, on_nodes
+
+URGENT = 100
+
+
+def test_the_victims_are_the_least_important_and_then_the_fewest(cluster, pods):
+    cluster.add_nodes(gpus=2)
+    pods.run("middling", gpus=1, priority=10)
+    pods.run("large", gpumem=7500)
+    for number in range(3):
+        pods.run(f"small-{number}", gpumem=2500)
+
+    pods.create("high", gpumem=8000, priority=URGENT)
+    cluster.wait(30)
+    assert cluster.evicted == ["large"]
+
+    pods.release("large")
+    pods.wait_until_bound("high")
+    cluster.wait(30)
+    assert cluster.evicted == ["large"]
+
+
+def test_nobody_is_evicted_in_vain_or_for_a_pod_that_may_not_preempt(cluster, pods):
+    cluster.add_nodes()
+    pods.run("low", gpumem=8000)
+    pods.run("equal", gpumem=8000, priority=URGENT)
+
+    pods.create_pending("polite", gpumem=4000, priority=200, rules=[never_preempting])
+    pods.create_pending("too-large", gpumem=9000, priority=URGENT)
+    pods.create_pending("elsewhere", gpumem=4000, priority=URGENT, rules=[on_nodes({"zone": "b"})])
+    cluster.wait(60)
+
+    assert (pods.leaving, pods.bound) == (set(), {"low", "equal"})
+
+
+def test_the_room_is_freed_when_the_preemptor_is_deleted(cluster, pods):
+    cluster.add_nodes()
+    pods.run("low", gpumem=8000)
+    pods.create("high", gpus=1, priority=URGENT)
+    cluster.wait_until(lambda: cluster.evicted)
+    pods.create_pending("next", gpumem=8000)
+
+    cluster.delete(pods["high"])
+
+    pods.wait_until_bound("next")
+
+
+def test_the_room_is_freed_when_the_preemptor_came_and_went_unseen(cluster, pods):
+    cluster.add_nodes()
+    pods.run("low", gpus=1)
+    cluster.wait(1)
+    cluster.disturb_watches(stall=20, status=410)
+    pods.create("high", gpus=1, priority=URGENT)
+    cluster.wait_until(lambda: cluster.evicted, within=15)
+
+    cluster.delete(pods["high"])
+    pods.release("low")
+    cluster.wait(20)
+    pods.create("next", gpus=1)
+
+    pods.wait_until_bound("next")
+
+
+def test_a_new_leader_waits_for_the_same_victims(cluster, pods):
+    cluster.add_nodes(gpus=2)
+    for name in ("one", "two"):
+        pods.run(name, gpus=1)
+    pods.create("high", gpus=1, priority=URGENT)
+    cluster.wait_until(lambda: cluster.evicted)
+    (victim,) = cluster.evicted
+
+    cluster.crash()
+    cluster.wait(30)
+
+    assert (cluster.leader.metric("reservations"), pods.leaving) == (1, {victim})
+    pods.release(victim)
+    pods.wait_until_bound("high")
