@@ -114,6 +114,7 @@ class Runner:
         self._dra = DraPlugin(registry, agent.node, self._claims)
         self._tickets = DraPlugin(registry, agent.node, tickets, names.TICKET_DRIVER)
         self._started_at = time.monotonic()
+        self._serves_claims = False
         self._is_leaving = False
         self._slices = SlicePublisher(agent.api, agent.publisher, agent.node)
         self._changed = asyncio.Event()
@@ -122,13 +123,28 @@ class Runner:
     @property
     def problem(self) -> str:
         dra_problem = self._dra.problem if self._settings.mode == "dra" else ""
-        return self._failure or self._plugin.problem or dra_problem
+        return self._failure or self._plugin.problem or dra_problem or self._awaited_plugin
+
+    @property
+    def _awaited_plugin(self) -> str:
+        """Says which other plugin has yet to register. Some never do, so the wait has an end."""
+        since = max(self._started_at, self._plugin.changed_at)
+        if time.monotonic() >= since + _REGISTRATION_SECONDS:
+            return ""
+        problems = [self._gpu_count.problem]
+        if self._agent.configuration.has_dra:
+            problems += [self._tickets.problem, self._dra.problem * self._serves_claims]
+        return next(filter(None, problems), "")
 
     async def run(self) -> None:
         agent, discovery = self._agent, self._discovery
         discovery.on_update.append(self._changed.set)
         agent.pod_cache.on_change = agent.configuration.on_change = self._changed.set
-        self._plugin.on_change = self._tickets.on_change = self._changed.set
+        for plugin in (self._plugin, self._tickets, self._dra, self._gpu_count):
+            plugin.on_change = self._changed.set
+        if self._plugin.problem:
+            # An agent that was killed has left the node open.
+            await agent.publisher.close(agent.node, reasons.AGENT_IS_AWAY)
         # Until then every pod would pass for an unmanaged process.
         await agent.pod_cache.listing()
         self._handover.instances.follow_pods()
@@ -141,8 +157,8 @@ class Runner:
             if self._settings.mode == "dra":
                 self._records.begin()
             # A node that was in that mode may still have slices, or pods with claims.
-            has_claims = self._settings.mode == "dra" or self._records.ever_used
-            for_claims = (self._dra.run(), self._slices.run()) if has_claims else ()
+            self._serves_claims = self._settings.mode == "dra" or self._records.ever_used
+            for_claims = (self._dra.run(), self._slices.run()) if self._serves_claims else ()
             self._plugin.attach(agent.host.path(self._settings.device_plugin_dir), self._handover)
             async with running(*for_claims, self._serve_tickets(), self._gpu_count.run()):
                 await self._follow_changes()
@@ -247,13 +263,13 @@ class Runner:
 
     def _announce(self, inventory: Inventory) -> None:
         agent = self._agent
-        is_registering = self._plugin.problem or agent.configuration.has_dra > inventory.tickets
+        is_registering = self._plugin.problem or self._awaited_plugin
         is_new = time.monotonic() < self._started_at + _REGISTRATION_SECONDS
         if is_registering and is_new and not self._is_leaving:
-            # What the last agent wrote stands meanwhile, so that tickets stay on for the cluster.
+            # The last record stands meanwhile, so that tickets stay on for the cluster.
             return
         before, agent.announced = agent.announced, inventory
-        is_away = inventory.slots and (self._is_leaving or self._plugin.problem)
+        is_away = inventory.slots and (self._is_leaving or is_registering)
         problem = inventory.problem or (reasons.AGENT_IS_AWAY if is_away else "")
         agent.publisher.publish(agent.node, replace(inventory, problem=problem))
         self._slices.publish(agent.node, inventory)

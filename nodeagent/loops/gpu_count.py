@@ -1,7 +1,7 @@
 """Keeps a device plugin registered for each resource that has a count."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,6 +16,11 @@ class GpuCountAdvertiser:
         self._folder = folder
         self._plugins: dict[str, DevicePlugin] = {}
         self._changed = asyncio.Event()
+        self.on_change: Callable[[], None] = lambda: None
+
+    @property
+    def problem(self) -> str:
+        return next((plugin.problem for plugin in self._plugins.values() if plugin.problem), "")
 
     def advertise(self, counts: Mapping[str, int]) -> None:
         """With no count it does not register, which would displace the vendor's own plugin."""
@@ -23,6 +28,7 @@ class GpuCountAdvertiser:
             self._plugins = {name: DevicePlugin(self._folder, self, name) for name in counts}
             self._changed.set()
         for name, plugin in self._plugins.items():
+            plugin.on_change = self.on_change
             plugin.advertise(frozenset(f"{ID_PREFIX}{n}" for n in range(counts[name])))
 
     async def run(self) -> NoReturn:

@@ -4,6 +4,8 @@ import contextlib
 import logging
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpuslice.gpus.inventory import GPUNode, Inventory, UnreadableInventory
 from gpuslice.gpus.mig import layout
 from gpuslice.kube import paths
@@ -11,10 +13,12 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects.decoding import decode
 from gpuslice.objects.pod import Object
-from gpuslice.runtime.program import running
+from gpuslice.runtime.program import running, wait_at_most
 from nodeagent.loops.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
+
+_LISTING_SECONDS = 2
 
 
 class Publisher(Reconciler):
@@ -28,6 +32,14 @@ class Publisher(Reconciler):
     async def run(self) -> None:
         async with running(list_and_watch(self._api, paths.GPU_NODES, GPUNode, self, self._fields)):
             await self._keep_writing()
+
+    async def close(self, node: str, problem: str) -> None:
+        """Gives a node that offers shares that problem, and keeps the rest of its record."""
+        await wait_at_most(_LISTING_SECONDS, self._listed)
+        with contextlib.suppress(KeyError, UnreadableInventory):
+            last = self.wanted.get(node) or self._stored[node].inventory()
+            if last.slots and not last.problem:
+                self.publish(node, replace(last, problem=problem))
 
     def changed(self, gpu_node: GPUNode) -> None:
         name = gpu_node.metadata.name

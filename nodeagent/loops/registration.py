@@ -4,6 +4,7 @@ The kubelet fails, for good, a pod that it admits while the plugin is away.
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NoReturn
@@ -27,6 +28,8 @@ class Registration:
         self._moved = asyncio.Event()
         self._attached = asyncio.Event()
         self.on_change: Callable[[], None] = lambda: None
+        # When the kubelet last came or went.
+        self.changed_at = 0.0
         self._preparing = 0
         self._prepared = asyncio.Event()
 
@@ -44,9 +47,13 @@ class Registration:
         self._attached.set()
         if folder != self._folder:
             self._folder, self._plugin = folder, DevicePlugin(folder, self)
-            self._plugin.on_change = lambda: self.on_change()
+            self._plugin.on_change = self._note_change
             self._plugin.advertise(self._slots)
             self._moved.set()
+
+    def _note_change(self) -> None:
+        self.changed_at = time.monotonic()
+        self.on_change()
 
     async def detach(self) -> None:
         """Returns once the backend writes no more files, so that the next one finds them all."""

@@ -96,9 +96,6 @@ class NodeEnv(ClusterEnv):
     async def restart_agent(self, *arguments):
         await self.node.start_agent(_READ_OFTEN, "--open-metrics", *arguments)
 
-    def ticket_registrations(self):
-        return (self.node.folder / "agent.log").read_text().count("ticket.gpuslice.io: registered")
-
     def sockets(self):
         folder = self.node.file("/var/lib/kubelet/device-plugins")
         return {each.name for each in sockets_in(folder)}

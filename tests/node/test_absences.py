@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from gpuslice.requests.reasons import AGENT_IS_AWAY
 from tests.node.environment import ON_THE_NODE, STAY, gpu_container
 from tests.node.gpu_programs import CUDA
 from tests.node.test_handover import prove
@@ -83,3 +84,40 @@ async def test_an_agent_that_is_stopped_fails_none_of_a_stream_of_pods(env):
     await env.restart_agent()
     for each in range(number + 1):
         await env.report(f"pod-{each}")
+
+
+async def test_a_killed_agent_is_ready_again_only_once_it_can_take_a_ticket(env):
+    env.host.install_nvidia()
+    env.host.add_nvidia()
+    await env.start_agent(gpus=1)
+
+    def registrations():
+        return (env.node.folder / "agent.log").read_text().count("ticket.gpuslice.io: registered")
+
+    env.node.stop("agent")
+    earlier = registrations()
+    await env.restart_agent()
+    await eventually(env.agent_is_ready)
+    assert registrations() > earlier
+    await env.create("bare", gpumem=200)
+    await env.report("bare")
+    assert await env.events("bare", "FailedPrepareDynamicResources") == []
+
+
+async def test_a_node_is_closed_for_a_while_if_its_kubelet_takes_no_tickets(env):
+    env.host.install_nvidia()
+    env.host.add_nvidia()
+    await env.start_agent(gpus=1)
+
+    async def state():
+        inventory = await env.inventory()
+        return inventory["problem"], inventory["tickets"], await env.agent_is_ready()
+
+    async def reaches(*wanted):
+        return await state() == wanted
+
+    env.node.stop("agent")
+    env.write_settings(pluginRegistryDir=str(env.host.root / "unwatched"))
+    await env.restart_agent()
+    await eventually(lambda: reaches(AGENT_IS_AWAY, True, False))
+    await eventually(lambda: reaches("", False, True))

@@ -49,11 +49,8 @@ async def test_an_instance_lasts_as_long_as_its_pod_through_a_crash(env, mig):
     env.node.stop("agent")
     await env.delete("third")
     await env.delete("first")
-    earlier = env.ticket_registrations()
     await env.restart_agent()
     await eventually(lambda: mig.instances().keys() == {OTHER_HALF})
-    # A pod that came sooner would wait a minute for the kubelet's next try.
-    await eventually(lambda: env.ticket_registrations() > earlier)
     await env.create("fourth", gpumem=4000, spec=SPEC)
     await runs_on(env, mig, "fourth", SMALL)
     assert mig.instances()[OTHER_HALF].serial == 2
