@@ -44,11 +44,12 @@ class Cluster:
 
     # Setting up.
 
-    def configure(self, *, pools=None, **options):
+    def configure(self, *, pools=None, has_autoscaler=True, **options):
         """Sets the extender's Rules, from its next start on."""
         self.options |= options
         if pools:
             self._pools = pools
+        if pools and has_autoscaler:
             Autoscaler(self.loop, self.store, self.nodes, pools)
 
     def add_nodes(self, count=1, **shape):
@@ -58,6 +59,10 @@ class Cluster:
         for name in names:
             self.nodes.add(name, **shape)
         return names
+
+    def add_namespace(self, name):
+        if ("", name) not in self.store.objects["namespaces"]:
+            self.store.create("namespaces", {"metadata": {"name": name}})
 
     def add_team(self, namespace, *, guarantee=None, quota=None):
         """Both amounts are MiB of GPU memory."""
@@ -90,8 +95,7 @@ class Cluster:
         if pod.get("gang") is True:
             pod |= {"gang": name, "gang_size": replicas}
         kind, lifetime = pod.pop("kind", "ReplicaSet"), pod.pop("lifetime", None)
-        if ("", namespace) not in self.store.objects["namespaces"]:
-            self.store.create("namespaces", {"metadata": {"name": namespace}})
+        self.add_namespace(namespace)
         template = pod_template(name, **pod)
         workload = self.controllers.add_workload(kind, name, namespace, template, lifetime)
         if budget is not None:
