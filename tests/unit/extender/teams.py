@@ -86,7 +86,11 @@ class TeamCluster(ServedCluster):
 
     def preempt(self, replace=False):
         """For the first pod or gang that can. Its victims end at once. Gives them."""
-        if not (plan := self.next_plan()):
+        # A cycle can also give out room that was reserved, which the scheduler must then take.
+        while (plan := self.next_plan()) and not plan.victims:
+            self.schedule()
+        if not plan:
+            self.schedule()
             return []
         victims = [self.pods[victim.uid] for victim in plan.victims]
         self.delete(*victims)
