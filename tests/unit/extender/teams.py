@@ -11,8 +11,8 @@ from tests.unit.extender.cluster import ServedCluster
 
 
 class TeamCluster(ServedCluster):
-    def __init__(self, **nodes):
-        super().__init__(**nodes)
+    def __init__(self, rules=None, **nodes):
+        super().__init__(rules, **nodes)
         self.cpus = {name: each.cpu_milli or math.inf for name, each in nodes.items()}
         self.pods, self.asks, self.evicted = {}, {}, []
         # By uid, the node of each bind that waits.

@@ -9,6 +9,7 @@ import pytest
 from benchmarks.recount import count
 from gpuslice.objects.names import GUARANTEED_GPUCORES, GUARANTEED_GPUMEM
 from gpuslice.objects.pod import Metadata
+from gpuslice.scheduling.state.cluster_state import Rules
 from gpuslice.teams.guarantees import Guarantee, Use, guarantee_of
 from tests.builders import inventory
 from tests.seeds import seeds
@@ -133,7 +134,8 @@ def test_teams_and_gangs_come_to_rest_with_nothing_overbooked_leaked_or_split(se
     gpu_nodes = [
         {"metadata": {"name": n}, "spec": msgspec.to_builtins(i)} for n, i in nodes.items()
     ]
-    cluster = TeamCluster(**nodes)
+    # A long reservation can leave a seed with no eviction to check. The simulation has both.
+    cluster = TeamCluster(rules=Rules(reserve_after_seconds=0), **nodes)
     cluster.guarantee(**GUARANTEES)
     for step in range(25):
         owner = {
