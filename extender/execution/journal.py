@@ -27,6 +27,8 @@ _MINUTE = 60
 _UNAUTHORIZED, _CONFLICT, _THROTTLED = 401, 409, 429
 # With this many pods in its plans, the ConfigMap stays under its limit of 1 MiB.
 _MOST_PODS = 2500
+# Between two writes, so that the plans of a burst share them.
+_PAUSE_SECONDS = 0.2
 
 
 def is_final(error: ApiError) -> bool:
@@ -48,6 +50,7 @@ class Journal:
         self._version = ""
         self._writing = asyncio.Lock()
         self._writes = self._last_good_write = 0
+        self._written_at = 0.0
 
     async def take_over(self) -> MovesConfigMap:
         """Reads what earlier leaders recorded. After this, no write of theirs can land."""
@@ -94,6 +97,7 @@ class Journal:
         return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}
 
     async def _write(self) -> None:
+        await asyncio.sleep(self._written_at + _PAUSE_SECONDS - time.monotonic())
         version, self._version, self._stored = self._version, "", {}
         if not version:
             version = (await self._api.get(self._path, MovesConfigMap)).metadata.resource_version
@@ -103,7 +107,7 @@ class Journal:
         content, about = self._content(), new_version() | {"resourceVersion": version}
         answer = await self._api.patch(self._path, {"metadata": about, "data": content})
         self._version = decode(answer, MovesConfigMap).metadata.resource_version
-        self._stored, self._last_good_write = content, number
+        self._stored, self._last_good_write, self._written_at = content, number, time.monotonic()
 
     def changed(self, config_map: MovesConfigMap) -> None:
         self.request = config_map.request

@@ -68,6 +68,8 @@ class VictimRule:
 
     def with_gang_members(self, victims: Iterable[AllocatedPod]) -> list[AllocatedPod]:
         """A gang goes whole, unless it has members to spare."""
+        if not self._cluster.gang_of:
+            return list(victims)
         cluster, chosen = self._cluster, {victim.uid: victim for victim in victims}
         gangs = ((uid, cluster.gang_of.get(uid)) for uid in chosen)
         losses = Counter(gang for uid, gang in gangs if gang and uid in cluster.members[gang])

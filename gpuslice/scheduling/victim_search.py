@@ -1,5 +1,6 @@
 """On which node one pod should evict others, and whom."""
 
+import itertools
 import math
 from collections.abc import Collection, Container, Generator, Mapping, Sequence
 from typing import NamedTuple
@@ -26,6 +27,8 @@ from gpuslice.teams.accounts import account_of
 # The best of this many nodes is good enough, as it is for kube-scheduler.
 MOST_PLANS = 100
 _NODES_A_STEP = 20
+# Most pods fit on the first nodes that are tried. For the others, all nodes are sifted at once.
+_FAILURES_BEFORE_SIFTING = 4
 
 
 class Occupancy(NamedTuple):
@@ -103,19 +106,26 @@ class VictimSearch:
     def best(self, nodes: Sequence[str], enough: int) -> Generator[None, None, Plan | None]:
         """After that many plans it goes on only for victims of a lower weight."""
         promising, states = [], self._cluster.ledger.states()
-        rank = self._cluster.ranker(self._request, NOTHING, self._account, self._position)
-        for count, node in enumerate(rank(nodes).large_enough(), start=1):
+        for count, node in enumerate(nodes, start=1):
             if (on := self._occupancy(node, states)) and (hope := self._least_harm(on)):
                 promising.append((*hope, node))
             if not count % _NODES_A_STEP:
                 yield
         best, least_harm, plans = None, (math.inf, 0, 0, 0), 0
-        for weight, _, node in sorted(promising):
+        large_enough: Container[str] | None = None
+        for tried, (weight, _, node) in enumerate(sorted(promising)):
+            if large_enough is None and tried - plans >= _FAILURES_BEFORE_SIFTING:
+                rank = self._cluster.ranker(self._request, NOTHING, self._account, self._position)
+                large_enough = set(rank(nodes).large_enough())
+            if large_enough is not None and node not in large_enough:
+                continue
             if best and (least_harm[:2] <= (weight, 1) or plans >= MOST_PLANS):
                 break
             if plans >= enough and least_harm[0] <= weight:
                 break
-            if plan := self.on_node(node):
+            if best and (weight, self._fewest_victims(self._known[node])) >= least_harm[:2]:
+                plans += 1
+            elif plan := self.on_node(node):
                 plans += 1
                 oldest = min((unix_time_of(victim.created) for victim in plan.victims), default=0)
                 if (harm := (*self._rule.harm(plan.victims), -oldest)) < least_harm:
@@ -206,6 +216,18 @@ class VictimSearch:
                 order = on.free_mib if self._rule.prefers_empty_nodes else on.created.get(uid, 0)
                 return self._rule.weight(pod), -order
         return (math.inf, 0) if leavers else None
+
+    def _fewest_victims(self, on: Occupancy) -> int:
+        """Returns a lower bound, by the memory of the pod's largest container."""
+        sizes: list[list[int]] = [[] for _ in on.state.cards]
+        for uid in on.taken.keys() - self._leaving:
+            for index, room in on.taken[uid].items():
+                sizes[index].append(room[0])
+        counts = []
+        for gpu, staying in zip(on.state.cards, sizes, strict=True):
+            spare = gpu.memory_mib - self._largest.memory.on(gpu.memory_mib)
+            counts.append(sum(total > spare for total in itertools.accumulate(sorted(staying))))
+        return max(sorted(counts)[: self._largest.gpus], default=0)
 
     def _occupancy(self, node: str, states: Mapping[str, NodeState]) -> Occupancy | None:
         state, known = states.get(node), self._known.get(node)

@@ -19,7 +19,7 @@ class EvictionBudget:
 
     def left(self) -> Budgets:
         budgets = Budgets(self.budgets.values())
-        for victim in self.victims.values():
+        for victim in self.victims.values() if self.budgets else ():
             budgets.spend(victim)
         return budgets
 

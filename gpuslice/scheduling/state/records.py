@@ -91,8 +91,8 @@ class Records:
         if hold.kind is HoldKind.CLEARING and hold.pod and pending_pod:
             # A more important pod can take the room in its turn.
             self._allocated_pods.put(allocated_pod_of(hold.pod))
-            # There may be nobody left to wait for.
-            self._ledger.note_room(hold.node)
+            if not (hold.awaited and all(pod.uid in self._ledger.uids for pod in hold.awaited)):
+                self._ledger.note_room(hold.node)
 
     def withdraw(self, uid: str) -> None:
         """The room that was kept for it goes to whoever is next, which may be this pod again."""
