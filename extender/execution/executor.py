@@ -68,15 +68,12 @@ class Executor:
             # 1. Nobody goes unless the scheduler still offers the room, and every write would pass.
             if plan.victims and not plan.begun:
                 await self._await_a_fresh_offer(plan.stale, stands)
+                async with self._turn:
+                    if failure := await self._dry_run(plan, stands):
+                        return failure
+            # 2. Any later leader knows of the plan before the first eviction can land.
+            await self._record(plan, entry)
             async with self._turn:
-                if (
-                    plan.victims
-                    and not plan.begun
-                    and (failure := await self._dry_run(plan, stands))
-                ):
-                    return failure
-                # 2. Any later leader knows of the plan before the first eviction can land.
-                await self._record(plan, entry)
                 # 3. The Lease is still ours.
                 await self._confirm()
                 # 4. The victims go.

@@ -27,8 +27,9 @@ _MINUTE = 60
 _UNAUTHORIZED, _CONFLICT, _THROTTLED = 401, 409, 429
 # With this many pods in its plans, the ConfigMap stays under its limit of 1 MiB.
 _MOST_PODS = 2500
-# Between two writes, so that the plans of a burst share them.
-_PAUSE_SECONDS = 0.2
+# After a write there is a pause that grows with its size, so that the plans of a burst share them.
+_BYTES_A_SECOND = 50_000
+_LONGEST_PAUSE_SECONDS = 1
 
 
 def is_final(error: ApiError) -> bool:
@@ -50,7 +51,7 @@ class Journal:
         self._version = ""
         self._writing = asyncio.Lock()
         self._writes = self._last_good_write = 0
-        self._written_at = 0.0
+        self._not_before = 0.0
 
     async def take_over(self) -> MovesConfigMap:
         """Reads what earlier leaders recorded. After this, no write of theirs can land."""
@@ -97,7 +98,7 @@ class Journal:
         return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}
 
     async def _write(self) -> None:
-        await asyncio.sleep(self._written_at + _PAUSE_SECONDS - time.monotonic())
+        await asyncio.sleep(self._not_before - time.monotonic())
         version, self._version, self._stored = self._version, "", {}
         if not version:
             version = (await self._api.get(self._path, MovesConfigMap)).metadata.resource_version
@@ -107,7 +108,9 @@ class Journal:
         content, about = self._content(), new_version() | {"resourceVersion": version}
         answer = await self._api.patch(self._path, {"metadata": about, "data": content})
         self._version = decode(answer, MovesConfigMap).metadata.resource_version
-        self._stored, self._last_good_write, self._written_at = content, number, time.monotonic()
+        self._stored, self._last_good_write = content, number
+        pause = min(len(content[PLANS]) / _BYTES_A_SECOND, _LONGEST_PAUSE_SECONDS)
+        self._not_before = time.monotonic() + pause
 
     def changed(self, config_map: MovesConfigMap) -> None:
         self.request = config_map.request

@@ -160,7 +160,8 @@ class Cycle:
             or any(hold and reserves_room_of(hold, plan) for hold in overridden)
         ):
             return (yield from self._commit(workload, plan, make_rule))
-        # The room was free when the snapshot was taken, so placing is all that it needs.
+        # The room was free when the snapshot was taken, but another pod may get it first.
+        self._try_again(workload)
         return True
 
     def _reserve(self, workload: Workload) -> Generator[Step, None, bool]:
@@ -190,8 +191,13 @@ class Cycle:
                 self._snapshot = current
             yield commitment
         else:
-            self._placer.queue.for_preemption.uids.update(m.uid for m in workload.members)
+            self._try_again(workload)
         return True
+
+    def _try_again(self, workload: Workload) -> None:
+        """The next cycle judges it on all of its nodes, unless it has been placed by then."""
+        self._snapshot = None
+        self._placer.queue.for_preemption.uids.update(member.uid for member in workload.members)
 
     def _cluster(self) -> Snapshot:
         """One snapshot serves until something takes effect."""

@@ -8,6 +8,7 @@ import pytest
 from gpuslice.objects.node import Node
 from gpuslice.requests import reasons
 from gpuslice.scheduling.actions.place import dispatch
+from gpuslice.scheduling.commit import Commitment
 from gpuslice.scheduling.state.pending import LONG_QUEUE
 from gpuslice.scheduling.state.records import DENIED_SECONDS, Stage, Write
 from tests.builders import container, inventory, make_gpu, pod
@@ -200,3 +201,17 @@ def test_only_a_more_important_pod_takes_the_room_that_victims_have_left():
     assert cluster.granted() == uids(urgent)
     cluster.pending(older)
     assert cluster.run(higher)
+
+
+def test_a_preemptor_plans_again_if_the_free_room_of_its_plan_goes_to_another():
+    cluster = ServedCluster(a=inventory(10000), b=inventory(10000))
+    ending, staying = (cluster.run(pod(gpus=1), [node]) for node in "ab")
+    cluster.pending(pod(gpus=1, spec={"priority": 5}))
+    ahead = cluster.pending(pod(gpus=1, spec={"priority": 6, "preemptionPolicy": "Never"}))
+    steps = cluster.cycle.run()
+    next(steps)
+    cluster.end(ending)
+    list(steps)
+    assert cluster.run(ahead)
+    (plan,) = filter(lambda step: isinstance(step, Commitment), cluster.run_cycle())
+    assert {victim.uid for victim in plan.victims} == uids(staying)
