@@ -111,12 +111,15 @@ class Binder:
                 if not self._is_confirmed(pod.metadata):
                     await self._confirm()
                 allocation = self._placer.commit(pod, node, time.monotonic())
+                room = self._placer.ledger.assignment(target.uid)
                 await self._hold_ram(target)
                 try:
                     await issue_ticket(self._api, pod)
                     await send_binding(self._api, pod.metadata, node, allocation)
                 except ApiError as error:
                     pod = await self._after_failure(target, error)
+                    if pod and pod.metadata.uid == target.uid and room:
+                        self._placer.keep_for_another_try(pod, room, time.monotonic())
                 else:
                     return
             if not pod or not pod.spec.node_name:

@@ -143,9 +143,11 @@ class Executor:
         self, plan: Commitment, stands: Callable[[], bool], evicted: list[AllocatedPod]
     ) -> str:
         """Once a gang has lost a member, the rest of it goes, whether the room is needed or not."""
-        gangs, begun, failure = self._placer.gangs, set(plan.begun), ""
+        begun, failure = set(plan.begun), ""
         moves = {move.stored.uid: move for move in plan.moves}
-        deadline = math.inf
+        for hold in plan.holds:
+            hold.has_evicted = True
+        insists_until = time.monotonic() + _INSISTING_SECONDS
         for victim in plan.victims:
             gang, move = plan.gangs.get(victim.uid), moves.get(victim.uid)
             failure = failure or ("" if stands() else _NOT_NEEDED)
@@ -153,28 +155,25 @@ class Executor:
                 continue
             if move:
                 move.is_evicted = True
-            while True:
-                if gang and gangs.by_name.get(gang.name) is gang:
-                    # Or a replacement would join the members that have yet to go.
-                    gangs.resting[gang] = time.monotonic() + 2 * _REST_SECONDS
-                result = await self._evict(victim)
-                if result.is_done:
-                    break
-                deadline = min(deadline, time.monotonic() + _INSISTING_SECONDS)
-                insists = gang in begun and time.monotonic() < deadline
-                if result.outcome is Outcome.REFUSED and not insists:
-                    break
-                await asyncio.sleep(_REST_SECONDS)
-                with contextlib.suppress(ApiError):
-                    await self._confirm()
-            if result.is_done:
-                evicted.append(victim)
-                begun.update([gang] if gang else [])
-            else:
+            result = await self._evict_for_sure(victim, insists_until if gang in begun else 0)
+            if not result.is_done:
                 failure = failure or _failure_in(result)
-            if move and result.is_done:
+                continue
+            evicted.append(victim)
+            begun.update([gang] if gang else [])
+            if move:
                 self._placer.moves.progress.started.append(int(time.time()) + 1)
         return failure
+
+    async def _evict_for_sure(self, victim: AllocatedPod, insists_until: float) -> Eviction:
+        """Tries until the outcome is known. Before that time, a refusal is no outcome either."""
+        while not (result := await self._evict(victim)).is_done:
+            if result.outcome is Outcome.REFUSED and time.monotonic() >= insists_until:
+                break
+            await asyncio.sleep(_REST_SECONDS)
+            with contextlib.suppress(ApiError):
+                await self._confirm()
+        return result
 
     async def _evict(self, victim: AllocatedPod, *, dry_run: bool = False) -> Eviction:
         about, pods = (
@@ -200,6 +199,8 @@ class Executor:
             if placer.clearings.get(hold.owner.uid) is hold:
                 placer.stop_clearing(hold.owner.uid)
         stop_counting_on(placer, staying)
+        for uid in staying:
+            placer.gangs.set_victim(uid, False)
         for move in plan.moves:
             if move.stored.uid in staying:
                 placer.moves.end(move)

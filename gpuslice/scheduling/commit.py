@@ -121,6 +121,8 @@ def hold_room(
     placer.evictions.victims |= {victim.uid: victim for victim in plan.victims}
     of_pod = placer.gangs.of_pod
     gangs = {victim.uid: of_pod[victim.uid] for victim in plan.victims if victim.uid in of_pod}
+    for uid in gangs:
+        placer.gangs.set_victim(uid, True)
     moves = [placer.moves.begin(move, now) for move in plan.moves]
     return Commitment(cause, holds, plan.victims, gangs, moves, stale)
 

@@ -82,15 +82,19 @@ class Placer(Ranker):
         asking = asking._replace(nodes=self.queue.node_numbers.set_of(nodes))
         if not (is_retry and before and before.nodes == asking.nodes) and self._overtakes(asking):
             return self.filter(pod, nodes, now)
-        if clearing := self._awaits_other_holds(asking):
-            self.records.hold(clearing, asking)
-        else:
-            self.records.refuse(asking)
+        self.refuse(asking)
         if ranking.is_unfinished:
             self.queue.unfinished[uid] = None
         if promised:
             self.queue.held_back.add(uid)
         return verdict
+
+    def refuse(self, asking: PendingPod) -> None:
+        """Queues a pod that fits on none of the nodes that the scheduler has just offered."""
+        if clearing := self._room_that_is_yet_to_be_offered(asking):
+            self.records.hold(clearing, asking)
+        else:
+            self.records.refuse(asking)
 
     def prioritize(self, pod: Pod, nodes: Sequence[str], now: float) -> dict[str, int]:
         """Scores from 0 to 10. At weight 1 they beat a tie, and lose to a soft preference."""
@@ -247,27 +251,21 @@ class Placer(Ranker):
         is_guaranteed = guarantee and not any(guarantee.borrowed(ledger.use_of(namespace)))
         return not is_guaranteed and not self.gangs.waiting_gang_of(uid)
 
-    def _awaits_other_holds(self, asking: PendingPod) -> Hold | None:
-        """Returns its cleared room, if that breaks a spread only until other holds are bound."""
+    def _room_that_is_yet_to_be_offered(self, asking: PendingPod) -> Hold | None:
+        """The scheduler still counts the victims, and does not count the pods of other holds."""
         pod, own = asking.pod, self.holds.by_key.get(asking.pod.metadata.uid)
         hold = own if own and own.kind is HoldKind.CLEARING else own and own.clearing
-        if (
-            not (own and hold and hold.node == own.node and spread_of(pod))
-            or hold.node in asking.nodes
-        ):
+        before = self.waiting.get(pod.metadata.uid)
+        if not (own and hold and hold.has_evicted and hold.node == own.node):
             return None
-        others = [
-            other.expires
-            for other in (*self.clearings.values(), *self.grants.values())
-            if other is not own and other.owner.namespace == pod.metadata.namespace
-        ]
-        leaving = self.allocated_pods.leaving.union(self.evictions.victims)
-        is_same = self.waiting[pod.metadata.uid].request == asking.request
-        if not (
-            others and is_same and self.check(pod, leaving, is_offered=False).admits(hold.node)
-        ):
+        if hold.node in asking.nodes or not before or before.request != asking.request:
             return None
-        hold.expires, hold.assignment = max(hold.expires, *others), own.assignment
+        if not self.check(pod, self.leaving, is_offered=False).admits(hold.node):
+            return None
+        hold.assignment = own.assignment
+        for other in (*self.clearings.values(), *self.grants.values()) if spread_of(pod) else ():
+            if other is not own and other.owner.namespace == pod.metadata.namespace:
+                hold.expires = max(hold.expires, other.expires)
         return hold
 
     def _promised_to_others(self, pod: Pod, best: Sequence[str], nodes: Sequence[str]) -> set[str]:
@@ -276,7 +274,7 @@ class Placer(Ranker):
         own = self.holds.by_key.get(pod.metadata.uid)
         if not (best and self.holds.are_unknown_to_the_scheduler) or (own and best == [own.node]):
             return set()
-        check = self.check(pod, self.allocated_pods.leaving.union(self.evictions.victims))
+        check = self.check(pod, self.leaving)
 
         def is_promised(node: str) -> bool:
             return bool(check.has_rules_about_pods or coming.on(node)) and not check.admits(node)

@@ -66,7 +66,8 @@ def note_offer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Ga
         gang.ever_offered.update(nodes)
         gangs.resting.pop(gang, None)
         gang.has_evicted_in_vain = False
-    _enqueue(placer, gang, member)
+    if pending_pod := Workload([member], 1, gang.position).pending_pod(member):
+        placer.refuse(pending_pod)
     return gang
 
 

@@ -81,6 +81,11 @@ class ClusterState:
         """How long the scheduler may take to ask about a pod that was requeued."""
         return self.rules.hold_seconds + len(self.queue) * _SECONDS_A_RETRY
 
+    @property
+    def leaving(self) -> set[str]:
+        """Returns the uids of the pods with a share that are terminating, or chosen as victims."""
+        return self.allocated_pods.leaving.union(self.evictions.victims)
+
     def request_of(self, pod: Pod) -> Request | None:
         return read_request(pod, manage_whole_gpus=self.rules.manage_whole_gpus)
 
@@ -162,6 +167,12 @@ class ClusterState:
     def refused(self, uid: str) -> None:
         if uid in self.writes:
             self.forget(uid)
+
+    def keep_for_another_try(self, pod: Pod, room: Assignment, now: float) -> None:
+        """The pod changed under its Binding. Call this with no pause after `settle`."""
+        is_over = pod.spec.node_name or pod.finished or pod.metadata.deletion_timestamp
+        if not (is_over or self.is_fixed(pod.metadata.uid)):
+            self.choose(pod, room, None, now)
 
     def denied(self, uid: str, now: float) -> None:
         """Refused by a policy, which will likely refuse it again."""

@@ -60,6 +60,8 @@ class Gang:
     pending: dict[str, Member] = field(default_factory=dict)
     # Not those that are terminating.
     bound: dict[str, AllocatedPod] = field(default_factory=dict)
+    # Those of them that a plan evicts. No replacement may count on them, however the watch lags.
+    victims: set[str] = field(default_factory=set)
     # Pods that have done their work, and the runs that they were counted for.
     succeeded: int = 0
     runs: frozenset[str] = frozenset()
@@ -87,8 +89,8 @@ class Gang:
     @property
     def needed(self) -> int:
         """How many more must be bound together. None, once enough are: the rest go one by one."""
-        size = self.size or 0
-        return 0 if size < 2 else max(size - len(self.bound) - self.succeeded, 0)
+        size, staying = self.size or 0, len(self.bound) - len(self.victims)
+        return 0 if size < 2 else max(size - staying - self.succeeded, 0)
 
     @property
     def is_waiting(self) -> bool:
@@ -176,6 +178,7 @@ class Gangs:
             return
         gang.take_out(uid)
         gang.bound.pop(uid, None)
+        gang.victims.discard(uid)
         self.to_requeue.pop(uid, None)
         self._state_size(gang, uid, None)
         self.changed[gang] = None
@@ -183,6 +186,11 @@ class Gangs:
             del self.by_name[gang.name], self.changed[gang]
             self.resting.pop(gang, None)
             self.end_attempt(gang)
+
+    def set_victim(self, uid: str, is_victim: bool) -> None:
+        if (gang := self.of_pod.get(uid)) and uid in gang.bound:
+            (gang.victims.add if is_victim else gang.victims.discard)(uid)
+            self.changed[gang] = None
 
     def keep_only(self, uids: set[str]) -> None:
         for uid in self.of_pod.keys() - uids:
@@ -213,6 +221,7 @@ class Gangs:
         self.to_requeue.clear()
         for gang in self.by_name.values():
             self.end_attempt(gang)
+            gang.victims.clear()
             self.changed[gang] = None
             for member in gang.pending.values():
                 member.nodes, member.asked_at, member.is_absent = None, 0, False

@@ -50,6 +50,8 @@ class Hold:
     # The pods that are to leave the room, and the cause for which they were evicted.
     awaited: Sequence[AllocatedPod] = ()
     cause: str = ""
+    # Until the evictions begin, the hold can end with no harm done.
+    has_evicted: bool = False
     # For a grant of room that victims have left, the hold that it took the place of.
     clearing: "Hold | None" = None
     # The GPUs of a reservation, and its owner's number in the queue.
