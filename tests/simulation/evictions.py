@@ -73,8 +73,10 @@ class EvictionAudit:
                 and happening.pod["metadata"].get("ownerReferences") == owners
             ]
             causes = Cause.NODE, Cause.NEW_LEADER, Cause.CALL, Cause.STRAY_CALL
-            if not any(start <= at <= end for at in siblings) and not history.was_upset(
-                causes, start - _PLAN_SECONDS, end
+            if not (
+                any(start <= at <= end for at in siblings)
+                or history.was_upset(causes, start - _PLAN_SECONDS, end)
+                or history.was_upset([Cause.OWNER], start - _PLAN_SECONDS, end, {owners[0]["name"]})
             ):
                 yield f"moved in vain: {name_of(event.pod)} at {start:.1f} was not replaced"
 

@@ -27,6 +27,7 @@ class Cause(enum.Enum):
     CALL = "a call or a watch fails"
     EVICTION = "an eviction fails"
     BINDING = "a Binding fails"
+    OWNER = "an owner deletes a workload"
     STRAY_CALL = "a stray call comes"
 
 

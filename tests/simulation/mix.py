@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tests.simulation.api_server import OWN_NAMESPACE
 from tests.simulation.cluster import simulated_cluster
 from tests.simulation.evictions import FOR_A_POD, SECONDS_TO_BIND
-from tests.simulation.history import ALLOCATION
+from tests.simulation.history import ALLOCATION, Cause
 from tests.simulation.manifests import GPU_MIB, RACK, ZONE
 from tests.simulation.nodes import A10, H100_WITH_MIG
 from tests.simulation.random_jobs import NETWORK_DEVICE, TEAMS, ZONES, RandomJobs
@@ -26,6 +26,7 @@ FEATURES = (
 )
 _PLACEMENTS_BETWEEN_RUSHES = 200
 _LONGEST_SECONDS = 3600
+_NODE_COUNTS = (4, 10), (10, 20), (20, 30)
 
 
 class Outcome(NamedTuple):
@@ -147,7 +148,7 @@ class Mix:
     def _build_fleet(self):
         cluster, chance = self._cluster, self._chance
         self._gpus = 0
-        for number in range(chance.randint(4, 10)):
+        for number in range(chance.randint(*chance.choice(_NODE_COUNTS))):
             has_mig = self._has("mig", 0.3)
             gpus = 1 if has_mig else chance.choice([1, 2, 4, 4, 8])
             self._gpus += gpus
@@ -192,6 +193,7 @@ class Mix:
                 self._jobs.remove(job)
                 for workload in job.workloads:
                     workload.scale(0)
+                    self._cluster.history.note_upset(Cause.OWNER, workload.name, "")
 
     def _is_on_trial(self, job):
         """An owner who gave up now would hide an eviction in vain, or a split gang."""

@@ -34,11 +34,14 @@ class Packed:
         self._builder = CostTableBuilder()
         self._valuer: Valuer | None = None
         self._next_refresh = 0
+        # Tables that nobody has read since they were made are not made again.
+        self._is_read = False
 
     def is_due(self, kinds: int) -> bool:
         """kinds: how many kinds of GPU the ledger knows."""
         known = len(self._valuer.tables.offsets) if self._valuer else 0
-        return kinds > 0 and (kinds != known or self.history.pods_seen >= self._next_refresh)
+        is_old = self._is_read and self.history.pods_seen >= self._next_refresh
+        return kinds > 0 and (kinds != known or is_old)
 
     def refresh(self, cards: GpuArrays) -> Iterator[None]:
         """Run it to its end. Until then the earlier tables serve."""
@@ -46,10 +49,11 @@ class Packed:
         if len(supply.kind):
             # The fewer pods or GPUs there are, the more each new pod changes.
             pause = min(seen // 2, len(supply.kind) // 8, _MOST_PODS_BETWEEN_REFRESHES)
-            self._next_refresh = seen + max(pause, 1)
+            self._next_refresh, self._is_read = seen + max(pause, 1), False
             self._valuer = Valuer((yield from self._builder.build(self.history.shapes(), supply)))
 
     def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        self._is_read = True
         if not (valuer := self._valuer):
             return Binpack().rank(cards, fit, footprint)
         table, selector = cards.table, fit.container.selector
@@ -66,6 +70,7 @@ class Packed:
 
     def rank_without_gpu(self, cards: GpuArrays, footprint: Footprint) -> Floats:
         """By node, what a pod with no GPU would take from the GPUs there."""
+        self._is_read = True
         if not self._valuer:
             return cards.untouched.astype(float)
         return self._valuer.of(cards).harm(cards, footprint, 0, 0)
