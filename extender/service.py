@@ -103,16 +103,9 @@ async def run_extender(settings: Settings) -> None:
             nodes.selftests,
             limit_ranges.ranges_in,
             leader_tasks.scale_plan,
-        )
-        page = FleetRoutes(
-            api,
-            gate,
-            placer,
-            leader_tasks.informed.is_set,
             settings.additions.tolerated_taints,
-            sources,
-            leader_tasks.leadership,
         )
+        page = FleetRoutes(api, gate, placer, leader_tasks, sources)
         fleet = page.routes() if settings.has_page else []
         verbs = Verbs(placer, leader_tasks).routes(metrics)
         claims, reads = leader_tasks.claims, ReviewReads()

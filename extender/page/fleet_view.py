@@ -51,6 +51,8 @@ class PageSources:
     selftests: Mapping[str, LastTest] = field(default_factory=dict)
     ranges_in: Callable[[str], Ranges] = lambda _: NO_RANGES
     scale_plan: Callable[[], ScalePlan] = ScalePlan
+    # The keys of the taints for which admission gives every GPU pod a toleration.
+    tolerated: Sequence[str] = ()
 
 
 class FleetView(msgspec.Struct, rename="camel"):
@@ -70,16 +72,8 @@ class FleetView(msgspec.Struct, rename="camel"):
 
 
 class FleetViews:
-    def __init__(
-        self,
-        api: Api,
-        key: AccessKey,
-        placer: Placer,
-        sources: PageSources,
-        tolerated: Sequence[str],
-    ) -> None:
-        self._api, self._placer, self._sources, self._tolerated = api, placer, sources, tolerated
-        self._key = key
+    def __init__(self, api: Api, key: AccessKey, placer: Placer, sources: PageSources) -> None:
+        self._api, self._key, self._placer, self._sources = api, key, placer, sources
         self._forgetting: asyncio.TimerHandle | None = None
         self._additions: set[asyncio.Task[None]] = set()
         self._summaries = Summaries(placer)
@@ -102,7 +96,7 @@ class FleetViews:
             self._forgetting.cancel()
         self._forgetting = asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._forget)
         placer, bounds = self._placer, self._bounds_of(query.namespace)
-        view_of = functools.cache(functools.partial(node_view_now, placer, self._tolerated))
+        view_of = functools.cache(functools.partial(node_view_now, placer, self._sources.tolerated))
         fleet = await effort.work_on(self._summaries.read())
         selection = await effort.work_on(select_nodes(fleet, query, view_of, bounds))
         pending, listed = await effort.work_on(self._lists(query, selection))

@@ -15,8 +15,8 @@ from extender.page.views.selection import ViewOf
 from extender.page.views.summaries import NodeSummary
 from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import Answer
-from gpuslice.explain.explanation import Blocker, Explanation, Inquiry, nearest_explanation
-from gpuslice.explain.gangs import GangStatus, gang_cause, lack_of_members
+from gpuslice.explain.explanation import Explanation, Inquiry, nearest_explanation
+from gpuslice.explain.gangs import GangStatus, lack_of_members
 from gpuslice.explain.trial import Trial
 from gpuslice.explain.wanted import Wanted, wanted_or_cause
 from gpuslice.gpus.request import Request
@@ -136,18 +136,21 @@ class Adviser:
                     "Only the emptiest nodes were weighed; gpuslice why weighs all"
                 )
         if gang := placer.gangs.waiting_gang_of(pod.metadata.uid):
-            bound = len(gang.bound) + gang.succeeded
-            status = GangStatus(gang.name.name, gang.size, bound + len(gang.pending), bound)
+            status = GangStatus.of(gang)
             answer.gang, answer.changes = status, []
             if gang.is_complete:
                 text = f"its gang {status.name} does not fit as a whole"
-                answer.blame(gang_cause(text, "make room for all of its members at once"))
+                answer.blame(
+                    Explanation.of("gang", text, "make room for all of its members at once")
+                )
             elif gang.size:
                 answer.blame(lack_of_members(status, pod.metadata))
             else:
-                answer.blame(gang_cause(reasons.no_pod_group(status.name), "create the PodGroup"))
+                answer.blame(
+                    Explanation.of("gang", reasons.no_pod_group(status.name), "create the PodGroup")
+                )
         elif answer.fits_on and reasons.RESERVED in pod.refusal:
-            answer.blame(Explanation(obstacles=[Blocker("reservation", reasons.RESERVED)]))
+            answer.blame(Explanation.of("reservation", reasons.RESERVED))
         return answer
 
     def _explain(self, pod: PodDetails, wanted: Wanted) -> Generator[None, None, Explanation]:

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 from aiohttp import web
 
 from extender.execution.pacing import result_in_slices
-from extender.leader.leadership import Leadership
+from extender.leader.tasks import LeaderTasks
 from extender.page.fleet_view import FleetView, FleetViews, PageSources
 from extender.page.tenant_objects import TenantObjects
 from extender.page.view_cache import Effort, ViewCache
@@ -53,24 +52,14 @@ class _Trouble(msgspec.Struct):
 
 class FleetRoutes:
     def __init__(
-        self,
-        api: Api,
-        gate: Gate,
-        placer: Placer,
-        is_informed: Callable[[], bool],
-        tolerated: Sequence[str] = (),
-        sources: PageSources | None = None,
-        leadership: Leadership | None = None,
+        self, api: Api, gate: Gate, placer: Placer, tasks: LeaderTasks, sources: PageSources
     ) -> None:
-        self._tolerated = tolerated
-        self._api = api
-        self._gate = gate
-        self._placer = placer
-        self._is_informed = is_informed
-        self._leadership = leadership
+        self._api, self._gate, self._placer = api, gate, placer
+        self._informed, self._leadership = tasks.informed, tasks.leadership
+        self._tolerated = sources.tolerated
         self._one_at_a_time = asyncio.Lock()
         self._latest: list[NodeView] | None = None
-        self.views = FleetViews(api, gate.key, placer, sources or PageSources(), tolerated)
+        self.views = FleetViews(api, gate.key, placer, sources)
         self._cache = ViewCache(self._build)
         self._objects = TenantObjects(api, placer.facts)
         self._tenants_calls = RateLimit(per_second=100, burst=1000)
@@ -125,7 +114,7 @@ class FleetRoutes:
         query = Query.of(request.query)
         if namespace := await self._namespace_of(request):
             query = query._replace(namespace=namespace, hides_others=True)
-        stands_by = bool(self._leadership and not self._leadership.term)
+        stands_by = not self._leadership.term
         if stands_by and (answer := await self._of_the_leader(request)):
             return _json(msgspec.Raw(answer))
         self._check_informed()
@@ -146,7 +135,7 @@ class FleetRoutes:
 
     async def _of_the_leader(self, request: web.Request) -> bytes:
         """Only the leader knows the queue. Empty if it gives no answer that is up to date."""
-        if not self._leadership or _FORWARDED in request.query:
+        if _FORWARDED in request.query:
             return b""
         if self._seconds_unheard() <= _CUT_OFF_SECONDS:
             with contextlib.suppress(ApiError, TimeoutError, msgspec.DecodeError):
@@ -163,10 +152,10 @@ class FleetRoutes:
         """Since the API server last answered, or since a watch broke."""
         now, broken = time.monotonic(), self._api.broken_watches
         times = [broken.get(path, now) for path in (paths.PODS, paths.GPU_NODES)]
-        return now - min(self._leadership.heard_at if self._leadership else now, *times)
+        return now - min(self._leadership.heard_at, *times)
 
     def _check_informed(self) -> None:
-        if not self._is_informed():
+        if not self._informed.is_set():
             raise web.HTTPServiceUnavailable(text="the extender is still reading the cluster\n")
 
     async def _nodes(self) -> list[NodeView]:

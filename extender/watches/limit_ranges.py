@@ -43,7 +43,7 @@ class LimitRangeHandler(Mirror[LimitRange]):
         if not self.must_read(namespace, pod):
             return self.ranges_in(namespace)
         found = await list_all(self._api, paths.namespaced(namespace, "limitranges"), LimitRange)
-        return Ranges(entry for each in found for entry in entries_of(each, self._aliases))
+        return Ranges.of(found, self._aliases)
 
     def put(self, limit_range: LimitRange) -> None:
         about, entries = limit_range.metadata, entries_of(limit_range, self._aliases)

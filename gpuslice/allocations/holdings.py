@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.allocations.claims import ResourceClaim, portions
-from gpuslice.allocations.records import held_on, record_of
+from gpuslice.allocations.records import counted_record
 from gpuslice.gpus.allocation import Load, UnreadableAllocation, pod_loads
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.hami.allocation import HamiAllocation
@@ -24,6 +24,8 @@ class Holding(NamedTuple):
     # The pod's allocation cannot be read, so it might hold all of this GPU. With the node's GPUs
     # unknown, gpu is empty.
     is_unreadable: bool = False
+    # The name, MiB and cores of each of the pod's containers that have a part of it.
+    containers: Sequence[tuple[str, int, int]] = ()
 
 
 def holdings(
@@ -44,17 +46,24 @@ def holdings(
 def _of_record(pod: PodWithEnv, gpus: Sequence[Gpu]) -> Iterator[Holding]:
     about, node = pod.metadata, pod.spec.node_name
     try:
-        loads = held_on(pod, gpus)
+        record = counted_record(pod)
     except UnreadableAllocation:
         for gpu, size in {device.id: device.memory_mib for device in gpus}.items() or [("", 0)]:
             load = Load(size, ALL_CORES, 1, exclusive=True)
             yield Holding(node, gpu, about.namespace, about.name, load, is_unreadable=True)
         return
+    if not record:
+        return
+    allocation, loads = record.allocation, pod_loads(record.allocation, pod)
     # To someone who may not see the node, HAMi's ids are better than none.
-    if not loads and isinstance(record := record_of(pod), HamiAllocation):
-        loads = pod_loads(record.allocation, pod)
+    if isinstance(record, HamiAllocation) and (matched := record.loads_on(loads, gpus)):
+        allocation, loads = record.allocation_on(gpus), matched
+    grants = [(name, grant) for name, own in allocation.containers.items() for grant in own]
     for gpu, load in loads.items():
-        yield Holding(node, gpu, about.namespace, about.name, load)
+        parts = [
+            (name, grant.memory_mib, grant.cores) for name, grant in grants if grant.gpu == gpu
+        ]
+        yield Holding(node, gpu, about.namespace, about.name, load, containers=parts)
 
 
 def _of_claim(
@@ -67,7 +76,9 @@ def _of_claim(
         if not claimed or claimed.is_admin:
             continue
         by_pod = dict.fromkeys((pod.metadata.name for pod in pods), 0)
+        parts = defaultdict(list)
         for each in portions(name, claimed, pods):
+            parts[each.pod.metadata.name].append((each.container, each.memory_mib, each.cores))
             if each.container in lasting[each.pod.metadata.name]:
                 by_pod[each.pod.metadata.name] += each.memory_mib
         if (rest := claimed.memory_mib - sum(by_pod.values())) >= len(by_pod):
@@ -75,4 +86,6 @@ def _of_claim(
         cores, odd = divmod(claimed.cores, max(len(pods), 1))
         for index, (pod, memory) in enumerate(by_pod.items()):
             load = Load(memory, (cores + (index < odd)) * bool(pod or not pods), int(bool(pod)))
-            yield Holding(result.pool, claimed.gpu, namespace, pod, load, name)
+            yield Holding(
+                result.pool, claimed.gpu, namespace, pod, load, name, containers=parts[pod]
+            )

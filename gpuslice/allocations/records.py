@@ -53,22 +53,21 @@ def has_hami_annotation(pod: Pod) -> bool:
     return NVIDIA.record in annotations or AMD.record in annotations
 
 
+def counted_record(pod: Pod) -> OwnAllocation | HamiAllocation | None:
+    """Returns what the pod counts with. Raises UnreadableAllocation if it might hold anything."""
+    if not isinstance(record := record_of(pod), Unreadable):
+        return record
+    if not record.estimate:
+        raise UnreadableAllocation(record.cause)
+    return record.estimate
+
+
 def held_on(pod: Pod, gpus: Sequence[Gpu]) -> dict[str, Load]:
     """By the node's own ids. Raises UnreadableAllocation if the pod might hold anything."""
-    match record := record_of(pod):
-        case None:
-            return {}
-        case OwnAllocation():
-            return pod_loads(record.allocation, pod)
-        case HamiAllocation():
-            from_hami = record
-        case Unreadable():
-            if not record.estimate:
-                raise UnreadableAllocation(record.cause)
-            from_hami = record.estimate
-        case _:
-            assert_never(record)
-    return from_hami.loads_on(pod_loads(from_hami.allocation, pod), gpus)
+    if not (record := counted_record(pod)):
+        return {}
+    loads = pod_loads(record.allocation, pod)
+    return record.loads_on(loads, gpus) if isinstance(record, HamiAllocation) else loads
 
 
 def hami_fault_of(pod: Pod) -> str:

@@ -9,15 +9,14 @@ import msgspec
 
 from gpuslice.allocations.overview import NodeView
 from gpuslice.explain import changes
+from gpuslice.explain.changes import Spelling
 from gpuslice.explain.gaps import Gap, Gaps
 from gpuslice.explain.obstacles import remedy_for
-from gpuslice.explain.spelling import Spelling
-from gpuslice.explain.trial import Trial, priority_as_newcomer
+from gpuslice.explain.trial import Trial
 from gpuslice.gpus.inventory import Mode
 from gpuslice.gpus.request import ContainerRequest, Request
 from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM
 from gpuslice.objects.pod_details import PodDetails
-from gpuslice.objects.resources import footprint_of
 from gpuslice.objects.words import counted, quantity
 from gpuslice.teams.accounts import Accounts, account_of, charges_of
 from gpuslice.teams.quota import MEMORY, Quotas
@@ -54,6 +53,10 @@ class Explanation(msgspec.Struct, rename="camel"):
     # Any one of them would do. The smallest comes first.
     changes: list[str] = []
 
+    @staticmethod
+    def of(kind: str, text: str, *remedies: str) -> "Explanation":
+        return Explanation(obstacles=[Blocker(kind, text)], changes=list(remedies))
+
 
 class Candidate(NamedTuple):
     distance: float
@@ -69,7 +72,7 @@ class Inquiry:
         self, pod: PodDetails, request: Request, mode: Mode, fleet: Sequence[NodeView]
     ) -> None:
         self._pod, self.request, self._mode, self._fleet = pod, request, mode, fleet
-        self._gaps = self._gaps_of(request)
+        self._gaps = Gaps(pod, request, mode)
         found = ((self._gaps.distance(view), view) for view in fleet)
         self.candidates = sorted(
             (Candidate(*near, view) for near, view in found if near), key=lambda each: each.distance
@@ -117,9 +120,6 @@ class Inquiry:
         found.changes = [*remedies, *smaller][:_SHOWN]
         return found
 
-    def _gaps_of(self, request: Request) -> Gaps:
-        return Gaps(request, self._mode, priority_as_newcomer(self._pod), footprint_of(self._pod))
-
     def _fitting(self, trial: Trial) -> list[str]:
         nodes, fitting = list(filter(trial.is_open, self.roomy)), list[str]()
         while len(fitting) < _SHOWN and (assignment := trial.assignment(self.request, nodes)):
@@ -132,7 +132,7 @@ class Inquiry:
         return min(max(each.gpus for each in self.request.containers), 8)
 
     def _with_room(self, request: Request) -> list[str]:
-        gaps = self._gaps_of(request)
+        gaps = Gaps(self._pod, request, self._mode)
         roomy = (view.name for view in self._fleet if (near := gaps.distance(view)) and not near[0])
         return list(itertools.islice(roomy, _TRIED))
 
@@ -217,7 +217,7 @@ class Inquiry:
         request, spelling = self.request, Spelling(self._pod)
         tried = [(change, node) for change, roomy in self._wider for node in roomy]
         for _, container, gaps, view in open_to_it:
-            smaller = changes.smaller(request, container, gaps, spelling=spelling)
+            smaller = changes.smaller(request, container, gaps, spelling)
             tried += [(change, view.name) for change in smaller]
         best: dict[str, changes.Change] = {}
         for change, node in sorted(tried, key=lambda each: each[0].cost):

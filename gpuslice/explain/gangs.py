@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.explain.explanation import Explanation
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.client import Api, ignoring
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.pod_details import PodDetails
@@ -21,6 +21,7 @@ from gpuslice.requests.gangs import (
     gang_of,
     stated_size,
 )
+from gpuslice.scheduling.state.gangs import Gang
 
 
 class GangStatus(msgspec.Struct, rename="camel"):
@@ -33,6 +34,11 @@ class GangStatus(msgspec.Struct, rename="camel"):
     # Of those that are not bound, how many have room at the same time.
     members_that_fit: int | None = None
 
+    @classmethod
+    def of(cls, gang: Gang) -> "GangStatus":
+        bound = len(gang.bound) + gang.succeeded
+        return cls(gang.name.name, gang.size, bound + len(gang.pending), bound)
+
 
 class UnknownSize(Exception):
     def __init__(self, text: str, remedy: str = "") -> None:
@@ -42,16 +48,12 @@ class UnknownSize(Exception):
 
     @property
     def cause(self) -> Explanation:
-        return gang_cause(str(self), self.remedy)
+        return Explanation.of("gang", str(self), self.remedy)
 
 
 def gang_holding(pod: PodDetails) -> GangName | None:
     """The extender is not asked about a pod that has only claims, so it cannot hold that back."""
     return None if pod.uses_claims and not pod.has_slot else gang_of(pod.metadata)
-
-
-def gang_cause(text: str, *remedies: str) -> Explanation:
-    return Explanation(obstacles=[Blocker("gang", text)], changes=list(remedies))
 
 
 async def size_of(api: Api, members: Sequence[Metadata], written: Iterable[PodGroup] = ()) -> int:
@@ -74,17 +76,11 @@ async def size_of(api: Api, members: Sequence[Metadata], written: Iterable[PodGr
 
 
 async def _stored_group(api: Api, namespace: str, name: str) -> PodGroup | None:
-    group, _, resource = paths.POD_GROUPS.rpartition("/")
-    try:
+    with ignoring(403):
         return await api.find(
-            paths.named(paths.namespaced(namespace, resource, group), name), PodGroup
+            paths.named(paths.within(namespace, paths.POD_GROUPS), name), PodGroup
         )
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        raise UnknownSize(
-            f"Its gang is not checked, since you may not read the PodGroup {name}"
-        ) from None
+    raise UnknownSize(f"Its gang is not checked, since you may not read the PodGroup {name}")
 
 
 def smaller_size(member: Metadata, size: int) -> str:
@@ -109,7 +105,7 @@ def lack_of_members(status: GangStatus, member: Metadata, gated: int = 0) -> Exp
         ]
     if status.members:
         remedies.append(smaller_size(member, status.members))
-    return gang_cause(text, *remedies)
+    return Explanation.of("gang", text, *remedies)
 
 
 def lack_of_room(gang: GangStatus, member: Metadata, short: Explanation) -> Explanation:
@@ -128,4 +124,4 @@ def lack_of_room(gang: GangStatus, member: Metadata, short: Explanation) -> Expl
         remedies = [f"end other pods or add nodes, to make room for {more}"]
     if size := gang.bound + fitting:
         remedies.append(smaller_size(member, size))
-    return gang_cause(text, *remedies)
+    return Explanation.of("gang", text, *remedies)

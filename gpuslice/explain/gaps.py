@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from gpuslice.allocations.arrangement import largest_first
 from gpuslice.allocations.overview import GpuView, NodeView
+from gpuslice.explain.trial import priority_as_newcomer
 from gpuslice.gpus.fit import Room, excess, need_by_claim, need_of
 from gpuslice.gpus.inventory import Mode
 from gpuslice.gpus.request import ContainerRequest, Request
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.gpus.unified_memory import ram_to_hold
-from gpuslice.objects.resources import NOTHING, Footprint
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.resources import footprint_of
 from gpuslice.objects.units import ALL_CORES
 
 _RESERVED = "reserved for a pod that is ahead in the queue"
@@ -32,18 +34,9 @@ class Gap(NamedTuple):
 
 
 class Gaps:
-    def __init__(
-        self,
-        request: Request,
-        mode: Mode,
-        priority: int | None = None,
-        footprint: Footprint = NOTHING,
-    ) -> None:
-        """priority: that of a pod which is last in the queue, and so heeds reservations."""
-        self._priority = priority
-        self._footprint = footprint
-        self.request = request
-        self._mode = mode
+    def __init__(self, pod: PodDetails, request: Request, mode: Mode) -> None:
+        self._request, self._mode = request, mode
+        self._priority, self._footprint = priority_as_newcomer(pod), footprint_of(pod)
         self._containers = largest_first(request)
         self._needs: dict[tuple[str, GpuKind, int], Room | None] = {}
 
@@ -92,7 +85,7 @@ class Gaps:
     def _lack_of_ram(self, gpu: GpuView, free_ram: int | None) -> int:
         if not gpu.unified or self._mode != "shares" or free_ram is None:
             return 0
-        held = ram_to_hold(self.request, GpuKind.of(gpu), self._footprint)
+        held = ram_to_hold(self._request, GpuKind.of(gpu), self._footprint)
         return held and max(held + self._footprint.ram_mib - free_ram, 0)
 
     def _needs_on(self, container: ContainerRequest, gpu: GpuView) -> Room | None:

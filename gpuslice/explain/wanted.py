@@ -12,7 +12,7 @@ from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.gpus.inventory import Mode
 from gpuslice.gpus.request import ContainerRequest, Request, RequestError
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.client import Api, ignoring
 from gpuslice.objects import names
 from gpuslice.objects.pod import Container, PodClaim
 from gpuslice.objects.pod_details import PodDetails
@@ -161,16 +161,12 @@ class _Claims:
     async def _is_ours(self, name: str) -> bool:
         if name == names.DRIVER:
             return True
-        try:
-            found = await self._find(paths.DEVICE_CLASSES, "DeviceClass", name)
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            self._remarks.append(f"The DeviceClass {name} is left out, since you may not read it")
-            return False
-        if is_ours := is_our_class(found):
-            self._remarks.append(f"The selectors of the DeviceClass {name} are not checked")
-        return is_ours
+        with ignoring(403):
+            if is_ours := is_our_class(await self._find(paths.DEVICE_CLASSES, "DeviceClass", name)):
+                self._remarks.append(f"The selectors of the DeviceClass {name} are not checked")
+            return is_ours
+        self._remarks.append(f"The DeviceClass {name} is left out, since you may not read it")
+        return False
 
     async def _find(self, collection: str, kind: str, name: str) -> dict[str, Any] | None:
         written = (

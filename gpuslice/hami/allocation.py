@@ -19,7 +19,7 @@ _Asking = list[tuple[Container, Ceiling]]
 
 
 class HamiAllocation(msgspec.Struct, frozen=True):
-    """Its GPUs have HAMi's ids, which cards_for and loads_on match to a node's."""
+    """Its GPUs have HAMi's ids, which allocation_on and loads_on match to a node's."""
 
     allocation: Allocation
     # By id.
@@ -52,6 +52,22 @@ class HamiAllocation(msgspec.Struct, frozen=True):
         part = device.memory_mib * self.percents[gpu] // 100
         # HAMi takes its percentage of a larger size, which it can also be told to scale.
         return min(recorded_mib if recorded_mib <= 2 * part else part, device.memory_mib)
+
+    def allocation_on(self, gpus: Sequence[Gpu]) -> Allocation:
+        """Returns it with the node's own ids and amounts."""
+        places = self.gpus_for(gpus)
+
+        def matched(grants: list[Grant]) -> list[Grant]:
+            by_gpu = {
+                gpu.id: Grant(gpu.id, self.memory_on(gpu, own.gpu, own.memory_mib), own.cores)
+                for own in grants
+                for gpu in places[own.gpu]
+            }
+            return list(by_gpu.values())
+
+        return Allocation(
+            1, {name: matched(own) for name, own in self.allocation.containers.items()}
+        )
 
     def loads_on(self, loads: dict[str, Load], cards: Sequence[Gpu]) -> dict[str, Load]:
         """By the node's own ids."""

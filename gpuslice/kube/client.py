@@ -6,7 +6,7 @@ import copy
 import os
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -45,6 +45,16 @@ class ApiError(Failure):
     def refused(self) -> bool:
         """Whether the call surely changed nothing, and never will."""
         return 400 <= self.status < 500 and self.status != 408
+
+
+@contextlib.contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    """Leaves the block quietly if a call fails with one of those statuses."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
 
 
 class _Status(msgspec.Struct):
@@ -108,12 +118,9 @@ class Api:
             raise ApiError(0, f"unreadable reply to GET {path}: {error}") from None
 
     async def find(self, path: str, kind: type[T]) -> T | None:
-        try:
+        with ignoring(404):
             return await self.get(path, kind)
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return None
 
     async def patch(self, path: str, body: object, query: Query | None = None) -> bytes:
         content_type = JSON_PATCH if isinstance(body, list) else MERGE_PATCH

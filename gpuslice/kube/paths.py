@@ -34,6 +34,12 @@ def namespaced(namespace: str, resource: str, group: str = "/api/v1") -> str:
     return f"{named(f'{group}/namespaces', namespace)}/{resource}"
 
 
+def within(namespace: str, collection: str) -> str:
+    """Returns a namespace's part of a collection, or all of it for no namespace."""
+    group, _, resource = collection.rpartition("/")
+    return namespaced(namespace, resource, group) if namespace else collection
+
+
 def lease(namespace: str, name: str) -> str:
     return named(namespaced(namespace, "leases", "/apis/coordination.k8s.io/v1"), name)
 

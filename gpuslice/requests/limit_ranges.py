@@ -89,6 +89,10 @@ class Ranges:
             (each.key, number_in(each.text)) for each in self._in("default", "defaultRequest")
         }
 
+    @classmethod
+    def of(cls, limit_ranges: Iterable[LimitRange], aliases: Mapping[str, str]) -> "Ranges":
+        return cls(entry for each in limit_ranges for entry in entries_of(each, aliases))
+
     def __bool__(self) -> bool:
         return bool(self._entries)
 

@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from gpuslice.explain.answer import MOST_REPLICAS, Answer
-from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.explain.explanation import Explanation
 from gpuslice.kube.client import Api
 from gpuslice.objects.words import counted
 from gpuslice.runtime.errors import Failure
@@ -87,7 +87,7 @@ async def _judge(
         answer.remarks += [*each.workload.remarks, *[note] * bool(note)]
         if OVER_QUOTA in note and answer.replicas_that_fit != 0:
             answer.replicas_that_fit = 0
-            answer.blame(Explanation(obstacles=[Blocker("quota", note[note.index(OVER_QUOTA) :])]))
+            answer.blame(Explanation.of("quota", note[note.index(OVER_QUOTA) :]))
     await judge_gangs(source.api, zip(group, answers, strict=True), contents.objects, namespace)
     return answers
 

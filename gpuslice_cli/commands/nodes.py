@@ -6,16 +6,14 @@ from typing import Annotated
 import typer
 
 from gpuslice.allocations.overview import GpuView, NodeView, Occupant
-from gpuslice.explain.bounds import Bounds
+from gpuslice.explain.bounds import NO_BOUNDS, Bounds
 from gpuslice.kube.client import Api
 from gpuslice.objects.units import ALL_CORES
 from gpuslice.objects.words import counted, mib
-from gpuslice.requests.limit_ranges import NO_RANGES
 from gpuslice.runtime.errors import Failure
-from gpuslice.teams.quota import UNLIMITED
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
-from gpuslice_cli.fleet.quotas import read_allowance, read_ranges
+from gpuslice_cli.fleet.quotas import read_bounds
 from gpuslice_cli.fleet.source import Source, remark_on_use
 from gpuslice_cli.tables import Cell, print_table, remark, short_id
 
@@ -50,8 +48,7 @@ def nodes(
         ]
         fleet = [each.laid_out() for each in fleet]
         own = "" if all_namespaces else namespace or current
-        allowance = await read_allowance(source.api, own, everything) if own else UNLIMITED
-        bounds = Bounds(allowance, await read_ranges(source.api, own) if own else NO_RANGES)
+        bounds = await read_bounds(source.api, own, everything) if own else NO_BOUNDS
         if output is kubectl.Format.JSON:
             kubectl.print_json({"items": [_as_json(each, bounds) for each in fleet]})
         elif not fleet:
@@ -59,8 +56,8 @@ def nodes(
         else:
             print_table([_HEADING, *_rows(fleet, own, bool(wanted), bounds)], _HEADING[3:7])
             remark(_summary(fleet))
-            if allowance.limits or bounds.ranges:
-                kinds = "quotas" if allowance.limits else "LimitRanges"
+            if bounds.allowance.limits or bounds.ranges:
+                kinds = "quotas" if bounds.allowance.limits else "LimitRanges"
                 remark(f"FITS keeps within the {kinds} of the namespace {own}; -A leaves them out.")
             remark(remark_on_use(fleet, readings))
         return 0

@@ -32,7 +32,7 @@ def blame_borrowers(
         text = f"it waits for {counted(count, 'borrower')} to end"
         remedy = "wait: they were evicted for its guarantee, and have their grace period to end"
         answer.waits_for_borrowers, answer.changes = count, []
-        answer.blame(Explanation(obstacles=[Blocker("reclaim", text)], changes=[remedy]))
+        answer.blame(Explanation.of("reclaim", text, remedy))
 
 
 def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -> None:
@@ -87,7 +87,7 @@ def _budget_cause(blocked: Blocked, budgets: Sequence[Budget]) -> Explanation:
     remedy = f"lower minAvailable or raise maxUnavailable in {named}, or end {shown} yourself"
     if not exhausted:
         remedy = f"keep only one of {named}, since a pod with two budgets cannot be evicted"
-    return Explanation(obstacles=[Blocker("budget", text)], changes=[remedy])
+    return Explanation.of("budget", text, remedy)
 
 
 def _beyond_guarantee(forecast: Forecast, namespace: str, more: Use) -> tuple[str, list[str]]:

@@ -174,7 +174,7 @@ def without_holds(view: NodeView, namespace: str, pending: Container[str]) -> No
 
 def _explain_on(node: str, trial: Trial) -> Explanation:
     if not trial.knows(node):
-        return Explanation(obstacles=[Blocker("claim", f"its claim's node {node} is gone")])
+        return Explanation.of("claim", f"its claim's node {node} is gone")
     if not (found := trial.obstacles(node)):
         return Explanation([node])
     obstacles = [Blocker(o.kind, f"{o.text} keeps it off its claim's node") for o in found]

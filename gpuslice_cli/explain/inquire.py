@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import Answer
-from gpuslice.explain.explanation import Blocker, Explanation, Inquiry
+from gpuslice.explain.explanation import Explanation, Inquiry
 from gpuslice.explain.wanted import wanted_by
 from gpuslice.kube.client import Api
 from gpuslice.objects.pod_details import PodDetails
@@ -81,10 +81,10 @@ async def _for_one_pod(
 def _blame_queue_or_quota(subject: Subject, forecast: Forecast, answer: Answer) -> bool:
     room, cause = forecast.quotas.room_to_create(subject.pod, subject.wanted.claims_usage)
     if not room:
-        answer.blame(Explanation(obstacles=[Blocker("quota", cause)]))
+        answer.blame(Explanation.of("quota", cause))
     elif answer.fits_on and reasons.RESERVED in subject.pod.refusal:
         # Only the extender knows which pods are ahead, and it has told the scheduler.
-        answer.blame(Explanation(obstacles=[Blocker("reservation", reasons.RESERVED)]))
+        answer.blame(Explanation.of("reservation", reasons.RESERVED))
     else:
         return False
     return True

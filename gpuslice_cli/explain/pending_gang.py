@@ -8,7 +8,6 @@ from gpuslice.explain.explanation import Blocker, Explanation
 from gpuslice.explain.gangs import (
     GangStatus,
     UnknownSize,
-    gang_cause,
     gang_holding,
     lack_of_members,
     lack_of_room,
@@ -147,8 +146,8 @@ def _refused(gang: PendingGang) -> Explanation | None:
     if other := next((each for each in refused if not _OF_THE_GANG.search(each.refusal)), None):
         name = other.metadata.name
         text += f": of the member {name}, the scheduler says {other.refusal}"
-        return gang_cause(text, f"remove what keeps {name} pending")
+        return Explanation.of("gang", text, f"remove what keeps {name} pending")
     if any(reasons.GANG_HAS_NO_ROOM in each.refusal for each in refused):
         remedy = "make room for all of its members at once, or loosen their affinity"
-        return gang_cause(f"the scheduler finds that {text}", remedy)
+        return Explanation.of("gang", f"the scheduler finds that {text}", remedy)
     return None

@@ -10,7 +10,7 @@ from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import NO_QUOTAS
 from gpuslice.explain.trial import priority_as_newcomer
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError, Query
+from gpuslice.kube.client import Api, Query, ignoring
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object, Pod
@@ -94,21 +94,16 @@ async def _widest(
     """Lists the objects of all namespaces, or else of that one. Tells whether they are all."""
     if (found := await list_if_allowed(api, path, kind, query)) is not None:
         return found, True
-    group, _, resource = path.rpartition("/")
-    own = paths.namespaced(namespace, resource, group)
-    return await list_if_allowed(api, own, kind, query) or [], False
+    return await list_if_allowed(api, paths.within(namespace, path), kind, query) or [], False
 
 
 async def _nodes(api: Api, only: Collection[str] | None) -> list[Node]:
-    try:
+    with ignoring(403):
         if only is None:
             return await list_all(api, paths.NODES, Node, FROM_CACHE)
         found = await asyncio.gather(*(api.find(paths.named(paths.NODES, n), Node) for n in only))
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        raise NotAllowed from None
-    return list(filter(None, found))
+        return list(filter(None, found))
+    raise NotAllowed
 
 
 async def _add_volumes(api: Api, namespace: str, facts: NodeFacts) -> bool:

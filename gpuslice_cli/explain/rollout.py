@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 from gpuslice.explain.answer import Answer
-from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.explain.explanation import Explanation
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE
@@ -82,7 +82,7 @@ def blame_rollout(
     if spec := _PATCHES.get(new.kind):
         patch = json.dumps({"spec": spec}, separators=(",", ":"))
         remedy += f": kubectl -n {about.namespace} patch {new.kind} {new.name} -p '{patch}'"
-    answer.blame(Explanation(obstacles=[Blocker("rollout", text)], changes=[remedy]))
+    answer.blame(Explanation.of("rollout", text, remedy))
 
 
 def _fits_without(pods: list[PodDetails], subject: Subject, forecast: Forecast) -> bool:

@@ -111,4 +111,4 @@ def _best_plan(
 def _explained(forecast: Forecast, subject: Subject) -> Explanation:
     usage = usage_of(subject.pod) | dict(subject.wanted.claims_usage)
     room, cause = forecast.quotas.room_to_create(subject.pod, usage, forecast.created)
-    return forecast.explain(subject) if room else Explanation(obstacles=[Blocker("quota", cause)])
+    return forecast.explain(subject) if room else Explanation.of("quota", cause)

@@ -10,7 +10,6 @@ from gpuslice.explain.explanation import Explanation
 from gpuslice.explain.gangs import (
     GangStatus,
     UnknownSize,
-    gang_cause,
     gang_holding,
     lack_of_room,
     size_of,
@@ -135,7 +134,8 @@ def _cause(
     room = [min(answer.replicas_that_fit or 0, each.members) for each, answer in members]
     status.members_that_fit = sum(room)
     if count < size:
-        return gang_cause(
+        return Explanation.of(
+            "gang",
             f"its gang {status.name} would be incomplete: the file has {count} of {size} members",
             f"add {counted(size - count, 'member')}, or raise parallelism or replicas by that many",
             smaller_size(first, count),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from gpuslice.gpus.inventory import GPUNode, Inventory, UnreadableInventory
 from gpuslice.hami import options as hami_options
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.client import Api, ignoring
 from gpuslice.objects import names
 from gpuslice.objects.pod import Object
 from gpuslice.requests.maintenance import ALL, is_meant, listed_in
@@ -83,13 +83,7 @@ async def _annotate(
     while True:
         about = (await api.get(path, Object)).metadata
         changes = changes_to(about.annotations)
-        try:
-            await api.patch(
-                path,
-                {"metadata": {"annotations": changes, "resourceVersion": about.resource_version}},
-            )
-        except ApiError as error:
-            if error.status != 409:
-                raise
-        else:
+        patch = {"metadata": {"annotations": changes, "resourceVersion": about.resource_version}}
+        with ignoring(409):
+            await api.patch(path, patch)
             return changes

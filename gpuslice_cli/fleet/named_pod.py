@@ -1,7 +1,7 @@
 """Finds the pod that a user has named."""
 
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.client import Api, ignoring
 from gpuslice.kube.watch import list_all
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
@@ -12,14 +12,11 @@ async def find_pod(api: Api, typed: str, namespace: str) -> PodDetails:
     namespace = first if slash and first not in ("pod", "pods", "po") else namespace
     found = None
     if name and namespace:
-        try:
+        # The right to list pods is enough.
+        with ignoring(403):
             found = list(filter(None, [await api.find(paths.pod(namespace, name), PodDetails)]))
-        except ApiError as error:
-            # The right to list pods is enough.
-            if error.status != 403:
-                raise
     if found is None:
-        path = paths.namespaced(namespace, "pods") if namespace else paths.PODS
+        path = paths.within(namespace, paths.PODS)
         found = await list_all(api, path, PodDetails, {"fieldSelector": f"metadata.name={name}"})
     if len(found) > 1:
         raise Failure(

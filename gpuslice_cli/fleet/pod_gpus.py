@@ -1,18 +1,15 @@
 """What some pods have of which GPUs, as far as the user may see."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
-from gpuslice.allocations.claims import ResourceClaim, portions
+from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.allocations.holdings import holdings
 from gpuslice.allocations.overview import NodeView
-from gpuslice.allocations.records import Unreadable, record_of
-from gpuslice.gpus.inventory import Gpu
+from gpuslice.allocations.records import record_of
 from gpuslice.gpus.readings import ContainerReading, Readings
-from gpuslice.hami.allocation import HamiAllocation
 from gpuslice.kube.client import ApiError
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice_cli.fleet.source import NotAllowed, Source, remark_on_use
@@ -70,8 +67,6 @@ async def gpus_of(
 
     found: dict[str, list[PodGpu]] = {pod.full_name: [] for pod in pods}
     gpus = {name: node.cards for name, node in nodes.items()}
-    pods_by_name = {pod.full_name: pod for pod in pods}
-    of_claims = _claimed_shares(pods, claims, gpus)
     for held in holdings(pods, claims, gpus):
         if not held.pod:
             continue
@@ -85,11 +80,10 @@ async def gpus_of(
             if gpu.id == held.gpu:
                 own.model, own.enforcement = gpu.model, gpu.enforcement
                 own.is_whole = held.load.memory_mib >= gpu.memory_mib
-        if held.claim:
-            own.containers = of_claims[f"{held.namespace}/{held.pod}", held.claim, held.gpu]
-        else:
-            pod = pods_by_name[f"{held.namespace}/{held.pod}"]
-            own.containers = _recorded_shares(pod, held.gpu, gpus.get(held.node, ()))
+        own.containers = [
+            ContainerShare(name=name, memory_mib=memory, cores=cores)
+            for name, memory, cores in held.containers
+        ]
         seen = readings.get(held.node, {}).get(held.gpu)
         _add_use(
             own, [c for c in (seen.containers if seen else ()) if (c.namespace, c.pod) == held[2:4]]
@@ -120,47 +114,6 @@ def gpu_containers_of(pod: PodDetails, gpus: Sequence[PodGpu]) -> list[str]:
         for each in pod.containers_with_env
         if each.has_slot or (each.resources.claims and not pod.has_slot)
     ]
-
-
-def _recorded_shares(pod: PodDetails, gpu: str, gpus: Sequence[Gpu]) -> list[ContainerShare]:
-    record = record_of(pod)
-    record = record.estimate if isinstance(record, Unreadable) else record
-    if not record:
-        return []
-    # HAMi has ids and sizes of its own.
-    matched = record.gpus_for(gpus) if isinstance(record, HamiAllocation) else {}
-    shares = []
-    for name, grants in record.allocation.containers.items():
-        for grant in grants:
-            device = next((each for each in matched.get(grant.gpu, ()) if each.id == gpu), None)
-            if device or grant.gpu == gpu:
-                memory = grant.memory_mib
-                if device and isinstance(record, HamiAllocation):
-                    memory = record.memory_on(device, grant.gpu, memory)
-                shares.append(ContainerShare(name=name, memory_mib=memory, cores=grant.cores))
-    return shares
-
-
-def _claimed_shares(
-    pods: Sequence[PodDetails],
-    claims: Sequence[ResourceClaim],
-    gpus: Mapping[str, Sequence[Gpu]],
-) -> dict[tuple[str, str, str], list[ContainerShare]]:
-    """By the pod's full name, the claim and the GPU."""
-    users = defaultdict(list)
-    for pod in (each for each in pods if each.spec.node_name and not each.finished):
-        for name in set(pod.claim_names.values()):
-            users[pod.metadata.namespace, name].append(pod)
-    shares = defaultdict(list)
-    for claim in claims:
-        name = claim.metadata.name
-        for claimed in filter(None, (r.on(gpus.get(r.pool, ())) for r in claim.results)):
-            for each in portions(name, claimed, users[claim.metadata.namespace, name]):
-                share = ContainerShare(
-                    name=each.container, memory_mib=each.memory_mib, cores=each.cores
-                )
-                shares[each.pod.full_name, name, each.gpu].append(share)
-    return shares
 
 
 def _add_use(gpu: PodGpu, containers: Sequence[ContainerReading]) -> None:

@@ -8,16 +8,16 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuslice.allocations.overview import NodeView
-from gpuslice.explain.bounds import plain_account
+from gpuslice.explain.bounds import Bounds, plain_account
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.objects.pod import Container, Fields, Pod, Quantity, Resources
 from gpuslice.objects.resources import CPU, MEMORY, PODS, Quantities, quantities_in, requests_of
 from gpuslice.objects.selectors import Requirement
-from gpuslice.requests.limit_ranges import LimitRange, Ranges, entries_of
+from gpuslice.requests.limit_ranges import NO_RANGES, LimitRange, Ranges
 from gpuslice.scheduling.loading import add_overview, state_of
 from gpuslice.teams.accounts import account_of
-from gpuslice.teams.quota import UNLIMITED, Allowance, Limit, ResourceQuota, limits_of
+from gpuslice.teams.quota import UNLIMITED, Limit, ResourceQuota, limits_of
 from gpuslice_cli.fleet.source import list_if_allowed, resource_aliases
 
 BOUND = {"fieldSelector": f"spec.nodeName!=,{paths.UNFINISHED}"}
@@ -101,18 +101,15 @@ async def read_quotas(api: Api, namespace: str) -> NamespaceQuotas | None:
     return None if pods is None else NamespaceQuotas(quotas, limits, pods)
 
 
-async def read_allowance(api: Api, namespace: str, fleet: Sequence[NodeView]) -> Allowance:
-    """Returns what the quotas leave for a pod that states nothing but its GPU."""
-    if not ((found := await read_quotas(api, namespace)) and found.limits):
-        return UNLIMITED
-    state = state_of(found.pods)
-    add_overview(state, fleet)
-    state.ledger.set_limits(namespace, "", list(found.limits))
-    return state.ledger.quotas.allowance(plain_account(namespace))
-
-
-async def read_ranges(api: Api, namespace: str) -> Ranges:
-    """Empty if the user may not."""
-    found = await list_if_allowed(api, paths.namespaced(namespace, "limitranges"), LimitRange)
-    aliases = await resource_aliases(api) if found else {}
-    return Ranges(entry for each in found or () for entry in entries_of(each, aliases))
+async def read_bounds(api: Api, namespace: str, fleet: Sequence[NodeView]) -> Bounds:
+    """Returns what a namespace allows a plain GPU pod, as far as the user may read that."""
+    allowance = UNLIMITED
+    if (found := await read_quotas(api, namespace)) and found.limits:
+        state = state_of(found.pods)
+        add_overview(state, fleet)
+        state.ledger.set_limits(namespace, "", list(found.limits))
+        allowance = state.ledger.quotas.allowance(plain_account(namespace))
+    ranges = await list_if_allowed(api, paths.namespaced(namespace, "limitranges"), LimitRange)
+    return Bounds(
+        allowance, Ranges.of(ranges, await resource_aliases(api)) if ranges else NO_RANGES
+    )

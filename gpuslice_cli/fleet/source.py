@@ -16,7 +16,7 @@ from gpuslice.allocations.overview import NodeView
 from gpuslice.gpus.inventory import GPUNode
 from gpuslice.gpus.readings import Readings
 from gpuslice.kube import paths, relay
-from gpuslice.kube.client import Api, ApiError, Query
+from gpuslice.kube.client import Api, ApiError, Query, ignoring
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects import names
 from gpuslice.objects.node import Node
@@ -41,12 +41,9 @@ class NotAllowed(Failure):
 async def list_if_allowed(
     api: Api, path: str, kind: type[T], query: Query | None = None
 ) -> list[T] | None:
-    try:
+    with ignoring(403):
         return await list_all(api, path, kind, query)
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return None
+    return None
 
 
 class Source:
@@ -93,9 +90,11 @@ class Source:
                 # In pages, since all of a large cluster's pods would not come in time.
                 list_all(self.api, paths.PODS, Pod, {"fieldSelector": paths.UNFINISHED}),
                 self.claims(),
-                self._nodes_if_allowed(),
+                list_if_allowed(self.api, paths.NODES, Node, FROM_CACHE),
             )
-            state = state_of(pods, listed, gpu_nodes, claims, own_namespace=self._extender.home)
+            state = state_of(
+                pods, listed or (), gpu_nodes, claims, own_namespace=self._extender.home
+            )
             return overview_later(state)()
         except ApiError as error:
             if error.status == 403:
@@ -104,20 +103,11 @@ class Source:
                 raise Failure("gpuslice is not installed in this cluster") from None
             raise
 
-    async def _nodes_if_allowed(self) -> list[Node]:
-        return await list_if_allowed(self.api, paths.NODES, Node, FROM_CACHE) or []
-
     async def claims(self, namespace: str = "") -> list[ResourceClaim]:
-        path = (
-            paths.namespaced(namespace, "resourceclaims", paths.DRA) if namespace else paths.CLAIMS
-        )
-        try:
-            return await list_all(self.api, path, ResourceClaim)
-        except ApiError as error:
-            # Kubernetes has them from 1.34 on.
-            if error.status == 404:
-                return []
-            raise
+        # Kubernetes has them from 1.34 on.
+        with ignoring(404):
+            return await list_all(self.api, paths.within(namespace, paths.CLAIMS), ResourceClaim)
+        return []
 
     async def readings(self, nodes: Sequence[NodeView]) -> Readings:
         """After nodes(). Of more than relay.MOST_AGENTS nodes, none is read."""

@@ -1,10 +1,10 @@
 """What each container has allocated on each GPU."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, assert_never
+from typing import NamedTuple
 
-from gpuslice.allocations.records import OwnAllocation, Unreadable, record_of
-from gpuslice.gpus.allocation import Allocation, Grant, pod_loads
+from gpuslice.allocations.records import OwnAllocation, record_of
+from gpuslice.gpus.allocation import Grant, pod_loads
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.hami.allocation import HamiAllocation
 from gpuslice.objects.pod import Metadata
@@ -44,18 +44,13 @@ def limit_mib(grant: Grant) -> int:
 
 def shares_of(pod: NodePod, gpus: Sequence[Gpu] = ()) -> list[Share]:
     """GPUs: the node's, to which HAMi's ids are matched."""
-    match record := record_of(pod):
-        case None:
-            return []
-        case OwnAllocation():
-            allocation = record.allocation
-        case HamiAllocation():
-            allocation = _on_gpus(record, gpus) if gpus else record.allocation
-        case Unreadable():
-            # With no share to keep it to, all that it uses counts as unmanaged, and so as taken.
-            return []
-        case _:
-            assert_never(record)
+    record = record_of(pod)
+    # With no share to keep an unreadable pod to, all that it uses counts as unmanaged and taken.
+    if not isinstance(record, OwnAllocation | HamiAllocation):
+        return []
+    allocation = record.allocation
+    if gpus and isinstance(record, HamiAllocation):
+        allocation = record.allocation_on(gpus)
     peaks, running = pod_loads(allocation, pod), pod.running_ids
     return [
         Share(
@@ -73,17 +68,3 @@ def shares_of(pod: NodePod, gpus: Sequence[Gpu] = ()) -> list[Share]:
         for container, grants in allocation.containers.items()
         for position, grant in enumerate(grants)
     ]
-
-
-def _on_gpus(record: HamiAllocation, gpus: Sequence[Gpu]) -> Allocation:
-    places = record.gpus_for(gpus)
-
-    def matched(grants: list[Grant]) -> list[Grant]:
-        by_gpu = {
-            gpu.id: Grant(gpu.id, record.memory_on(gpu, each.gpu, each.memory_mib), each.cores)
-            for each in grants
-            for gpu in places[each.gpu]
-        }
-        return list(by_gpu.values())
-
-    return Allocation(1, {name: matched(own) for name, own in record.allocation.containers.items()})

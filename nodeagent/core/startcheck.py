@@ -2,16 +2,25 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import assert_never
 
 import msgspec
 
-from gpuslice.allocations.records import OwnAllocation, Unreadable, held_on, record_of
-from gpuslice.gpus.allocation import IDLE, Allocation, Grant, Load, UnreadableAllocation, pod_loads
+from gpuslice.allocations.records import (
+    counted_record,
+    held_on,
+)
+from gpuslice.gpus.allocation import (
+    IDLE,
+    Allocation,
+    Grant,
+    Load,
+    UnreadableAllocation,
+    pod_loads,
+    read_allocation,
+)
 from gpuslice.gpus.fit import capacity, excess, taken_by
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.mig import extent_of, is_placement
-from gpuslice.hami.allocation import HamiAllocation
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 
@@ -32,17 +41,11 @@ def grants_of(pod: Pod, container: str, cards: Sequence[Gpu]) -> list[Grant]:
 
 def has_started(pod: Pod, created: Iterable[str]) -> bool:
     """Whether one of the created containers has had a GPU."""
-    holders: Iterable[str]
-    match record := record_of(pod):
-        case None:
-            return False
-        case OwnAllocation() | HamiAllocation():
-            holders = record.allocation.containers
-        case Unreadable():
-            slotted = (c.name for c in pod.all_containers if c.has_slot)
-            holders = record.estimate.allocation.containers if record.estimate else slotted
-        case _:
-            assert_never(record)
+    try:
+        record = counted_record(pod)
+        holders = list(record.allocation.containers) if record else []
+    except UnreadableAllocation:
+        holders = [container.name for container in pod.all_containers if container.has_slot]
     return not set(holders).isdisjoint(created)
 
 
@@ -90,18 +93,15 @@ def _held(pod: Pod, gpus: Sequence[Gpu]) -> dict[str, Load]:
 
 def _allocation(pod: Pod) -> Allocation:
     """HAMi's record counts against others, but gets nobody a GPU from us."""
-    match record := record_of(pod):
-        case OwnAllocation():
-            return record.allocation
-        case Unreadable(estimate=None):
-            raise _unreadable(pod, record.cause)
-        case None | HamiAllocation() | Unreadable():
-            raise Refusal(
-                f"the pod has no {names.ALLOCATION}: "
-                "it was not placed through the gpuslice extender"
-            )
-        case _:
-            assert_never(record)
+    try:
+        allocation = read_allocation(pod)
+    except UnreadableAllocation as cause:
+        raise _unreadable(pod, str(cause)) from None
+    if not allocation:
+        raise Refusal(
+            f"the pod has no {names.ALLOCATION}: it was not placed through the gpuslice extender"
+        )
+    return allocation
 
 
 def _unreadable(pod: Pod, cause: str) -> Refusal:

@@ -117,7 +117,7 @@ async def test_a_hurried_view_does_not_wait_for_a_slow_agent():
     placer = Placer(Rules())
     placer.ledger.set_inventory("a", inventory(8000, agent="gpuslice/pods/agent:9401"))
     (key := AccessKey(None)).take("key")
-    views, query = FleetViews(SlowApi(), key, placer, PageSources(), ()), Query(is_hurried=True)
+    views, query = FleetViews(SlowApi(), key, placer, PageSources()), Query(is_hurried=True)
     view = await views.build(query, Effort(asyncio.Lock()), is_connected=True)
     assert view.awaits_agents
     answers.set()
@@ -126,7 +126,7 @@ async def test_a_hurried_view_does_not_wait_for_a_slow_agent():
 
 
 async def test_a_pod_that_cannot_be_summed_up_does_not_end_the_extender(caplog):
-    views = FleetViews(None, None, Placer(Rules()), PageSources({"p": "no pod"}), ())
+    views = FleetViews(None, None, Placer(Rules()), PageSources({"p": "no pod"}))
     async with running(views.keep_summaries()):
         await eventually(lambda: "summing up the fleet" in caplog.text)
 
