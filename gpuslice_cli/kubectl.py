@@ -1,6 +1,8 @@
 """kubectl's habits: its options, its kubeconfig, and its kinds of output."""
 
 import enum
+import functools
+import inspect
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -10,8 +12,9 @@ import msgspec
 import typer
 
 from gpuslice.kube.client import Api, connect_as_user
+from gpuslice.runtime.options import parse_seconds
 from gpuslice.runtime.program import run
-from gpuslice_cli.completion import namespace_names
+from gpuslice_cli.completion import namespace_names, node_names, pod_names
 
 
 class Format(enum.StrEnum):
@@ -24,17 +27,25 @@ Kubeconfig = Annotated[
 ]
 Context = Annotated[str | None, typer.Option(help="Default: the current context.")]
 Namespace = Annotated[
-    str | None,
+    str,
     typer.Option(
         "--namespace", "-n", help="Default: the context's.", autocompletion=namespace_names
     ),
+]
+Nodes = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NODE]...", help="Default: all.", autocompletion=node_names),
+]
+PodName = Annotated[str, typer.Argument(metavar="POD", autocompletion=pod_names)]
+Timeout = Annotated[
+    float | None, typer.Option(parser=parse_seconds, metavar="SECONDS", help="Default: none.")
 ]
 AllNamespaces = Annotated[bool, typer.Option("--all-namespaces", "-A", help="Every namespace.")]
 Output = Annotated[Format, typer.Option("--output", "-o", case_sensitive=False)]
 
 
 def with_cluster(
-    kubeconfig: Path | None, context: str | None, job: Callable[[Api, str], Awaitable[int]]
+    kubeconfig: Path | None, context: str | None, job: Callable[[Api, str], Awaitable[int | None]]
 ) -> None:
     """The job gets the context's namespace, and gives the exit status."""
     status = 0
@@ -42,10 +53,30 @@ def with_cluster(
     async def connected() -> None:
         nonlocal status
         async with connect_as_user(kubeconfig, context) as (api, namespace):
-            status = await job(api, namespace)
+            status = await job(api, namespace) or 0
 
     run(connected(), stopped_status=130)
     raise typer.Exit(status)
+
+
+def command(job: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
+    """Makes a command of a job that takes a client first, and may return the exit status.
+
+    The command also has the options that choose the cluster, and fills in an empty Namespace.
+    """
+
+    def connect(kubeconfig: Kubeconfig = None, context: Context = None, **options: object) -> None:
+        def start(api: Api, current: str) -> Awaitable[int | None]:
+            if job.__annotations__.get("namespace") == Namespace:
+                options["namespace"] = options["namespace"] or current
+            return job(api, **options)
+
+        with_cluster(kubeconfig, context, start)
+
+    _, *own = inspect.signature(job).parameters.values()
+    *of_the_cluster, _ = inspect.signature(connect).parameters.values()
+    vars(connect)["__signature__"] = inspect.Signature([*own, *of_the_cluster])
+    return functools.wraps(job)(connect)
 
 
 def print_json(content: object) -> None:

@@ -64,6 +64,9 @@ class Node(Object):
     spec: _Spec = msgspec.field(default_factory=_Spec)
     status: _Status = msgspec.field(default_factory=_Status)
 
+    def offers(self, resource: str) -> bool:
+        return str(self.status.allocatable.get(resource, 0)) != "0"
+
     def limits(self) -> NodeLimits:
         taints = dict.fromkeys([CORDON] * self.spec.unschedulable + self.spec.taints)
         barring = tuple(each for each in taints if each.effect != "PreferNoSchedule")

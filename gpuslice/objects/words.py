@@ -1,5 +1,7 @@
 """Amounts in the sentences that people read."""
 
+from collections.abc import Sequence
+
 
 def mib(amount: int | None) -> str:
     """One unit for a whole column."""
@@ -13,3 +15,9 @@ def quantity(amount: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    """Lists that many, and counts the rest."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

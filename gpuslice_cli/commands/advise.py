@@ -11,25 +11,23 @@ from gpuslice.runtime.options import parse_seconds, parse_time
 from gpuslice_cli import kubectl
 from gpuslice_cli.advice import history, resizing
 from gpuslice_cli.advice.applying import apply_advice
-from gpuslice_cli.prometheus import Where, find_prometheus
+from gpuslice_cli.prometheus import Since, Where, find_prometheus
 from gpuslice_cli.tables import Cell, print_table, remark
 
 _HEADING = ("NAMESPACE", "WORKLOAD", "CONTAINER", "PODS", "ALLOCATED", "PEAK", "GPUMEM", "WHY")
 
 
-def advise(
+@kubectl.command
+async def advise(
+    api: Api,
     prometheus: Where = "",
-    since: Annotated[
-        int, typer.Option(parser=parse_time, metavar="TIME", help="How far to look back.")
-    ] = "7d",  # type: ignore[assignment]
+    since: Since = "7d",  # type: ignore[assignment]
     min_history: Annotated[
         int, typer.Option(parser=parse_time, metavar="TIME", help="Pass over younger workloads.")
     ] = "1h",  # type: ignore[assignment]
-    namespace: kubectl.Namespace = None,
+    namespace: kubectl.Namespace = "",
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
     applies: Annotated[
         bool, typer.Option("--apply", help="Then resize the running pods to that.")
     ] = False,
@@ -39,24 +37,20 @@ def advise(
             parser=parse_seconds, metavar="SECONDS", help="How long --apply waits for them."
         ),
     ] = 60,
-) -> None:
+) -> int:
     """Suggest a gpumem for workloads that allocate far too much, or keep hitting their limit."""
-
-    async def suggest(api: Api, current: str) -> int:
-        only = "" if all_namespaces else namespace or current
-        ask = await find_prometheus(api, prometheus)
-        past = await history.read_history(ask, only, since)
-        if not past.past and not past.running:
-            within = f" in the namespace {only}; try -A" if only else "; does it scrape the agents?"
-            raise Failure(f"Prometheus knows of no container with a GPU{within}")
-        advice = resizing.advise(past, min(min_history, since / 2))
-        if output is kubectl.Format.JSON:
-            kubectl.print_json(advice)
-        else:
-            _show(advice, bool(only))
-        return await apply_advice(api, advice, past.running, timeout) if applies else 0
-
-    kubectl.with_cluster(kubeconfig, context, suggest)
+    only = "" if all_namespaces else namespace
+    ask = await find_prometheus(api, prometheus)
+    past = await history.read_history(ask, only, since)
+    if not past.past and not past.running:
+        within = f" in the namespace {only}; try -A" if only else "; does it scrape the agents?"
+        raise Failure(f"Prometheus knows of no container with a GPU{within}")
+    advice = resizing.advise(past, min(min_history, since / 2))
+    if output is kubectl.Format.JSON:
+        kubectl.print_json(advice)
+    else:
+        _show(advice, bool(only))
+    return await apply_advice(api, advice, past.running, timeout) if applies else 0
 
 
 def _show(advice: resizing.Advice, in_one_namespace: bool) -> None:

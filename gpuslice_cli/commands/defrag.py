@@ -41,7 +41,9 @@ from gpuslice_cli.tables import print_table, remark, short_id
 from gpuslice_cli.terminal import say
 
 
-def defrag(
+@kubectl.command
+async def defrag(
+    api: Api,
     applies: Annotated[
         bool, typer.Option("--apply", help="Make the moves, and wait for them.")
     ] = False,
@@ -55,38 +57,32 @@ def defrag(
         ),
     ] = None,
     output: kubectl.Output = kubectl.Format.TEXT,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
-) -> None:
+) -> int:
     """Show the moves of movable pods that would empty the most GPUs and nodes."""
+    home = await home_namespace(api)
+    path = paths.config_map(home, names.MOVES_CONFIG_MAP)
+    if not (record := await api.find(path, MovesConfigMap)):
+        raise Failure("this cluster's gpuslice cannot move pods yet. Upgrade its chart")
+    state, listed = await _read_state(api, home, record.progress)
+    pods = {p.metadata.uid: p for p in listed if namespace in (None, "", p.metadata.namespace)}
+    obstacles = obstacles_to_defrag(state, pods.values(), time.time())
+    movable = [pods[uid] for uid, obstacle in obstacles.items() if not obstacle]
+    plan = plan_defrag(Snapshot(state), movable, MOST_MOVES)
+    as_json = output is kubectl.Format.JSON
+    if as_json:
+        kubectl.print_json(_as_json(plan, pods, obstacles))
+    else:
+        _show(plan, pods, obstacles, applies)
+    failures = []
 
-    async def plan_and_apply(api: Api, _: str) -> int:
-        home = await home_namespace(api)
-        path = paths.config_map(home, names.MOVES_CONFIG_MAP)
-        if not (record := await api.find(path, MovesConfigMap)):
-            raise Failure("this cluster's gpuslice cannot move pods yet. Upgrade its chart")
-        state, listed = await _read_state(api, home, record.progress)
-        pods = {p.metadata.uid: p for p in listed if namespace in (None, "", p.metadata.namespace)}
-        obstacles = obstacles_to_defrag(state, pods.values(), time.time())
-        movable = [pods[uid] for uid, obstacle in obstacles.items() if not obstacle]
-        plan = plan_defrag(Snapshot(state), movable, MOST_MOVES)
-        as_json = output is kubectl.Format.JSON
-        if as_json:
-            kubectl.print_json(_as_json(plan, pods, obstacles))
-        else:
-            _show(plan, pods, obstacles, applies)
-        failures = []
+    def tell(uid: str, failure: str) -> None:
+        failures.append(failure)
+        outcome = f"was not moved: {failure}" if failure else "has moved"
+        (remark if as_json else say)(f"{pods[uid].full_name} {outcome}")
 
-        def tell(uid: str, failure: str) -> None:
-            failures.append(failure)
-            outcome = f"was not moved: {failure}" if failure else "has moved"
-            (remark if as_json else say)(f"{pods[uid].full_name} {outcome}")
-
-        if applies and plan.moves:
-            await apply(api, path, plan.moves, tell)
-        return int(any(failures))
-
-    kubectl.with_cluster(kubeconfig, context, plan_and_apply)
+    if applies and plan.moves:
+        await apply(api, path, plan.moves, tell)
+    return int(any(failures))
 
 
 async def _read_state(api: Api, home: str, progress: Progress) -> tuple[Placer, list[PodWithRules]]:

@@ -7,7 +7,7 @@ import typer
 from rich.text import Text
 
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.objects.words import counted
+from gpuslice.objects.words import counted, first_few
 from gpuslice_cli import kubectl
 from gpuslice_cli.doctor.examination import examine
 from gpuslice_cli.doctor.findings import FIXES, Finding
@@ -15,8 +15,6 @@ from gpuslice_cli.doctor.selftests import outcomes_of, summary_of
 from gpuslice_cli.selftest.results import last_results
 from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import console, indented, printable
-
-_NAMED = 5
 
 
 def _check(text: str) -> str:
@@ -60,8 +58,7 @@ def doctor(
 def _show(findings: list[Finding]) -> None:
     out = console()
     for each in findings:
-        more = len(each.subjects) - _NAMED
-        where = ", ".join(each.subjects[:_NAMED]) + f" and {more} more" * (more > 0)
+        where = first_few(each.subjects)
         out.print(Text.assemble(("✗ ", "red"), (printable(each.check), "bold")))
         for text, style in ((each.problem, ""), (where, "dim"), (f"Fix: {each.fix}", "green")):
             if text:

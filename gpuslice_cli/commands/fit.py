@@ -27,53 +27,49 @@ from gpuslice_cli.terminal import console
 _DOES_NOT_FIT = 3
 
 
-def fit(
+@kubectl.command
+async def fit(
+    api: Api,
     file: Annotated[
         Path,
         typer.Option("--filename", "-f", help="Manifests; - is standard input.", allow_dash=True),
     ],
-    namespace: kubectl.Namespace = None,
+    namespace: kubectl.Namespace = "",
     output: kubectl.Output = kubectl.Format.TEXT,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
-) -> None:
+) -> int:
     """Say how many replicas of each workload would fit now. Exits 3 if one falls short."""
-
-    async def judge(api: Api, current: str) -> int:
-        items, status, own = [], 0, namespace or current
-        contents = contents_of(file, read_documents(file))
-        templates = [
-            await admit(api, each, index, own)
-            for index, group in enumerate(contents.groups)
-            for each in group
-        ]
-        answers: dict[int, Answer] = {}
-        for indexes in running_together(templates):
-            judged = await _judge(api, [templates[n] for n in indexes], own, contents)
-            answers.update(zip(indexes, judged, strict=True))
-        for index, each in enumerate(template.workload for template in templates):
-            answer = answers[index]
-            count = answer.replicas_that_fit
-            status = _DOES_NOT_FIT if count is not None and count < each.replicas else status
-            about = {"kind": each.kind, "name": each.name, "part": each.part}
-            items.append(about | {"replicas": each.replicas} | msgspec.to_builtins(answer))
-            if output is kubectl.Format.TEXT:
-                console().print(end="\n" * (len(items) > 1))
-                headline(label_of(each.kind, each.name, each.part), _verdict(count, each.replicas))
-                show_answer(answer, "")
-        warnings = _warnings(contents, await resource_aliases(api))
-        if output is kubectl.Format.JSON:
-            kubectl.print_json({"items": items, "skipped": contents.skipped, "warnings": warnings})
-        else:
-            _show_rest(contents, any(each.gang for each in templates))
-            for warning in warnings:
-                remark(f"Warning: {warning}")
-        if not status and (unjudged := [s for s in contents.skipped if s.may_need_gpus]):
-            named = ", ".join(label_of(each.kind, each.name, each.part) for each in unjudged)
-            raise Failure(f"cannot tell whether {named} fits: {unjudged[0].reason}")
-        return status
-
-    kubectl.with_cluster(kubeconfig, context, judge)
+    items, status = [], 0
+    contents = contents_of(file, read_documents(file))
+    templates = [
+        await admit(api, each, index, namespace)
+        for index, group in enumerate(contents.groups)
+        for each in group
+    ]
+    answers: dict[int, Answer] = {}
+    for indexes in running_together(templates):
+        judged = await _judge(api, [templates[n] for n in indexes], namespace, contents)
+        answers.update(zip(indexes, judged, strict=True))
+    for index, each in enumerate(template.workload for template in templates):
+        answer = answers[index]
+        count = answer.replicas_that_fit
+        status = _DOES_NOT_FIT if count is not None and count < each.replicas else status
+        about = {"kind": each.kind, "name": each.name, "part": each.part}
+        items.append(about | {"replicas": each.replicas} | msgspec.to_builtins(answer))
+        if output is kubectl.Format.TEXT:
+            console().print(end="\n" * (len(items) > 1))
+            headline(label_of(each.kind, each.name, each.part), _verdict(count, each.replicas))
+            show_answer(answer, "")
+    warnings = _warnings(contents, await resource_aliases(api))
+    if output is kubectl.Format.JSON:
+        kubectl.print_json({"items": items, "skipped": contents.skipped, "warnings": warnings})
+    else:
+        _show_rest(contents, any(each.gang for each in templates))
+        for warning in warnings:
+            remark(f"Warning: {warning}")
+    if not status and (unjudged := [s for s in contents.skipped if s.may_need_gpus]):
+        named = ", ".join(label_of(each.kind, each.name, each.part) for each in unjudged)
+        raise Failure(f"cannot tell whether {named} fits: {unjudged[0].reason}")
+    return status
 
 
 async def _judge(

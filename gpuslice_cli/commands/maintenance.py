@@ -10,7 +10,6 @@ import typer
 from gpuslice.kube.client import Api
 from gpuslice.requests.maintenance import ALL
 from gpuslice.runtime.errors import Failure
-from gpuslice.runtime.options import parse_seconds
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.cordons import cordon_gpus, gpus_named, uncordon_gpus
@@ -26,68 +25,43 @@ GpuNames = Annotated[
 ]
 
 
-def cordon(
-    node: Node,
-    cards: GpuNames = None,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
-) -> None:
+@kubectl.command
+async def cordon(api: Api, node: Node, cards: GpuNames = None) -> None:
     """Close a node's GPUs to new pods. Those that they have keep running."""
-
-    async def close(api: Api, _: str) -> int:
-        named = await gpus_named(api, node, cards)
-        await cordon_gpus(api, node, named)
-        say(f"{_subject(node, named)} cordoned")
-        return 0
-
-    kubectl.with_cluster(kubeconfig, context, close)
+    named = await gpus_named(api, node, cards)
+    await cordon_gpus(api, node, named)
+    say(f"{_subject(node, named)} cordoned")
 
 
-def uncordon(
-    node: Node,
-    cards: GpuNames = None,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
-) -> None:
+@kubectl.command
+async def uncordon(api: Api, node: Node, cards: GpuNames = None) -> None:
     """Open them again. After a drain, the agent takes the driver again."""
-
-    async def open_again(api: Api, _: str) -> int:
-        named = await gpus_named(api, node, cards)
-        await uncordon_gpus(api, node, named)
-        say(f"{_subject(node, named)} uncordoned")
-        return 0
-
-    kubectl.with_cluster(kubeconfig, context, open_again)
+    named = await gpus_named(api, node, cards)
+    await uncordon_gpus(api, node, named)
+    say(f"{_subject(node, named)} uncordoned")
 
 
-def drain(
+@kubectl.command
+async def drain(
+    api: Api,
     node: Node,
     cards: GpuNames = None,
     evicts: Annotated[
         bool, typer.Option("--evict", help="Evict the pods, within their disruption budgets.")
     ] = False,
-    timeout: Annotated[
-        float | None, typer.Option(parser=parse_seconds, metavar="SECONDS", help="Default: none.")
-    ] = None,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
+    timeout: kubectl.Timeout = None,
 ) -> None:
     """Cordon, and wait until the GPUs are empty. For a node, until the driver can be unloaded."""
-
-    async def empty(api: Api, _: str) -> int:
-        named = await gpus_named(api, node, cards)
-        token = "" if cards else secrets.token_hex(4)
-        draining = Drain(api, node, named, await cordon_gpus(api, node, named, token), evicts)
-        say(f"{_subject(node, named)} cordoned")
-        try:
-            async with asyncio.timeout(timeout):
-                await draining.finish()
-        except TimeoutError:
-            raise Failure(f"still {draining.state}. The GPUs stay cordoned") from None
-        say(f"{_subject(node, named)} drained" + ": the driver can be unloaded" * bool(token))
-        return 0
-
-    kubectl.with_cluster(kubeconfig, context, empty)
+    named = await gpus_named(api, node, cards)
+    token = "" if cards else secrets.token_hex(4)
+    draining = Drain(api, node, named, await cordon_gpus(api, node, named, token), evicts)
+    say(f"{_subject(node, named)} cordoned")
+    try:
+        async with asyncio.timeout(timeout):
+            await draining.finish()
+    except TimeoutError:
+        raise Failure(f"still {draining.state}. The GPUs stay cordoned") from None
+    say(f"{_subject(node, named)} drained" + ": the driver can be unloaded" * bool(token))
 
 
 def _subject(node: str, named: Sequence[str]) -> str:

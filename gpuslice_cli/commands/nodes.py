@@ -1,9 +1,6 @@
 """gpuslice nodes"""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated
-
-import typer
 
 from gpuslice.allocations.overview import GpuView, NodeView, Occupant
 from gpuslice.explain.bounds import NO_BOUNDS, Bounds
@@ -12,7 +9,6 @@ from gpuslice.objects.units import ALL_CORES
 from gpuslice.objects.words import counted, mib
 from gpuslice.runtime.errors import Failure
 from gpuslice_cli import kubectl
-from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.quotas import read_bounds
 from gpuslice_cli.fleet.source import Source, remark_on_use
 from gpuslice_cli.tables import Cell, print_table, remark, short_id
@@ -22,47 +18,39 @@ _NAMED_PODS = 3
 _NOTHING = {"memoryMiB": 0, "cores": 0}
 
 
-def nodes(
-    named: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[NODE]...", help="Default: all.", autocompletion=node_names),
-    ] = None,
-    namespace: kubectl.Namespace = None,
+@kubectl.command
+async def nodes(
+    api: Api,
+    named: kubectl.Nodes = None,
+    namespace: kubectl.Namespace = "",
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
 ) -> None:
     """List each GPU: what is allocated, used and free, and the largest request that still fits."""
-
-    async def show(api: Api, current: str) -> int:
-        source = Source(api, namespace or current)
-        wanted = {name.strip().removeprefix("node/") for name in named or ()}
-        everything = await source.nodes()
-        fleet = [each for each in everything if (each.name in wanted if wanted else each.is_listed)]
-        if missing := wanted - {each.name for each in fleet}:
-            raise Failure(f"there is no GPU node {min(missing)!r}")
-        readings = await source.readings(fleet)
-        fleet = [
-            each.with_use(readings[each.name]) if each.name in readings else each for each in fleet
-        ]
-        fleet = [each.laid_out() for each in fleet]
-        own = "" if all_namespaces else namespace or current
-        bounds = await read_bounds(source.api, own, everything) if own else NO_BOUNDS
-        if output is kubectl.Format.JSON:
-            kubectl.print_json({"items": [_as_json(each, bounds) for each in fleet]})
-        elif not fleet:
-            remark("No agent has reported a GPU. gpuslice doctor says why.")
-        else:
-            print_table([_HEADING, *_rows(fleet, own, bool(wanted), bounds)], _HEADING[3:7])
-            remark(_summary(fleet))
-            if bounds.allowance.limits or bounds.ranges:
-                kinds = "quotas" if bounds.allowance.limits else "LimitRanges"
-                remark(f"FITS keeps within the {kinds} of the namespace {own}; -A leaves them out.")
-            remark(remark_on_use(fleet, readings))
-        return 0
-
-    kubectl.with_cluster(kubeconfig, context, show)
+    source = Source(api, namespace)
+    wanted = {name.strip().removeprefix("node/") for name in named or ()}
+    everything = await source.nodes()
+    fleet = [each for each in everything if (each.name in wanted if wanted else each.is_listed)]
+    if missing := wanted - {each.name for each in fleet}:
+        raise Failure(f"there is no GPU node {min(missing)!r}")
+    readings = await source.readings(fleet)
+    fleet = [
+        each.with_use(readings[each.name]) if each.name in readings else each for each in fleet
+    ]
+    fleet = [each.laid_out() for each in fleet]
+    own = "" if all_namespaces else namespace
+    bounds = await read_bounds(source.api, own, everything) if own else NO_BOUNDS
+    if output is kubectl.Format.JSON:
+        kubectl.print_json({"items": [_as_json(each, bounds) for each in fleet]})
+    elif not fleet:
+        remark("No agent has reported a GPU. gpuslice doctor says why.")
+    else:
+        print_table([_HEADING, *_rows(fleet, own, bool(wanted), bounds)], _HEADING[3:7])
+        remark(_summary(fleet))
+        if bounds.allowance.limits or bounds.ranges:
+            kinds = "quotas" if bounds.allowance.limits else "LimitRanges"
+            remark(f"FITS keeps within the {kinds} of the namespace {own}; -A leaves them out.")
+        remark(remark_on_use(fleet, readings))
 
 
 def _rows(

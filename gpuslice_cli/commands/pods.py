@@ -34,40 +34,35 @@ _HEADING = (
 )
 
 
-def pods(
-    namespace: kubectl.Namespace = None,
+@kubectl.command
+async def pods(
+    api: Api,
+    namespace: kubectl.Namespace = "",
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
 ) -> None:
     """List the pods that have or want a GPU, with what they have allocated and what they use."""
-
-    async def show(api: Api, current: str) -> int:
-        only = "" if all_namespaces else namespace or current
-        path = paths.namespaced(only, "pods") if only else paths.PODS
-        listed = await list_all(api, path, PodDetails, {"fieldSelector": paths.UNFINISHED})
-        listed = list(filter(may_have_gpus, listed))
-        gpus, note = await gpus_of(Source(api, only), listed, only) if listed else ({}, "")
-        # A bound pod whose claims gave it no GPU has another kind of device.
-        listed = [p for p in listed if gpus[p.full_name] or p.has_slot or not p.spec.node_name]
-        if output is kubectl.Format.JSON:
-            kubectl.print_json({"items": [_as_json(pod, gpus[pod.full_name]) for pod in listed]})
-        elif not listed:
-            remark(f"No pod {f'in the namespace {only} ' * bool(only)}asks for a GPU.")
-        else:
-            rows = [_HEADING, *(row for pod in listed for row in _rows(pod, gpus[pod.full_name]))]
-            needed = {
-                "NAMESPACE": not only,
-                "CONTAINER": any(len(pod.all_containers) > 1 for pod in listed),
-                "CLAIM": any(row[-1] for row in rows[1:]),
-            }
-            shown = [needed.get(title, True) for title in _HEADING]
-            print_table((list(itertools.compress(row, shown)) for row in rows), _HEADING[7:10])
-            remark(note)
-        return 0
-
-    kubectl.with_cluster(kubeconfig, context, show)
+    only = "" if all_namespaces else namespace
+    path = paths.within(only, paths.PODS)
+    listed = await list_all(api, path, PodDetails, {"fieldSelector": paths.UNFINISHED})
+    listed = list(filter(may_have_gpus, listed))
+    gpus, note = await gpus_of(Source(api, only), listed, only) if listed else ({}, "")
+    # A bound pod whose claims gave it no GPU has another kind of device.
+    listed = [p for p in listed if gpus[p.full_name] or p.has_slot or not p.spec.node_name]
+    if output is kubectl.Format.JSON:
+        kubectl.print_json({"items": [_as_json(pod, gpus[pod.full_name]) for pod in listed]})
+    elif not listed:
+        remark(f"No pod {f'in the namespace {only} ' * bool(only)}asks for a GPU.")
+    else:
+        rows = [_HEADING, *(row for pod in listed for row in _rows(pod, gpus[pod.full_name]))]
+        needed = {
+            "NAMESPACE": not only,
+            "CONTAINER": any(len(pod.all_containers) > 1 for pod in listed),
+            "CLAIM": any(row[-1] for row in rows[1:]),
+        }
+        shown = [needed.get(title, True) for title in _HEADING]
+        print_table((list(itertools.compress(row, shown)) for row in rows), _HEADING[7:10])
+        remark(note)
 
 
 def _rows(pod: PodDetails, gpus: list[PodGpu]) -> Iterator[list[Cell]]:

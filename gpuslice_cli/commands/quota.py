@@ -13,29 +13,25 @@ from gpuslice_cli.tables import Cell, print_table, remark
 _HEADING = ("NAMESPACE", "AMOUNT", "GUARANTEE", "CEILING", "ALLOCATED", "BORROWED", "PENDING")
 
 
-def quota(
-    namespace: kubectl.Namespace = None,
+@kubectl.command
+async def quota(
+    api: Api,
+    namespace: kubectl.Namespace = "",
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
 ) -> None:
     """Show each namespace's guarantee, ceiling, allocation, borrowing and pending demand."""
-
-    async def show(api: Api, current: str) -> int:
-        own = namespace or current
-        teams = await read_teams(api, own) if all_namespaces else [await read_team(api, own)]
-        if output is kubectl.Format.JSON:
-            kubectl.print_json({"items": teams})
-        elif not teams:
-            remark("No namespace has a GPU quota, or asks for a share.")
-        else:
-            print_table([_HEADING, *(row for each in teams for row in _rows(each))], _HEADING[2:])
-            for text in _remarks(teams):
-                remark(text)
-        return 0
-
-    kubectl.with_cluster(kubeconfig, context, show)
+    teams = (
+        await read_teams(api, namespace) if all_namespaces else [await read_team(api, namespace)]
+    )
+    if output is kubectl.Format.JSON:
+        kubectl.print_json({"items": teams})
+    elif not teams:
+        remark("No namespace has a GPU quota, or asks for a share.")
+    else:
+        print_table([_HEADING, *(row for each in teams for row in _rows(each))], _HEADING[2:])
+        for text in _remarks(teams):
+            remark(text)
 
 
 def _rows(team: Team) -> Iterator[list[Cell]]:

@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 
 from gpuslice.kube.client import Api
-from gpuslice.runtime.options import parse_time
 from gpuslice.runtime.program import run
 from gpuslice_cli import kubectl
-from gpuslice_cli.prometheus import Ask, Where, at_url, find_prometheus, is_url
+from gpuslice_cli.prometheus import Ask, Since, Where, at_url, find_prometheus, is_url
 from gpuslice_cli.report import printing
 from gpuslice_cli.report.grouping import parse_by
 from gpuslice_cli.report.hours import read_report
@@ -23,21 +22,12 @@ class Format(enum.StrEnum):
     CSV = "csv"
 
 
-def _parse_by(text: str) -> str:
-    try:
-        return parse_by(text)
-    except ValueError as cause:
-        raise typer.BadParameter(f"{text!r} {cause}") from None
-
-
 def report(
     prometheus: Where = "",
-    since: Annotated[
-        int, typer.Option(parser=parse_time, metavar="TIME", help="How far to look back.")
-    ] = "30d",  # type: ignore[assignment]
+    since: Since = "30d",  # type: ignore[assignment]
     by: Annotated[
         str,
-        typer.Option(parser=_parse_by, metavar="GROUP", help="namespace, workload or label:KEY."),
+        typer.Option(parser=parse_by, metavar="GROUP", help="namespace, workload or label:KEY."),
     ] = "namespace",
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="Default: all.")] = "",
     all_namespaces: kubectl.AllNamespaces = False,
@@ -57,9 +47,8 @@ def report(
         else:
             printing.print_as_table(found)
 
-    async def through_cluster(api: Api, _: str) -> int:
+    async def through_cluster(api: Api, _: str) -> None:
         await show(await find_prometheus(api, prometheus))
-        return 0
 
     if is_url(prometheus):
         run(show(at_url(prometheus)), stopped_status=130)

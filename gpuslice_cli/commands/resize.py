@@ -10,9 +10,7 @@ from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.words import mib
 from gpuslice.runtime.errors import Failure
-from gpuslice.runtime.options import parse_seconds
 from gpuslice_cli import kubectl
-from gpuslice_cli.completion import pod_names
 from gpuslice_cli.fleet.named_pod import find_pod
 from gpuslice_cli.fleet.resizing import ask_for, await_resize
 from gpuslice_cli.tables import remark
@@ -20,17 +18,15 @@ from gpuslice_cli.terminal import say
 
 
 def resize(
-    name: Annotated[str, typer.Argument(metavar="POD", autocompletion=pod_names)],
+    name: kubectl.PodName,
     gpumem: Annotated[str, typer.Option(metavar="SIZE", help="Such as 8Gi, 8000 or 50%.")] = "",
     gpumem_limit: Annotated[str, typer.Option(metavar="SIZE", help="How far it may borrow.")] = "",
     gpucores: Annotated[str, typer.Option(metavar="PERCENT", help="Such as 30.")] = "",
     container: Annotated[
         str, typer.Option("--container", "-c", help="Default: the main one.")
     ] = "",
-    timeout: Annotated[
-        float | None, typer.Option(parser=parse_seconds, metavar="SECONDS", help="Default: none.")
-    ] = None,
-    namespace: kubectl.Namespace = None,
+    timeout: kubectl.Timeout = None,
+    namespace: kubectl.Namespace = "",
     output: kubectl.Output = kubectl.Format.TEXT,
     kubeconfig: kubectl.Kubeconfig = None,
     context: kubectl.Context = None,
@@ -40,7 +36,7 @@ def resize(
     if not (amounts := {key: text.strip() for key, text in written.items() if text.strip()}):
         raise typer.BadParameter("give --gpumem, --gpumem-limit or --gpucores")
 
-    async def change(api: Api, current: str) -> int:
+    async def change(api: Api, current: str) -> None:
         pod: Pod = await find_pod(api, name, namespace or current)
         try:
             pod = await ask_for(api, pod, {container.strip(): amounts})
@@ -52,13 +48,12 @@ def resize(
         if output is kubectl.Format.JSON:
             about = {"namespace": pod.metadata.namespace, "name": pod.metadata.name}
             kubectl.print_json(about | {"containers": containers})
-            return 0
+            return
         for own, grants in containers.items():
             first = grants[0]
             limit = f", up to {mib(first.limit_mib)}," * bool(first.limit_mib)
             say(
                 f"{pod.full_name}: {own} has {mib(first.memory_mib)}{limit} and {first.cores} cores"
             )
-        return 0
 
     kubectl.with_cluster(kubeconfig, context, change)

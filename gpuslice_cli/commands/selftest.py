@@ -10,7 +10,6 @@ from gpuslice.gpus.selftest import Result
 from gpuslice.kube.client import Api
 from gpuslice.objects.words import counted
 from gpuslice_cli import kubectl
-from gpuslice_cli.completion import node_names
 from gpuslice_cli.selftest.fleet import must_know, try_nodes
 from gpuslice_cli.selftest.manifests import Options
 from gpuslice_cli.selftest.results import last_results
@@ -22,10 +21,7 @@ _FAILED, _NOT_RUN = 1, 3
 
 
 def selftest(
-    nodes: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[NODE]...", help="Default: all.", autocompletion=node_names),
-    ] = None,
+    nodes: kubectl.Nodes = None,
     last: Annotated[bool, typer.Option("--last", help="Show the last results only.")] = False,
     image: Annotated[
         str, typer.Option(help="Any image with python3.", show_default="the agent's")
@@ -36,7 +32,7 @@ def selftest(
     ] = None,
     seconds: Annotated[float, typer.Option(min=6, max=30, help="How long the pods work.")] = 10,
     timeout: Annotated[float, typer.Option(min=1, max=3600, help="Seconds for each step.")] = 120,
-    namespace: kubectl.Namespace = None,
+    namespace: kubectl.Namespace = "",
     output: kubectl.Output = kubectl.Format.TEXT,
     kubeconfig: kubectl.Kubeconfig = None,
     context: kubectl.Context = None,

@@ -17,7 +17,6 @@ from gpuslice.objects.words import counted, mib
 from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.options import parse_seconds
 from gpuslice_cli import kubectl
-from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.source import Source, remark_on_use
 from gpuslice_cli.tables import Cell, lines_of, percent, print_table, remark, short_id
 from gpuslice_cli.terminal import console, printable
@@ -51,43 +50,34 @@ class _Row(NamedTuple):
         return (self.reading.used_mib or 0) / max(self.reading.share_mib, 1)
 
 
-def top(
-    named: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[NODE]...", help="Default: all.", autocompletion=node_names),
-    ] = None,
+@kubectl.command
+async def top(
+    api: Api,
+    named: kubectl.Nodes = None,
     once: Annotated[bool, typer.Option("--once", help="Print and end, as in a pipe.")] = False,
     interval: Annotated[float, typer.Option(parser=parse_seconds, metavar="SECONDS")] = 2,
-    namespace: kubectl.Namespace = None,
+    namespace: kubectl.Namespace = "",
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
 ) -> None:
     """Watch each container's use against its share, the fullest first."""
-
-    async def show(api: Api, current: str) -> int:
-        only = "" if all_namespaces else namespace or current
-        view = _View(Source(api, only), only, named or [])
-        await view.list_nodes()
-        await view.read()
-        if view.note and not view.rows:
-            raise Failure(view.note)
-        if output is kubectl.Format.JSON:
-            items = [
-                {"node": node, "gpu": gpu} | msgspec.to_builtins(each)
-                for node, gpu, each in view.rows
-            ]
-            kubectl.print_json({"items": items})
-        elif once or not console().is_terminal:
-            if view.rows:
-                print_table(view.table(), _HEADING[6:11])
-            remark(view.note or "No pod uses a GPU." * (not view.rows))
-        else:
-            await _keep_showing(view, interval)
-        return 0
-
-    kubectl.with_cluster(kubeconfig, context, show)
+    only = "" if all_namespaces else namespace
+    view = _View(Source(api, only), only, named or [])
+    await view.list_nodes()
+    await view.read()
+    if view.note and not view.rows:
+        raise Failure(view.note)
+    if output is kubectl.Format.JSON:
+        items = [
+            {"node": node, "gpu": gpu} | msgspec.to_builtins(each) for node, gpu, each in view.rows
+        ]
+        kubectl.print_json({"items": items})
+    elif once or not console().is_terminal:
+        if view.rows:
+            print_table(view.table(), _HEADING[6:11])
+        remark(view.note or "No pod uses a GPU." * (not view.rows))
+    else:
+        await _keep_showing(view, interval)
 
 
 class _View:

@@ -1,10 +1,8 @@
 """gpuslice why"""
 
 import contextlib
-from typing import Annotated
 
 import msgspec
-import typer
 
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
@@ -13,7 +11,6 @@ from gpuslice.kube.watch import list_all
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.syntax import wants_limiter
 from gpuslice_cli import kubectl
-from gpuslice_cli.completion import pod_names
 from gpuslice_cli.explain.inquire import inquire
 from gpuslice_cli.explain.printing import headline, show_answer, show_placed
 from gpuslice_cli.fleet.named_pod import find_pod
@@ -22,53 +19,39 @@ from gpuslice_cli.fleet.resizing import why_unfinished
 from gpuslice_cli.fleet.source import Source
 
 
-def why(
-    name: Annotated[str, typer.Argument(metavar="POD", autocompletion=pod_names)],
-    namespace: kubectl.Namespace = None,
+@kubectl.command
+async def why(
+    api: Api,
+    name: kubectl.PodName,
+    namespace: kubectl.Namespace = "",
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
 ) -> None:
     """Say why a pod is pending and what would fit, or which GPUs and limits it has."""
-
-    async def explain(api: Api, current: str) -> int:
-        pod = await find_pod(api, name, "" if all_namespaces else namespace or current)
-        source = Source(api, pod.metadata.namespace)
-        about = {
-            "namespace": pod.metadata.namespace,
-            "name": pod.metadata.name,
-            "status": pod.standing,
-        }
-        if pod.spec.node_name or pod.finished:
-            gpus, note = await _gpus_of(source, pod)
-            resize = await why_unfinished(api, pod)
-            if output is kubectl.Format.JSON:
-                kubectl.print_json(
-                    about
-                    | {
-                        "node": pod.spec.node_name,
-                        "containers": gpu_containers_of(pod, gpus),
-                        "cards": gpus,
-                    }
-                    | ({"pendingResize": resize} if resize else {})
-                )
-            else:
-                show_placed(pod, gpus, note, resize)
+    pod = await find_pod(api, name, "" if all_namespaces else namespace)
+    source = Source(api, pod.metadata.namespace)
+    about = {
+        "namespace": pod.metadata.namespace,
+        "name": pod.metadata.name,
+        "status": pod.standing,
+    }
+    if pod.spec.node_name or pod.finished:
+        gpus, note = await _gpus_of(source, pod)
+        resize = await why_unfinished(api, pod)
+        if output is kubectl.Format.JSON:
+            containers = gpu_containers_of(pod, gpus)
+            placed = {"node": pod.spec.node_name, "containers": containers, "cards": gpus}
+            kubectl.print_json(about | placed | ({"pendingResize": resize} if resize else {}))
         else:
-            answer, said = await inquire(source, pod), pod.schedulers_words
-            if output is kubectl.Format.JSON:
-                kubectl.print_json(
-                    about
-                    | {"containers": gpu_containers_of(pod, []), "scheduler": said}
-                    | msgspec.to_builtins(answer)
-                )
-            else:
-                headline(pod.full_name, " is pending")
-                show_answer(answer, said)
-        return 0
-
-    kubectl.with_cluster(kubeconfig, context, explain)
+            show_placed(pod, gpus, note, resize)
+    else:
+        answer, said = await inquire(source, pod), pod.schedulers_words
+        if output is kubectl.Format.JSON:
+            pending = {"containers": gpu_containers_of(pod, []), "scheduler": said}
+            kubectl.print_json(about | pending | msgspec.to_builtins(answer))
+        else:
+            headline(pod.full_name, " is pending")
+            show_answer(answer, said)
 
 
 async def _gpus_of(source: Source, pod: PodDetails) -> tuple[list[PodGpu], str]:

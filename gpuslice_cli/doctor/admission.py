@@ -7,7 +7,6 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects import names
 from gpuslice_cli.doctor.findings import Finding, finding
-from gpuslice_cli.doctor.firewall import firewall_findings
 
 _GPU_POD = {
     "metadata": {"annotations": {names.GPUMEM: "1Gi"}},
@@ -26,15 +25,7 @@ async def gpu_pod_findings(api: Api, namespace: str) -> AsyncIterator[Finding]:
 
 
 async def own_pod_findings(api: Api, namespace: str) -> AsyncIterator[Finding]:
-    """Whether the API server admits gpuslice's own pods, and can reach those that run."""
-    async for each in _own_pod_refusals(api, namespace):
-        yield each
-    async for each in firewall_findings(api, namespace):
-        yield each
-
-
-async def _own_pod_refusals(api: Api, namespace: str) -> AsyncIterator[Finding]:
-    """Even while they run, since the next restart would fail."""
+    """Tries gpuslice's own pods even while they run, since the next restart would fail."""
     for kind, name in (("deployment", "gpuslice-scheduler"), ("daemonset", "gpuslice-agent")):
         collection = paths.namespaced(namespace, f"{kind}s", "/apis/apps/v1")
         if not (workload := await api.find(paths.named(collection, name), dict[str, Any])):

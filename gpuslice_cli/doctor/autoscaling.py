@@ -10,8 +10,9 @@ from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.objects import names
+from gpuslice.objects.node import Node
 from gpuslice_cli.doctor.findings import Finding, finding
-from gpuslice_cli.doctor.objects import Node, Pod
+from gpuslice_cli.doctor.objects import Pod
 from gpuslice_cli.doctor.scheduler import ConfigMap
 
 # By the reason of a pending pod's condition.

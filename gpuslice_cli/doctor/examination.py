@@ -8,14 +8,16 @@ from gpuslice.gpus.inventory import GPUNode, UnreadableInventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import FROM_CACHE, list_all
+from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object
 from gpuslice.teams.quota import ResourceQuota
 from gpuslice_cli.doctor.admission import gpu_pod_findings, own_pod_findings
 from gpuslice_cli.doctor.autoscaling import autoscaling_findings
 from gpuslice_cli.doctor.findings import Finding, finding, grouped
+from gpuslice_cli.doctor.firewall import firewall_findings
 from gpuslice_cli.doctor.guarantees import fleet_findings, namespace_findings
 from gpuslice_cli.doctor.nodes import node_findings
-from gpuslice_cli.doctor.objects import Node, Pod
+from gpuslice_cli.doctor.objects import Pod
 from gpuslice_cli.doctor.pods import pod_findings
 from gpuslice_cli.doctor.requests import Workloads, pod_request_findings
 from gpuslice_cli.doctor.scheduler import ConfigMap, replica_findings, setting_findings
@@ -51,6 +53,7 @@ async def examine(api: Api, tenants_namespace: str, only_there: bool) -> list[Fi
         findings += [each async for each in gpu_pod_findings(api, tenants_namespace)]
     with if_allowed():
         findings += [each async for each in own_pod_findings(api, home)]
+        findings += await firewall_findings(api, home)
     for namespace in dict.fromkeys((home, "kube-system")):
         with if_allowed():
             config_maps = await list_all(api, paths.namespaced(namespace, "configmaps"), ConfigMap)
@@ -87,7 +90,7 @@ async def examine(api: Api, tenants_namespace: str, only_there: bool) -> list[Fi
     aliases = await resource_aliases(api)
     findings += pod_request_findings(users_pods, aliases)
     with if_allowed():
-        path = paths.namespaced(tenants_namespace, "resourcequotas") if only_there else paths.QUOTAS
+        path = paths.within(tenants_namespace if only_there else "", paths.QUOTAS)
         findings += namespace_findings(await list_all(api, path, ResourceQuota), aliases)
     workloads = Workloads(api, tenants_namespace * only_there, aliases)
     for kind in workloads.kinds(users_pods):

@@ -1,7 +1,6 @@
 """Whether the API server can relay the commands' calls to the extender and the agents."""
 
 import asyncio
-from collections.abc import AsyncIterator
 
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api, ApiError
@@ -15,15 +14,9 @@ _PODS_TRIED = 3
 _SECONDS = 5
 
 
-async def firewall_findings(api: Api, namespace: str) -> AsyncIterator[Finding]:
-    try:
-        found = await asyncio.gather(*(_try(api, namespace, service) for service in _LOSSES))
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        found = [finding("not-checked", str(error))]
-    for each in filter(None, found):
-        yield each
+async def firewall_findings(api: Api, namespace: str) -> list[Finding]:
+    found = await asyncio.gather(*(_try(api, namespace, service) for service in _LOSSES))
+    return list(filter(None, found))
 
 
 async def _try(api: Api, namespace: str, service: str) -> Finding | None:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.gpus.mig import layout
 from gpuslice.objects import names
+from gpuslice.objects.node import Node
 from gpuslice.requests import reasons
 from gpuslice_cli.doctor.findings import Finding, finding
-from gpuslice_cli.doctor.objects import Node, Pod
+from gpuslice_cli.doctor.objects import Pod
 
 # What the vendors' operators, Node Feature Discovery, GKE and HAMi's users put on GPU nodes.
 _GPU_LABEL = re.compile(

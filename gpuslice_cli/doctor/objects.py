@@ -1,23 +1,12 @@
-"""The fields of nodes and pods that the checks read."""
+"""The fields of pods that the checks read."""
 
 import msgspec
 
 from gpuslice.objects.environment import ContainerWithEnv
-from gpuslice.objects.pod import Fields, Object, Quantity
+from gpuslice.objects.pod import Fields
 from gpuslice.objects.pod_details import PodDetails, SpecDetails
 
 APP = "app.kubernetes.io/name"
-
-
-class _NodeStatus(Fields):
-    allocatable: dict[str, Quantity] = {}
-
-
-class Node(Object):
-    status: _NodeStatus = msgspec.field(default_factory=_NodeStatus)
-
-    def offers(self, resource: str) -> bool:
-        return str(self.status.allocatable.get(resource, 0)) != "0"
 
 
 class _Variable(Fields):

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+import typer
+
 from gpuslice.runtime.errors import Failure
 from gpuslice_cli.advice.history import Key
 from gpuslice_cli.advice.resizing import workload_of
@@ -20,16 +22,15 @@ class Grouping(NamedTuple):
 
 
 def parse_by(text: str) -> str:
-    """Raises ValueError."""
     if labelled := re.fullmatch(r"\s*labels?\s*[:=]\s*([\w./-]{1,317})\s*", text, re.I | re.A):
         return f"label:{labelled[1]}"
     word = text.strip().lower()
-    if (word := "namespace" if word == "ns" else word.removesuffix("s")) in (
-        "namespace",
-        "workload",
-    ):
-        return word
-    raise ValueError("is not namespace, workload or label:KEY, such as label:team")
+    word = "namespace" if word == "ns" else word.removesuffix("s")
+    if word not in ("namespace", "workload"):
+        raise typer.BadParameter(
+            f"{text!r} is not namespace, workload or label:KEY, such as label:team"
+        )
+    return word
 
 
 def grouping_for(by: str, series: Collection[Labels]) -> Grouping:

@@ -3,16 +3,14 @@
 import csv
 import re
 import sys
-from collections.abc import Iterator
 
 from gpuslice.objects.durations import written_duration
-from gpuslice.objects.words import counted
+from gpuslice.objects.words import counted, first_few
 from gpuslice_cli.kubectl import print_json
 from gpuslice_cli.report.hours import Hours, Report
 from gpuslice_cli.tables import print_table, remark
 
 _FIGURES = tuple(f"{name}GpuHours" for name in Hours._fields)
-_MOST_NAMED = 5
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 # What a spreadsheet could take for a formula, a number, a date or a truth value.
 _NOT_PLAIN_TEXT = re.compile(rf"[^a-z]|(true|false)$|({_MONTHS})[a-z]*[-. /]?[0-9]", re.I)
@@ -64,24 +62,14 @@ def as_text(cell: str) -> str:
 
 
 def _name_what_is_missing(report: Report) -> None:
-    for line in _missing(report):
-        remark(line)
-
-
-def _missing(report: Report) -> Iterator[str]:
     for gap in report.gaps:
         length = written_duration((gap.end - gap.start).total_seconds())
-        yield (
-            f"Gap: no data from {_named(gap.nodes) or 'any node'} for {length}, "
+        remark(
+            f"Gap: no data from {first_few(gap.nodes) or 'any node'} for {length}, "
             f"from {gap.start:%F %T} to {gap.end:%F %T} UTC. That time is not counted."
         )
     if unknown := report.gpus_of_unknown_size:
-        yield (
-            f"Gap: the memory of {counted(len(unknown), 'GPU')} is unknown ({_named(unknown)}), "
+        remark(
+            f"Gap: the memory of {counted(len(unknown), 'GPU')} is unknown ({first_few(unknown)}), "
             "so only allocated cores count there. Does Prometheus scrape the extender?"
         )
-
-
-def _named(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
