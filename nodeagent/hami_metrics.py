@@ -11,7 +11,7 @@ _OF_GPU = ("zone", "node", "device_uuid", "device_index", "device_type")
 _OF_CONTAINER = ("zone", "namespace", "pod", "container", "vdevice_index", "device_uuid")
 
 
-class HamiMetrics(Collector):
+class HamiCollector(Collector):
     def __init__(self, node: str, cards: GpuMetrics, usage: UsageMetrics) -> None:
         self._node = node
         self._gpus = cards

@@ -3,8 +3,10 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+import typer
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
@@ -15,11 +17,18 @@ from gpuslice.kube.events import Events
 from gpuslice.kube.faults import report_faults_to
 from gpuslice.kube.named_watches import NamedWatches
 from gpuslice.runtime.metricchoice import ChosenMetrics
-from gpuslice.runtime.program import running
-from gpuslice.runtime.serving import Address, serve, status_routes
+from gpuslice.runtime.options import (
+    HamiMetrics,
+    MetricsConfig,
+    OpenMetrics,
+    parse_name,
+    parse_seconds,
+)
+from gpuslice.runtime.program import LogLevel, running
+from gpuslice.runtime.serving import parse_address, serve, status_routes
 from nodeagent.core.idle_clock import activity_of
 from nodeagent.core.report import report
-from nodeagent.hami_metrics import HamiMetrics
+from nodeagent.hami_metrics import HamiCollector
 from nodeagent.host.files import Host
 from nodeagent.host.idle_file import IdleFile
 from nodeagent.loops.configuration import Configuration
@@ -38,37 +47,54 @@ log = logging.getLogger(__name__)
 _CONNECTIONS = 1000
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
-    node: str
-    kubeconfig: Path | None
-    config: Path | None
-    host_root: Path
-    metrics_listen: Address
-    round_seconds: float
-    hami_metrics: bool = False
-    metrics_config: Path | None = None
-    # NAMESPACE/NAME, if it runs in one.
-    pod: str = ""
-    open_metrics: bool = False
+    """Publishes this node's GPUs, and hands them to the containers that allocated them."""
 
-    @property
-    def address(self) -> str:
+    node: Annotated[
+        str,
+        typer.Option(envvar="NODE_NAME", parser=parse_name, metavar="NAME", help="This node."),
+    ]
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file of node settings.", dir_okay=False)
+    ] = None
+    host_root: Annotated[
+        Path, typer.Option(help="Where the host's / is mounted.", exists=True, file_okay=False)
+    ] = Path("/")
+    kubeconfig: Annotated[
+        Path | None, typer.Option(help="Default: the pod's service account.", dir_okay=False)
+    ] = None
+    metrics_listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For Prometheus and probes.")
+    ] = ":9401"
+    read_seconds: Annotated[
+        float, typer.Option(parser=parse_seconds, metavar="N", help="Time between readings.")
+    ] = 2
+    pod: Annotated[
+        str, typer.Option(metavar="NAMESPACE/NAME", help="Its own, by which readings are fetched.")
+    ] = ""
+    hami_metrics: HamiMetrics = False
+    metrics_config: MetricsConfig = None
+    open_metrics: OpenMetrics = False
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO
+
+    def __post_init__(self) -> None:
+        listen = self.listen = parse_address("--metrics-listen", self.metrics_listen)
+        self.address = f"http://{listen}" if listen.host == "127.0.0.1" else ""
         namespace, _, name = self.pod.partition("/")
         if name:
-            return f"{namespace}/pods/{name}:{self.metrics_listen.port}"
-        return f"http://{self.metrics_listen}" if self.metrics_listen.host == "127.0.0.1" else ""
+            self.address = f"{namespace}/pods/{name}:{listen.port}"
 
 
 async def run_agent(options: Options) -> None:
-    node, stale_seconds = options.node, 3 * options.round_seconds + 2
+    node, stale_seconds = options.node, 3 * options.read_seconds + 2
     configuration, registry = Configuration(node, options.config), CollectorRegistry()
     chosen = ChosenMetrics(registry, options.metrics_config)
     gpus, usage = GpuMetrics(node), UsageMetrics(node, stale_seconds, chosen)
     registry.register(gpus)
     registry.register(usage)
     if options.hami_metrics:
-        registry.register(HamiMetrics(node, gpus, usage))
+        registry.register(HamiCollector(node, gpus, usage))
     runner: Runner | None = None
     pod_cache = PodCache()
     timers = IdleTimers(NamedWatches(paths.NAMESPACES), stale_seconds)
@@ -105,13 +131,13 @@ async def run_agent(options: Options) -> None:
 
     async with (
         connect(options.kubeconfig, connections=_CONNECTIONS) as api,
-        serve(application(Gate(api, is_open=options.open_metrics)), options.metrics_listen),
+        serve(application(Gate(api, is_open=options.open_metrics)), options.listen),
     ):
         agent = AgentContext(
             node=node,
             address=options.address,
-            host=Host(options.host_root),
-            round_seconds=options.round_seconds,
+            host=Host(options.host_root.resolve()),
+            round_seconds=options.read_seconds,
             stale_seconds=stale_seconds,
             api=api,
             configuration=configuration,
@@ -123,12 +149,12 @@ async def run_agent(options: Options) -> None:
             usage_metrics=usage,
         )
         report_faults_to(agent.events, registry)
-        watches = configuration.run(api, options.round_seconds), pod_cache.run(api, node)
+        watches = configuration.run(api, options.read_seconds), pod_cache.run(api, node)
         idle = IdleEvictor(api, agent.events, timers, IdleCounters(registry))
         async with running(
             *watches,
             idle.run(),
-            keep_removing_rejected_pods(api, node, options.round_seconds),
+            keep_removing_rejected_pods(api, node, options.read_seconds),
             agent.publisher.run(),
             agent.events.run(),
             agent.registration.run(),

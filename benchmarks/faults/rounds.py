@@ -21,7 +21,6 @@ from benchmarks.faults.racks import QUIET_SECONDS, RACK_NODES, Racks
 from benchmarks.faults.reservations import count_announced
 from benchmarks.faults.teams import namespaces_with_a_guarantee, reclaimed_from
 from benchmarks.replicas import SHORT_LEASE, replicated
-from gpuslice.autoscaling.poolfile import read_pools
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube.client import Api, connect
 from gpuslice.runtime.yamlfile import FollowedFile
@@ -49,7 +48,7 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
         # It would adopt the nodes that are simulated here, through the API server that stays up.
         cluster.processes["nodes"].kill()
         api = await enter(_second_api_server(cluster))
-        pools = FollowedFile(file, read_pools, Pools({}))
+        pools = FollowedFile.of(file, Pools)
         publisher = await enter(simulate(Fleet([*GROUPS, MIG_NODES, *RACK_NODES]), api, api, pools))
         churn, movers = Churn(api, random.Random(seed)), Movers(api, random.Random(seed))
         mig, racks = MigChurn(api, random.Random(seed)), Racks(api, random.Random(seed))

@@ -25,7 +25,7 @@ SECRET = "gpuslice-webhook"
 _CHECK_EVERY = timedelta(seconds=10)
 
 
-class _Secret(Object):
+class Secret(Object):
     data: dict[str, bytes] = {}
 
 
@@ -67,7 +67,7 @@ class CertificateKeeper:
                 await asyncio.sleep(pause)
 
     async def _stored_pairs(self) -> list[KeyPair]:
-        secret = await self._api.get(self._secret, _Secret)
+        secret = await self._api.get(self._secret, Secret)
         stored = [
             KeyPair(secret.data.get(f"{slot}.crt", b""), secret.data.get(f"{slot}.key", b""))
             for slot in ("tls", "other")

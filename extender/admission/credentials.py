@@ -6,11 +6,11 @@ import secrets
 import time
 from typing import NoReturn
 
+from extender.admission.certificate import Secret
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey, StoredKey, manifest
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError
-from gpuslice.objects.pod import Object
+from gpuslice.kube.client import Api, ApiError, ignoring
 from gpuslice.runtime.options import DAY
 
 log = logging.getLogger(__name__)
@@ -18,10 +18,6 @@ log = logging.getLogger(__name__)
 _SECRET = "gpuslice-metrics"
 _MONITORS = ("gpuslice-agent", "gpuslice-extender")
 _CHECK_SECONDS = 10
-
-
-class _Secret(Object):
-    data: dict[str, bytes] = {}
 
 
 def metrics_pass(key: str, now: float) -> str:
@@ -53,11 +49,11 @@ class CredentialKeeper:
 
     async def _keep_metrics_pass(self) -> None:
         path = paths.named(paths.namespaced(self._namespace, "secrets"), _SECRET)
-        secret = await self._api.get(path, _Secret)
+        secret = await self._api.get(path, Secret)
         version, data = secret.metadata.resource_version, secret.data
         if data != (wanted := {"token": metrics_pass(self._key.value, time.time()).encode()}):
             await self._api.update(path, version, {"/data": wanted})
-            version = (await self._api.get(path, _Secret)).metadata.resource_version
+            version = (await self._api.get(path, Secret)).metadata.resource_version
         if version != self._announced:
             await self._announce(version)
             self._announced = version
@@ -69,8 +65,5 @@ class CredentialKeeper:
         )
         change = {"metadata": {"annotations": {"gpuslice.io/secret-version": version}}}
         for name in _MONITORS:
-            try:
+            with ignoring(404):
                 await self._api.patch(paths.named(monitors, name), change)
-            except ApiError as error:
-                if error.status != 404:
-                    raise

@@ -5,37 +5,23 @@ Unlike a Job, that needs no image, so a broken installation can still be removed
 """
 
 from collections.abc import Sized
-from typing import Any
 
 from aiohttp import web
 
-from extender.admission.webhook import review_of
+from extender.admission.reviews import Review, Reviewed, Verdict, allowed, refused, review_route
 from extender.metrics.registry import Metrics
-from extender.web.json_routes import route
 from gpuslice.objects import names
-from gpuslice.objects.pod import Fields
 from gpuslice.objects.words import counted
 
 
-class _Request(Fields):
-    uid: str
-
-
-class _Review(Fields):
-    request: _Request
-
-
 def uninstall_route(ticket_holders: Sized, scheduler: str, metrics: Metrics) -> web.RouteDef:
-    async def review(call: _Review) -> tuple[str, object]:
-        response: dict[str, Any] = {"uid": call.request.uid, "allowed": not ticket_holders}
-        if ticket_holders:
-            message = (
-                f"without the agent, {counted(len(ticket_holders), 'pod')} with a ticket could "
-                "never finish terminating. Delete those that this command lists, and uninstall "
-                "again: kubectl get pods -A --field-selector "
-                f"spec.schedulerName={scheduler}{names.TICKET_PROFILE}"
-            )
-            response["status"] = {"code": 403, "message": message}
-        return review_of(response)
+    async def judge(_: Reviewed) -> Verdict:
+        message = (
+            f"without the agent, {counted(len(ticket_holders), 'pod')} with a ticket could "
+            "never finish terminating. Delete those that this command lists, and uninstall "
+            "again: kubectl get pods -A --field-selector "
+            f"spec.schedulerName={scheduler}{names.TICKET_PROFILE}"
+        )
+        return refused(403, message) if ticket_holders else allowed()
 
-    return route("uninstall", _Review, review, metrics)
+    return review_route("uninstall", Review[Reviewed], judge, metrics)

@@ -15,7 +15,7 @@ from extender.execution.requeue import Requeuer
 from extender.metrics.autoscaling import AutoscalingMetrics
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.client import Api, ApiError, ignoring
 from gpuslice.kube.events import Events
 from gpuslice.kube.store import Store
 from gpuslice.objects import names
@@ -143,8 +143,5 @@ class Autoscaler:
         if pod.finished:
             self._not_before[about.name] = time.monotonic() + _RETRY_SECONDS
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": about.uid}}
-        try:
+        with ignoring(404, 409):
             await self._api.call("DELETE", paths.named(self._path, about.name), options)
-        except ApiError as error:
-            if error.status not in (404, 409):
-                raise

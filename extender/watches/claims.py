@@ -9,6 +9,7 @@ from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.mirror import Mirror
 from gpuslice.kube.store import Store
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects import names
@@ -30,10 +31,10 @@ MAX_CLAIMS = 64
 MAX_DEVICE_CLASSES = 64
 
 
-class ClaimHandler:
+class ClaimHandler(Mirror[ResourceClaim]):
     def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
         self._ledger = ledger
-        self._uids: set[str] = set()
         self._classes = Store(DeviceClass)
         # By the claim's uid, the pod whose ticket it is.
         self.ticket_holders: dict[str, Metadata] = {}
@@ -54,24 +55,15 @@ class ClaimHandler:
         classes = self._classes.by_uid.values()
         return {name: each.is_ours for each in classes for name in each.resource_names}
 
-    def changed(self, claim: ResourceClaim) -> None:
-        self._uids.add(uid := claim.metadata.uid)
-        self._ledger.set_claim(uid, claim)
+    def put(self, claim: ResourceClaim) -> None:
+        self._ledger.set_claim(uid := claim.metadata.uid, claim)
         self.ticket_holders.pop(uid, None)
         if holder := claim.ticket_holder:
             self.ticket_holders[uid] = holder
 
-    def deleted(self, claim: ResourceClaim) -> None:
-        self._remove(claim.metadata.uid)
-
-    def listed(self, uids: set[str]) -> None:
-        for uid in self._uids - uids:
-            self._remove(uid)
-
-    def _remove(self, uid: str) -> None:
-        self._uids.discard(uid)
-        self._ledger.set_claim(uid, None)
-        self.ticket_holders.pop(uid, None)
+    def remove(self, about: Metadata) -> None:
+        self._ledger.set_claim(about.uid, None)
+        self.ticket_holders.pop(about.uid, None)
 
 
 async def gpu_claims_of(

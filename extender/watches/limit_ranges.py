@@ -2,12 +2,11 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import NoReturn
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.mirror import Mirror
-from gpuslice.kube.watch import list_all, list_and_watch
+from gpuslice.kube.watch import list_all
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.requests.limit_ranges import NO_RANGES, Entry, LimitRange, Ranges, entries_of
@@ -23,9 +22,6 @@ class LimitRangeHandler(Mirror[LimitRange]):
         # By namespace, and then by uid.
         self._entries: dict[str, dict[str, list[Entry]]] = {}
         self._ranges: dict[str, Ranges] = {}
-
-    async def run(self) -> NoReturn:
-        await list_and_watch(self._api, paths.LIMIT_RANGES, LimitRange, self)
 
     def ranges_in(self, namespace: str) -> Ranges:
         if namespace in self._entries and namespace not in self._ranges:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import ssl
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,21 +14,15 @@ from extender.web.own_user import own_user_checks
 from gpuslice.runtime.serving import Address
 
 
-class Credentials(NamedTuple):
-    certificate: Path | None = None
-    key: Path | None = None
-    client_authority: Path | None = None
-    client_name: str = "system:kube-scheduler"
-    is_for_own_user: bool = False
-
-
 class ClientAuth(NamedTuple):
     tls: ssl.SSLContext | None = None
     checks: tuple[Middleware, ...] = ()
 
 
-def client_auth_for(address: Address, credentials: Credentials) -> ClientAuth:
-    certificate, key, authority, name, is_for_own_user = credentials
+def client_auth_for(
+    address: Address, files: Sequence[Path | None], name: str, is_for_own_user: bool
+) -> ClientAuth:
+    certificate, key, authority = files
     if not (certificate or key or authority) and _is_loopback(address.host):
         return ClientAuth(None, own_user_checks() if is_for_own_user else ())
     if not (certificate and key and authority):

@@ -20,50 +20,41 @@ class Events:
     def __init__(self, api: Api, component: str, host: str = "") -> None:
         self._api = api
         self._source = {"component": component, "host": host}
-        self._queue = asyncio.Queue[tuple[str, dict[str, Any]]](_BACKLOG)
+        self._queue = asyncio.Queue[dict[str, Any]](_BACKLOG)
 
     def record(
         self, kind: str, about: Metadata, reason: str, message: str, *, warning: bool = True
     ) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s: %s", about.name, message)
-        naming = {"generateName": _prefix(about)}
-        severity = "Warning" if warning else "Normal"
-        self._send(about, self._event("v1", kind, about, naming, reason, message, severity))
+        self._send(self._event(kind, about, reason, message, "Warning" if warning else "Normal"))
 
     async def record_now(self, kind: str, about: Metadata, reason: str, message: str) -> bool:
         """A warning that must come before an action. False if it is worth another try."""
         log.warning("%s: %s", about.name, message)
-        naming = {"generateName": _prefix(about)}
-        event = self._event("v1", kind, about, naming, reason, message, "Warning")
-        return await self._settled(about.namespace or "default", event)
+        return await self._settled(self._event(kind, about, reason, message))
 
     def record_once(
         self, api_version: str, kind: str, about: Metadata, reason: str, message: str
     ) -> None:
         """A warning that is named by its content, so that no replica or restart repeats it."""
         digest = hashlib.sha256(f"{about.uid} {reason} {message}".encode()).hexdigest()
-        naming = {"name": _prefix(about) + digest[:16]}
-        self._send(about, self._event(api_version, kind, about, naming, reason, message, "Warning"))
+        event = self._event(kind, about, reason, message)
+        event["metadata"] = {"name": _prefix(about) + digest[:16]}
+        event["involvedObject"]["apiVersion"] = api_version
+        self._send(event)
 
-    def _send(self, about: Metadata, event: dict[str, Any]) -> None:
+    def _send(self, event: dict[str, Any]) -> None:
         with contextlib.suppress(asyncio.QueueFull):
-            self._queue.put_nowait((about.namespace or "default", event))
+            self._queue.put_nowait(event)
 
     def _event(
-        self,
-        api_version: str,
-        kind: str,
-        about: Metadata,
-        naming: dict[str, str],
-        reason: str,
-        message: str,
-        severity: str,
+        self, kind: str, about: Metadata, reason: str, message: str, severity: str = "Warning"
     ) -> dict[str, Any]:
         now = datetime.now(UTC).replace(microsecond=0)
         subject = {"kind": kind, "name": about.name, "namespace": about.namespace, "uid": about.uid}
         return {
-            "metadata": naming,
-            "involvedObject": {"apiVersion": api_version, **subject},
+            "metadata": {"generateName": _prefix(about)},
+            "involvedObject": {"apiVersion": "v1", **subject},
             "type": severity,
             "reason": reason,
             "message": message,
@@ -75,11 +66,12 @@ class Events:
 
     async def run(self) -> NoReturn:
         while True:
-            namespace, event = await self._queue.get()
-            while not await self._settled(namespace, event):
+            event = await self._queue.get()
+            while not await self._settled(event):
                 await asyncio.sleep(5)
 
-    async def _settled(self, namespace: str, event: dict[str, Any]) -> bool:
+    async def _settled(self, event: dict[str, Any]) -> bool:
+        namespace = event["involvedObject"]["namespace"] or "default"
         try:
             await self._api.call("POST", paths.namespaced(namespace, "events"), event)
         except ApiError as error:

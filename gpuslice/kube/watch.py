@@ -18,7 +18,8 @@ from gpuslice.objects.pod import Fields, Metadata, Object
 log = logging.getLogger(__name__)
 
 T = TypeVar("T", bound=Object)
-P = TypeVar("P", bound="_Paged")
+Item = TypeVar("Item")
+P = TypeVar("P", bound="Page[Any] | _Fetched[Any]")
 T_contra = TypeVar("T_contra", bound=Object, contravariant=True)
 
 PAGE_SIZE = 2500
@@ -47,28 +48,11 @@ class _ListMetadata(Fields):
     next_page: str = msgspec.field(name="continue", default="")
 
 
-class Page(Fields, Generic[T]):
-    metadata: _ListMetadata
-    items: list[T]
-
-
-class _Paged(Protocol):
-    @property
-    def metadata(self) -> _ListMetadata: ...
-
-
-class _List(Fields, Generic[T], kw_only=True):
+class Page(Fields, Generic[Item], kw_only=True):
     api_version: str = "v1"
     kind: str = ""
     metadata: _ListMetadata
-    items: list[T]
-
-
-class _RawList(Fields, kw_only=True):
-    api_version: str = "v1"
-    kind: str = ""
-    metadata: _ListMetadata
-    items: list[msgspec.Raw]
+    items: list[Item]
 
 
 class _Fetched(Generic[T]):
@@ -76,30 +60,28 @@ class _Fetched(Generic[T]):
 
     def __init__(self, content: bytes, kind: type[T]) -> None:
         self._content = content
-        list_of: Any = _List
-        self.page: _List[T] | _RawList
+        page_of: Any = Page
+        self.page: Page[T] | Page[msgspec.Raw]
         try:
-            self.page = decode(content, list_of[kind])
+            self.page = decode(content, page_of[kind])
         except msgspec.ValidationError:
             self.page = self._apart
         self.metadata = self.page.metadata
 
     @functools.cached_property
-    def _apart(self) -> _RawList:
-        return decode(self._content, _RawList)
+    def _apart(self) -> Page[msgspec.Raw]:
+        return decode(self._content, Page[msgspec.Raw])
 
     def raw(self, index: int) -> msgspec.Raw:
         return self._apart.items[index]
 
 
-class _Event(msgspec.Struct, Generic[T], gc=False):
+class _Event(msgspec.Struct, Generic[Item], gc=False):
     type: str
-    object: T
+    object: Item
 
 
-class _RawEvent(msgspec.Struct):
-    type: str
-    object: msgspec.Raw
+_RawEvent = _Event[msgspec.Raw]
 
 
 class _Error(msgspec.Struct):

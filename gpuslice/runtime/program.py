@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import enum
+import functools
 import logging
 import signal
 import sys
@@ -30,6 +31,17 @@ def command(function: Callable[..., None]) -> typer.Typer:
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.command()(function)
     return app
+
+
+def service(options: type[T], serve: Callable[[T], Job]) -> typer.Typer:
+    """Returns the command line of a service whose options are the fields of that dataclass."""
+
+    @functools.wraps(options, updated=())
+    def start(**given: Any) -> None:
+        start_logging(given["log_level"])
+        run(serve(options(**given)))
+
+    return command(start)
 
 
 def start_logging(level: LogLevel = LogLevel.INFO) -> None:

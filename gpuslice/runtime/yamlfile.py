@@ -94,6 +94,18 @@ class FollowedFile(Generic[T]):
         self._stamp = self._modified()
         self.content = read(path) if path else without
 
+    @classmethod
+    def of(cls, path: Path | None, build: Callable[[dict[str, Any]], T]) -> "FollowedFile[T]":
+        """Follows a YAML file whose content is built by something that may raise ValueError."""
+
+        def read(file: Path) -> T:
+            try:
+                return build(read_yaml(file, dict[str, Any]))
+            except ValueError as error:
+                raise Failure(f"{file}: {error}") from None
+
+        return cls(path, read, build({}))
+
     def refresh(self) -> bool:
         """Whether the file has changed."""
         if not self._path or (stamp := self._modified()) == self._stamp:

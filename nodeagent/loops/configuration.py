@@ -12,9 +12,8 @@ from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects.pod import Fields, Object, Quantity
 from gpuslice.objects.resources import NOTHING, footprint_in
-from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.program import running
-from gpuslice.runtime.yamlfile import FollowedFile, read_yaml
+from gpuslice.runtime.yamlfile import FollowedFile
 from nodeagent.core.settings import NodeSettings, SettingsFile
 
 log = logging.getLogger(__name__)
@@ -38,17 +37,10 @@ class _Node(Object):
     status: _Status | None = None
 
 
-def read_settings(path: Path) -> SettingsFile:
-    try:
-        return SettingsFile(read_yaml(path, dict[str, Any]))
-    except ValueError as error:
-        raise Failure(f"{path}: {error}") from None
-
-
 class Configuration:
     def __init__(self, node: str, path: Path | None) -> None:
         self._node = node
-        self._file = FollowedFile(path, read_settings, SettingsFile({}))
+        self._file = FollowedFile.of(path, SettingsFile)
         self._labels: dict[str, str] | None = None
         self.allocatable = NOTHING
         # As the kubelet reports it: containerd://1.7.24

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from gpuslice.autoscaling.poolfile import read_pools
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube.client import connect
 from gpuslice.runtime.program import command, forever, run, start_logging
@@ -22,7 +21,7 @@ def run_nodes(
     autoscaling_config: Path | None = None,
     open_metrics: bool = False,
 ) -> None:
-    pools = FollowedFile(autoscaling_config, read_pools, Pools({})) if autoscaling_config else None
+    pools = FollowedFile.of(autoscaling_config, Pools) if autoscaling_config else None
 
     async def serve() -> None:
         async with (

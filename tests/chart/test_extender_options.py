@@ -3,7 +3,7 @@
 import pytest
 import typer.main
 
-from extender.__main__ import extender
+from extender.options import Options
 from gpuslice.runtime.program import command
 from tests.autoscaling.environment import POOLS
 
@@ -37,7 +37,7 @@ NONE_BY_DEFAULT = {
 
 async def test_the_values_reach_every_option_and_the_extender_takes_them(helm):
     arguments = (await helm.render(None, NONE_BY_DEFAULT)).arguments
-    program = typer.main.get_command(command(extender))
+    program = typer.main.get_command(command(Options))
     given = {each.partition("=")[0] for each in arguments} | FIXED
     assert [p.opts for p in program.params if not given & {*p.opts, *p.secondary_opts}] == []
     program.make_context("gpuslice-extender", arguments)
@@ -45,7 +45,7 @@ async def test_the_values_reach_every_option_and_the_extender_takes_them(helm):
 
 async def test_the_defaults_are_the_extenders(helm):
     arguments = (await helm.render()).arguments
-    program = typer.main.get_command(command(extender))
+    program = typer.main.get_command(command(Options))
     with_chart, alone = (program.make_context("", each).params for each in (arguments, []))
     differing = {name for name in alone if with_chart[name] != alone[name]}
     assert differing == {"scheduler_lease", "linger_seconds", "metrics_config", "tickets"}

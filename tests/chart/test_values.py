@@ -7,9 +7,9 @@ import tomllib
 import pytest
 import yaml
 
-from gpuslice.autoscaling.poolfile import read_pools
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.runtime.yamlfile import FollowedFile
 from nodeagent.core.settings import NodeSettings, SettingsFile
-from nodeagent.loops.configuration import read_settings
 from tests.autoscaling.environment import POOLS
 from tests.chart.helm import CHART, DEPLOY, PRESETS, WITH_OPERATORS, Helm, Rendered
 
@@ -135,9 +135,9 @@ async def test_settings_reach_the_agent_as_people_type_them(helm, tmp_path):
         rendered["ConfigMap", "gpuslice-agent"]["data"]["settings.json"]
     )
     wanted = {"limiter": "off", "cardMemory": "4294967296", "hide": ["Radeon™ <780M>"]}
-    assert read_settings(tmp_path / "settings").for_node("a", {}) == SettingsFile(wanted).for_node(
+    assert FollowedFile.of(tmp_path / "settings", SettingsFile).content.for_node(
         "a", {}
-    )
+    ) == SettingsFile(wanted).for_node("a", {})
 
 
 async def test_layers_add_up_and_take_out(helm):
@@ -187,7 +187,7 @@ async def test_pools_reach_the_extender_and_the_agents_of_their_nodes(helm, tmp_
     (file := tmp_path / "pools").write_text(
         rendered["ConfigMap", "gpuslice-autoscaling"]["data"]["pools.json"]
     )
-    pools = read_pools(file)
+    pools = FollowedFile.of(file, Pools).content
     assert pools.image.startswith("mirror.example.com/pause:")
     assert (pools.by_name["t4"].max_nodes, pools.by_name["two"].allocatable["cpu"]) == (5, 7500)
     settings = SettingsFile(rendered.settings)

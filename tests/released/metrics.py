@@ -6,7 +6,7 @@ from extender.metrics.registry import Metrics
 from gpuslice.runtime.metricchoice import ChosenMetrics
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
-from nodeagent.hami_metrics import HamiMetrics
+from nodeagent.hami_metrics import HamiCollector
 from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
 
 
@@ -15,7 +15,7 @@ def current():
     agent = CollectorRegistry()
     Counters(agent)
     cards, usage = GpuMetrics("node"), UsageMetrics("node", 1, ChosenMetrics(agent, None))
-    for collector in (cards, usage, HamiMetrics("node", cards, usage)):
+    for collector in (cards, usage, HamiCollector("node", cards, usage)):
         agent.register(collector)
     return of_registry("extender", extender) | of_registry("agent", agent)
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from gpuslice.autoscaling.poolfile import read_pools
+from gpuslice.autoscaling.pools import Pools
 from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.yamlfile import FollowedFile
 
 GPUS = "gpus: [{vendor: nvidia, model: Tesla T4, memoryMiB: 15360, count: 1}]"
 T4 = f"pools:\n  t4:\n    nodeSelector: {{pool: t4}}\n    {GPUS}\n"
@@ -11,7 +12,7 @@ T4 = f"pools:\n  t4:\n    nodeSelector: {{pool: t4}}\n    {GPUS}\n"
 
 def read(tmp_path, text, encoding="utf-8"):
     (tmp_path / "pools.yaml").write_bytes(text.encode(encoding))
-    return read_pools(tmp_path / "pools.yaml")
+    return FollowedFile.of(tmp_path / "pools.yaml", Pools).content
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.yamlfile import FollowedFile
 from nodeagent.core.device import Device
 from nodeagent.core.offer import offer
 from nodeagent.core.plugin_conflicts import find_conflict
 from nodeagent.core.settings import NodeSettings, SettingsFile
-from nodeagent.loops.configuration import read_settings
 
 
 def device(gpu, model, mib, address, vendor="nvidia", **fields):
@@ -28,7 +28,7 @@ ALL = [A10, A100, HALO]
 def read(tmp_path):
     def settings(text, node="node", **labels):
         (tmp_path / "agent.yaml").write_text(text)
-        return read_settings(tmp_path / "agent.yaml").for_node(node, labels)
+        return FollowedFile.of(tmp_path / "agent.yaml", SettingsFile).content.for_node(node, labels)
 
     return settings
 

@@ -1,0 +1,235 @@
+"""The extender's options."""
+
+import enum
+import os
+import re
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from extender.admission.rules.pods import Additions
+from extender.admission.rules.request import Conventions
+from extender.leader.leadership import Election
+from extender.web.client_auth import client_auth_for
+from gpuslice.allocations.moves import MOST_MOVES_A_MINUTE
+from gpuslice.autoscaling.pools import Pools
+from gpuslice.kube import paths
+from gpuslice.objects import names
+from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.options import (
+    DAY,
+    HamiMetrics,
+    MetricsConfig,
+    OpenMetrics,
+    parse_aliases,
+    parse_name,
+    parse_patterns,
+    parse_seconds,
+)
+from gpuslice.runtime.program import LogLevel
+from gpuslice.runtime.serving import parse_address
+from gpuslice.runtime.yamlfile import FollowedFile
+from gpuslice.scheduling.state.cluster_state import Rules
+
+
+class DefaultPolicy(enum.StrEnum):
+    BINPACK = "binpack"
+    SPREAD = "spread"
+    PACKED = "packed"
+
+
+def _lease_path(text: str) -> str:
+    if not text:
+        return ""
+    namespace, slash, name = text.partition("/")
+    if not slash:
+        raise typer.BadParameter(
+            f"{text!r} is not NAMESPACE/NAME, such as kube-system/kube-scheduler"
+        )
+    return paths.lease(parse_name(namespace), parse_name(name))
+
+
+def _seconds_or_never(text: str) -> float:
+    return 0 if re.fullmatch(r"\s*0+(\.0+)?\s*", str(text)) else parse_seconds(text)
+
+
+def _taint_key(text: str) -> str:
+    if not re.fullmatch(r"([a-z0-9.-]+/)?[A-Za-z0-9][A-Za-z0-9._-]*", text.strip()):
+        raise typer.BadParameter(f"{text!r} is not a taint's key, such as nvidia.com/gpu")
+    return text.strip()
+
+
+def _pools(path: Path | None, manages_whole_gpus: bool) -> FollowedFile[Pools] | None:
+    if not path:
+        return None
+    try:
+        if not manages_whole_gpus:
+            raise Failure("it needs --manage-whole-gpu-pods, or such pods would get no GPU")
+        return FollowedFile.of(path, Pools)
+    except Failure as error:
+        raise typer.BadParameter(str(error), param_hint="--autoscaling-config") from None
+
+
+@dataclass
+class Options:
+    """Allocates GPU shares for kube-scheduler, and admits GPU pods."""
+
+    kubeconfig: Annotated[
+        Path | None, typer.Option(help="Default: the pod's service account.", dir_okay=False)
+    ] = None
+    policy: Annotated[
+        DefaultPolicy, typer.Option(case_sensitive=False, help="For pods that name none.")
+    ] = DefaultPolicy.PACKED
+    manage_whole_gpu_pods: Annotated[
+        bool | None,
+        typer.Option(
+            help="Take pods with only nvidia.com/gpu or amd.com/gpu. "
+            "Default: those that no vendor's plugin could serve."
+        ),
+    ] = None
+    tickets: Annotated[
+        bool, typer.Option(help="Let pods with no controller wait for the agent. Needs a profile.")
+    ] = False
+    scheduler_name: Annotated[
+        str, typer.Option(parser=parse_name, metavar="NAME", help="Where GPU pods are sent.")
+    ] = names.SCHEDULER
+    runtime_class: Annotated[
+        str | None,
+        typer.Option(parser=parse_name, metavar="NAME", help="For GPU pods that name none."),
+    ] = None
+    tolerate: Annotated[
+        list[str] | None,
+        typer.Option(
+            parser=_taint_key, metavar="KEY", help="A NoSchedule taint of GPU nodes; repeatable."
+        ),
+    ] = None
+    namespace: Annotated[
+        str,
+        typer.Option(parser=parse_name, metavar="NAME", help="Of our Lease, Secret and Service."),
+    ] = "gpuslice-system"
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For the scheduler. Loopback, or with TLS.")
+    ] = "127.0.0.1:8888"
+    tls_cert: Annotated[Path | None, typer.Option(help="For --listen, in PEM.")] = None
+    tls_key: Annotated[Path | None, typer.Option(help="Its key.")] = None
+    client_ca: Annotated[
+        Path | None, typer.Option(help="Who signs the scheduler's certificate.")
+    ] = None
+    client_name: Annotated[str, typer.Option(help="The common name on it.")] = (
+        "system:kube-scheduler"
+    )
+    own_user_only: Annotated[
+        bool, typer.Option(help="Without TLS, answer only this user and root on --listen.")
+    ] = False
+    scheduler_lease: Annotated[
+        str,
+        typer.Option(
+            parser=_lease_path,
+            metavar="NAMESPACE/NAME",
+            help="Place pods only while the kube-scheduler on this host holds that Lease.",
+        ),
+    ] = ""
+    preemption: Annotated[bool, typer.Option(help="Evict for pods of higher priority.")] = True
+    page: Annotated[bool, typer.Option(help="Serve the web page beside the metrics.")] = True
+    hami_metrics: HamiMetrics = False
+    metrics_config: MetricsConfig = None
+    open_metrics: OpenMetrics = False
+    metrics_listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For Prometheus and probes.")
+    ] = ":9400"
+    webhook_listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For the API server.")
+    ] = ":8443"
+    webhook_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            parser=parse_name,
+            metavar="HOST",
+            help="A name on the certificate; repeatable. Default: gpuslice-webhook.NAMESPACE.svc.",
+        ),
+    ] = None
+    certificate_seconds: Annotated[
+        float, typer.Option(parser=parse_seconds, metavar="N", help="The certificate's lifetime.")
+    ] = 365 * DAY
+    linger_seconds: Annotated[
+        float | None,
+        typer.Option(
+            parser=parse_seconds, metavar="N", help="How long the webhook outlasts SIGTERM."
+        ),
+    ] = None
+    hold_seconds: Annotated[
+        float,
+        typer.Option(parser=parse_seconds, metavar="N", help="How long a GPU awaits its bind."),
+    ] = Rules.hold_seconds
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO
+    reserve_after_seconds: Annotated[
+        float,
+        typer.Option(
+            parser=_seconds_or_never,
+            metavar="N",
+            help="How long a pod is pending before GPUs are reserved for it. 0: never.",
+        ),
+    ] = Rules.reserve_after_seconds
+    direct_bind: Annotated[
+        bool,
+        typer.Option(help="With a long queue, bind its next pod without the scheduler's call."),
+    ] = True
+    sidecar_containers: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="Never a pod's main container. * matches any text."),
+    ] = None
+    take_over_schedulers: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="Their GPU pods come to us. * matches any text."),
+    ] = None
+    resource_aliases: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=RESOURCE,...", help="Such as nvidia.com/vgpu=nvidia.com/gpu."),
+    ] = None
+    autoscaling_config: Annotated[
+        Path | None,
+        typer.Option(
+            help="A YAML file of the node pools that an autoscaler can grow.", dir_okay=False
+        ),
+    ] = None
+    moves_per_minute: Annotated[
+        int,
+        typer.Option(
+            min=0, max=MOST_MOVES_A_MINUTE, metavar="N", help="Of pods that are movable. 0: none."
+        ),
+    ] = Rules.moves_per_minute
+
+    def __post_init__(self) -> None:
+        """Checks and combines them, so that a bad one is refused before anything starts."""
+        self.verbs_address = parse_address("--listen", self.listen)
+        status = self.status_address = parse_address("--metrics-listen", self.metrics_listen)
+        self.webhook_address = parse_address("--webhook-listen", self.webhook_listen)
+        host = socket.gethostname()
+        in_a_pod = f"{self.namespace}/pods/{os.environ.get('POD_NAME', host)}:{status.port}"
+        address = f"http://{status}" if status.host == "127.0.0.1" else in_a_pod
+        self.election = Election(self.namespace, host, self.scheduler_lease, address)
+        self.rules = Rules(
+            self.policy.value,
+            bool(self.manage_whole_gpu_pods),
+            self.hold_seconds,
+            self.preemption,
+            self.reserve_after_seconds,
+            self.direct_bind,
+            self.scheduler_name,
+            self.moves_per_minute,
+        )
+        files = self.tls_cert, self.tls_key, self.client_ca
+        self.client_auth = client_auth_for(
+            self.verbs_address, files, self.client_name, self.own_user_only
+        )
+        taints = tuple(dict.fromkeys(self.tolerate or ()))
+        self.additions = Additions(self.runtime_class or "", taints)
+        self.conventions = Conventions(
+            parse_patterns("--sidecar-containers", self.sidecar_containers or ()),
+            parse_patterns("--take-over-schedulers", self.take_over_schedulers or ()),
+            parse_aliases(self.resource_aliases or ()),
+        )
+        self.pools = _pools(self.autoscaling_config, bool(self.manage_whole_gpu_pods))
