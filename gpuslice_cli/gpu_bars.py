@@ -11,7 +11,7 @@ from gpuslice.allocations.holdings import holdings
 from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.inventory import Gpu, GPUNode
 from gpuslice.gpus.mig import layout
-from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod_details import PodDetails
 
 _WIDTH = 32
 # Neighbours differ in shade as well as colour, for terminals and pipes that have none.
@@ -21,7 +21,7 @@ Occupants = list[tuple[str, Load]]
 
 
 def draw_gpus(
-    gpu_nodes: Sequence[GPUNode], pods: Iterable[PodWithEnv], claims: Iterable[ResourceClaim] = ()
+    gpu_nodes: Sequence[GPUNode], pods: Iterable[PodDetails], claims: Iterable[ResourceClaim] = ()
 ) -> Iterator[Text]:
     occupants: dict[tuple[str, str], Occupants] = defaultdict(list)
     by_node = {each.metadata.name: each.inventory().cards for each in gpu_nodes}

@@ -11,7 +11,7 @@ from typing import Any
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects import names
-from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod_details import PodDetails
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _IS_NOT_ADMITTED = f"""\
     container.?resources.?limits.orValue({{}}).exists(key, key in {sorted(_OURS)})))"""
 
 
-def reaches_the_last_webhook(pod: PodWithEnv) -> bool:
+def reaches_the_last_webhook(pod: PodDetails) -> bool:
     """Tells whether the copy is called for this pod, if nothing changes the pod."""
     return not (
         names.ADMISSION in pod.metadata.annotations

@@ -26,7 +26,6 @@ from extender.watches.limit_ranges import LimitRangeHandler
 from extender.web.json_routes import ReviewReads
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.objects.environment import PodWithEnv
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.syntax import NoSuchContainer
@@ -43,7 +42,7 @@ class _Pod(PodDetails):
 
 class _Request(Reviewed):
     object: _Pod
-    old_object: PodWithEnv | None = None
+    old_object: PodDetails | None = None
     namespace: str = ""
 
 

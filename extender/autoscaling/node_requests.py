@@ -14,8 +14,8 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
 from gpuslice.objects import names
-from gpuslice.objects.environment import Condition
 from gpuslice.objects.node_rules import PodWithRules
+from gpuslice.objects.pod_details import Condition
 from gpuslice.scheduling.placer import Placer
 
 _LOOK_SECONDS = 0.5

@@ -13,8 +13,8 @@ from gpuslice.kube.mirror import Mirror
 from gpuslice.kube.store import Store
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects import names
-from gpuslice.objects.environment import PodWithEnv
 from gpuslice.objects.pod import Metadata, PodClaim
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.claim_spec import (
     ClaimSpec,
     ClaimTemplate,
@@ -67,7 +67,7 @@ class ClaimHandler(Mirror[ResourceClaim]):
 
 
 async def gpu_claims_of(
-    api: Api, namespace: str, pod: PodWithEnv, extended_resources: Mapping[str, bool]
+    api: Api, namespace: str, pod: PodDetails, extended_resources: Mapping[str, bool]
 ) -> dict[str, bool]:
     """Returns each claim for our GPUs by the pod's name for it, with False if it does not exist.
 

@@ -14,8 +14,8 @@ from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.request import ContainerRequest, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.environment import PodWithEnv
 from gpuslice.objects.pod import Fields, Metadata, Object, Quantity
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import ALL_CORES, MAX_MEMORY_MIB, MIB, WHOLE_GPU
 from gpuslice.requests.parsing import read_request
@@ -121,7 +121,7 @@ class ResourceClaim(Object):
 class Portion(NamedTuple):
     """One container's part of what a claim has of one GPU."""
 
-    pod: PodWithEnv
+    pod: PodDetails
     container: str
     gpu: str
     memory_mib: int
@@ -133,7 +133,7 @@ class Portion(NamedTuple):
     is_short: bool = False
 
 
-def portions(claim: str, claimed: Claimed, pods: Iterable[PodWithEnv]) -> Iterator[Portion]:
+def portions(claim: str, claimed: Claimed, pods: Iterable[PodDetails]) -> Iterator[Portion]:
     """The pods are of the claim's namespace. The one that came first is served first."""
     if claimed.is_admin:
         return
@@ -163,7 +163,7 @@ def portions(claim: str, claimed: Claimed, pods: Iterable[PodWithEnv]) -> Iterat
         yield Portion(pod, name, gpu, left // len(pool), whole, cores, is_pooled=True)
 
 
-def _arrival(pod: PodWithEnv) -> tuple[str, str, str]:
+def _arrival(pod: PodDetails) -> tuple[str, str, str]:
     """When it was bound, so that a pod which waited long takes nothing from one that runs."""
     created, scheduled = pod.metadata.creation_timestamp or "", pod.condition("PodScheduled")
     # A pod with no admission record has its place by its creation.
@@ -171,7 +171,7 @@ def _arrival(pod: PodWithEnv) -> tuple[str, str, str]:
     return (is_by_binding and scheduled.last_transition_time) or created, created, pod.full_name
 
 
-def _stated(pod: PodWithEnv) -> dict[str, ContainerRequest]:
+def _stated(pod: PodDetails) -> dict[str, ContainerRequest]:
     try:
         request = read_request(pod)
     except RequestError:

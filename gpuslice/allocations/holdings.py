@@ -9,7 +9,7 @@ from gpuslice.allocations.records import counted_record
 from gpuslice.gpus.allocation import Load, UnreadableAllocation, pod_loads
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.hami.allocation import HamiAllocation
-from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import ALL_CORES
 
 
@@ -29,9 +29,9 @@ class Holding(NamedTuple):
 
 
 def holdings(
-    pods: Iterable[PodWithEnv], claims: Iterable[ResourceClaim], cards: Mapping[str, Sequence[Gpu]]
+    pods: Iterable[PodDetails], claims: Iterable[ResourceClaim], cards: Mapping[str, Sequence[Gpu]]
 ) -> Iterator[Holding]:
-    users: dict[tuple[str, str], list[PodWithEnv]] = defaultdict(list)
+    users: dict[tuple[str, str], list[PodDetails]] = defaultdict(list)
     for pod in pods:
         about, node = pod.metadata, pod.spec.node_name
         if pod.finished or not node:
@@ -43,7 +43,7 @@ def holdings(
         yield from _of_claim(claim, users[claim.metadata.namespace, claim.metadata.name], cards)
 
 
-def _of_record(pod: PodWithEnv, gpus: Sequence[Gpu]) -> Iterator[Holding]:
+def _of_record(pod: PodDetails, gpus: Sequence[Gpu]) -> Iterator[Holding]:
     about, node = pod.metadata, pod.spec.node_name
     try:
         record = counted_record(pod)
@@ -67,7 +67,7 @@ def _of_record(pod: PodWithEnv, gpus: Sequence[Gpu]) -> Iterator[Holding]:
 
 
 def _of_claim(
-    claim: ResourceClaim, pods: list[PodWithEnv], gpus: Mapping[str, Sequence[Gpu]]
+    claim: ResourceClaim, pods: list[PodDetails], gpus: Mapping[str, Sequence[Gpu]]
 ) -> Iterator[Holding]:
     namespace, name = claim.metadata.namespace, claim.metadata.name
     lasting = {pod.metadata.name: pod.lasting() for pod in pods}

@@ -16,7 +16,6 @@ from gpuslice.gpus.inventory import GPUNode
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_all
-from gpuslice.objects.environment import PodWithEnv
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.program import run
 from gpuslice.runtime.yamlfile import read_yaml
@@ -75,7 +74,7 @@ async def _report(api: Api) -> None:
     gpu_nodes = await list_all(api, paths.GPU_NODES, GPUNode)
     for line in draw_gpus(
         gpu_nodes,
-        await list_all(api, _PODS, PodWithEnv),
+        await list_all(api, _PODS, PodDetails),
         await list_all(api, paths.CLAIMS, ResourceClaim),
     ):
         out.print(line)

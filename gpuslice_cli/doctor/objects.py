@@ -2,9 +2,8 @@
 
 import msgspec
 
-from gpuslice.objects.environment import ContainerWithEnv
 from gpuslice.objects.pod import Fields
-from gpuslice.objects.pod_details import PodDetails, SpecDetails
+from gpuslice.objects.pod_details import ContainerWithEnv, PodDetails, SpecDetails
 
 APP = "app.kubernetes.io/name"
 

@@ -11,8 +11,8 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.kube.watch import list_all
-from gpuslice.objects.environment import PodWithEnv
 from gpuslice.objects.pod import Metadata
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.words import counted
 from gpuslice.requests.maintenance import is_meant
 from gpuslice_cli.fleet.cordons import inventory_at
@@ -55,7 +55,7 @@ class Drain:
 
     async def _pods_left(self, inventory: Inventory, gpus: set[str]) -> list[Metadata]:
         query = {"fieldSelector": f"spec.nodeName={self._node},{paths.UNFINISHED}"}
-        pods = await list_all(self._api, paths.PODS, PodWithEnv, query)
+        pods = await list_all(self._api, paths.PODS, PodDetails, query)
         claimed = {(p.metadata.namespace, name) for p in pods for name in p.claim_names.values()}
         claims = [await self._api.find(paths.claim(*each), ResourceClaim) for each in claimed]
         holders = {

@@ -7,8 +7,8 @@ import msgspec
 
 from gpuslice.allocations.claims import Claimed, Portion, portions
 from gpuslice.gpus.allocation import IDLE
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import ALL_CORES, MIB
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import Share
 from nodeagent.core.startcheck import Refusal
 from nodeagent.core.usage import Usage, Use
@@ -21,7 +21,7 @@ class Prepared(msgspec.Struct, frozen=True):
     uid: str
     cards: tuple[Claimed, ...]
 
-    def pods_among(self, pods: Iterable[NodePod]) -> list[NodePod]:
+    def pods_among(self, pods: Iterable[PodDetails]) -> list[PodDetails]:
         return [
             pod
             for pod in pods
@@ -43,7 +43,7 @@ def check_room(claim: Prepared, in_use: Sequence[Prepared]) -> None:
 
 
 def portions_of(
-    claims: Iterable[Prepared], pods: Sequence[NodePod]
+    claims: Iterable[Prepared], pods: Sequence[PodDetails]
 ) -> Iterator[tuple[str, Portion]]:
     """Each with its claim's uid."""
     for claim in sorted(claims, key=lambda each: each.uid):
@@ -52,7 +52,7 @@ def portions_of(
                 yield claim.uid, portion
 
 
-def claim_shares(claims: Iterable[Prepared], pods: Sequence[NodePod]) -> Iterator[Share]:
+def claim_shares(claims: Iterable[Prepared], pods: Sequence[PodDetails]) -> Iterator[Share]:
     by_pod: dict[str, dict[str, dict[str, tuple[str, Portion]]]] = {}
     for claim, new in portions_of(claims, pods):
         gpus = by_pod.setdefault(new.pod.metadata.uid, {}).setdefault(new.container, {})

@@ -8,8 +8,8 @@ from gpuslice.gpus.allocation import Grant, pod_loads
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.hami.allocation import HamiAllocation
 from gpuslice.objects.pod import Metadata
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import MIB
-from nodeagent.core.node_pod import NodePod
 
 
 class Share(NamedTuple):
@@ -42,7 +42,7 @@ def limit_mib(grant: Grant) -> int:
     return max(grant.limit_mib, grant.memory_mib)
 
 
-def shares_of(pod: NodePod, gpus: Sequence[Gpu] = ()) -> list[Share]:
+def shares_of(pod: PodDetails, gpus: Sequence[Gpu] = ()) -> list[Share]:
     """GPUs: the node's, to which HAMi's ids are matched."""
     record = record_of(pod)
     # With no share to keep an unreadable pod to, all that it uses counts as unmanaged and taken.

@@ -12,12 +12,12 @@ from gpuslice.gpus.allocation import Grant
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits
 from nodeagent.core.claimed import Prepared, check_room, portions_of
 from nodeagent.core.device import Device
 from nodeagent.core.edits import NO_OTHER_GPUS, setting, share_variables
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import Share
 from nodeagent.core.startcheck import Refusal
 from nodeagent.host.claim_records import ClaimRecords
@@ -146,7 +146,7 @@ class Claims:
         variables = setting(share_variables(list(map(_grant, claim.cards))))
         return variables + self._injector.claim_mask(claim, devices)
 
-    def _forget_limits(self, pod: NodePod, claim: Prepared) -> None:
+    def _forget_limits(self, pod: PodDetails, claim: Prepared) -> None:
         users = _users_of(pod, claim)
         for share in self._pod_cache.shares_of(pod):
             if share.container in users and not share.container_id:
@@ -178,7 +178,7 @@ class Claims:
                 self._events.record("Pod", each.pod.metadata, "GPUClaimShort", message)
 
 
-def _users_of(pod: NodePod, claim: Prepared) -> set[str]:
+def _users_of(pod: PodDetails, claim: Prepared) -> set[str]:
     requests = {each.request for each in claim.cards}
     return {name for request in requests for name in pod.users_of(claim.name, request)}
 

@@ -13,6 +13,7 @@ from collections.abc import Collection
 
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.objects import names
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits
 from nodeagent.core.edits import (
@@ -21,7 +22,6 @@ from nodeagent.core.edits import (
     setting,
     share_variables,
 )
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.startcheck import Refusal, check_room, grants_of, has_started
 from nodeagent.core.vendors import TRAITS
@@ -131,7 +131,7 @@ class Handover:
             for container in pods[uid].all_containers
         )
 
-    async def _pod_with_instances(self, uid: str) -> NodePod:
+    async def _pod_with_instances(self, uid: str) -> PodDetails:
         if not (pod := await self._pod_cache.find(uid, _POD_SECONDS)):
             raise Refusal("the API server does not list this pod on this node")
         gpus = [share.gpu for share in self._pod_cache.shares_of(pod)]
@@ -160,7 +160,7 @@ class Handover:
                 except Refusal:
                     self.specs.withdraw(holder.pod_uid, holder.device)
 
-    def _write(self, holder: Holder, pod: NodePod) -> None:
+    def _write(self, holder: Holder, pod: PodDetails) -> None:
         gpus = self._discovery.inventory.cards
         grants = grants_of(pod, holder.container, gpus)
         if not self._has_started(pod):
@@ -188,11 +188,11 @@ class Handover:
         except OSError as error:
             raise Failure(f"cannot write the CDI spec: {error} (setting cdiDir)") from None
 
-    def _has_started(self, pod: NodePod) -> bool:
+    def _has_started(self, pod: PodDetails) -> bool:
         return pod.metadata.uid in self.specs.pods or has_started(pod, pod.container_ids)
 
 
-def _ticket_holders(pod: NodePod) -> list[Holder]:
+def _ticket_holders(pod: PodDetails) -> list[Holder]:
     uid = pod.metadata.uid
     return [
         Holder(uid, each.name, frozenset(), f"t{uid}-{each.name}", False)

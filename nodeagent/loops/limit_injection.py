@@ -10,6 +10,7 @@ from gpuslice.gpus.request import RequestError
 from gpuslice.kube.events import Events
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import ALL_CORES, MIB
 from gpuslice.requests.syntax import wants_limiter
 from gpuslice.runtime.errors import Failure
@@ -18,7 +19,6 @@ from nodeagent.core.claimed import Prepared
 from nodeagent.core.device import Device
 from nodeagent.core.edits import common_environment, setting
 from nodeagent.core.masks import choose_parts, mask_variable
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.shares import Share, shares_of
 from nodeagent.host.limiter_files import LimiterFiles
@@ -53,7 +53,7 @@ class LimitInjector:
         return device.cgroup_limit or ("limiter" if self._has_limiter else last_resort)
 
     def edits(
-        self, pod: NodePod, container: str, devices: Sequence[Device], cards: Sequence[Gpu]
+        self, pod: PodDetails, container: str, devices: Sequence[Device], cards: Sequence[Gpu]
     ) -> Edits:
         of_pod = shares_of(pod)
         shares = [share for share in of_pod if share.container == container]
@@ -89,7 +89,11 @@ class LimitInjector:
         return self._mask((), shares, devices)
 
     def limit_claimant(
-        self, pod: NodePod, shares: Sequence[Share], devices: Sequence[Device], cards: Sequence[Gpu]
+        self,
+        pod: PodDetails,
+        shares: Sequence[Share],
+        devices: Sequence[Device],
+        cards: Sequence[Gpu],
     ) -> None:
         if not self._has_limiter:
             return
@@ -109,7 +113,7 @@ class LimitInjector:
         defaults = common_environment(devices) if has_defaults else {}
         return self._preload.edits(defaults, has_limiter=has_limiter)
 
-    def _has_opted_out(self, pod: NodePod) -> bool:
+    def _has_opted_out(self, pod: PodDetails) -> bool:
         # The annotation can have been changed since admission.
         with contextlib.suppress(RequestError):
             if not wants_limiter(pod.metadata.annotations):

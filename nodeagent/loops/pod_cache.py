@@ -10,8 +10,8 @@ from gpuslice.gpus.inventory import Gpu
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
+from gpuslice.objects.pod_details import PodDetails
 from nodeagent.core.claimed import Prepared, claim_shares
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import Share, shares_of
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 class PodCache:
     def __init__(self) -> None:
-        self.by_uid: dict[str, NodePod] = {}
+        self.by_uid: dict[str, PodDetails] = {}
         self.claims: dict[str, Prepared] = {}
         self.complete = False
         self.changes = 0
@@ -32,13 +32,13 @@ class PodCache:
 
     async def run(self, api: Api, node: str) -> NoReturn:
         await list_and_watch(
-            api, paths.PODS, NodePod, self, f"spec.nodeName={node},{paths.UNFINISHED}"
+            api, paths.PODS, PodDetails, self, f"spec.nodeName={node},{paths.UNFINISHED}"
         )
 
     async def listing(self) -> None:
         await self.until(lambda: True, None)
 
-    async def find(self, uid: str, seconds: float) -> NodePod | None:
+    async def find(self, uid: str, seconds: float) -> PodDetails | None:
         """The kubelet can learn of a pod before we do."""
         return await self.until(lambda: self.by_uid.get(uid), seconds)
 
@@ -51,17 +51,17 @@ class PodCache:
                 return value
         return None
 
-    def shares_of(self, pod: NodePod) -> list[Share]:
+    def shares_of(self, pod: PodDetails) -> list[Share]:
         return self._by_pod().get(pod.metadata.uid, [])
 
     def shares_on(self, gpu: str) -> list[Share]:
         return [share for shares in self._by_pod().values() for share in shares if share.gpu == gpu]
 
-    def with_gpus(self) -> list[NodePod]:
+    def with_gpus(self) -> list[PodDetails]:
         pods = self.by_uid.items()
         return [pod for uid, pod in pods if uid in self._recorded or self.shares_of(pod)]
 
-    def with_shares(self) -> list[NodePod]:
+    def with_shares(self) -> list[PodDetails]:
         """Those of the extender, or of HAMi. A record that cannot be read might hold anything."""
         return [pod for uid, pod in self.by_uid.items() if uid in self._recorded]
 
@@ -82,7 +82,7 @@ class PodCache:
             self._gpus, self._shares = gpus, None
             self._recorded = {uid: shares_of(self.by_uid[uid], gpus) for uid in self._recorded}
 
-    def changed(self, pod: NodePod) -> None:
+    def changed(self, pod: PodDetails) -> None:
         if record_of(pod) is None:
             self._recorded.pop(pod.metadata.uid, None)
         else:
@@ -90,7 +90,7 @@ class PodCache:
         self.by_uid[pod.metadata.uid] = pod
         self._announce()
 
-    def deleted(self, pod: NodePod) -> None:
+    def deleted(self, pod: PodDetails) -> None:
         self.by_uid.pop(pod.metadata.uid, None)
         self._recorded.pop(pod.metadata.uid, None)
         self._announce()

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from gpuslice.allocations.resizing import acknowledgement
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.objects import names
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import MIB
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import limit_mib
 from nodeagent.core.shrinking import Shrink, shrinks_of
 from nodeagent.core.usage import Usage
@@ -53,7 +53,7 @@ class Resizing:
         own = {cap.pod_uid for cap in self._caps}
         return [cap for cap in caps if cap.pod_uid not in own] + self._caps
 
-    def _write(self, pod: NodePod, shrinks: Shrinks, *, falls: bool) -> bool:
+    def _write(self, pod: PodDetails, shrinks: Shrinks, *, falls: bool) -> bool:
         """Whether all were written."""
         for share in self._pod_cache.shares_of(pod):
             has = wanted = share.memory, share.limit, share.cores
@@ -78,7 +78,7 @@ class Resizing:
         return True
 
 
-def _allowed(pod: NodePod, shrinks: Shrinks, usages: Mapping[str, Usage], since: float) -> bool:
+def _allowed(pod: PodDetails, shrinks: Shrinks, usages: Mapping[str, Usage], since: float) -> bool:
     """By readings from after that time. A pod that has yet to start would get its old limits."""
     used = {
         (use.share.container, use.share.gpu): use.memory

@@ -15,9 +15,9 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects.pod import Metadata
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import ALL_CORES, MIB
 from nodeagent.core.claimed import Prepared, claim_shares
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.report import IdlenessOf, report
 from nodeagent.core.shares import Share, shares_of
 from nodeagent.core.usage import Usage, Use
@@ -45,7 +45,7 @@ def usage_route(
             "fieldSelector": f"spec.nodeName={node},status.phase=Running",
             **FROM_CACHE,
         }
-        pods = await list_all(api, paths.PODS, NodePod, query)
+        pods = await list_all(api, paths.PODS, PodDetails, query)
         claims = await _claims_of(api, pods, gpus)
         shares = [share for pod in pods for share in shares_of(pod, gpus)]
         shares += claim_shares(claims.values(), pods)
@@ -59,7 +59,9 @@ def usage_route(
     return web.get("/usage", answer)
 
 
-async def _claims_of(api: Api, pods: Sequence[NodePod], gpus: Sequence[Gpu]) -> dict[str, Prepared]:
+async def _claims_of(
+    api: Api, pods: Sequence[PodDetails], gpus: Sequence[Gpu]
+) -> dict[str, Prepared]:
     claims = {}
     for key in {
         (pod.metadata.namespace, name) for pod in pods for name in pod.claim_names.values()

@@ -6,7 +6,7 @@ import pytest
 from gpuslice.allocations.claims import Claimed, portions
 from gpuslice.kube.client import ApiError
 from gpuslice.objects import names
-from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod_details import PodDetails
 from tests.builders import container, on_claim
 from tests.cluster.environment import gpus, shares
 from tests.waiting import eventually
@@ -17,7 +17,7 @@ async def annotate(env, name, annotations):
 
 
 async def parts_of_claim(env):
-    pods = msgspec.convert(await env.all(), list[PodWithEnv])
+    pods = msgspec.convert(await env.all(), list[PodDetails])
     found = portions("c", Claimed("gpu", "gpu-0", 24000, 0, 24000), pods)
     return {each.pod.metadata.name: each.memory_mib for each in found}
 

@@ -8,13 +8,13 @@ from extender.admission.rules.request import NO_CONTEXT, Context, NewPod
 from gpuslice.explain.ignored_requests import in_new_pod
 from gpuslice.gpus.request import ANY_GPU, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.main_container import matches
 from gpuslice.requests.statements import MAX_WARNINGS
 
 
 def admit_on_claim(
-    pod: PodWithEnv, claims: Mapping[str, bool], scheduler: str, context: Context = NO_CONTEXT
+    pod: PodDetails, claims: Mapping[str, bool], scheduler: str, context: Context = NO_CONTEXT
 ) -> Admitted | None:
     """claims: those for our GPUs, and False for any that does not exist. None: it has none."""
     if not claims:

@@ -10,7 +10,7 @@ from gpuslice.allocations.records import OwnAllocation, record_of
 from gpuslice.allocations.resizing import UnknownGpu, check_shape, is_divided_by_hardware, resized
 from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.parsing import read_request, slots_of
 from gpuslice.requests.statements import MAX_WARNINGS
 
@@ -18,7 +18,7 @@ from gpuslice.requests.statements import MAX_WARNINGS
 _SIZES = (*names.AMOUNTS, *names.AMOUNT_ALIASES, names.MOVED_LIMITS, names.ADMISSION)
 
 
-def judge_edit(pod: PodWithEnv, before: PodWithEnv, context: Context) -> list[str]:
+def judge_edit(pod: PodDetails, before: PodDetails, context: Context) -> list[str]:
     """Gives warnings, or raises RequestError to refuse a change of the annotations."""
     if pod.metadata.annotations == before.metadata.annotations:
         return []
@@ -28,7 +28,7 @@ def judge_edit(pod: PodWithEnv, before: PodWithEnv, context: Context) -> list[st
     return (of_gang + _judge_request(pod, before, context))[:MAX_WARNINGS]
 
 
-def resize_patch(pod: PodWithEnv, before: PodWithEnv, unix_time: float) -> list[dict[str, str]]:
+def resize_patch(pod: PodDetails, before: PodDetails, unix_time: float) -> list[dict[str, str]]:
     """Marks an edit as a resize. The token says when, and no two are the same."""
     # An edit that removes the allocation is refused later, in clearer words than a failed patch.
     has_allocation = all(names.ALLOCATION in each.metadata.annotations for each in (pod, before))
@@ -44,7 +44,7 @@ def resize_patch(pod: PodWithEnv, before: PodWithEnv, unix_time: float) -> list[
     ]
 
 
-def _is_resize(pod: PodWithEnv, before: PodWithEnv) -> bool:
+def _is_resize(pod: PodDetails, before: PodDetails) -> bool:
     new, old = pod.metadata.annotations, before.metadata.annotations
     if new.get(names.RESIZE) != old.get(names.RESIZE):
         return True
@@ -54,19 +54,19 @@ def _is_resize(pod: PodWithEnv, before: PodWithEnv) -> bool:
     )
 
 
-def _amounts(pod: PodWithEnv) -> object:
+def _amounts(pod: PodDetails) -> object:
     request = _read(pod, [])
     if not isinstance(request, Request):
         return request
     return [(c.name, c.gpus, c.memory, c.memory_limit, c.cores) for c in request.containers]
 
 
-def _marked(pod: PodWithEnv) -> PodWithEnv:
+def _marked(pod: PodDetails) -> PodDetails:
     annotations = pod.metadata.annotations | {names.RESIZE: "new"}
     return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
 
 
-def _judge_resize(pod: PodWithEnv, before: PodWithEnv, context: Context) -> list[str]:
+def _judge_resize(pod: PodDetails, before: PodDetails, context: Context) -> list[str]:
     new, old = pod.metadata.annotations, before.metadata.annotations
     warnings: list[str] = []
     if new.get(names.CONTAINER) != old.get(names.CONTAINER):
@@ -104,7 +104,7 @@ def _judge_resize(pod: PodWithEnv, before: PodWithEnv, context: Context) -> list
     return warnings
 
 
-def _judge_request(pod: PodWithEnv, before: PodWithEnv, context: Context) -> list[str]:
+def _judge_request(pod: PodDetails, before: PodDetails, context: Context) -> list[str]:
     new, old = pod.metadata.annotations, before.metadata.annotations
     warnings: list[str] = []
     request, slots = _read(pod, warnings), slots_of(before)
@@ -135,7 +135,7 @@ def _judge_request(pod: PodWithEnv, before: PodWithEnv, context: Context) -> lis
     return warnings
 
 
-def _read(pod: PodWithEnv, warnings: list[str]) -> Request | str | None:
+def _read(pod: PodDetails, warnings: list[str]) -> Request | str | None:
     try:
         return read_request(pod, warn=warnings.append)
     except RequestError as cause:

@@ -13,8 +13,8 @@ from gpuslice.explain.ignored_requests import in_new_pod
 from gpuslice.gpus.request import Request, RequestError
 from gpuslice.hami import options as hami_options
 from gpuslice.objects import names
-from gpuslice.objects.environment import ContainerWithEnv, PodWithEnv
 from gpuslice.objects.pod import Container, Pod, Quantity
+from gpuslice.objects.pod_details import ContainerWithEnv, PodDetails
 from gpuslice.objects.resources import footprint_of, number_in
 from gpuslice.requests.admission_record import moved_limits
 from gpuslice.requests.main_container import matches
@@ -40,7 +40,7 @@ class Additions(NamedTuple):
     runtime_class: str = ""
     tolerated_taints: tuple[str, ...] = ()
 
-    def patch(self, pod: PodWithEnv, gpu_containers: tuple[str, ...]) -> Patch:
+    def patch(self, pod: PodDetails, gpu_containers: tuple[str, ...]) -> Patch:
         patch = []
         if self.runtime_class and not pod.spec.runtime_class_name:
             patch.append(_add("/spec/runtimeClassName", self.runtime_class))

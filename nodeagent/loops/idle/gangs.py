@@ -8,8 +8,8 @@ from gpuslice.allocations.records import record_of
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.objects.environment import PodWithEnv
 from gpuslice.objects.pod import Fields, Metadata, Object
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.gangs import gang_of
 
 _AT_ONCE = 16
@@ -27,7 +27,7 @@ async def least_idle_seconds(api: Api, pod: Metadata, gang: str) -> float | None
     """Infinite if no other member runs on a GPU, and None if the use of one is unknown."""
     query = {"fieldSelector": "status.phase=Running", **FROM_CACHE}
     members: dict[str, set[str]] = {}
-    for other in await list_all(api, paths.namespaced(pod.namespace, "pods"), PodWithEnv, query):
+    for other in await list_all(api, paths.namespaced(pod.namespace, "pods"), PodDetails, query):
         about = other.metadata
         is_member = about.uid != pod.uid and gang_of(about) == (pod.namespace, gang)
         if is_member and (record_of(other) or other.uses_claims):

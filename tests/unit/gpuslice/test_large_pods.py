@@ -15,7 +15,7 @@ from gpuslice.allocations.claims import Claimed, portions
 from gpuslice.gpus.allocation import Allocation, Grant, peak_loads, pod_loads
 from gpuslice.gpus.model_match import model_words
 from gpuslice.gpus.request import RequestError, Selector
-from gpuslice.objects.environment import PodWithEnv
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.resources import footprint_of
 from gpuslice.requests.parsing import read_request
 from tests.builders import container, inventory, manifest, on_claim, pod, sidecar
@@ -25,7 +25,7 @@ RECORD = '{"version":1,"containers":{"app":[{"gpu":"gpu-0","memoryMiB":1,"cores"
 
 
 def decoded(content):
-    return msgspec.convert(content, PodWithEnv)
+    return msgspec.convert(content, PodDetails)
 
 
 def admitted(content):

@@ -6,8 +6,8 @@ import pytest
 from gpuslice.allocations.assignment import assignment_of, loads_by_gpu
 from gpuslice.allocations.holdings import holdings
 from gpuslice.allocations.records import Unreadable, record_of
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.vendors import AMD, NVIDIA
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import shares_of
 from nodeagent.core.startcheck import Refusal, check_room, has_started
 from nodeagent.loops.pod_cache import PodCache
@@ -21,7 +21,7 @@ WHOLE = "gpu-0,NVIDIA,24000,100:;"
 
 def bound(annotations, limits=None, **spec):
     spec = {"nodeName": "a", "schedulerName": "hami-scheduler"} | spec
-    return msgspec.convert(manifest("p", annotations, limits=limits, spec=spec), NodePod)
+    return msgspec.convert(manifest("p", annotations, limits=limits, spec=spec), PodDetails)
 
 
 def nvidia(record, limits=None, **spec):

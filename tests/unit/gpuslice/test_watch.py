@@ -17,9 +17,9 @@ from gpuslice.kube.events import Events
 from gpuslice.kube.faults import report_faults_to
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects.pod import Object, Pod
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.program import running
 from gpuslice.teams.quota import ResourceQuota
-from nodeagent.core.node_pod import NodePod
 from nodeagent.loops.pod_cache import PodCache
 from tests.builders import inventory, manifest, pod
 from tests.unit.extender.cluster import Cluster
@@ -143,7 +143,7 @@ async def test_a_bound_pod_that_cannot_be_decoded_keeps_its_share_and_no_more(wa
         assert server.faults == 2
     assert cluster.refusal(pod(gpumem=4001)) == "no GPU has 4001 MiB of memory free"
     assert cluster.filter(pod(gpumem=4000)).nodes == ["a"]
-    async with following(NodePod, agent, [*pods, named("r", labels=7)], way):
+    async with following(PodDetails, agent, [*pods, named("r", labels=7)], way):
         assert [share.memory >> 20 for share in agent.shares_on("gpu-0")] == [20000]
 
 

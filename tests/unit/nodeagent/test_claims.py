@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuslice.allocations.claims import Claimed, device_name
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import MIB
 from nodeagent.core.claimed import Prepared, check_room, claim_shares, with_pools_divided
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.slices import semver
 from nodeagent.core.startcheck import Refusal
 from nodeagent.core.usage import Usage, Use
@@ -34,7 +34,7 @@ def shares(mib, *stated):
     ]
     for each in pods:
         each["metadata"] |= {"namespace": "team", "uid": each["metadata"]["name"]}
-    return list(claim_shares([claim(mib)], msgspec.convert(pods, list[NodePod])))
+    return list(claim_shares([claim(mib)], msgspec.convert(pods, list[PodDetails])))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_claim_that_the_scheduler_has_made_for_a_limit_has_its_pod_and_contain
             "requestMappings": [mapping | {"requestName": made.cards[0].request}],
         }
     }
-    pod = msgspec.convert(written, NodePod)
+    pod = msgspec.convert(written, PodDetails)
     assert made.pods_among([pod]) == [pod]
     (share,) = claim_shares([made], [pod])
     assert (share.container, share.memory >> 20) == ("app", 1000)

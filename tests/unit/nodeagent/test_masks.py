@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuslice.gpus.inventory import Gpu
+from gpuslice.objects.pod_details import PodDetails
 from nodeagent.core.device import Device, Units
 from nodeagent.core.masks import choose_parts, mask_variable
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.settings import NodeSettings
 from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
@@ -88,7 +88,7 @@ def mask_of(tmp_path):
         injector = LimitInjector(
             files, PreloadFiles(Host(tmp_path), "/state"), NodeSettings(limiter="off"), None
         )
-        return injector.edits(msgspec.convert(content, NodePod), name, [device], [gpu]).env
+        return injector.edits(msgspec.convert(content, PodDetails), name, [device], [gpu]).env
 
     return mask_of
 

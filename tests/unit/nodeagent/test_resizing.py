@@ -8,8 +8,8 @@ import pytest
 
 from gpuslice.gpus.allocation import Allocation, Grant
 from gpuslice.objects import names
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import MIB
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.usage import Usage, Use
 from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
@@ -42,7 +42,7 @@ class Node:
         content["metadata"]["uid"] = "u"
         running = {"name": "app", "containerID": "containerd://c", "state": {"running": {}}}
         content["status"] = {"phase": "Running", "containerStatuses": [running]}
-        self.pods.changed(msgspec.json.decode(msgspec.json.encode(content), type=NodePod))
+        self.pods.changed(msgspec.json.decode(msgspec.json.encode(content), type=PodDetails))
 
     def read(self, mib, age=0):
         """Gives the share and the cores in the file, the cap, and what the extender is told."""
