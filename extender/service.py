@@ -6,7 +6,6 @@ from datetime import timedelta
 from extender.admission.certificate import CertificateKeeper
 from extender.admission.credentials import CredentialKeeper
 from extender.admission.pass_webhook import pass_route
-from extender.admission.uninstall_webhook import uninstall_route
 from extender.admission.validating_webhook import ValidatingWebhook
 from extender.admission.webhook import PodWebhook
 from extender.execution.tickets import TicketOffice
@@ -73,14 +72,14 @@ async def run_extender(options: Options) -> None:
         page = FleetRoutes(api, gate, placer, leader_tasks, sources)
         fleet = page.routes() if options.page else []
         verbs = Verbs(placer, leader_tasks).routes(metrics)
-        claims, reads = leader_tasks.claims, ReviewReads()
+        reads = ReviewReads()
         office = TicketOffice(api, placer.ledger, options.namespace, quotas.counts_claims)
         webhook = PodWebhook(
             api, options, placer, leader_tasks, limit_ranges, office, keeper, reads
         )
-        webhooks = webhook.routes(metrics)
-        validating = ValidatingWebhook(api, options.namespace).routes(metrics, reads)
-        validating.append(uninstall_route(claims.ticket_holders, options.scheduler_name, metrics))
+        validating = ValidatingWebhook(api, options, leader_tasks.claims.ticket_holders)
+        reviews = webhook.routes(metrics) + validating.routes(metrics, reads)
+        reviews.append(pass_route(gate.key, metrics))
         shutdown = GracefulShutdown(options.linger_seconds or 0)
         # In this order, so that binds in progress finish before the watches stop.
         for part in (
@@ -99,13 +98,7 @@ async def run_extender(options: Options) -> None:
                 keep_sweeping(),
             ),
             serve(application(status + fleet), options.status_address),
-            serve(
-                application(
-                    [*webhooks, *validating, pass_route(gate.key, metrics)], shutdown.check
-                ),
-                options.webhook_address,
-                keeper.tls,
-            ),
+            serve(application(reviews, shutdown.check), options.webhook_address, keeper.tls),
             shutdown.draining(),
             serve(
                 application(verbs + status, *options.client_auth.checks),

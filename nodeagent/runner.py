@@ -18,9 +18,8 @@ from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from gpuslice.requests import reasons
 from gpuslice.runtime.program import running, wait_at_most
-from nodeagent.core.claimed import with_pools_divided
+from nodeagent.core.claimed import mode_now, with_pools_divided
 from nodeagent.core.gpu_count import gpu_counts
-from nodeagent.core.mode import mode_now
 from nodeagent.core.node_events import events_between
 from nodeagent.core.settings import NodeSettings
 from nodeagent.host.claim_records import ClaimRecords
@@ -34,7 +33,7 @@ from nodeagent.loops.configuration import Configuration
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.enforcer import Enforcer
 from nodeagent.loops.gpu_count import GpuCountAdvertiser
-from nodeagent.loops.handover import Handover
+from nodeagent.loops.handover import Handover, Tickets
 from nodeagent.loops.limit_injection import LimitInjector
 from nodeagent.loops.maintenance import Maintenance
 from nodeagent.loops.pod_cache import PodCache
@@ -43,7 +42,6 @@ from nodeagent.loops.registration import Registration
 from nodeagent.loops.resizing import Resizing
 from nodeagent.loops.sampler import Sampler
 from nodeagent.loops.slices import SlicePublisher
-from nodeagent.loops.tickets import Tickets
 from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import NoReturn
 
-from extender.admission.last_webhook import keep_last_webhook
-from extender.admission.registration import register
+from extender.admission.registration import keep_last_webhook, register
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects.pod import Object

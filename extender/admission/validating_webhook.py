@@ -4,17 +4,22 @@ An Eviction does not name the pod's node. And Kubernetes 1.29 has no policies at
 the chart sends what they would judge to /guard and /guard-queued.
 """
 
+from collections.abc import Sized
+from dataclasses import dataclass
+
 import msgspec
 from aiohttp import web
 
 from extender.admission.reviews import Review, Reviewed, Verdict, allowed, refused, review_route
 from extender.metrics.registry import Metrics
+from extender.options import Options
 from extender.web.json_routes import ReviewReads
-from gpuslice.hami.records import RECORDS
+from gpuslice.hami.allocation import RECORDS
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.objects import names
 from gpuslice.objects.pod import Fields, Object, Pod
+from gpuslice.objects.words import counted
 
 _EXTRA = "authentication.kubernetes.io/"
 
@@ -43,10 +48,11 @@ class _Request(Reviewed, kw_only=True):
     old_object: _Written | None = None
 
 
+@dataclass
 class ValidatingWebhook:
-    def __init__(self, api: Api, namespace: str) -> None:
-        self._api = api
-        self._namespace = namespace
+    api: Api
+    options: Options
+    ticket_holders: Sized
 
     def routes(self, metrics: Metrics, reads: ReviewReads) -> list[web.RouteDef]:
         async def pace_eviction(address: str, _: Review[_Request]) -> None:
@@ -60,10 +66,11 @@ class ValidatingWebhook:
             review_route("evict", Review[_Request], self._eviction, metrics, pace_eviction),
             review_route("guard", Review[_Request], self._write, metrics, pace_write),
             review_route("guard-queued", Review[_Request], _escapes_charge, metrics),
+            review_route("uninstall", Review[Reviewed], self._uninstall, metrics),
         ]
 
     async def _eviction(self, request: _Request) -> Verdict:
-        pod = await self._api.find(paths.pod(request.namespace, request.name), Pod)
+        pod = await self.api.find(paths.pod(request.namespace, request.name), Pod)
         # One answer for both, or anyone could try out which pods exist and where they run.
         if not pod or request.object.delete_options.preconditions.get("uid") != pod.metadata.uid:
             return refused(404, "the eviction must name the uid of a pod that has this name now")
@@ -92,13 +99,27 @@ class ValidatingWebhook:
             )
         return allowed()
 
+    async def _uninstall(self, _: Reviewed) -> Verdict:
+        """Stops helm uninstall while pods hold tickets, which only an agent can take back.
+
+        Helm first creates the chart's pre-delete hook, an empty ConfigMap, and this refuses it.
+        Unlike a Job, that needs no image, so a broken installation can still be removed.
+        """
+        message = (
+            f"without the agent, {counted(len(self.ticket_holders), 'pod')} with a ticket could "
+            "never finish terminating. Delete those that this command lists, and uninstall "
+            "again: kubectl get pods -A --field-selector "
+            f"spec.schedulerName={self.options.scheduler_name}{names.TICKET_PROFILE}"
+        )
+        return refused(403, message) if self.ticket_holders else allowed()
+
     async def _is_on(self, agent: _User, node: str) -> bool:
         if named := agent.claim("node-name"):
             return named == node
         # Before 1.30 a token names only its pod.
         if not (name := agent.claim("pod-name")):
             return False
-        pod = await self._api.find(paths.pod(self._namespace, name), Pod) or Pod()
+        pod = await self.api.find(paths.pod(self.options.namespace, name), Pod) or Pod()
         is_its_pod = pod.metadata.uid == agent.claim("pod-uid")
         return bool(node) and is_its_pod and pod.spec.node_name == node
 

@@ -8,8 +8,7 @@ import msgspec
 from aiohttp import web
 
 from extender.admission.certificate import CertificateKeeper
-from extender.admission.last_webhook import VERB as LAST_VERB
-from extender.admission.last_webhook import reaches_the_last_webhook
+from extender.admission.registration import LAST_VERB, reaches_the_last_webhook
 from extender.admission.reviews import Review, Reviewed, Verdict, allowed, refused, review_route
 from extender.admission.rules.claims import admit_on_claim
 from extender.admission.rules.edits import judge_edit, resize_patch

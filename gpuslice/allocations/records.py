@@ -13,8 +13,12 @@ from gpuslice.gpus.allocation import (
     read_allocation,
 )
 from gpuslice.gpus.inventory import Gpu
-from gpuslice.hami.allocation import HamiAllocation, estimate_from_limits, read_within_limits
-from gpuslice.hami.limits import could_be_from_hami
+from gpuslice.hami.allocation import (
+    HamiAllocation,
+    could_be_from_hami,
+    estimate_from_limits,
+    read_within_limits,
+)
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.vendors import AMD, NVIDIA

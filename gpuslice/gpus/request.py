@@ -1,14 +1,37 @@
 """What a pod asks for, however it was spelt."""
 
 import functools
+import re
+from collections.abc import Sequence
 
 import msgspec
 
 from gpuslice.gpus.inventory import Gpu
-from gpuslice.gpus.model_match import WordLists, model_words
 from gpuslice.objects.units import WHOLE_GPU, Memory
 
+_WORD = re.compile(r"[^\W_]+")
+_SEPARATOR = re.compile(r"[^\w, ]|_")
 MAX_GPU_CONTAINERS = 64
+
+
+def model_words(model: str) -> frozenset[str]:
+    return frozenset(_WORD.findall(model.casefold()))
+
+
+class WordLists:
+    """Matches a model against thousands of entries, by whole words: A10 does not match A100."""
+
+    def __init__(self, entries: Sequence[str]) -> None:
+        text = ",".join(entries)
+        if text.count(",") >= len(entries):
+            text = ",".join(entry.replace(",", " ") for entry in entries)
+        cleaned = _SEPARATOR.sub(" ", text.casefold()).split(",") if entries else []
+        # Most entries are one word, which takes a single lookup.
+        self._single = frozenset(cleaned)
+        self._several = [entry.split() for entry in self._single if " " in entry or not entry]
+
+    def any_within(self, words: frozenset[str]) -> bool:
+        return not self._single.isdisjoint(words) or any(map(words.issuperset, self._several))
 
 
 class Selector(msgspec.Struct, frozen=True, cache_hash=True, dict=True):

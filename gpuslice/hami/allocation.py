@@ -1,19 +1,107 @@
-"""HAMi's record of a pod, as far as the pod's limits bear it out."""
+"""HAMi's record of a pod. Anyone may write it, so it counts only as far as the limits allow."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 
 from gpuslice.gpus.allocation import IDLE, Allocation, Grant, Load, UnreadableAllocation
-from gpuslice.gpus.inventory import Gpu
-from gpuslice.hami.limits import Ceiling, ceiling_of
-from gpuslice.hami.records import RECORDS, devices_in, entries_in, grant_of
+from gpuslice.gpus.inventory import MAX_GPUS, Gpu
+from gpuslice.hami import options as hami_options
+from gpuslice.objects import names
 from gpuslice.objects.pod import Container, Pod
-from gpuslice.objects.vendors import VENDORS
+from gpuslice.objects.resources import number_in
+from gpuslice.objects.units import ALL_CORES, MAX_MEMORY_MIB
+from gpuslice.objects.vendors import BY_RECORD, VENDORS
 
+RECORDS = {vendor.name: key for key, vendor in BY_RECORD.items()}
+
+# Id, type, MiB and cores. A MIG slice's id is its GPU's, with a suffix in brackets.
+_DEVICE = re.compile(r"([^,\[]{1,128}+)(?:\[[^,]*\])?,[^,]*+,([0-9]{1,10}),([0-9]{1,10})(?:,.*)?")
+# HAMi 2.5 writes this for a container with no GPU.
+_NO_DEVICE = ",,0,0"
+_NOT_COUNTS = frozenset((*names.SHARE_LIMITS, names.HAMI_PRIORITY))
+# HAMi multiplies a memory limit by its setting memoryFactor, which we cannot read.
+_MEMORY_FACTORS = frozenset((*range(2, 11), 1000, 1024))
 # Of one pod. By default HAMi puts 10 on a GPU.
 MAX_SHARES = 256
+
+
+def _devices_in(entry: str) -> list[str]:
+    return [device for device in entry.split(":") if device and device != _NO_DEVICE]
+
+
+def _grant_of(key: str, device: str, container: Container) -> Grant:
+    if not (match := _DEVICE.fullmatch(device)):
+        raise UnreadableAllocation(f"{key} is not in HAMi's format")
+    vendor, cores = BY_RECORD[key], int(match[3])
+    if vendor.has_compute_units and cores:
+        # That figure is compute units. The percentage stands in the limit; without one it is all.
+        cores = int(number_in(container.resources.limits.get(vendor.cores, ALL_CORES)))
+    return Grant(match[1], min(max(int(match[2]), 1), MAX_MEMORY_MIB), min(cores, ALL_CORES))
+
+
+class Ceiling(NamedTuple):
+    """One container's limits for one vendor."""
+
+    container: str
+    gpus: int
+    # On each GPU. With a percentage, that depends on the GPU and is not known here.
+    memory_mib: int
+    percent: int
+    cores: int | None
+
+    def allows(self, memory_mib: int, cores: int) -> bool:
+        factor, rest = divmod(memory_mib, self.memory_mib)
+        if memory_mib > self.memory_mib and (rest or factor not in _MEMORY_FACTORS):
+            return False
+        # Where none are stated, HAMi gives its setting defaultCores.
+        return cores <= self.cores if self.cores is not None else cores < ALL_CORES
+
+
+def _ceiling_of(container: Container, vendor: str) -> Ceiling | None:
+    """None if it asks HAMi for no GPU of that vendor."""
+    own = VENDORS[vendor]
+    prefix = own.count.partition("/")[0] + "/"
+    if prefix not in "".join(container.resources.limits):
+        return None
+    limits = {k: v for k, v in container.resources.limits.items() if k.startswith(prefix)}
+    # HAMi can be installed with another name for the count.
+    count_key = own.count
+    if count_key not in limits:
+        count_key = min(limits.keys() - _NOT_COUNTS, default="")
+    if not count_key and limits.keys().isdisjoint(names.SHARE_LIMITS):
+        return None
+
+    def amount(key: str, most: int) -> int:
+        return min(int(number_in(limits[key])), most) if key in limits else 0
+
+    if not (gpus := amount(count_key, MAX_GPUS) if count_key else 1):
+        return None
+    memory = amount(own.memory, MAX_MEMORY_MIB)
+    percent = (not memory and amount(own.percentage or "", 100)) or 100
+    cores = None
+    if own.cores in limits:
+        cores = amount(own.cores, ALL_CORES)
+    elif own.has_compute_units or (not memory and percent == 100):
+        cores = ALL_CORES
+    return Ceiling(container.name, gpus, memory or MAX_MEMORY_MIB, percent, cores)
+
+
+def could_be_from_hami(pod: Pod) -> bool:
+    """Whether anything but its limits rules out that HAMi placed the pod."""
+    scheduler, limits = pod.spec.scheduler_name, [c.resources.limits for c in pod.all_containers]
+    if scheduler == names.SCHEDULER or pod.has_slot:
+        return False
+    # HAMi can extend the default scheduler. A bare count there is for the vendor's own plugin.
+    return (
+        scheduler not in ("", "default-scheduler")
+        or hami_options.BIND_PHASE in pod.metadata.annotations
+        or any(key in each for each in limits if each for key in names.SHARE_LIMITS)
+    )
+
 
 _Asking = list[tuple[Container, Ceiling]]
 
@@ -87,11 +175,11 @@ def read_within_limits(pod: Pod) -> HamiAllocation | None:
     for vendor, text, asking in _records(pod):
         if max(text.count(":"), text.count(";")) > MAX_SHARES + len(pod.all_containers):
             raise UnreadableAllocation(f"{RECORDS[vendor]} is longer than HAMi writes it")
-        entries = [devices_in(entry) if entry else [] for entry in entries_in(text)]
+        entries = [_devices_in(entry) for entry in text.removesuffix(";").split(";")]
         if (recorded := sum(map(len, entries))) > MAX_SHARES:
             raise UnreadableAllocation(f"{RECORDS[vendor]} has more than {MAX_SHARES} shares")
         for (container, ceiling), devices in _owners(pod, asking, entries):
-            grants = {g.gpu: g for g in (grant_of(RECORDS[vendor], d, container) for d in devices)}
+            grants = {g.gpu: g for g in (_grant_of(RECORDS[vendor], d, container) for d in devices)}
             for grant in itertools.islice(grants.values(), ceiling.gpus):
                 is_allowed = ceiling.allows(grant.memory_mib, grant.cores)
                 shares.append((vendor, ceiling, grant if is_allowed else _cut(grant, ceiling)))
@@ -119,7 +207,7 @@ def _records(pod: Pod) -> Iterator[tuple[str, str, _Asking]]:
     containers = pod.spec.containers + pod.spec.init_containers
     for vendor, key in RECORDS.items():
         if text := pod.metadata.annotations.get(key, "").strip():
-            ceilings = ((c, ceiling_of(c, vendor)) for c in containers if c.resources.limits)
+            ceilings = ((c, _ceiling_of(c, vendor)) for c in containers if c.resources.limits)
             asking = ((container, ceiling) for container, ceiling in ceilings if ceiling)
             if first := list(itertools.islice(asking, MAX_SHARES)):
                 yield vendor, text, first

@@ -15,7 +15,7 @@ import aiohttp
 import msgspec
 from kubernetes_asyncio import client
 
-from gpuslice.kube.credentials import Credential, Credentials, configured, tls_for
+from gpuslice.kube.credentials import Credential, Credentials, tls_for
 from gpuslice.kube.kubeconfig import BAD_CONFIG, Target, from_files, from_pod
 from gpuslice.kube.proxies import proxy_for
 from gpuslice.objects.decoding import decode
@@ -27,6 +27,7 @@ _Send = Callable[[Credential, float], Awaitable[aiohttp.ClientResponse]]
 
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
+_TIMEOUT_SECONDS = 30
 # As in client-go.
 _RETRIES = 10
 _SOCKS = ("socks5://", "socks5h://")
@@ -63,24 +64,19 @@ class _Status(msgspec.Struct):
 
 class Api:
     def __init__(
-        self,
-        transport: Any,
-        session: aiohttp.ClientSession,
-        timeout: float,
-        credentials: Credentials | None = None,
-        retries: int = 0,
+        self, transport: Any, session: aiohttp.ClientSession, credentials: Credentials, retries: int
     ) -> None:
         """retries: how often a call waits out a busy server's Retry-After, within the timeout."""
         self._configuration = transport.configuration
         self._rest = transport.rest_client
         self._session = session
-        self._credentials = credentials or Credentials(configured(self._configuration))
+        self._credentials = credentials
         self._retries = retries
         self._fallback: Callable[[str], Awaitable[bytes]] | None = None
         proxy = _proxy_of(self._configuration)
         # A SOCKS proxy is the business of the session's connector.
         self._proxy = proxy if proxy and not proxy.startswith(_SOCKS) else None
-        self.timeout = timeout
+        self.timeout: float = _TIMEOUT_SECONDS
         # By path, since when each has been broken.
         self.broken_watches: dict[str, float] = {}
         self.is_on_loopback = urlsplit(self._configuration.host).hostname == "127.0.0.1"
@@ -244,12 +240,11 @@ def _proxy_of(configuration: Any) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def connect(
-    kubeconfig: Path | None, timeout: float = 30, retries: int = 0, connections: int = 0
-) -> AsyncIterator[Api]:
+async def connect(kubeconfig: Path | None, connections: int = 0) -> AsyncIterator[Api]:
     """Uses the given file, or else the pod's service account; never the user's own context.
 
-    By default no call waits out a busy server. A service's loops try again with fresh facts,
+
+    No call waits out a busy server. A service's loops try again with fresh facts,
     whereas a late Binding or lease could act on stale ones, and holds up the scheduler meanwhile.
     """
     async with contextlib.AsyncExitStack() as stack:
@@ -257,7 +252,7 @@ async def connect(
             target = await from_files(str(kubeconfig), None) if kubeconfig else from_pod()
             if connections:
                 target.configuration.connection_pool_maxsize = connections
-            api = await _open(stack, target, timeout, retries, patience=timeout)
+            api = await _open(stack, target, retries=0, patience=_TIMEOUT_SECONDS)
         except BAD_CONFIG as error:
             if kubeconfig:
                 raise Failure(f"cannot use the kubeconfig {kubeconfig}: {error}") from None
@@ -276,7 +271,7 @@ async def connect_as_user(
     async with contextlib.AsyncExitStack() as stack:
         try:
             target = await from_files(files, context)
-            api = await _open(stack, target, 30, _RETRIES, patience=None)
+            api = await _open(stack, target, _RETRIES, patience=None)
         except BAD_CONFIG as error:
             raise Failure(
                 f"cannot use the kubeconfig {files}: {' '.join(str(error).split())}"
@@ -285,11 +280,7 @@ async def connect_as_user(
 
 
 async def _open(
-    stack: contextlib.AsyncExitStack,
-    target: Target,
-    timeout: float,
-    retries: int,
-    patience: float | None,
+    stack: contextlib.AsyncExitStack, target: Target, retries: int, patience: float | None
 ) -> Api:
     credentials = Credentials(target.source, patience)
     stack.push_async_callback(credentials.aclose)
@@ -306,4 +297,4 @@ async def _open(
         connector = await stack.enter_async_context(through_socks)
     # The library's own session reads the environment and .netrc anew, in threads, for every call.
     own = aiohttp.ClientSession(connector=connector, connector_owner=False, read_bufsize=1 << 21)
-    return Api(transport, await stack.enter_async_context(own), timeout, credentials, retries)
+    return Api(transport, await stack.enter_async_context(own), credentials, retries)

@@ -22,9 +22,8 @@ from gpuslice.objects.pod import Pod
 from gpuslice.objects.units import WHOLE_GPU, Memory
 from gpuslice.requests import syntax as request_syntax
 from gpuslice.requests.admission_record import NO_RECORD, MovedLimits, admission_record, gpu_limits
-from gpuslice.requests.filters import selector_of
 from gpuslice.requests.main_container import app_containers, main_container
-from gpuslice.requests.statements import Statement, Warn, quote
+from gpuslice.requests.statements import Statement, Warn, quote, selector_of
 
 # No GPU program starts in less, so the writer probably meant GiB.
 _SUSPICIOUSLY_FEW_MIB = 200

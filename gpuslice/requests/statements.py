@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuslice.gpus.inventory import MAX_GPUS
-from gpuslice.gpus.request import RequestError
+from gpuslice.gpus.request import ANY_GPU, RequestError, Selector
 from gpuslice.objects import names
 from gpuslice.objects.units import Memory, parse_cores, parse_count, parse_memory
 
@@ -137,3 +138,30 @@ def switched_on(limits: list[Statement], warn: Warn) -> list[Statement]:
         if each.vendor in off and each.amount != names.GPUS:
             warn(f"{each} is ignored: {off[each.vendor].key} is 0")
     return [each for each in limits if each.vendor not in off]
+
+
+# So the containers of a pod, and its replicas, share one Selector and what that remembers.
+# The cache is small because one entry can take megabytes.
+@functools.lru_cache(32)
+def selector_of(filters: tuple[Filter, ...], isolated: bool | None, vendor: str = "") -> Selector:
+    """vendor: the one that the container's limits fix."""
+    fields = {each.field: each.items() for each in filters if not each.vendor}
+    fields["vendors"] = (vendor,) if vendor else tuple(dict.fromkeys(fields.get("vendors", ())))
+    selector = _narrowed(Selector(**fields, isolated=isolated), filters)
+    return ANY_GPU if selector == ANY_GPU else selector
+
+
+def _narrowed(selector: Selector, filters: Iterable[Filter]) -> Selector:
+    """By the filters of the vendors that the selector allows."""
+    allowed = selector.vendors or names.VENDORS
+    fields: dict[str, tuple[str, ...]] = {}
+    keys: dict[str, str] = {}
+    for each in filters:
+        if each.vendor in allowed and (items := each.items()):
+            fields[each.field] = fields.get(each.field, ()) + items
+            keys.setdefault(each.field, each.key)
+    if selector.ids and "ids" in fields:
+        fields["ids"] = tuple(filter(set(selector.ids).__contains__, fields["ids"]))
+        if not fields["ids"]:
+            raise RequestError(f"{names.GPU_ID} and {keys['ids']} have no GPU in common. Keep one")
+    return replace(selector, **fields) if fields else selector

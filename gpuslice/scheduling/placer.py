@@ -15,8 +15,7 @@ from gpuslice.objects.pod_terms import spread_of
 from gpuslice.objects.resources import footprint_of
 from gpuslice.requests import reasons
 from gpuslice.scheduling.moves.replacements import hold_as_replacement
-from gpuslice.scheduling.placement.node_ranking import NodeRanking
-from gpuslice.scheduling.placement.searches import STEPS_PER_NODE
+from gpuslice.scheduling.placement.node_ranking import STEPS_PER_NODE, NodeRanking
 from gpuslice.scheduling.ranker import Ranker
 from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.pending import PendingPod, assignment_for

@@ -10,10 +10,9 @@ from gpuslice.gpus.request import Request
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.scheduling.placement.node_check import NodeCheck, Surroundings
-from gpuslice.scheduling.placement.node_ranking import NodeRanking
+from gpuslice.scheduling.placement.node_ranking import STEPS_PER_NODE, NodeRanking, SearchBudget
 from gpuslice.scheduling.placement.packed.policy import Packed
 from gpuslice.scheduling.placement.policies import Binpack, ByNode, Policy, Spread, Steering
-from gpuslice.scheduling.placement.searches import STEPS_PER_NODE, SearchBudget
 from gpuslice.scheduling.state.cluster_state import ClusterState, Rules
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.pending import PendingPod, QueuePosition, QueueScan

@@ -1,17 +1,19 @@
 """The fleet file: which simulated nodes a local cluster has."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Annotated, cast, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuslice.gpus.inventory import MAX_GPUS, MAX_PLACEMENTS, Gpu, Isolation, Mode, Vendor
+from gpuslice.gpus.mig import placement_id
 from gpuslice.objects import names
 from gpuslice.objects.label_syntax import DNS_NAME, require, require_labels
 from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB
-from gpuslice.simulation.mig_profiles import simulated_placements
 
 MAX_NODES = 20_000
 DYNAMIC_MIG = "dynamic-mig"
@@ -20,6 +22,19 @@ _LONGEST_NAME = 253
 LEAST_GPU_MIB, _MOST_GPU_MIB = 512, 2 << 20
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NODES)]
+_COMPUTE_SLICES, _MEMORY_SLICES = 7, 8
+# Compute slices, memory slices and starts of an A100 or H100. A real GPU's come from its driver.
+_PROFILES = (
+    (1, 1, (6, 5, 4, 3, 2, 1, 0)),
+    (1, 2, (6, 4, 2, 0)),
+    (2, 2, (4, 2, 0)),
+    (3, 4, (4, 0)),
+    (4, 4, (0,)),
+    (7, 8, (0,)),
+)
+# By memory slices, how much smaller than its name an instance of an H100 is.
+_RESERVED_MIB = {1: 256, 2: 384, 4: 512, 8: 1024}
+_LEAST_MIB = 8192
 
 
 def _choice(field: str, text: str, choices: Sequence[str]) -> str:
@@ -80,7 +95,7 @@ def simulated_gpus(groups: Sequence[GpuGroup]) -> tuple[Gpu, ...]:
             unified=group.unified,
         )
         if group.isolation == DYNAMIC_MIG:
-            placements += simulated_placements(gpu)
+            placements += _simulated_placements(gpu)
         else:
             gpus.append(msgspec.structs.replace(gpu, isolation=cast(Isolation, group.isolation)))
     if len(placements) > MAX_PLACEMENTS:
@@ -129,3 +144,33 @@ class Fleet(msgspec.Struct, forbid_unknown_fields=True):
 
     def each_node(self) -> Iterator[tuple[str, NodeGroup]]:
         return ((name, group) for group in self.nodes for name in group.names())
+
+
+def _simulated_placements(gpu: Gpu) -> Iterator[Gpu]:
+    """Raises ValueError if that GPU has no such profiles."""
+    if gpu.vendor != "nvidia" or not re.search(r"(?<![a-z0-9])[ah]100(?![0-9])", gpu.model.lower()):
+        raise ValueError(
+            f"isolation dynamic-mig needs an NVIDIA A100 or H100, "
+            f"but the vendor is {gpu.vendor} and the model is {gpu.model[:80]!r}"
+        )
+    if gpu.memory_mib < _LEAST_MIB:
+        raise ValueError(
+            f"memoryMiB is {gpu.memory_mib}; with dynamic-mig, write that of the whole GPU, "
+            "such as 81920"
+        )
+    # nvidia-smi shows a little less than the size on the box.
+    nominal_mib = -(-gpu.memory_mib // 1024) * 1024
+    for compute, width, starts in _PROFILES:
+        memory = nominal_mib * width // _MEMORY_SLICES
+        profile = f"{compute}g.{-(-memory // 1024)}gb"
+        for start in starts:
+            yield replace(
+                gpu,
+                id=placement_id(gpu.id, profile, start, width),
+                parent=gpu.id,
+                model=f"{gpu.model} MIG {profile}",
+                memory_mib=memory - _RESERVED_MIB[width],
+                max_containers=1,
+                isolation="mig",
+                compute_percent=100 * compute // _COMPUTE_SLICES,
+            )

@@ -7,6 +7,7 @@ import msgspec
 
 from gpuslice.allocations.claims import Claimed, Portion, portions
 from gpuslice.gpus.allocation import IDLE
+from gpuslice.gpus.inventory import Mode
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import ALL_CORES, MIB
 from nodeagent.core.shares import Share
@@ -123,3 +124,12 @@ def _gains(uses: list[Use]) -> dict[tuple[str, str, str], int]:
     return {
         use.share.key: given[use.share.key] + left // len(uses) - use.share.memory for use in uses
     }
+
+
+def mode_now(wanted: str, *, has_shares: bool, has_claims: bool) -> tuple[Mode, str]:
+    """Returns the node's allocator, and why it takes no pods while the other one's remain."""
+    if wanted == "dra" and has_shares:
+        return "shares", "it changes to the mode dra once its pods with shares have ended"
+    if wanted == "shares" and has_claims:
+        return "dra", "it changes to the mode shares once its pods with claims have ended"
+    return "dra" if wanted == "dra" else "shares", ""

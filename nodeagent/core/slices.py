@@ -1,5 +1,6 @@
 """A node's GPUs as the devices of ResourceSlices."""
 
+import hashlib
 import re
 from typing import Any
 
@@ -66,3 +67,11 @@ def _device(gpu: Gpu) -> SliceDevice:
     percent = {"min": "0", "max": str(ALL_CORES), "step": "1"}
     cores["requestPolicy"] = {"default": "0", "validRange": percent}
     return device | {"allowMultipleAllocations": True}
+
+
+def shortened(name: str, most: int) -> str:
+    """Cuts a node's name, which has up to 253 characters. Names that differ stay different."""
+    if len(name) <= most:
+        return name
+    digest = hashlib.sha256(name.encode()).hexdigest()[:10]
+    return f"{name[: most - len(digest) - 1].rstrip('.-')}-{digest}"

@@ -1,6 +1,8 @@
 """Whose processes use a GPU. Amounts are bytes, and None is unknown."""
 
+import math
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -16,6 +18,12 @@ Number = TypeVar("Number", int, float)
 # With cgroupfs .../podUID/ID, and with systemd ...-podU_I_D.slice/RUNTIME-ID.scope.
 POD_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})(?:\.slice)?")
 _CONTAINER_CGROUP = re.compile(POD_CGROUP.pattern + r"[/:](?:[a-z-]+[-:])?([0-9a-f]{64})")
+# Less than one step counts as nothing, or an idle X server would keep out every whole-GPU pod.
+STEP_MIB = 256
+# In readings.
+_TO_RISE = 2
+_TO_FALL = 30
+_GROWTH = 1.1
 
 
 class Owner(NamedTuple):
@@ -169,3 +177,29 @@ def _total(amounts: Iterable[Number | None], zero: Number) -> Number | None:
             return None
         total += amount
     return total
+
+
+class UnmanagedMemory:
+    """Damps what unmanaged processes hold of one GPU, since each change is a write to the GPUNode.
+
+    It rises soon, with room for growth, and falls late.
+    """
+
+    def __init__(self) -> None:
+        self.mib = 0
+        self._recent: deque[int] = deque(maxlen=_TO_FALL)
+
+    def update(self, held: int | None) -> None:
+        if held is None:
+            return
+        self._recent.append(_rounded(held / MIB) if held >= STEP_MIB * MIB else 0)
+        lately = min(list(self._recent)[-_TO_RISE:])
+        if lately > self.mib:
+            self.mib = max(lately, _rounded(self.mib * _GROWTH))
+        elif len(self._recent) == _TO_FALL and _rounded(max(self._recent) * _GROWTH) < self.mib:
+            self.mib = max(self._recent)
+            self._recent = deque([self.mib], _TO_FALL)
+
+
+def _rounded(mib: float) -> int:
+    return math.ceil(mib / STEP_MIB) * STEP_MIB

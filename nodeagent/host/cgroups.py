@@ -1,4 +1,4 @@
-"""Version 2 of the cgroup tree, which the driver's and the kernel's limits need."""
+"""A running container's cgroup and processes, as the kernel shows them."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,8 @@ from nodeagent.host.sysfs import text_in
 
 
 class Cgroups:
+    """Version 2 of the cgroup tree, which the driver's and the kernel's limits need."""
+
     def __init__(self, sys: Path) -> None:
         self.root = sys / "fs/cgroup"
 
@@ -40,3 +42,29 @@ class Cgroups:
 def _may_hold(name: str, pod_uid: str) -> bool:
     pod = POD_CGROUP.search(name)
     return not pod or pod[1].replace("_", "-") == pod_uid
+
+
+class ContainerRoots:
+    """Reaches a running container's own mounts, through one of its processes."""
+
+    def __init__(self, proc: Path) -> None:
+        self._proc = proc
+        self._processes: dict[str, Path] = {}
+
+    def of(self, container_id: str) -> Path | None:
+        if not container_id:
+            return None
+        known = self._processes.get(container_id)
+        if not known or not _is_in(known, container_id):
+            self._processes = {key: p for key, p in self._processes.items() if _is_in(p, key)}
+            every = self._proc.glob("[0-9]*")
+            if not (known := next((p for p in every if _is_in(p, container_id)), None)):
+                return None
+            self._processes[container_id] = known
+        return known / "root"
+
+
+def _is_in(process: Path, container_id: str) -> bool:
+    cgroups = text_in(process / "cgroup")
+    # CRI-O's monitor has the container's id in its cgroup, and the host's root.
+    return container_id in cgroups and "conmon" not in cgroups

@@ -1,15 +1,23 @@
 """Each vendor's driver on the host, behind one interface."""
 
+from collections.abc import Iterator, Mapping
+
 import msgspec
 
+from gpuslice.gpus.inventory import Finding
 from gpuslice.runtime.errors import Failure
 from nodeagent.core.device import Device
 from nodeagent.core.edits import Access, access_by_files
 from nodeagent.core.settings import NodeSettings
+from nodeagent.core.vendors import TRAITS
 from nodeagent.host.files import Host
 from nodeagent.host.nvidia_cdi import NvidiaCdi
 from nodeagent.host.nvidia_root import find_driver
-from nodeagent.host.sysfs import KFD_TOPOLOGY
+from nodeagent.host.sysfs import KFD_TOPOLOGY, text_in
+
+_VENDORS = {each.pci_id: each.name for each in TRAITS.values()}
+# Display controllers and accelerators. Both vendors make other devices too.
+_CLASSES = ("0x03", "0x12")
 
 
 class Driver:
@@ -83,3 +91,23 @@ def drivers_on(host: Host, settings: NodeSettings) -> dict[str, Driver]:
     """By the name of the backend that reads its GPUs."""
     kinds = {SIMULATED: Driver} if settings.simulated_gpus else _BY_VENDOR
     return {name: kind(host, settings) for name, kind in kinds.items()}
+
+
+class MissingDrivers:
+    """Says why a node that has a GPU on its bus offers none."""
+
+    def __init__(self, host: Host, settings: NodeSettings) -> None:
+        self._drivers = drivers_on(host, settings)
+        self._on_bus = {
+            _VENDORS.get(text_in(device / "vendor"))
+            for device in host.path(settings.sys_dir, "bus/pci/devices").glob("*")
+            if text_in(device / "class").startswith(_CLASSES)
+        }
+
+    def findings(self, problems: Mapping[str, str]) -> Iterator[Finding]:
+        """Takes, by vendor, why no GPU can be read."""
+        for vendor, problem in sorted(problems.items()):
+            if problem and (elsewhere := self._drivers[vendor].why_misplaced()):
+                yield Finding("driver-root", elsewhere)
+            elif problem and vendor in self._on_bus:
+                yield Finding("no-driver", f"an {vendor.upper()} GPU is on the bus, but {problem}")

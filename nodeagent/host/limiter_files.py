@@ -16,7 +16,7 @@ from nodeagent.core.cdi import Edits, Mount
 from nodeagent.core.device import Device
 from nodeagent.core.shares import Share
 from nodeagent.core.vendors import TRAITS
-from nodeagent.host.container_roots import ContainerRoots
+from nodeagent.host.cgroups import ContainerRoots
 from nodeagent.host.files import Host, write_atomically
 from nodeagent.host.selinux import Labeller
 from nodeagent.limiter import formats

@@ -15,15 +15,13 @@ from nodeagent.core.device import Device, PollResult
 from nodeagent.core.device_health import DeviceHealth, Incident
 from nodeagent.core.edits import Access
 from nodeagent.core.mig import mig_findings
-from nodeagent.core.offer import is_hidden, offer
+from nodeagent.core.offer import find_conflict, is_hidden, offer
 from nodeagent.core.plausibility import OnDropped, checked_poll, ignore_dropped
-from nodeagent.core.plugin_conflicts import find_conflict
 from nodeagent.core.settings import NodeSettings
 from nodeagent.devices.protocol import Cap, ReaderConfig, WantedInstances
 from nodeagent.devices.reader import Reader
-from nodeagent.host.drivers import SIMULATED, drivers_on
+from nodeagent.host.drivers import SIMULATED, MissingDrivers, drivers_on
 from nodeagent.host.files import Host, write_atomically
-from nodeagent.host.missing_driver import MissingDrivers
 from nodeagent.host.sysfs import ram_bytes
 from nodeagent.loops.access import Accesses
 from nodeagent.loops.node_checks import NodeChecks

@@ -11,7 +11,10 @@ import logging
 import secrets
 from collections.abc import Collection
 
+from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.gpus.inventory import Inventory
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
 from gpuslice.objects import names
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
@@ -28,6 +31,7 @@ from nodeagent.core.vendors import TRAITS
 from nodeagent.host.files import Host
 from nodeagent.host.specs import DRIVER_DEVICE, SHARE_KIND, Specs
 from nodeagent.kubelet.checkpoint import Holder, read_holders
+from nodeagent.kubelet.dra import PreparedDevice
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.limit_injection import LimitInjector
 from nodeagent.loops.mig_instances import MigInstances
@@ -204,3 +208,22 @@ def _ticket_holders(pod: PodDetails) -> list[Holder]:
 def _first_slots(count: int, but: Collection[str]) -> frozenset[str]:
     slots = (f"slot-{number}" for number in itertools.count())
     return frozenset(itertools.islice((each for each in slots if each not in but), max(count, 0)))
+
+
+class Tickets:
+    """Answers the kubelet about tickets: the claims through which a pod waits for the agent."""
+
+    def __init__(self, api: Api, handover: Handover) -> None:
+        self._api = api
+        self._handover = handover
+
+    async def prepare(self, namespace: str, name: str, uid: str) -> list[PreparedDevice]:
+        claim = await self._api.get(paths.claim(namespace, name), ResourceClaim)
+        holder = claim.ticket_holder
+        if claim.metadata.uid != uid or not holder or len(claim.pod_names) > 1:
+            raise Refusal("the claim is not the ticket of one pod")
+        devices = await self._handover.prepare_ticket(holder.uid)
+        return [PreparedDevice(container, container, name) for container, name in devices.items()]
+
+    def unprepare(self, uid: str) -> None:
+        """The pod's files go when the pod does."""

@@ -11,8 +11,7 @@ from gpuslice.runtime.errors import Failure
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.vendors import TRAITS
 from nodeagent.host.files import Host
-from nodeagent.kubelet.podresources import advertised_by_others
-from nodeagent.kubelet.runtime import RuntimeSetup, setup_of
+from nodeagent.kubelet.calls import RuntimeSetup, advertised_by_others, setup_of
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,7 @@ from nodeagent.core.device import Device
 from nodeagent.core.offer import reserved_mib
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.shares import Share
-from nodeagent.core.unmanaged_memory import UnmanagedMemory
-from nodeagent.core.usage import Owner, Usage, attribute, owner_in
+from nodeagent.core.usage import Owner, UnmanagedMemory, Usage, attribute, owner_in
 from nodeagent.devices.protocol import Cap
 from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.host.sysfs import text_in

@@ -9,8 +9,7 @@ from gpuslice.kube.watch import list_all, list_and_watch
 from gpuslice.objects import names
 from gpuslice.objects.pod import Fields, Object
 from gpuslice.runtime.program import running
-from nodeagent.core.shortening import shortened
-from nodeagent.core.slices import SliceDevice, slices_of
+from nodeagent.core.slices import SliceDevice, shortened, slices_of
 from nodeagent.loops.publisher import Publisher
 from nodeagent.loops.reconciler import Reconciler
 

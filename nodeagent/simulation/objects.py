@@ -7,7 +7,7 @@ from gpuslice.objects import names
 from gpuslice.objects.node_rules import HOSTNAME
 from gpuslice.simulation.fleet import NodeGroup
 from nodeagent.core.gpu_count import gpu_counts
-from nodeagent.core.shortening import shortened
+from nodeagent.core.slices import shortened
 
 
 def kubelet_labels(name: str) -> dict[str, str]:

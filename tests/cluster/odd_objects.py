@@ -3,7 +3,7 @@
 import json
 
 from gpuslice.hami import options as hami_options
-from gpuslice.hami.records import RECORDS
+from gpuslice.hami.allocation import RECORDS
 from gpuslice.objects import names
 from tests.builders import container
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.placement.node_check import best_admitted
-from gpuslice.scheduling.placement.searches import SearchBudget
+from gpuslice.scheduling.placement.node_ranking import SearchBudget
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.state.pending import Changes, PendingPod, QueueScan, assignment_for

@@ -14,18 +14,35 @@ from gpuslice.requests import reasons
 from gpuslice.scheduling.placement.fit import Fit, Limits
 from gpuslice.scheduling.placement.instances import SmallestInstance
 from gpuslice.scheduling.placement.policies import Policy, Ranking, loads
-from gpuslice.scheduling.placement.searches import STEPS_PER_NODE, SearchBudget, fingerprints
 from gpuslice.scheduling.placement.topology import in_connected_sets, loneliness
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.table import UNTOUCHED, Bools, Floats, GpuArrays, Indexes
 from gpuslice.teams.quota import UNLIMITED, Allowance
 
+# A step takes some 10 microseconds. After this many, a node counts as having no room.
+STEPS_PER_NODE = 1_000
+_MOST_MISFITS = 100_000
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 # For each GPU, and each level of topology that they lack. It outweighs any policy.
 _LEVEL_COST = 10
 # For this many of a pod's containers, the GPUs are ranked and a refusal is explained in full.
 _IN_DETAIL = 8
 # What it takes to prepare one container for a search.
 _STEPS_TO_PREPARE = 2
+
+
+class SearchBudget:
+    """Keeps the search for several containers short, and lets a later one carry it on."""
+
+    def __init__(self, steps: int = STEPS_PER_NODE, misfits: dict[int, str] | None = None) -> None:
+        """misfits: by fingerprint, why earlier searches failed. This one adds to them."""
+        self.steps = steps
+        self.misfits = {} if misfits is None else misfits
+
+    def remember(self, fingerprint: int, reason: str) -> None:
+        if len(self.misfits) >= _MOST_MISFITS:
+            self.misfits.clear()
+        self.misfits[fingerprint] = reason
 
 
 class NodeRanking:
@@ -165,7 +182,7 @@ class NodeRanking:
         for limit in (self._limits.unreserved, self._limits.has_ram):
             if limit is not None:
                 masks = [mask & limit for mask in masks]
-        return fingerprints(self._gpus, masks, hash((self._request, lefts)))
+        return _fingerprints_of(self._gpus, masks, hash((self._request, lefts)))
 
     def _searched(self, ranked: Indexes, most: int | None) -> list[int]:
         """Those of the nodes on which the containers fit together."""
@@ -243,3 +260,18 @@ def _on_mixed_nodes(gpus: GpuArrays) -> Bools:
     is_unlike_first = gpus.kind != gpus.kind.take(gpus.starts).take(gpus.node)
     mixed: Bools = (gpus.count_by_node(is_unlike_first) > 0).take(gpus.node)
     return mixed
+
+
+def _fingerprints_of(gpus: GpuArrays, usable: Sequence[Bools], request: int) -> list[int]:
+    """By node, a hash of all that a search for that request depends on. Alike nodes share one."""
+    mixed = np.full(len(gpus.kind), request % 2**64, np.uint64)
+    room = gpus.free_memory, gpus.free_cores, gpus.free_slots, gpus.slots
+    if gpus.table.has_placements:
+        # It matters which placements are free, and not only how many of each kind.
+        mixed += (np.arange(len(mixed)) - gpus.starts.take(gpus.node)).astype(np.uint64) * _ODD
+    for column in (*room, gpus.kind, gpus.healthy, gpus.groups[-1], *usable):
+        mixed += column.astype(np.uint64)
+        mixed *= _ODD
+        mixed ^= mixed >> np.uint64(29)
+    by_node: list[int] = np.add.reduceat(mixed, gpus.starts).tolist()
+    return by_node

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gpuslice.objects.affinity_terms import AffinityTerms
 from gpuslice.objects.node import Node, NodeLimits, Taint
 from gpuslice.objects.node_rules import required_terms
-from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import PODS, Quantities, total_of
 from gpuslice.objects.volumes import Volumes
 from gpuslice.scheduling.state.presences import Presence, Presences
@@ -24,13 +24,6 @@ class _Known(NamedTuple):
     barring: frozenset[Taint]
     is_avoided: bool
     most_pods: int
-
-
-class _Remembered(Node, kw_only=True):
-    known_limits: NodeLimits
-
-    def limits(self) -> NodeLimits:
-        return self.known_limits
 
 
 class NodeFacts:
@@ -88,13 +81,6 @@ class NodeFacts:
     def keep_only_pods(self, uids: set[str]) -> None:
         for uid in self.pods.by_uid.keys() - uids:
             self.remove_pod(uid)
-
-    def node(self, name: str) -> Node | None:
-        """With its labels and its limits."""
-        if name not in self.limits:
-            return None
-        about = Metadata(name, labels=self.labels[name])
-        return _Remembered(metadata=about, known_limits=self.limits[name])
 
     def free_on(self, node: str) -> Quantities:
         requested = total_of(pod.requests for pod in self.pods.on(node).values())

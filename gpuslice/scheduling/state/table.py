@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,7 +17,6 @@ from gpuslice.gpus.sizing import GpuKind
 from gpuslice.objects.resources import Footprint
 from gpuslice.objects.units import ALL_CORES
 from gpuslice.scheduling.placement.topology import LEVELS, groups_of, intact_gpus
-from gpuslice.scheduling.state.equivalent_nodes import EquivalentNodes
 
 Ints = NDArray[np.int32]
 Indexes = NDArray[np.intp]
@@ -300,3 +299,51 @@ def _room(gpu: Gpu, load: Load) -> tuple[int, int, int, int]:
     slots = 0 if load.exclusive else max(gpu.max_containers - load.containers, 0)
     is_usable = memory and slots and gpu.is_open
     return memory, cores, slots, memory * 100 // gpu.memory_mib * GRID + cores if is_usable else 0
+
+
+class EquivalentNodes:
+    """Groups the nodes that are in the same state, so that a policy can judge one of each."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, Hashable] = {}
+        self._groups: dict[Hashable, int] = {}
+        self._members: list[int] = []
+        self._unused: list[int] = []
+        self._group_of = np.zeros(8, np.intp)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def copy(self) -> "EquivalentNodes":
+        other = EquivalentNodes()
+        vars(other).update({name: part.copy() for name, part in vars(self).items()})
+        return other
+
+    def put(self, row: int, state: Hashable) -> None:
+        """Rows are numbered from 0 with no gaps."""
+        if row in self._states:
+            self._leave(self._states[row])
+        elif row == len(self._group_of):
+            self._group_of = np.pad(self._group_of, (0, row))
+        if state not in self._groups:
+            if not self._unused:
+                self._unused.append(len(self._members))
+                self._members.append(0)
+            self._groups[state] = self._unused.pop()
+        self._states[row] = state
+        self._group_of[row] = group = self._groups[state]
+        self._members[group] += 1
+
+    def samples(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """One row of each group; and by row, the place of its group's in that list."""
+        group_of = self._group_of[: len(self._states)]
+        sample = np.full(len(self._members), -1)
+        sample[group_of] = np.arange(len(group_of))
+        is_used = sample >= 0
+        return sample[is_used], (is_used.cumsum() - 1).take(group_of)
+
+    def _leave(self, state: Hashable) -> None:
+        group = self._groups[state]
+        self._members[group] -= 1
+        if not self._members[group]:
+            self._unused.append(self._groups.pop(state))

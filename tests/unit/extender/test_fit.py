@@ -15,7 +15,7 @@ from gpuslice.gpus.request import ContainerRequest, Selector
 from gpuslice.objects.units import Memory
 from gpuslice.scheduling.actions.place import search_further
 from gpuslice.scheduling.placement.fit import Fit
-from gpuslice.scheduling.placement.searches import STEPS_PER_NODE
+from gpuslice.scheduling.placement.node_ranking import STEPS_PER_NODE
 from gpuslice.scheduling.state.ledger import Ledger
 from tests.builders import inventory, make_gpu, pod, prefers
 from tests.seeds import seeds

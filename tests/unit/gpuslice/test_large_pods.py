@@ -13,8 +13,7 @@ from extender.watches.claims import gpu_claims_of
 from gpuslice.allocations.assignment import assignment_of
 from gpuslice.allocations.claims import Claimed, portions
 from gpuslice.gpus.allocation import Allocation, Grant, peak_loads, pod_loads
-from gpuslice.gpus.model_match import model_words
-from gpuslice.gpus.request import RequestError, Selector
+from gpuslice.gpus.request import RequestError, Selector, model_words
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.resources import footprint_of
 from gpuslice.requests.parsing import read_request

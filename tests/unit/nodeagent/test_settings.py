@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.yamlfile import FollowedFile
 from nodeagent.core.device import Device
-from nodeagent.core.offer import offer
-from nodeagent.core.plugin_conflicts import find_conflict
+from nodeagent.core.offer import find_conflict, offer
 from nodeagent.core.settings import NodeSettings, SettingsFile
 
 

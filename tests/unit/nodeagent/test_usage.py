@@ -8,8 +8,7 @@ import pytest
 from gpuslice.objects.units import MIB
 from nodeagent.core.advice import UntrackedMemory
 from nodeagent.core.device import Gauges, Process
-from nodeagent.core.unmanaged_memory import UnmanagedMemory
-from nodeagent.core.usage import NO_POD, Owner, attribute, owner_in
+from nodeagent.core.usage import NO_POD, Owner, UnmanagedMemory, attribute, owner_in
 from nodeagent.limiter.formats import Account
 from tests.seeds import seeds
 from tests.unit.nodeagent.shares import GPU, share
