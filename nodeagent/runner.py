@@ -5,15 +5,12 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 from typing import NoReturn
 
 from msgspec.structs import replace
 
 from gpuslice.gpus.inventory import Gpu, Inventory
 from gpuslice.gpus.mig import layout
-from gpuslice.kube.client import Api
-from gpuslice.kube.events import Events
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from gpuslice.requests import reasons
@@ -23,26 +20,21 @@ from nodeagent.core.gpu_count import gpu_counts
 from nodeagent.core.node_events import events_between
 from nodeagent.core.settings import NodeSettings
 from nodeagent.host.claim_records import ClaimRecords
-from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.host.preload_files import PreloadFiles
 from nodeagent.kubelet.dra import DraPlugin
 from nodeagent.loops.adviser import Adviser
 from nodeagent.loops.claims import Claims
-from nodeagent.loops.configuration import Configuration
+from nodeagent.loops.context import AgentContext
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.enforcer import Enforcer
 from nodeagent.loops.gpu_count import GpuCountAdvertiser
 from nodeagent.loops.handover import Handover, Tickets
 from nodeagent.loops.limit_injection import LimitInjector
 from nodeagent.loops.maintenance import Maintenance
-from nodeagent.loops.pod_cache import PodCache
-from nodeagent.loops.publisher import Publisher
-from nodeagent.loops.registration import Registration
 from nodeagent.loops.resizing import Resizing
 from nodeagent.loops.sampler import Sampler
 from nodeagent.loops.slices import SlicePublisher
-from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
 
 log = logging.getLogger(__name__)
 
@@ -51,27 +43,6 @@ _REGISTRATION_SECONDS = 5
 # What a Binding that was under way may take to land, and the most that we wait for the kubelet.
 _BINDING_SECONDS = 2
 _LEAVING_SECONDS = 20
-
-
-@dataclass
-class AgentContext:
-    """What outlives a change of settings."""
-
-    node: str
-    address: str
-    host: Host
-    round_seconds: float
-    stale_seconds: float
-    api: Api
-    configuration: Configuration
-    pod_cache: PodCache
-    events: Events
-    publisher: Publisher
-    counters: Counters
-    gpu_metrics: GpuMetrics
-    usage_metrics: UsageMetrics
-    registration: Registration = field(default_factory=Registration)
-    announced: Inventory = field(default_factory=lambda: Inventory(cards=()))
 
 
 class Runner:
@@ -88,27 +59,15 @@ class Runner:
         self._sampler = Sampler(host.path(settings.proc_dir), settings, pod_cache, files)
         self._resizing = Resizing(files, pod_cache, stale)
         self._adviser = Adviser(files, settings, stale, counters.drop)
-        self._enforcer = Enforcer(agent.api, agent.events, counters, settings, stale)
-        self._maintenance = Maintenance(settings, node, discovery, pod_cache)
-        self._handover = Handover(host, settings, discovery, pod_cache, counters, injector)
+        self._enforcer = Enforcer(agent, settings)
+        self._maintenance = Maintenance(agent, settings, discovery)
+        self._handover = Handover(agent, settings, discovery, injector)
         self._plugin = agent.registration
         self._gpu_count = GpuCountAdvertiser(host.path(settings.device_plugin_dir))
         self._records = ClaimRecords(host.path(settings.state_dir, "claims"))
-        self._claims = Claims(
-            agent.api,
-            agent.node,
-            self._records,
-            self._handover.specs,
-            discovery,
-            pod_cache,
-            counters,
-            injector,
-            agent.events,
-        )
-        registry, tickets = (
-            host.path(settings.plugin_registry_dir),
-            Tickets(agent.api, self._handover),
-        )
+        self._claims = Claims(agent, self._records, self._handover.specs, discovery, injector)
+        registry = host.path(settings.plugin_registry_dir)
+        tickets = Tickets(agent.api, self._handover)
         self._dra = DraPlugin(registry, agent.node, self._claims)
         self._tickets = DraPlugin(registry, agent.node, tickets, names.TICKET_DRIVER)
         self._started_at = time.monotonic()
@@ -147,8 +106,9 @@ class Runner:
         await agent.pod_cache.listing()
         self._handover.instances.follow_pods()
         self._maintenance.follow()
-        evicting = self._maintenance.keep_evicting(agent.api, agent.events, agent.round_seconds)
-        async with running(discovery.run(), self._enforcer.run(), evicting):
+        async with running(
+            discovery.run(), self._enforcer.run(), self._maintenance.keep_evicting()
+        ):
             await discovery.settled.wait()
             self._started_at = time.monotonic()
             self._refresh_inventory()

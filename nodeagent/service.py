@@ -32,14 +32,14 @@ from nodeagent.hami_metrics import HamiCollector
 from nodeagent.host.files import Host
 from nodeagent.host.idle_file import IdleFile
 from nodeagent.loops.configuration import Configuration
+from nodeagent.loops.context import AgentContext
 from nodeagent.loops.idle.evictor import IdleEvictor
-from nodeagent.loops.idle.metrics import IdleMetrics
-from nodeagent.loops.idle.timers import IdleTimers
+from nodeagent.loops.idle.timers import IdleMetrics, IdleTimers
 from nodeagent.loops.pod_cache import PodCache
 from nodeagent.loops.publisher import Publisher
 from nodeagent.loops.rejected_pods import keep_removing_rejected_pods
 from nodeagent.metrics import Counters, GpuMetrics, IdleCounters, UsageMetrics
-from nodeagent.runner import AgentContext, Runner
+from nodeagent.runner import Runner
 
 log = logging.getLogger(__name__)
 

@@ -34,12 +34,12 @@ class Metrics:
         registry.register(self._teams)
         self.autoscaling = AutoscalingMetrics()
         registry.register(self.autoscaling)
-        self.calls = Counter(
-            "gpuslice_extender_requests",
-            "Calls from the scheduler and the API server, by outcome",
-            ["verb", "result"],
-            registry=registry,
-        )
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"gpuslice_{name}", meaning, labels, registry=registry)
+
+        meaning = "Calls from the scheduler and the API server, by outcome"
+        self.calls = counter("extender_requests", meaning, "verb", "result")
         self.seconds = Histogram(
             "gpuslice_extender_request_duration_seconds",
             "Time to answer a call",
@@ -47,26 +47,14 @@ class Metrics:
             buckets=_BUCKETS,
             registry=registry,
         )
-        self.wakeups = Counter(
-            "gpuslice_wakeups", "Waiting pods sent back to the scheduler", registry=registry
-        )
-        self.holds_expired = Counter(
-            "gpuslice_holds_expired", "Holds that no bind followed in time", registry=registry
-        )
-        self.preemptions = Counter(
-            "gpuslice_preemptions", "Pods evicted for more important ones", registry=registry
-        )
-        self.reclaimed = Counter(
-            "gpuslice_reclaimed_pods", "Borrowers evicted for a guarantee", registry=registry
-        )
-        self.moves = Counter(
-            "gpuslice_moves", "Moves that have ended", ["cause", "result"], registry=registry
-        )
-        self.resizes = Counter("gpuslice_resizes", "Resizes that are done", registry=registry)
-        self.direct_binds = Counter(
-            "gpuslice_direct_binds",
-            "Pending pods bound without waiting for the scheduler to retry them",
-            registry=registry,
+        self.wakeups = counter("wakeups", "Waiting pods sent back to the scheduler")
+        self.holds_expired = counter("holds_expired", "Holds that no bind followed in time")
+        self.preemptions = counter("preemptions", "Pods evicted for more important ones")
+        self.reclaimed = counter("reclaimed_pods", "Borrowers evicted for a guarantee")
+        self.moves = counter("moves", "Moves that have ended", "cause", "result")
+        self.resizes = counter("resizes", "Resizes that are done")
+        self.direct_binds = counter(
+            "direct_binds", "Pending pods bound without waiting for the scheduler to retry them"
         )
         leader = Gauge("gpuslice_leader", "Whether this replica places pods", registry=registry)
         leader.set_function(lambda: self.leads())

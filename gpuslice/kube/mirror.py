@@ -20,7 +20,7 @@ class Mirror(Generic[T]):
         raise NotImplementedError
 
     def remove(self, about: Metadata) -> None:
-        raise NotImplementedError
+        """Does nothing, unless the subclass has kept something."""
 
     def changed(self, item: T) -> None:
         key, uid = (item.metadata.namespace, item.metadata.name), item.metadata.uid

@@ -1,8 +1,15 @@
 """The host's files, as seen from the agent's container."""
 
+import logging
 import os
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
+import msgspec
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 _MAX_LINKS = 40
 
 
@@ -43,3 +50,14 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
     temporary.write_bytes(content)
     temporary.chmod(mode)
     temporary.replace(path)
+
+
+def read_state(path: Path, kind: type[T], consequence: str) -> T | None:
+    """Returns None if the JSON file is missing, or with a warning if it cannot be read."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        log.warning("cannot read %s, so %s: %s", path, consequence, error)
+        return None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from nodeagent.host.files import write_atomically
+from nodeagent.host.files import read_state, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +23,7 @@ class IdleFile:
 
     def read(self) -> dict[str, SavedClock]:
         """By the pod's uid."""
-        try:
-            return msgspec.json.decode(self.path.read_bytes(), type=dict[str, SavedClock])
-        except FileNotFoundError:
-            return {}
-        except (OSError, msgspec.DecodeError) as error:
-            log.warning("cannot read %s, so idle times start again: %s", self.path, error)
-            return {}
+        return read_state(self.path, dict[str, SavedClock], "idle times start again") or {}
 
     def write(self, clocks: dict[str, SavedClock]) -> None:
         if clocks:

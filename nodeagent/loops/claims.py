@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from gpuslice.allocations.claims import Claimed, ResourceClaim, device_name
 from gpuslice.gpus.allocation import Grant
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api
-from gpuslice.kube.events import Events
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits
@@ -23,10 +21,9 @@ from nodeagent.core.startcheck import Refusal
 from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.specs import SHARE_KIND, Specs
 from nodeagent.kubelet.dra import PreparedDevice
+from nodeagent.loops.context import AgentContext
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.limit_injection import LimitInjector
-from nodeagent.loops.pod_cache import PodCache
-from nodeagent.metrics import Counters
 
 log = logging.getLogger(__name__)
 
@@ -36,31 +33,21 @@ _POD_SECONDS = 5
 class Claims:
     def __init__(
         self,
-        api: Api,
-        node: str,
+        agent: AgentContext,
         records: ClaimRecords,
         specs: Specs,
         discovery: Discovery,
-        pod_cache: PodCache,
-        counters: Counters,
         injector: LimitInjector,
-        events: Events,
     ) -> None:
-        self._api = api
-        self._node = node
-        self._records = records
-        self._specs = specs
-        self._discovery = discovery
-        self._pod_cache = pod_cache
-        self._counters = counters
-        self._injector = injector
-        self._events = events
+        self._agent, self._pod_cache = agent, agent.pod_cache
+        self._records, self._specs = records, specs
+        self._discovery, self._injector = discovery, injector
         self._kept_for: object = None
         self._warned: set[str] = set()
-        pod_cache.set_claims(records.read())
+        agent.pod_cache.set_claims(records.read())
 
     async def prepare(self, namespace: str, name: str, uid: str) -> list[PreparedDevice]:
-        with self._counters.handover():
+        with self._agent.counters.handover():
             claim = self._pod_cache.claims.get(uid)
             if not claim or not claim.cards:
                 claim = await self._admit(namespace, name, uid)
@@ -103,13 +90,13 @@ class Claims:
         self._warn_latecomers()
 
     async def _admit(self, namespace: str, name: str, uid: str) -> Prepared:
-        stored = await self._api.get(paths.claim(namespace, name), ResourceClaim)
+        stored = await self._agent.api.get(paths.claim(namespace, name), ResourceClaim)
         if stored.metadata.uid != uid or not stored.results:
             raise Refusal("the claim has been replaced, or has no GPU allocated")
         gpus = []
         for result in stored.results:
             claimed = result.on(self._discovery.inventory.cards)
-            if not claimed or result.pool != self._node:
+            if not claimed or result.pool != self._agent.node:
                 raise Refusal(f"{result.pool}/{result.device} is not one of this node's GPUs")
             gpus.append(claimed)
         claim, pod_cache = Prepared(1, namespace, name, uid, tuple(gpus)), self._pod_cache
@@ -175,7 +162,7 @@ class Claims:
                     f"The claim has only {each.memory_mib} MiB of GPU {each.gpu} left for "
                     f"container {each.container}. Beyond that it borrows, and can be evicted"
                 )
-                self._events.record("Pod", each.pod.metadata, "GPUClaimShort", message)
+                self._agent.events.record("Pod", each.pod.metadata, "GPUClaimShort", message)
 
 
 def _users_of(pod: PodDetails, claim: Prepared) -> set[str]:

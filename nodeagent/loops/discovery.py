@@ -21,7 +21,7 @@ from nodeagent.core.settings import NodeSettings
 from nodeagent.devices.protocol import Cap, ReaderConfig, WantedInstances
 from nodeagent.devices.reader import Reader
 from nodeagent.host.drivers import SIMULATED, MissingDrivers, drivers_on
-from nodeagent.host.files import Host, write_atomically
+from nodeagent.host.files import Host, read_state, write_atomically
 from nodeagent.host.sysfs import ram_bytes
 from nodeagent.loops.access import Accesses
 from nodeagent.loops.node_checks import NodeChecks
@@ -46,7 +46,8 @@ class Discovery:
         self._round_seconds = round_seconds
         self._drivers = drivers_on(host, settings)
         self._incident_file = host.path(settings.state_dir, "incidents.json")
-        self._health = DeviceHealth(settings.fault_seconds, self._stored_incidents())
+        stored = read_state(self._incident_file, dict[str, Incident], "past faults are forgotten")
+        self._health = DeviceHealth(settings.fault_seconds, stored or {})
         self._ram_mib = ram_bytes(host.path(settings.proc_dir)) // MIB
         self._around = NodeChecks(host, settings, runtime_name)
         self._missing = MissingDrivers(host, settings)
@@ -108,15 +109,6 @@ class Discovery:
             except OSError as error:
                 log.warning("a restart will forget this fault: %s (setting stateDir)", error)
         self._update()
-
-    def _stored_incidents(self) -> dict[str, Incident]:
-        try:
-            return msgspec.json.decode(self._incident_file.read_bytes(), type=dict[str, Incident])
-        except FileNotFoundError:
-            return {}
-        except (OSError, msgspec.DecodeError) as error:
-            log.warning("cannot read %s: %s", self._incident_file, error)
-            return {}
 
     def _update(self) -> None:
         everything = self._health.devices(time.time())

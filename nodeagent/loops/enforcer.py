@@ -5,34 +5,21 @@ import time
 from collections.abc import Collection, Mapping
 from typing import NoReturn
 
-from gpuslice.kube.client import Api
-from gpuslice.kube.events import Events
 from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.units import MIB
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.usage import Usage, Use
 from nodeagent.core.watchdog import OVER_LIMIT, Excess, Watchdog
-from nodeagent.metrics import Counters
+from nodeagent.loops.context import AgentContext
 
 # The same message about the same pod is an Event only this often.
 _QUIET_SECONDS = 600
 
 
 class Enforcer:
-    def __init__(
-        self,
-        api: Api,
-        events: Events,
-        counters: Counters,
-        settings: NodeSettings,
-        stale_seconds: float,
-    ) -> None:
-        self._api = api
-        self._events = events
-        self._counters = counters
-        self._settings = settings
-        self._stale_seconds = stale_seconds
+    def __init__(self, agent: AgentContext, settings: NodeSettings) -> None:
+        self._agent, self._settings = agent, settings
         self._watchdogs: dict[str, Watchdog] = {}
         self._said_at: dict[tuple[str, str], float] = {}
         self._usages: Mapping[str, Usage] = {}
@@ -53,7 +40,7 @@ class Enforcer:
 
     async def _watch(self, gpu: str, usage: Usage) -> None:
         if gpu not in self._watchdogs:
-            self._watchdogs[gpu] = Watchdog(self._settings, self._stale_seconds)
+            self._watchdogs[gpu] = Watchdog(self._settings, self._agent.stale_seconds)
         is_starved = gpu in self._starved
         watchdog, now = self._watchdogs[gpu], time.monotonic()
         if not watchdog.is_fresh(usage, now):
@@ -63,7 +50,7 @@ class Enforcer:
             self._say(use.share.pod, "GPUMemoryOverLimit", _describe(use))
         if verdict.victim:
             await self._evict(verdict.victim, verdict.cause, watchdog)
-        self._counters.judged.labels(gpu).inc()
+        self._agent.counters.judged.labels(gpu).inc()
 
     async def _evict(self, victim: Excess, cause: str, watchdog: Watchdog) -> None:
         pod = victim.pod
@@ -71,11 +58,11 @@ class Enforcer:
         why += f". {_describe(victim.use)}"
         if self._settings.watchdog == "observe":
             if self._say(pod, "GPUWouldEvict", f"The pod would be evicted, as {why}"):
-                self._counters.evictions.labels(cause, "observed").inc()
+                self._agent.counters.evictions.labels(cause, "observed").inc()
             return
-        eviction = await evict(self._api, pod, timeout_seconds=self._stale_seconds)
+        eviction = await evict(self._agent.api, pod, timeout_seconds=self._agent.stale_seconds)
         if eviction.outcome is Outcome.EVICTED:
-            self._counters.evictions.labels(cause, "evicted").inc()
+            self._agent.counters.evictions.labels(cause, "evicted").inc()
             self._say(pod, "GPUEvicted", f"The pod is evicted, as {why}")
         if eviction.is_done:
             # It may be on other GPUs too.
@@ -85,7 +72,7 @@ class Enforcer:
         # With no clear answer it may yet go, so the next in line must not follow it.
         if eviction.outcome is Outcome.REFUSED:
             watchdog.spare(pod.uid, time.monotonic())
-        self._counters.evictions.labels(cause, "refused").inc()
+        self._agent.counters.evictions.labels(cause, "refused").inc()
         self._say(pod, "GPUEvictionRefused", f"The pod should go, as {why}. But: {eviction.cause}")
 
     def _say(self, pod: Metadata, reason: str, message: str) -> bool:
@@ -94,7 +81,7 @@ class Enforcer:
         if (pod.uid, reason) in self._said_at:
             return False
         self._said_at[pod.uid, reason] = now
-        self._events.record("Pod", pod, reason, message)
+        self._agent.events.record("Pod", pod, reason, message)
         return True
 
 

@@ -28,15 +28,13 @@ from nodeagent.core.edits import (
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.startcheck import Refusal, check_room, grants_of, has_started
 from nodeagent.core.vendors import TRAITS
-from nodeagent.host.files import Host
 from nodeagent.host.specs import DRIVER_DEVICE, SHARE_KIND, Specs
 from nodeagent.kubelet.checkpoint import Holder, read_holders
 from nodeagent.kubelet.dra import PreparedDevice
+from nodeagent.loops.context import AgentContext
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.limit_injection import LimitInjector
 from nodeagent.loops.mig_instances import MigInstances
-from nodeagent.loops.pod_cache import PodCache
-from nodeagent.metrics import Counters
 
 log = logging.getLogger(__name__)
 
@@ -46,20 +44,16 @@ _POD_SECONDS = 5
 class Handover:
     def __init__(
         self,
-        host: Host,
+        agent: AgentContext,
         settings: NodeSettings,
         discovery: Discovery,
-        pod_cache: PodCache,
-        counters: Counters,
         injector: LimitInjector,
     ) -> None:
-        self._discovery = discovery
-        self._pod_cache = pod_cache
-        self._counters = counters
-        self._injector = injector
-        self.instances = MigInstances(discovery, pod_cache)
-        self._plugin_folder = host.path(settings.device_plugin_dir)
-        self.specs = Specs(host.path(settings.cdi_dir))
+        self._pod_cache, self._counters = agent.pod_cache, agent.counters
+        self._discovery, self._injector = discovery, injector
+        self.instances = MigInstances(discovery, agent.pod_cache)
+        self._plugin_folder = agent.host.path(settings.device_plugin_dir)
+        self.specs = Specs(agent.host.path(settings.cdi_dir))
         self._written_for: dict[str, Access] | None = None
         # Of the pods with a ticket, as their specs were written.
         self._allocations: dict[str, str | None] = {}

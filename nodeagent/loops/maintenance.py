@@ -6,30 +6,19 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from gpuslice.gpus.inventory import Gpu
-from gpuslice.kube.client import Api
-from gpuslice.kube.events import Events
 from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects import names
 from gpuslice.requests.maintenance import with_cordons
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.upgrades import Step, steps_due
-from nodeagent.loops.configuration import Configuration
+from nodeagent.loops.context import AgentContext
 from nodeagent.loops.discovery import Discovery
-from nodeagent.loops.pod_cache import PodCache
 
 
 class Maintenance:
-    def __init__(
-        self,
-        settings: NodeSettings,
-        configuration: Configuration,
-        discovery: Discovery,
-        pod_cache: PodCache,
-    ) -> None:
-        self._settings = settings
-        self._node = configuration
-        self._discovery = discovery
-        self._pod_cache = pod_cache
+    def __init__(self, agent: AgentContext, settings: NodeSettings, discovery: Discovery) -> None:
+        self._agent, self._settings, self._discovery = agent, settings, discovery
+        self._node, self._pod_cache = agent.configuration, agent.pod_cache
         self._steps: dict[str, Step] = {}
         self._drain = ""
 
@@ -58,10 +47,10 @@ class Maintenance:
             for gpu in with_cordons(cards, self._node.annotations)
         )
 
-    async def keep_evicting(self, api: Api, events: Events, pause: float) -> NoReturn:
-        refused: set[str] = set()
+    async def keep_evicting(self) -> NoReturn:
+        api, events, refused = self._agent.api, self._agent.events, set[str]()
         while True:
-            await asyncio.sleep(pause)
+            await asyncio.sleep(self._agent.round_seconds)
             vendors = {vendor for vendor, step in self._steps.items() if step is Step.EVICT}
             if not vendors or self._settings.driver_upgrade != "evict":
                 refused.clear()

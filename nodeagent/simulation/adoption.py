@@ -9,8 +9,10 @@ from gpuslice.autoscaling.pools import Pool, Pools
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.mirror import Mirror
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects.node import Node
+from gpuslice.objects.pod import Metadata
 from gpuslice.objects.resources import PODS, quantities_in
 from gpuslice.runtime.program import running
 from gpuslice.runtime.yamlfile import FollowedFile
@@ -22,7 +24,7 @@ from nodeagent.simulation.objects import kubelet_labels, status_of
 log = logging.getLogger(__name__)
 
 
-class Adoption:
+class Adoption(Mirror[Node]):
     def __init__(
         self,
         api: Api,
@@ -32,6 +34,7 @@ class Adoption:
         inventory_of: Callable[[NodeGroup], Inventory],
         on_adopted: Callable[[str], None],
     ) -> None:
+        super().__init__()
         self._api, self._pools, self._fleet, self._publisher = api, pools, fleet, publisher
         self._inventory_of, self._on_adopted = inventory_of, on_adopted
         # By name, the uid of each Node that was taken on.
@@ -50,7 +53,7 @@ class Adoption:
                         log.warning("cannot adopt the node %s: %s", group.name, error)
                         await asyncio.sleep(1)
 
-    def changed(self, node: Node) -> None:
+    def put(self, node: Node) -> None:
         about, name = node.metadata, node.metadata.name
         if (
             name in self._fleet
@@ -69,16 +72,9 @@ class Adoption:
             group.pods = {**pool.allocatable, **quantities_in(stated)}.get(PODS) or group.pods
             self._queue.put_nowait((node, group, pool))
 
-    def deleted(self, node: Node) -> None:
-        self._drop(node.metadata.name)
-
-    def listed(self, uids: set[str]) -> None:
-        for name in [name for name, uid in self._adopted.items() if uid not in uids]:
-            self._drop(name)
-
-    def _drop(self, name: str) -> None:
-        if self._adopted.pop(name, None):
-            self._publisher.withdraw(name)
+    def remove(self, about: Metadata) -> None:
+        if self._adopted.pop(about.name, None):
+            self._publisher.withdraw(about.name)
 
     async def _adopt(self, node: Node, group: NodeGroup, pool: Pool) -> None:
         path, inventory = paths.named(paths.NODES, group.name), self._inventory_of(group)

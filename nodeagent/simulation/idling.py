@@ -48,8 +48,8 @@ class Idling:
                 await asyncio.sleep(_ROUND_SECONDS)
                 self._observe()
 
-    def changed(self, pod: Pod, *, has_claims: bool) -> None:
-        if is_idle(pod.metadata) and not pod.finished and (has_claims or record_of(pod)):
+    def changed(self, pod: Pod) -> None:
+        if is_idle(pod.metadata) and not pod.finished and (pod.uses_claims or record_of(pod)):
             self._pods[pod.metadata.uid] = pod
         else:
             self.deleted(pod)

@@ -45,13 +45,7 @@ class _Pod(Pod, kw_only=True):
 
 
 class Kubelets:
-    def __init__(
-        self,
-        api: Api,
-        nodes: Names[str],
-        shrinks: Shrinks | None = None,
-        idling: Idling | None = None,
-    ) -> None:
+    def __init__(self, api: Api, nodes: Names[str], shrinks: Shrinks, idling: Idling) -> None:
         self._shrinks, self._idling = shrinks, idling
         self._api = api
         self._nodes = nodes
@@ -68,10 +62,8 @@ class Kubelets:
             await list_and_watch(self._api, paths.PODS, _Pod, self, "spec.nodeName!=")
 
     def changed(self, pod: _Pod) -> None:
-        if self._shrinks:
-            self._shrinks.changed(pod)
-        if self._idling:
-            self._idling.changed(pod, has_claims=pod.uses_claims)
+        self._shrinks.changed(pod)
+        self._idling.changed(pod)
         starting = pod.status.phase == "Pending" and NEVER_START not in pod.metadata.annotations
         if pod.spec.node_name not in self._nodes and pod.spec.node_name not in self._added:
             self._elsewhere[pod.metadata.uid] = pod
@@ -85,18 +77,15 @@ class Kubelets:
             self.changed(self._elsewhere.pop(uid))
 
     def deleted(self, pod: _Pod) -> None:
-        if self._shrinks:
-            self._shrinks.deleted(pod)
-        if self._idling:
-            self._idling.deleted(pod)
+        self._shrinks.deleted(pod)
+        self._idling.deleted(pod)
         self._elsewhere.pop(pod.metadata.uid, None)
         self._due.pop(pod.metadata.uid, None)
         if stopping := self._stopping.pop(pod.metadata.uid, None):
             stopping[1].cancel()
 
     def listed(self, uids: set[str]) -> None:
-        if self._idling:
-            self._idling.listed(uids)
+        self._idling.listed(uids)
 
     async def _work(self) -> NoReturn:
         while True:

@@ -12,6 +12,7 @@ from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.inventory import Inventory, Mode
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
+from gpuslice.kube.mirror import Mirror
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects import names
 from gpuslice.objects.pod import Object
@@ -93,20 +94,15 @@ async def simulate(
             yield publisher
 
 
-class _Cordons:
+class _Cordons(Mirror[Object]):
     def __init__(self, writers: Sequence[Reconciler]) -> None:
+        super().__init__()
         self._writers = writers
 
-    def changed(self, node: Object) -> None:
+    def put(self, node: Object) -> None:
         name = node.metadata.name
         if inventory := self._writers[0].wanted.get(name):
             gpus = with_cordons(inventory.cards, node.metadata.annotations)
             drained = node.metadata.annotations.get(names.DRAIN, "")
             for writer in self._writers:
                 writer.publish(name, replace(inventory, cards=gpus, drained=drained))
-
-    def deleted(self, node: Object) -> None:
-        pass
-
-    def listed(self, uids: set[str]) -> None:
-        pass

@@ -5,6 +5,10 @@ import time
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
 from gpuslice.kube.named_watches import NamedWatches
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.requests.gangs import gang_of
@@ -15,6 +19,7 @@ from nodeagent.host.idle_file import IdleFile, SavedClock
 
 # A restart loses at most this much of a clock, or a tenth of it.
 _SAVE_SECONDS = 60
+_LABELS = "node", "namespace", "pod"
 
 
 @dataclass
@@ -92,3 +97,27 @@ class IdleTimers:
         if self._file and wanted != self._saved:
             self._file.write(wanted)
             self._saved = wanted
+
+
+class IdleMetrics(Collector):
+    """The idle times of the pods that have a timeout."""
+
+    def __init__(self, node: str, timers: IdleTimers) -> None:
+        self._node, self._timers = node, timers
+
+    def collect(self) -> Iterable[Metric]:
+        times = GaugeMetricFamily(
+            "gpuslice_pod_idle_seconds", "How long it has used no GPU compute.", labels=_LABELS
+        )
+        timeouts = GaugeMetricFamily(
+            "gpuslice_pod_idle_timeout_seconds", "The idle timeout that applies.", labels=_LABELS
+        )
+        for timer in list(self._timers.by_uid.values()):
+            about = timer.pod.metadata
+            seconds, timeout = self._timers.idleness_of(about)
+            if timeout:
+                labels = self._node, about.namespace, about.name
+                timeouts.add_metric(labels, timeout)
+                if seconds is not None:
+                    times.add_metric(labels, seconds)
+        return times, timeouts
