@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -14,6 +14,7 @@ from gpuslice.objects.units import ALL_CORES
 from gpuslice.runtime.metricchoice import ChosenMetrics
 from nodeagent.core.device import Device
 from nodeagent.core.usage import Usage, Use
+from nodeagent.hami_metrics import hami_families
 
 log = logging.getLogger(__name__)
 
@@ -93,14 +94,38 @@ class IdleCounters:
 
 
 class GpuMetrics(Collector):
-    """What is unknown has no sample."""
+    """The latest readings. What is unknown has no sample."""
 
-    def __init__(self, node: str) -> None:
-        self._node = node
-        self.devices: list[Device] = []
+    def __init__(
+        self, node: str, stale_seconds: float, chosen: ChosenMetrics, *, as_hami: bool
+    ) -> None:
+        self._node, self._stale_seconds = node, stale_seconds
+        self._chosen, self._as_hami = chosen, as_hami
+        self._gpus: Sequence[Gpu] = ()
+        self._devices: Sequence[Device] = ()
+        self._usages: Sequence[Usage] = ()
+        self.on_change: Callable[[], None] = lambda: None
+
+    def show(
+        self, gpus: Sequence[Gpu], devices: Mapping[str, Device], usages: Mapping[str, Usage]
+    ) -> None:
+        self._gpus = gpus
+        self._devices = [devices[gpu.id] for gpu in gpus]
+        self._usages = [usages[gpu.id] for gpu in gpus]
+        self.on_change()
+
+    def current(self) -> list[Usage]:
+        oldest = time.monotonic() - self._stale_seconds
+        return [usage if usage.at >= oldest else usage.forgotten() for usage in self._usages]
 
     def collect(self) -> Iterable[Metric]:
-        devices = self.devices
+        devices, usages = self._devices, self.current()
+        yield from self._of_devices(devices)
+        yield from self._of_use(usages)
+        if self._as_hami:
+            yield from hami_families(self._node, devices, usages)
+
+    def _of_devices(self, devices: Sequence[Device]) -> Iterable[Metric]:
         info = GaugeMetricFamily(
             "gpuslice_gpu_info",
             "What the GPU is.",
@@ -117,37 +142,13 @@ class GpuMetrics(Collector):
                     family.add_metric((self._node, gpu.id), value)
             yield family
 
-
-class UsageMetrics(Collector):
-    def __init__(self, node: str, stale_seconds: float, chosen: ChosenMetrics) -> None:
-        self._chosen = chosen
-        self._node = node
-        self._stale_seconds = stale_seconds
-        self._usages: list[Usage] = []
-        self.cards: Sequence[Gpu] = ()
-        self.on_change: Callable[[], None] = lambda: None
-
-    @property
-    def usages(self) -> list[Usage]:
-        return self._usages
-
-    @usages.setter
-    def usages(self, usages: list[Usage]) -> None:
-        self._usages = usages
-        self.on_change()
-
-    def current(self) -> list[Usage]:
-        oldest = time.monotonic() - self._stale_seconds
-        return [usage if usage.at >= oldest else usage.forgotten() for usage in self.usages]
-
-    def collect(self) -> Iterable[Metric]:
-        usages = self.current()
+    def _of_use(self, usages: Sequence[Usage]) -> Iterable[Metric]:
         enforcement = GaugeMetricFamily(
             "gpuslice_gpu_enforcement_info",
             "What keeps containers to their limits.",
             labels=("node", "gpu", "mechanism"),
         )
-        for device in self.cards:
+        for device in self._gpus:
             enforcement.add_metric((self._node, device.id, device.enforcement), 1)
         outside = GaugeMetricFamily(
             "gpuslice_gpu_memory_outside_bytes",

@@ -16,12 +16,12 @@ from gpuslice.objects.pod import Metadata
 from gpuslice.requests import reasons
 from gpuslice.runtime.program import running, wait_at_most
 from nodeagent.core.claimed import mode_now, with_pools_divided
-from nodeagent.core.gpu_count import gpu_counts
 from nodeagent.core.node_events import events_between
+from nodeagent.core.offer import gpu_counts
 from nodeagent.core.settings import NodeSettings
-from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.host.preload_files import PreloadFiles
+from nodeagent.host.state_files import ClaimRecords
 from nodeagent.kubelet.dra import DraPlugin
 from nodeagent.loops.adviser import Adviser
 from nodeagent.loops.claims import Claims
@@ -214,9 +214,7 @@ class Runner:
             for gpu in gpus
             if gpu.parent and (sampler.usages[gpu.id].uses or devices[gpu.id].runtime_name)
         }
-        shown = agent.usage_metrics.cards = layout(gpus, in_use)
-        agent.gpu_metrics.devices = [devices[gpu.id] for gpu in shown]
-        agent.usage_metrics.usages = [sampler.usages[gpu.id] for gpu in shown]
+        agent.gpu_metrics.show(layout(gpus, in_use), devices, sampler.usages)
         return gpus
 
     def _announce(self, inventory: Inventory) -> None:

@@ -28,9 +28,8 @@ from gpuslice.runtime.program import LogLevel, running
 from gpuslice.runtime.serving import parse_address, serve, status_routes
 from nodeagent.core.idle_clock import activity_of
 from nodeagent.core.report import report
-from nodeagent.hami_metrics import HamiCollector
 from nodeagent.host.files import Host
-from nodeagent.host.idle_file import IdleFile
+from nodeagent.host.state_files import IdleFile
 from nodeagent.loops.configuration import Configuration
 from nodeagent.loops.context import AgentContext
 from nodeagent.loops.idle.evictor import IdleEvictor
@@ -38,7 +37,7 @@ from nodeagent.loops.idle.timers import IdleMetrics, IdleTimers
 from nodeagent.loops.pod_cache import PodCache
 from nodeagent.loops.publisher import Publisher
 from nodeagent.loops.rejected_pods import keep_removing_rejected_pods
-from nodeagent.metrics import Counters, GpuMetrics, IdleCounters, UsageMetrics
+from nodeagent.metrics import Counters, GpuMetrics, IdleCounters
 from nodeagent.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -90,11 +89,8 @@ async def run_agent(options: Options) -> None:
     node, stale_seconds = options.node, 3 * options.read_seconds + 2
     configuration, registry = Configuration(node, options.config), CollectorRegistry()
     chosen = ChosenMetrics(registry, options.metrics_config)
-    gpus, usage = GpuMetrics(node), UsageMetrics(node, stale_seconds, chosen)
-    registry.register(gpus)
+    usage = GpuMetrics(node, stale_seconds, chosen, as_hami=options.hami_metrics)
     registry.register(usage)
-    if options.hami_metrics:
-        registry.register(HamiCollector(node, gpus, usage))
     runner: Runner | None = None
     pod_cache = PodCache()
     timers = IdleTimers(NamedWatches(paths.NAMESPACES), stale_seconds)
@@ -145,8 +141,7 @@ async def run_agent(options: Options) -> None:
             events=Events(api, "gpuslice-agent", node),
             publisher=Publisher(api, node),
             counters=Counters(registry),
-            gpu_metrics=gpus,
-            usage_metrics=usage,
+            gpu_metrics=usage,
         )
         report_faults_to(agent.events, registry)
         watches = configuration.run(api, options.read_seconds), pod_cache.run(api, node)

@@ -21,7 +21,7 @@ from extender.leader.tasks import LeaderTasks
 from extender.metrics.registry import Metrics
 from extender.options import Options
 from extender.watches.claims import MAX_CLAIMS, gpu_claims_of
-from extender.watches.limit_ranges import LimitRangeHandler
+from extender.watches.cluster import LimitRangeHandler
 from extender.web.json_routes import ReviewReads
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube.client import Api, ApiError

@@ -7,8 +7,7 @@ from collections import Counter
 from typing import NoReturn
 
 from extender.autoscaling.node_requests import NodeRequests
-from extender.autoscaling.planning.landings import Landings
-from extender.autoscaling.planning.placeholders import Manifest, changes_for, has_landed
+from extender.autoscaling.planning.placeholders import Landings, Manifest, changes_for, has_landed
 from extender.autoscaling.planning.scale_up import ScalePlan, ScaleUp
 from extender.execution.pacing import result_in_slices
 from extender.execution.requeue import Requeuer
@@ -17,7 +16,7 @@ from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError, ignoring
 from gpuslice.kube.events import Events
-from gpuslice.kube.store import Store
+from gpuslice.kube.mirror import Store
 from gpuslice.objects import names
 from gpuslice.objects.node_rules import PodWithRules
 from gpuslice.objects.pod import Object, Owner, Pod
@@ -68,11 +67,7 @@ class Autoscaler:
             async with running(
                 unbound, self._own.follow(self._api, self._path), self._requests.run()
             ):
-                for listed in (
-                    self._unbound.listed_once,
-                    self._own.listed_once,
-                    self._nodes_listed,
-                ):
+                for listed in (self._unbound.synced, self._own.synced, self._nodes_listed):
                     await listed.wait()
                 while True:
                     self._pools.refresh()

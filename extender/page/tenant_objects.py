@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from extender.execution.pacing import result_in_slices
-from gpuslice.access.readable import NODE_PATH, namespace_in
+from gpuslice.access.passes import NODE_PATH, namespace_in
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects import names
 from gpuslice.objects.decoding import decode

@@ -9,19 +9,12 @@ from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.kube.mirror import Mirror
-from gpuslice.kube.store import Store
+from gpuslice.kube.mirror import Mirror, Store
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, PodClaim
 from gpuslice.objects.pod_details import PodDetails
-from gpuslice.requests.claim_spec import (
-    ClaimSpec,
-    ClaimTemplate,
-    DeviceClass,
-    WrittenClaim,
-    is_our_class,
-)
+from gpuslice.requests.claim_spec import ClaimSpec, ClaimTemplate, DeviceClass, WrittenClaim
 from gpuslice.runtime.program import running
 from gpuslice.scheduling.state.ledger import Ledger
 
@@ -110,4 +103,5 @@ async def _spec_of(api: Api, namespace: str, entry: PodClaim) -> ClaimSpec | Non
 async def _is_ours(api: Api, name: str) -> bool:
     if name == names.DRIVER:
         return True
-    return is_our_class(await api.find(paths.named(paths.DEVICE_CLASSES, name), dict[str, Any]))
+    found = await api.find(paths.named(paths.DEVICE_CLASSES, name), DeviceClass)
+    return bool(found and found.is_ours)

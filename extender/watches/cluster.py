@@ -1,16 +1,25 @@
-"""The watches on Nodes, Namespaces and PodDisruptionBudgets. Only the cycle waits for these."""
+"""The watches on Nodes, Namespaces, PodDisruptionBudgets and LimitRanges."""
 
+import itertools
 import time
+from collections.abc import Mapping
 
 from extender.watches.agents import AgentHandler
 from gpuslice.allocations.disruption import Budget
 from gpuslice.allocations.moves import stated_movable
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
 from gpuslice.kube.mirror import Mirror
+from gpuslice.kube.watch import list_all
 from gpuslice.objects import names
 from gpuslice.objects.node import Node
-from gpuslice.objects.pod import Metadata, Object
+from gpuslice.objects.pod import Metadata, Object, Pod
+from gpuslice.requests.limit_ranges import NO_RANGES, Entry, LimitRange, Ranges, entries_of
 from gpuslice.scheduling.state.cluster_state import ClusterState
 from gpuslice.scheduling.state.node_facts import NodeFacts
+
+# The API server names here the resources that it has given a default.
+_DEFAULTED = "kubernetes.io/limit-ranger"
 
 
 class NodeHandler(Mirror[Node]):
@@ -60,3 +69,43 @@ class BudgetHandler(Mirror[Budget]):
     def remove(self, about: Metadata) -> None:
         self._by_uid.pop(about.uid, None)
         self._changes.is_everywhere = True
+
+
+class LimitRangeHandler(Mirror[LimitRange]):
+    def __init__(self, api: Api, aliases: Mapping[str, str]) -> None:
+        super().__init__()
+        self._api, self._aliases = api, aliases
+        # By namespace, and then by uid.
+        self._entries: dict[str, dict[str, list[Entry]]] = {}
+        self._ranges: dict[str, Ranges] = {}
+
+    def ranges_in(self, namespace: str) -> Ranges:
+        if namespace in self._entries and namespace not in self._ranges:
+            self._ranges[namespace] = Ranges(itertools.chain(*self._entries[namespace].values()))
+        return self._ranges.get(namespace, NO_RANGES)
+
+    def must_read(self, namespace: str, pod: Pod) -> bool:
+        """Tells whether the API server has seen a LimitRange before the watch has."""
+        defaulted = pod.metadata.annotations.get(_DEFAULTED)
+        if namespace in self._entries or not defaulted:
+            return False
+        return any(key in defaulted for key in (*names.LIMIT_AMOUNTS, *self._aliases))
+
+    async def ranges_for(self, namespace: str, pod: Pod) -> Ranges:
+        if not self.must_read(namespace, pod):
+            return self.ranges_in(namespace)
+        found = await list_all(self._api, paths.namespaced(namespace, "limitranges"), LimitRange)
+        return Ranges.of(found, self._aliases)
+
+    def put(self, limit_range: LimitRange) -> None:
+        about, entries = limit_range.metadata, entries_of(limit_range, self._aliases)
+        self.remove(about)
+        if entries:
+            self._entries.setdefault(about.namespace, {})[about.uid] = entries
+
+    def remove(self, about: Metadata) -> None:
+        self._ranges.pop(about.namespace, None)
+        others = self._entries.pop(about.namespace, {})
+        others.pop(about.uid, None)
+        if others:
+            self._entries[about.namespace] = others

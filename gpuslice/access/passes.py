@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 import time
 
 # The API server's proxy drops Authorization, and its audit log keeps a query.
@@ -19,6 +20,16 @@ NAMESPACE = "gpuslice.io/namespace"
 HOLDER = "gpuslice.io/holder"
 # In the webhook's refusal of that update, before the pass.
 GRANTED = "granted: "
+
+# The API paths that the extender reads for the holder of a namespace's pass.
+_NAME = "[a-z0-9][a-z0-9.-]*"
+NODE_PATH = rf"/api/v1/nodes(/(?P<name>{_NAME}))?"
+_COLLECTIONS = {
+    "/api/v1": "resourcequotas|limitranges",
+    "/apis/policy/v1": "poddisruptionbudgets",
+    "/apis/scheduling.x-k8s.io/v1alpha1": f"podgroups/{_NAME}",
+    "/apis/resource.k8s.io/v1": f"resourceclaims|(resourceclaims|resourceclaimtemplates)/{_NAME}",
+}
 
 
 def holder_of(secret: str) -> str:
@@ -49,3 +60,13 @@ def scope_of(key: str, text: str) -> str | None:
 
 def _signature(key: str, claims: str, holder: str) -> str:
     return hmac.new(key.encode(), f"{claims},{holder}".encode(), "sha256").hexdigest()
+
+
+def namespace_in(path: str) -> str:
+    """Returns the namespace of an API path that a pass opens, and nothing for any other."""
+    for group, resources in _COLLECTIONS.items():
+        if match := re.fullmatch(
+            rf"{re.escape(group)}/namespaces/([a-z0-9-]+)/({resources})", path
+        ):
+            return match[1]
+    return ""

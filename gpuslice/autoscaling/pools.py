@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import msgspec
 
 from gpuslice.gpus.inventory import Gpu
-from gpuslice.objects.label_syntax import DNS_NAME, require, require_labels
 from gpuslice.objects.node import Taint
 from gpuslice.objects.resources import (
     CPU,
@@ -22,10 +21,13 @@ from gpuslice.objects.resources import (
 from gpuslice.objects.units import MIB
 from gpuslice.objects.vendors import VENDORS
 from gpuslice.simulation.fleet import (
+    DNS_NAME,
     DYNAMIC_MIG,
     MAX_NODES,
     GpuGroup,
+    require,
     require_cpu_and_memory,
+    require_labels,
     simulated_gpus,
 )
 

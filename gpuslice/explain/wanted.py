@@ -18,13 +18,7 @@ from gpuslice.objects.pod import Container, PodClaim
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB, WHOLE_GPU, Memory
-from gpuslice.requests.claim_spec import (
-    Choice,
-    ClaimSpec,
-    ClaimTemplate,
-    WrittenClaim,
-    is_our_class,
-)
+from gpuslice.requests.claim_spec import Choice, ClaimSpec, ClaimTemplate, DeviceClass, WrittenClaim
 from gpuslice.requests.parsing import read_request
 from gpuslice.runtime.errors import Failure
 
@@ -162,7 +156,8 @@ class _Claims:
         if name == names.DRIVER:
             return True
         with ignoring(403):
-            if is_ours := is_our_class(await self._find(paths.DEVICE_CLASSES, "DeviceClass", name)):
+            found = await self._find(paths.DEVICE_CLASSES, "DeviceClass", name) or {}
+            if is_ours := DeviceClass(found.get("spec", {})).is_ours:
                 self._remarks.append(f"The selectors of the DeviceClass {name} are not checked")
             return is_ours
         self._remarks.append(f"The DeviceClass {name} is left out, since you may not read it")

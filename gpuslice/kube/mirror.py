@@ -1,8 +1,10 @@
-"""The base of a handler that keeps something for each object of a collection."""
+"""Handlers that keep something for each object of a watched collection."""
 
 import asyncio
-from typing import Generic, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
+from gpuslice.kube.client import Api
+from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects.pod import Metadata, Object
 
 T = TypeVar("T", bound=Object)
@@ -40,3 +42,26 @@ class Mirror(Generic[T]):
     def _drop(self, key: tuple[str, str]) -> None:
         if (uid := self._uids.pop(key, None)) is not None:
             self.remove(Metadata(key[1], key[0], uid))
+
+
+class Store(Mirror[T]):
+    """A copy of a collection, for as long as it is followed."""
+
+    def __init__(self, kind: type[T]) -> None:
+        super().__init__()
+        self._kind = kind
+        self.by_uid: dict[str, T] = {}
+
+    async def follow(self, api: Api, path: str, fields: str = "") -> NoReturn:
+        try:
+            await list_and_watch(api, path, self._kind, self, fields)
+        finally:
+            self.synced.clear()
+            self._uids.clear()
+            self.by_uid.clear()
+
+    def put(self, item: T) -> None:
+        self.by_uid[item.metadata.uid] = item
+
+    def remove(self, about: Metadata) -> None:
+        del self.by_uid[about.uid]

@@ -5,7 +5,7 @@ from collections.abc import Set
 from typing import NoReturn
 
 from gpuslice.kube.client import Api
-from gpuslice.kube.store import Store
+from gpuslice.kube.mirror import Store
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects.pod import Metadata, Object
 

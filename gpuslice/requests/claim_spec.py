@@ -65,15 +65,11 @@ class DeviceClass(Object):
 
     @property
     def is_ours(self) -> bool:
-        return is_our_class({"spec": self.spec})
+        """An operator's own class counts if its selectors name our driver."""
+        return names.DRIVER.encode() in msgspec.json.encode(self.spec)
 
     @property
     def resource_names(self) -> list[str]:
         """Returns the limits for which the scheduler makes a claim of this class."""
         stated = self.spec.get("extendedResourceName")
         return [names.CLASS_RESOURCE + self.metadata.name, *([stated] if stated else ())]
-
-
-def is_our_class(device_class: dict[str, Any] | None) -> bool:
-    """An operator's own class counts if its selectors name our driver."""
-    return names.DRIVER.encode() in msgspec.json.encode((device_class or {}).get("spec"))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, cast, get_args
 
 import msgspec
@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from gpuslice.gpus.inventory import MAX_GPUS, MAX_PLACEMENTS, Gpu, Isolation, Mode, Vendor
 from gpuslice.gpus.mig import placement_id
 from gpuslice.objects import names
-from gpuslice.objects.label_syntax import DNS_NAME, require, require_labels
 from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB
 
+DNS_NAME = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
 MAX_NODES = 20_000
 DYNAMIC_MIG = "dynamic-mig"
 _LONGEST_NAME = 253
@@ -35,6 +36,17 @@ _PROFILES = (
 # By memory slices, how much smaller than its name an instance of an H100 is.
 _RESERVED_MIB = {1: 256, 2: 384, 4: 512, 8: 1024}
 _LEAST_MIB = 8192
+
+
+def require(field: str, text: str, pattern: str, wanted: str) -> None:
+    if len(text) > 320 or not re.fullmatch(pattern, text):
+        raise ValueError(f"{field} is {text[:80]!r}; write {wanted}")
+
+
+def require_labels(whose: str, labels: Mapping[str, str]) -> None:
+    for key, value in labels.items():
+        require(f"{whose} key", key, f"({DNS_NAME}/)?{_LABEL}", "a key such as example.com/zone")
+        require(f"label {key}", value, f"({_LABEL})?", "up to 63 letters, digits, - _ or .")
 
 
 def _choice(field: str, text: str, choices: Sequence[str]) -> str:

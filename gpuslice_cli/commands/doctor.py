@@ -11,7 +11,7 @@ from gpuslice.objects.words import counted, first_few
 from gpuslice_cli import kubectl
 from gpuslice_cli.doctor.examination import examine
 from gpuslice_cli.doctor.findings import FIXES, Finding
-from gpuslice_cli.doctor.selftests import outcomes_of, summary_of
+from gpuslice_cli.doctor.nodes import outcomes_of, summary_of
 from gpuslice_cli.selftest.results import last_results
 from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import console, indented, printable

@@ -12,8 +12,7 @@ from gpuslice.requests.maintenance import ALL
 from gpuslice.runtime.errors import Failure
 from gpuslice_cli import kubectl
 from gpuslice_cli.completion import node_names
-from gpuslice_cli.fleet.cordons import cordon_gpus, gpus_named, uncordon_gpus
-from gpuslice_cli.fleet.draining import Drain
+from gpuslice_cli.fleet.cordons import Drain, cordon_gpus, gpus_named, uncordon_gpus
 from gpuslice_cli.terminal import say
 
 Node = Annotated[str, typer.Argument(metavar="NODE", autocompletion=node_names)]

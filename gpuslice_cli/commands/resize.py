@@ -11,8 +11,8 @@ from gpuslice.objects.pod import Pod
 from gpuslice.objects.words import mib
 from gpuslice.runtime.errors import Failure
 from gpuslice_cli import kubectl
-from gpuslice_cli.fleet.named_pod import find_pod
 from gpuslice_cli.fleet.resizing import ask_for, await_resize
+from gpuslice_cli.fleet.source import find_pod
 from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import say
 

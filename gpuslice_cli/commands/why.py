@@ -13,10 +13,9 @@ from gpuslice.requests.syntax import wants_limiter
 from gpuslice_cli import kubectl
 from gpuslice_cli.explain.inquire import inquire
 from gpuslice_cli.explain.printing import headline, show_answer, show_placed
-from gpuslice_cli.fleet.named_pod import find_pod
 from gpuslice_cli.fleet.pod_gpus import PodGpu, gpu_containers_of, gpus_of
 from gpuslice_cli.fleet.resizing import why_unfinished
-from gpuslice_cli.fleet.source import Source
+from gpuslice_cli.fleet.source import Source, find_pod
 
 
 @kubectl.command

@@ -16,12 +16,11 @@ from gpuslice_cli.doctor.autoscaling import autoscaling_findings
 from gpuslice_cli.doctor.findings import Finding, finding, grouped
 from gpuslice_cli.doctor.firewall import firewall_findings
 from gpuslice_cli.doctor.guarantees import fleet_findings, namespace_findings
-from gpuslice_cli.doctor.nodes import node_findings
+from gpuslice_cli.doctor.nodes import node_findings, selftest_findings
 from gpuslice_cli.doctor.objects import Pod
 from gpuslice_cli.doctor.pods import pod_findings
 from gpuslice_cli.doctor.requests import Workloads, pod_request_findings
 from gpuslice_cli.doctor.scheduler import ConfigMap, replica_findings, setting_findings
-from gpuslice_cli.doctor.selftests import selftest_findings
 from gpuslice_cli.fleet.extender import home_in
 from gpuslice_cli.fleet.source import resource_aliases
 

@@ -1,12 +1,16 @@
-"""Nodes whose GPUs cannot be used."""
+"""Nodes whose GPUs cannot be used, or have failed their last self-test."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.gpus.mig import layout
+from gpuslice.gpus.selftest import LastTest, Result, stored_in
 from gpuslice.objects import names
 from gpuslice.objects.node import Node
+from gpuslice.objects.pod import Object
+from gpuslice.objects.words import counted
 from gpuslice.requests import reasons
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import Pod
@@ -75,3 +79,21 @@ def _reported(inventory: Inventory, subject: str) -> Iterator[Finding]:
     unhealthy = [gpu for gpu in inventory.cards if not gpu.healthy]
     for gpu in layout(unhealthy, ()):
         yield finding("unhealthy-card", gpu.problem, f"{subject}/{gpu.id}")
+
+
+def selftest_findings(gpu_node: Object) -> Iterator[Finding]:
+    for result in stored_in(gpu_node):
+        if failed := ", ".join(result.failures):
+            problem = f"the last self-test failed on {result.model}: {failed}"
+            yield finding("selftest", problem, f"node/{gpu_node.metadata.name}")
+
+
+def outcomes_of(last: Mapping[str, Sequence[Result]]) -> dict[str, str]:
+    """By node."""
+    return {node: LastTest.of(results).outcome for node, results in last.items()}
+
+
+def summary_of(outcomes: Mapping[str, str]) -> str:
+    counts = sorted(Counter(outcomes.values()).items())
+    told = ", ".join(f"{outcome} on {counted(count, 'node')}" for outcome, count in counts)
+    return told and f"gpuslice selftest: {told}"

@@ -10,7 +10,7 @@ import msgspec
 
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
-from gpuslice.access.readable import NODE_PATH, namespace_in
+from gpuslice.access.passes import NODE_PATH, namespace_in
 from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.allocations.overview import NodeView
 from gpuslice.gpus.inventory import GPUNode
@@ -21,6 +21,7 @@ from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects import names
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object, Pod
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
 from gpuslice.scheduling.loading import state_of
 from gpuslice.scheduling.overview import overview_later
@@ -153,3 +154,26 @@ async def home_namespace(api: Api) -> str:
     if not (webhooks := await api.find(paths.WEBHOOKS, dict[str, Any])):
         raise Failure("gpuslice is not installed in this cluster")
     return home_in(webhooks)
+
+
+async def find_pod(api: Api, typed: str, namespace: str) -> PodDetails:
+    """Finds the pod that a user has named."""
+    first, slash, name = typed.strip().rpartition("/")
+    namespace = first if slash and first not in ("pod", "pods", "po") else namespace
+    found = None
+    if name and namespace:
+        # The right to list pods is enough.
+        with ignoring(403):
+            found = list(filter(None, [await api.find(paths.pod(namespace, name), PodDetails)]))
+    if found is None:
+        path = paths.within(namespace, paths.PODS)
+        found = await list_all(api, path, PodDetails, {"fieldSelector": f"metadata.name={name}"})
+    if len(found) > 1:
+        raise Failure(
+            f"there are {', '.join(each.full_name for each in found[:8])}; choose with -n"
+        )
+    if not found:
+        raise Failure(
+            f"there is no pod {name!r}" + f" in the namespace {namespace}" * bool(namespace)
+        )
+    return found[0]

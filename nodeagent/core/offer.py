@@ -1,17 +1,21 @@
 """Turns what the drivers report into the GPUs that the node offers."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from gpuslice.gpus.inventory import Gpu
-from gpuslice.gpus.mig import is_placement
+from gpuslice.gpus.inventory import Gpu, Inventory
+from gpuslice.gpus.mig import is_placement, layout
 from gpuslice.gpus.request import model_words
 from gpuslice.objects.units import MIB, parse_memory
+from gpuslice.objects.vendors import VENDORS
 from nodeagent.core.device import Device
 from nodeagent.core.settings import NodeSettings, PerGpu, is_zero, listed
 from nodeagent.core.vendors import TRAITS
 
 _HOST_RESERVE_MIB = 8192
+# Of the whole GPUs that a node advertises only for an autoscaler to see. They stand for nothing.
+ID_PREFIX = "gpuslice-placeholder-"
 
 
 def is_named(device: Device, name: str) -> bool:
@@ -142,3 +146,9 @@ def _marks(device: Device) -> re.Pattern[str]:
     names = [device.id, device.pci_address, *(file.rpartition("/")[2] for file in device.files[:1])]
     either = "|".join(re.escape(name) for name in names if name)
     return re.compile(f"(?<![0-9a-z])({either})(?![0-9a-z])", re.IGNORECASE)
+
+
+def gpu_counts(inventory: Inventory) -> Counter[str]:
+    """By resource. A placeholder must not land where the pods that it stands for could not."""
+    gpus = () if inventory.problem else layout(inventory.cards, ())
+    return Counter(VENDORS[gpu.vendor].count for gpu in gpus if gpu.is_open)

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from gpuslice.objects import names
 from gpuslice.runtime.errors import Failure
-from nodeagent.core.gpu_count import ID_PREFIX
+from nodeagent.core.offer import ID_PREFIX
 from nodeagent.kubelet.proto import podresources_pb2, runtime_pb2
 
 _OPTIONS = (

@@ -18,8 +18,8 @@ from nodeagent.core.device import Device
 from nodeagent.core.edits import NO_OTHER_GPUS, setting, share_variables
 from nodeagent.core.shares import Share
 from nodeagent.core.startcheck import Refusal
-from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.specs import SHARE_KIND, Specs
+from nodeagent.host.state_files import ClaimRecords
 from nodeagent.kubelet.dra import PreparedDevice
 from nodeagent.loops.context import AgentContext
 from nodeagent.loops.discovery import Discovery

@@ -10,7 +10,7 @@ from nodeagent.loops.configuration import Configuration
 from nodeagent.loops.pod_cache import PodCache
 from nodeagent.loops.publisher import Publisher
 from nodeagent.loops.registration import Registration
-from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
+from nodeagent.metrics import Counters, GpuMetrics
 
 
 @dataclass
@@ -27,6 +27,5 @@ class AgentContext:
     publisher: Publisher
     counters: Counters
     gpu_metrics: GpuMetrics
-    usage_metrics: UsageMetrics
     registration: Registration = field(default_factory=Registration)
     announced: Inventory = field(default_factory=lambda: Inventory(cards=()))

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from gpuslice.runtime.program import running
 from nodeagent.core.edits import NO_OTHER_GPUS
-from nodeagent.core.gpu_count import ID_PREFIX
+from nodeagent.core.offer import ID_PREFIX
 from nodeagent.kubelet.plugin import DevicePlugin
 
 

@@ -12,7 +12,7 @@ import msgspec
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.eviction import evict
-from gpuslice.kube.store import Store
+from gpuslice.kube.mirror import Store
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod, PodStatus
 from gpuslice.runtime.program import running

@@ -6,7 +6,7 @@ from gpuslice.gpus.inventory import Inventory
 from gpuslice.objects import names
 from gpuslice.objects.node_rules import HOSTNAME
 from gpuslice.simulation.fleet import NodeGroup
-from nodeagent.core.gpu_count import gpu_counts
+from nodeagent.core.offer import gpu_counts
 from nodeagent.core.slices import shortened
 
 

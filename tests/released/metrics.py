@@ -6,17 +6,14 @@ from extender.metrics.registry import Metrics
 from gpuslice.runtime.metricchoice import ChosenMetrics
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
-from nodeagent.hami_metrics import HamiCollector
-from nodeagent.metrics import Counters, GpuMetrics, UsageMetrics
+from nodeagent.metrics import Counters, GpuMetrics
 
 
 def current():
     extender = Metrics(Placer(Rules("packed")), as_hami=True).registry
     agent = CollectorRegistry()
     Counters(agent)
-    cards, usage = GpuMetrics("node"), UsageMetrics("node", 1, ChosenMetrics(agent, None))
-    for collector in (cards, usage, HamiCollector("node", cards, usage)):
-        agent.register(collector)
+    agent.register(GpuMetrics("node", 1, ChosenMetrics(agent, None), as_hami=True))
     return of_registry("extender", extender) | of_registry("agent", agent)
 
 

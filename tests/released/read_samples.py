@@ -13,12 +13,11 @@ from gpuslice.requests.admission_record import admission_record
 from gpuslice.requests.parsing import read_request
 from nodeagent.core.cdi import Spec
 from nodeagent.core.device_health import Incident
-from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.files import Host
-from nodeagent.host.idle_file import IdleFile
 from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.host.mig_records import MigRecord
 from nodeagent.host.specs import Specs
+from nodeagent.host.state_files import ClaimRecords, IdleFile
 
 from . import samples as given
 from .facts import ROOT

@@ -26,12 +26,11 @@ from gpuslice.teams.accounts import Account
 from nodeagent.core.cdi import DeviceNode, Edits, Hook, Mount
 from nodeagent.core.claimed import Prepared
 from nodeagent.core.device_health import Incident
-from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.files import Host
-from nodeagent.host.idle_file import IdleFile, SavedClock
 from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.host.mig_records import Created, MigRecord
 from nodeagent.host.specs import Specs
+from nodeagent.host.state_files import ClaimRecords, IdleFile, SavedClock
 from nodeagent.loops.publisher import _gpu_node
 from tests.builders import container, manifest
 from tests.limiter.environment import LimiterEnv

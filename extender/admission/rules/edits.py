@@ -35,13 +35,8 @@ def resize_patch(pod: PodDetails, before: PodDetails, unix_time: float) -> list[
     if not has_allocation or not _is_resize(pod, before):
         return []
     token = f"{int(unix_time)}-{before.metadata.resource_version}"
-    return [
-        {
-            "op": "add",
-            "path": f"/metadata/annotations/{names.RESIZE.replace('/', '~1')}",
-            "value": token,
-        }
-    ]
+    path = f"/metadata/annotations/{names.RESIZE.replace('/', '~1')}"
+    return [{"op": "add", "path": path, "value": token}]
 
 
 def _is_resize(pod: PodDetails, before: PodDetails) -> bool:

@@ -7,21 +7,22 @@ pending ones off that node, so that the autoscaler does not take it for free.
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
-from extender.autoscaling.planning.planned_nodes import PlannedNode
+from extender.autoscaling.planning.packing import PlannedNode
 from extender.autoscaling.planning.scale_up import ScalePlan
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.hami import options as hami_options
 from gpuslice.objects import names
-from gpuslice.objects.node_rules import HOSTNAME
+from gpuslice.objects.node_rules import HOSTNAME, NodeConstraints, PodWithRules, node_requests_of
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_terms import Term
 from gpuslice.objects.resources import CPU, HUGE_PAGES, MEMORY, PODS, STORAGE
 from gpuslice.objects.units import MIB
+from gpuslice.scheduling.state.node_facts import NodeFacts
 
 Manifest = dict[str, Any]
 
@@ -39,6 +40,8 @@ _ALONE = {
     "labelSelector": {"matchExpressions": [{"key": names.PLACEHOLDER, "operator": "Exists"}]},
     "topologyKey": HOSTNAME,
 }
+# The scheduler's back-off is at most 10 s.
+_LANDING_SECONDS = 12
 
 
 class Changes(NamedTuple):
@@ -207,3 +210,47 @@ def _keeping_name(node: str) -> str:
 
 def _digest(content: object) -> str:
     return hashlib.sha256(msgspec.json.encode(content, order="deterministic")).hexdigest()[:8]
+
+
+class Landings:
+    """Leaves it to the scheduler which of the pending placeholders a new node ends.
+
+    If we withdrew one while the scheduler bound another, a new one would have to be made.
+    The wait asks for no further node, since an autoscaler too sees that the placeholder fits.
+    """
+
+    def __init__(self, facts: NodeFacts) -> None:
+        self._facts = facts
+        # By node, since when a placeholder has been expected on it.
+        self._since: dict[str, float] = {}
+
+    def defer(self, changes: Changes, present: Sequence[PodWithRules], now: float) -> Changes:
+        """Spares a placeholder for each node that can take one, and leaves that node free."""
+        pending = {pod.metadata.uid: pod for pod in present if not pod.spec.node_name}
+        occupied = {pod.spec.node_name for pod in present}
+        surplus = [pending[p.metadata.uid] for p in changes.withdrawn if p.metadata.uid in pending]
+        created, spared, expected = [], set(), {}
+        for manifest in changes.created:
+            node = manifest["spec"].get("nodeName")
+            if node in self._facts.limits and node not in occupied:
+                # The watch of all pods may be ahead of that of the placeholders.
+                has_one = not pending.keys().isdisjoint(self._facts.pods.on(node))
+                if pod := next((p for p in surplus if has_one or self._fits(p, node)), None):
+                    expected[node] = self._since.get(node, now)
+                    if now < expected[node] + _LANDING_SECONDS:
+                        surplus.remove(pod)
+                        spared.add(pod.metadata.uid)
+                        continue
+            created.append(manifest)
+        self._since = expected
+        withdrawn = [pod for pod in changes.withdrawn if pod.metadata.uid not in spared]
+        return Changes(withdrawn, created, changes.released)
+
+    def _fits(self, pod: PodWithRules, node: str) -> bool:
+        facts, free = self._facts, self._facts.free_on(node)
+        ports = (port for other in facts.pods.on(node).values() for port in other.ports)
+        return (
+            all(amount <= free.get(name, 0) for name, amount in node_requests_of(pod).items())
+            and NodeConstraints.of(pod).admit(node, facts.labels[node], facts.limits[node])
+            and not any(own.clashes_with(port) for port in ports for own in pod.host_ports)
+        )

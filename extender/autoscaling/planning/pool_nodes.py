@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from extender.autoscaling.planning.planned_nodes import PlannedNode
+from extender.autoscaling.planning.packing import PlannedNode
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.fit import free_beside
 from gpuslice.objects import names

@@ -9,9 +9,8 @@ from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from extender.autoscaling.planning.demand import Demand
-from extender.autoscaling.planning.neighbours import Neighbours
-from extender.autoscaling.planning.packing import Choice, Packing, Refusal
-from extender.autoscaling.planning.planned_nodes import PlannedNode
+from extender.autoscaling.planning.new_nodes import Neighbours
+from extender.autoscaling.planning.packing import Choice, Packing, PlannedNode, Refusal
 from extender.autoscaling.planning.pool_nodes import STARTUP_SECONDS, PoolNodes
 from extender.autoscaling.planning.setbacks import Setbacks
 from gpuslice.autoscaling.pools import Pools

@@ -15,7 +15,7 @@ from gpuslice.requests.gangs import gang_of
 from gpuslice.requests.idle_timeout import stated_timeout
 from nodeagent.core.idle_clock import Activity, IdleClock
 from nodeagent.core.report import Idleness
-from nodeagent.host.idle_file import IdleFile, SavedClock
+from nodeagent.host.state_files import IdleFile, SavedClock
 
 # A restart loses at most this much of a clock, or a tenth of it.
 _SAVE_SECONDS = 60

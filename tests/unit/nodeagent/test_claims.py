@@ -16,9 +16,9 @@ from nodeagent.core.slices import semver
 from nodeagent.core.startcheck import Refusal
 from nodeagent.core.usage import Usage, Use
 from nodeagent.core.watchdog import excesses
-from nodeagent.host.claim_records import ClaimRecords
 from nodeagent.host.files import Host
 from nodeagent.host.limiter_files import LimiterFiles
+from nodeagent.host.state_files import ClaimRecords
 from tests.builders import container, manifest, on_claim
 from tests.unit.nodeagent.shares import GPU
 

@@ -16,7 +16,7 @@ from gpuslice.requests.parsing import read_request
 from nodeagent.core.device import Gauges, Process
 from nodeagent.core.idle_clock import STARTUP_SECONDS, Activity, activity_of, notice_seconds
 from nodeagent.core.usage import NO_POD, Owner, Usage, attribute
-from nodeagent.host.idle_file import IdleFile
+from nodeagent.host.state_files import IdleFile
 from nodeagent.loops.idle import evictor, timers
 from nodeagent.metrics import IdleCounters
 from tests.builders import pod

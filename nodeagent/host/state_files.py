@@ -1,5 +1,6 @@
-"""Prepared claims on disk. The kubelet asks for each only once, even if the agent restarts."""
+"""What the agent records in its stateDir, so as to know it after a restart."""
 
+import contextlib
 import logging
 from pathlib import Path
 
@@ -7,12 +8,46 @@ import msgspec
 
 from gpuslice.runtime.errors import Failure
 from nodeagent.core.claimed import Prepared
-from nodeagent.host.files import write_atomically
+from nodeagent.host.files import read_state, write_atomically
 
 log = logging.getLogger(__name__)
 
 
+class SavedClock(msgspec.Struct, frozen=True):
+    seconds: int
+    gang: str
+
+
+class IdleFile:
+    """The idle clocks, where no pod's author can reach them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._has_failed = False
+
+    def read(self) -> dict[str, SavedClock]:
+        """By the pod's uid."""
+        return read_state(self.path, dict[str, SavedClock], "idle times start again") or {}
+
+    def write(self, clocks: dict[str, SavedClock]) -> None:
+        if clocks:
+            try:
+                write_atomically(self.path, msgspec.json.encode(clocks), 0o600)
+            except OSError as error:
+                if not self._has_failed:
+                    log.warning("cannot record idle times: %s (setting stateDir)", error)
+                self._has_failed = True
+            else:
+                self._has_failed = False
+                return
+        # An older file could have the time of a pod that has been busy since.
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+
+
 class ClaimRecords:
+    """The prepared claims. The kubelet asks for each only once, even if the agent restarts."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
