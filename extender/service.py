@@ -18,6 +18,7 @@ from extender.page.fleet_view import PageSources
 from extender.page.routes import FleetRoutes
 from extender.watches.cluster import LimitRangeHandler
 from extender.watches.event_handlers import GpuNodeHandler, QuotaHandler
+from extender.watches.volumes import volume_watches
 from extender.web.json_routes import ReviewReads, application
 from extender.web.shutdown import GracefulShutdown
 from extender.web.verbs import Verbs
@@ -28,7 +29,6 @@ from gpuslice.kube.client import connect
 from gpuslice.kube.events import Events
 from gpuslice.kube.faults import report_faults_to
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.objects.volumes import PersistentVolume, PersistentVolumeClaim, StorageClass
 from gpuslice.requests.limit_ranges import LimitRange
 from gpuslice.runtime.metricchoice import ChosenMetrics
 from gpuslice.runtime.program import running
@@ -45,7 +45,7 @@ async def run_extender(options: Options) -> None:
         # A queue of their own, so that bad objects cannot crowd out other Events.
         fault_events = Events(api, "gpuslice-extender", options.election.host)
         report_faults_to(fault_events, metrics.registry)
-        aliases, volumes = options.conventions.aliases, placer.facts.volumes
+        aliases = options.conventions.aliases
         nodes, quotas = GpuNodeHandler(placer.ledger), QuotaHandler(placer.ledger, aliases)
         limit_ranges = LimitRangeHandler(api, aliases)
         leader_tasks = LeaderTasks(api, placer, options.election, metrics, options.pools)
@@ -88,10 +88,7 @@ async def run_extender(options: Options) -> None:
                 list_and_watch(api, paths.QUOTAS, ResourceQuota, quotas),
                 list_and_watch(api, paths.GPU_NODES, GPUNode, nodes),
                 list_and_watch(api, paths.LIMIT_RANGES, LimitRange, limit_ranges),
-                # Placement does not wait for these, since the scheduler checks volumes.
-                list_and_watch(api, paths.VOLUME_CLAIMS, PersistentVolumeClaim, volumes.claims),
-                list_and_watch(api, paths.VOLUMES, PersistentVolume, volumes.volumes),
-                list_and_watch(api, paths.STORAGE_CLASSES, StorageClass, volumes.classes),
+                *volume_watches(api, placer.facts.volumes),
                 fault_events.run(),
                 keeper.run(),
                 CredentialKeeper(api, options.namespace, gate.key).run(),
