@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import NoReturn
 
-from extender.admission.last_webhook import keep_last_webhook
-from extender.admission.registration import register
+from extender.admission.registration import keep_last_webhook, register
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects.pod import Object
@@ -25,7 +24,7 @@ SECRET = "gpuslice-webhook"
 _CHECK_EVERY = timedelta(seconds=10)
 
 
-class _Secret(Object):
+class Secret(Object):
     data: dict[str, bytes] = {}
 
 
@@ -67,7 +66,7 @@ class CertificateKeeper:
                 await asyncio.sleep(pause)
 
     async def _stored_pairs(self) -> list[KeyPair]:
-        secret = await self._api.get(self._secret, _Secret)
+        secret = await self._api.get(self._secret, Secret)
         stored = [
             KeyPair(secret.data.get(f"{slot}.crt", b""), secret.data.get(f"{slot}.key", b""))
             for slot in ("tls", "other")

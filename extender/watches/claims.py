@@ -9,18 +9,12 @@ from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.kube.store import Store
+from gpuslice.kube.mirror import Mirror, Store
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects import names
-from gpuslice.objects.environment import PodWithEnv
 from gpuslice.objects.pod import Metadata, PodClaim
-from gpuslice.requests.claim_spec import (
-    ClaimSpec,
-    ClaimTemplate,
-    DeviceClass,
-    WrittenClaim,
-    is_our_class,
-)
+from gpuslice.objects.pod_details import PodDetails
+from gpuslice.requests.claim_spec import ClaimSpec, ClaimTemplate, DeviceClass, WrittenClaim
 from gpuslice.runtime.program import running
 from gpuslice.scheduling.state.ledger import Ledger
 
@@ -30,10 +24,10 @@ MAX_CLAIMS = 64
 MAX_DEVICE_CLASSES = 64
 
 
-class ClaimHandler:
+class ClaimHandler(Mirror[ResourceClaim]):
     def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
         self._ledger = ledger
-        self._uids: set[str] = set()
         self._classes = Store(DeviceClass)
         # By the claim's uid, the pod whose ticket it is.
         self.ticket_holders: dict[str, Metadata] = {}
@@ -54,28 +48,19 @@ class ClaimHandler:
         classes = self._classes.by_uid.values()
         return {name: each.is_ours for each in classes for name in each.resource_names}
 
-    def changed(self, claim: ResourceClaim) -> None:
-        self._uids.add(uid := claim.metadata.uid)
-        self._ledger.set_claim(uid, claim)
+    def put(self, claim: ResourceClaim) -> None:
+        self._ledger.set_claim(uid := claim.metadata.uid, claim)
         self.ticket_holders.pop(uid, None)
         if holder := claim.ticket_holder:
             self.ticket_holders[uid] = holder
 
-    def deleted(self, claim: ResourceClaim) -> None:
-        self._remove(claim.metadata.uid)
-
-    def listed(self, uids: set[str]) -> None:
-        for uid in self._uids - uids:
-            self._remove(uid)
-
-    def _remove(self, uid: str) -> None:
-        self._uids.discard(uid)
-        self._ledger.set_claim(uid, None)
-        self.ticket_holders.pop(uid, None)
+    def remove(self, about: Metadata) -> None:
+        self._ledger.set_claim(about.uid, None)
+        self.ticket_holders.pop(about.uid, None)
 
 
 async def gpu_claims_of(
-    api: Api, namespace: str, pod: PodWithEnv, extended_resources: Mapping[str, bool]
+    api: Api, namespace: str, pod: PodDetails, extended_resources: Mapping[str, bool]
 ) -> dict[str, bool]:
     """Returns each claim for our GPUs by the pod's name for it, with False if it does not exist.
 
@@ -118,4 +103,5 @@ async def _spec_of(api: Api, namespace: str, entry: PodClaim) -> ClaimSpec | Non
 async def _is_ours(api: Api, name: str) -> bool:
     if name == names.DRIVER:
         return True
-    return is_our_class(await api.find(paths.named(paths.DEVICE_CLASSES, name), dict[str, Any]))
+    found = await api.find(paths.named(paths.DEVICE_CLASSES, name), DeviceClass)
+    return bool(found and found.is_ours)

@@ -6,7 +6,7 @@ import copy
 import os
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -15,7 +15,7 @@ import aiohttp
 import msgspec
 from kubernetes_asyncio import client
 
-from gpuslice.kube.credentials import Credential, Credentials, configured, tls_for
+from gpuslice.kube.credentials import Credential, Credentials, tls_for
 from gpuslice.kube.kubeconfig import BAD_CONFIG, Target, from_files, from_pod
 from gpuslice.kube.proxies import proxy_for
 from gpuslice.objects.decoding import decode
@@ -27,6 +27,7 @@ _Send = Callable[[Credential, float], Awaitable[aiohttp.ClientResponse]]
 
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
+_TIMEOUT_SECONDS = 30
 # As in client-go.
 _RETRIES = 10
 _SOCKS = ("socks5://", "socks5h://")
@@ -47,30 +48,35 @@ class ApiError(Failure):
         return 400 <= self.status < 500 and self.status != 408
 
 
+@contextlib.contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    """Leaves the block quietly if a call fails with one of those statuses."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
+
+
 class _Status(msgspec.Struct):
     message: str
 
 
 class Api:
     def __init__(
-        self,
-        transport: Any,
-        session: aiohttp.ClientSession,
-        timeout: float,
-        credentials: Credentials | None = None,
-        retries: int = 0,
+        self, transport: Any, session: aiohttp.ClientSession, credentials: Credentials, retries: int
     ) -> None:
         """retries: how often a call waits out a busy server's Retry-After, within the timeout."""
         self._configuration = transport.configuration
         self._rest = transport.rest_client
         self._session = session
-        self._credentials = credentials or Credentials(configured(self._configuration))
+        self._credentials = credentials
         self._retries = retries
         self._fallback: Callable[[str], Awaitable[bytes]] | None = None
         proxy = _proxy_of(self._configuration)
         # A SOCKS proxy is the business of the session's connector.
         self._proxy = proxy if proxy and not proxy.startswith(_SOCKS) else None
-        self.timeout = timeout
+        self.timeout: float = _TIMEOUT_SECONDS
         # By path, since when each has been broken.
         self.broken_watches: dict[str, float] = {}
         self.is_on_loopback = urlsplit(self._configuration.host).hostname == "127.0.0.1"
@@ -108,12 +114,9 @@ class Api:
             raise ApiError(0, f"unreadable reply to GET {path}: {error}") from None
 
     async def find(self, path: str, kind: type[T]) -> T | None:
-        try:
+        with ignoring(404):
             return await self.get(path, kind)
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return None
 
     async def patch(self, path: str, body: object, query: Query | None = None) -> bytes:
         content_type = JSON_PATCH if isinstance(body, list) else MERGE_PATCH
@@ -237,12 +240,11 @@ def _proxy_of(configuration: Any) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def connect(
-    kubeconfig: Path | None, timeout: float = 30, retries: int = 0, connections: int = 0
-) -> AsyncIterator[Api]:
+async def connect(kubeconfig: Path | None, connections: int = 0) -> AsyncIterator[Api]:
     """Uses the given file, or else the pod's service account; never the user's own context.
 
-    By default no call waits out a busy server. A service's loops try again with fresh facts,
+
+    No call waits out a busy server. A service's loops try again with fresh facts,
     whereas a late Binding or lease could act on stale ones, and holds up the scheduler meanwhile.
     """
     async with contextlib.AsyncExitStack() as stack:
@@ -250,7 +252,7 @@ async def connect(
             target = await from_files(str(kubeconfig), None) if kubeconfig else from_pod()
             if connections:
                 target.configuration.connection_pool_maxsize = connections
-            api = await _open(stack, target, timeout, retries, patience=timeout)
+            api = await _open(stack, target, retries=0, patience=_TIMEOUT_SECONDS)
         except BAD_CONFIG as error:
             if kubeconfig:
                 raise Failure(f"cannot use the kubeconfig {kubeconfig}: {error}") from None
@@ -269,7 +271,7 @@ async def connect_as_user(
     async with contextlib.AsyncExitStack() as stack:
         try:
             target = await from_files(files, context)
-            api = await _open(stack, target, 30, _RETRIES, patience=None)
+            api = await _open(stack, target, _RETRIES, patience=None)
         except BAD_CONFIG as error:
             raise Failure(
                 f"cannot use the kubeconfig {files}: {' '.join(str(error).split())}"
@@ -278,11 +280,7 @@ async def connect_as_user(
 
 
 async def _open(
-    stack: contextlib.AsyncExitStack,
-    target: Target,
-    timeout: float,
-    retries: int,
-    patience: float | None,
+    stack: contextlib.AsyncExitStack, target: Target, retries: int, patience: float | None
 ) -> Api:
     credentials = Credentials(target.source, patience)
     stack.push_async_callback(credentials.aclose)
@@ -299,4 +297,4 @@ async def _open(
         connector = await stack.enter_async_context(through_socks)
     # The library's own session reads the environment and .netrc anew, in threads, for every call.
     own = aiohttp.ClientSession(connector=connector, connector_owner=False, read_bufsize=1 << 21)
-    return Api(transport, await stack.enter_async_context(own), timeout, credentials, retries)
+    return Api(transport, await stack.enter_async_context(own), credentials, retries)

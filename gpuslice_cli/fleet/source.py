@@ -10,17 +10,18 @@ import msgspec
 
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
-from gpuslice.access.readable import NODE_PATH, namespace_in
+from gpuslice.access.passes import NODE_PATH, namespace_in
 from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.allocations.overview import NodeView
 from gpuslice.gpus.inventory import GPUNode
 from gpuslice.gpus.readings import Readings
 from gpuslice.kube import paths, relay
-from gpuslice.kube.client import Api, ApiError, Query
+from gpuslice.kube.client import Api, ApiError, Query, ignoring
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects import names
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object, Pod
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
 from gpuslice.scheduling.loading import state_of
 from gpuslice.scheduling.overview import overview_later
@@ -41,12 +42,9 @@ class NotAllowed(Failure):
 async def list_if_allowed(
     api: Api, path: str, kind: type[T], query: Query | None = None
 ) -> list[T] | None:
-    try:
+    with ignoring(403):
         return await list_all(api, path, kind, query)
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return None
+    return None
 
 
 class Source:
@@ -93,9 +91,11 @@ class Source:
                 # In pages, since all of a large cluster's pods would not come in time.
                 list_all(self.api, paths.PODS, Pod, {"fieldSelector": paths.UNFINISHED}),
                 self.claims(),
-                self._nodes_if_allowed(),
+                list_if_allowed(self.api, paths.NODES, Node, FROM_CACHE),
             )
-            state = state_of(pods, listed, gpu_nodes, claims, own_namespace=self._extender.home)
+            state = state_of(
+                pods, listed or (), gpu_nodes, claims, own_namespace=self._extender.home
+            )
             return overview_later(state)()
         except ApiError as error:
             if error.status == 403:
@@ -104,20 +104,11 @@ class Source:
                 raise Failure("gpuslice is not installed in this cluster") from None
             raise
 
-    async def _nodes_if_allowed(self) -> list[Node]:
-        return await list_if_allowed(self.api, paths.NODES, Node, FROM_CACHE) or []
-
     async def claims(self, namespace: str = "") -> list[ResourceClaim]:
-        path = (
-            paths.namespaced(namespace, "resourceclaims", paths.DRA) if namespace else paths.CLAIMS
-        )
-        try:
-            return await list_all(self.api, path, ResourceClaim)
-        except ApiError as error:
-            # Kubernetes has them from 1.34 on.
-            if error.status == 404:
-                return []
-            raise
+        # Kubernetes has them from 1.34 on.
+        with ignoring(404):
+            return await list_all(self.api, paths.within(namespace, paths.CLAIMS), ResourceClaim)
+        return []
 
     async def readings(self, nodes: Sequence[NodeView]) -> Readings:
         """After nodes(). Of more than relay.MOST_AGENTS nodes, none is read."""
@@ -163,3 +154,26 @@ async def home_namespace(api: Api) -> str:
     if not (webhooks := await api.find(paths.WEBHOOKS, dict[str, Any])):
         raise Failure("gpuslice is not installed in this cluster")
     return home_in(webhooks)
+
+
+async def find_pod(api: Api, typed: str, namespace: str) -> PodDetails:
+    """Finds the pod that a user has named."""
+    first, slash, name = typed.strip().rpartition("/")
+    namespace = first if slash and first not in ("pod", "pods", "po") else namespace
+    found = None
+    if name and namespace:
+        # The right to list pods is enough.
+        with ignoring(403):
+            found = list(filter(None, [await api.find(paths.pod(namespace, name), PodDetails)]))
+    if found is None:
+        path = paths.within(namespace, paths.PODS)
+        found = await list_all(api, path, PodDetails, {"fieldSelector": f"metadata.name={name}"})
+    if len(found) > 1:
+        raise Failure(
+            f"there are {', '.join(each.full_name for each in found[:8])}; choose with -n"
+        )
+    if not found:
+        raise Failure(
+            f"there is no pod {name!r}" + f" in the namespace {namespace}" * bool(namespace)
+        )
+    return found[0]

@@ -7,8 +7,9 @@ import msgspec
 
 from gpuslice.allocations.claims import Claimed, Portion, portions
 from gpuslice.gpus.allocation import IDLE
+from gpuslice.gpus.inventory import Mode
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import ALL_CORES, MIB
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.shares import Share
 from nodeagent.core.startcheck import Refusal
 from nodeagent.core.usage import Usage, Use
@@ -21,7 +22,7 @@ class Prepared(msgspec.Struct, frozen=True):
     uid: str
     cards: tuple[Claimed, ...]
 
-    def pods_among(self, pods: Iterable[NodePod]) -> list[NodePod]:
+    def pods_among(self, pods: Iterable[PodDetails]) -> list[PodDetails]:
         return [
             pod
             for pod in pods
@@ -43,7 +44,7 @@ def check_room(claim: Prepared, in_use: Sequence[Prepared]) -> None:
 
 
 def portions_of(
-    claims: Iterable[Prepared], pods: Sequence[NodePod]
+    claims: Iterable[Prepared], pods: Sequence[PodDetails]
 ) -> Iterator[tuple[str, Portion]]:
     """Each with its claim's uid."""
     for claim in sorted(claims, key=lambda each: each.uid):
@@ -52,7 +53,7 @@ def portions_of(
                 yield claim.uid, portion
 
 
-def claim_shares(claims: Iterable[Prepared], pods: Sequence[NodePod]) -> Iterator[Share]:
+def claim_shares(claims: Iterable[Prepared], pods: Sequence[PodDetails]) -> Iterator[Share]:
     by_pod: dict[str, dict[str, dict[str, tuple[str, Portion]]]] = {}
     for claim, new in portions_of(claims, pods):
         gpus = by_pod.setdefault(new.pod.metadata.uid, {}).setdefault(new.container, {})
@@ -123,3 +124,12 @@ def _gains(uses: list[Use]) -> dict[tuple[str, str, str], int]:
     return {
         use.share.key: given[use.share.key] + left // len(uses) - use.share.memory for use in uses
     }
+
+
+def mode_now(wanted: str, *, has_shares: bool, has_claims: bool) -> tuple[Mode, str]:
+    """Returns the node's allocator, and why it takes no pods while the other one's remain."""
+    if wanted == "dra" and has_shares:
+        return "shares", "it changes to the mode dra once its pods with shares have ended"
+    if wanted == "shares" and has_claims:
+        return "dra", "it changes to the mode shares once its pods with claims have ended"
+    return "dra" if wanted == "dra" else "shares", ""

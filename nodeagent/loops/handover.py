@@ -11,8 +11,12 @@ import logging
 import secrets
 from collections.abc import Collection
 
+from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.gpus.inventory import Inventory
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
 from gpuslice.objects import names
+from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits
 from nodeagent.core.edits import (
@@ -21,18 +25,16 @@ from nodeagent.core.edits import (
     setting,
     share_variables,
 )
-from nodeagent.core.node_pod import NodePod
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.startcheck import Refusal, check_room, grants_of, has_started
 from nodeagent.core.vendors import TRAITS
-from nodeagent.host.files import Host
 from nodeagent.host.specs import DRIVER_DEVICE, SHARE_KIND, Specs
 from nodeagent.kubelet.checkpoint import Holder, read_holders
+from nodeagent.kubelet.dra import PreparedDevice
+from nodeagent.loops.context import AgentContext
 from nodeagent.loops.discovery import Discovery
 from nodeagent.loops.limit_injection import LimitInjector
 from nodeagent.loops.mig_instances import MigInstances
-from nodeagent.loops.pod_cache import PodCache
-from nodeagent.metrics import Counters
 
 log = logging.getLogger(__name__)
 
@@ -42,20 +44,16 @@ _POD_SECONDS = 5
 class Handover:
     def __init__(
         self,
-        host: Host,
+        agent: AgentContext,
         settings: NodeSettings,
         discovery: Discovery,
-        pod_cache: PodCache,
-        counters: Counters,
         injector: LimitInjector,
     ) -> None:
-        self._discovery = discovery
-        self._pod_cache = pod_cache
-        self._counters = counters
-        self._injector = injector
-        self.instances = MigInstances(discovery, pod_cache)
-        self._plugin_folder = host.path(settings.device_plugin_dir)
-        self.specs = Specs(host.path(settings.cdi_dir))
+        self._pod_cache, self._counters = agent.pod_cache, agent.counters
+        self._discovery, self._injector = discovery, injector
+        self.instances = MigInstances(discovery, agent.pod_cache)
+        self._plugin_folder = agent.host.path(settings.device_plugin_dir)
+        self.specs = Specs(agent.host.path(settings.cdi_dir))
         self._written_for: dict[str, Access] | None = None
         # Of the pods with a ticket, as their specs were written.
         self._allocations: dict[str, str | None] = {}
@@ -131,7 +129,7 @@ class Handover:
             for container in pods[uid].all_containers
         )
 
-    async def _pod_with_instances(self, uid: str) -> NodePod:
+    async def _pod_with_instances(self, uid: str) -> PodDetails:
         if not (pod := await self._pod_cache.find(uid, _POD_SECONDS)):
             raise Refusal("the API server does not list this pod on this node")
         gpus = [share.gpu for share in self._pod_cache.shares_of(pod)]
@@ -160,7 +158,7 @@ class Handover:
                 except Refusal:
                     self.specs.withdraw(holder.pod_uid, holder.device)
 
-    def _write(self, holder: Holder, pod: NodePod) -> None:
+    def _write(self, holder: Holder, pod: PodDetails) -> None:
         gpus = self._discovery.inventory.cards
         grants = grants_of(pod, holder.container, gpus)
         if not self._has_started(pod):
@@ -188,11 +186,11 @@ class Handover:
         except OSError as error:
             raise Failure(f"cannot write the CDI spec: {error} (setting cdiDir)") from None
 
-    def _has_started(self, pod: NodePod) -> bool:
+    def _has_started(self, pod: PodDetails) -> bool:
         return pod.metadata.uid in self.specs.pods or has_started(pod, pod.container_ids)
 
 
-def _ticket_holders(pod: NodePod) -> list[Holder]:
+def _ticket_holders(pod: PodDetails) -> list[Holder]:
     uid = pod.metadata.uid
     return [
         Holder(uid, each.name, frozenset(), f"t{uid}-{each.name}", False)
@@ -204,3 +202,22 @@ def _ticket_holders(pod: NodePod) -> list[Holder]:
 def _first_slots(count: int, but: Collection[str]) -> frozenset[str]:
     slots = (f"slot-{number}" for number in itertools.count())
     return frozenset(itertools.islice((each for each in slots if each not in but), max(count, 0)))
+
+
+class Tickets:
+    """Answers the kubelet about tickets: the claims through which a pod waits for the agent."""
+
+    def __init__(self, api: Api, handover: Handover) -> None:
+        self._api = api
+        self._handover = handover
+
+    async def prepare(self, namespace: str, name: str, uid: str) -> list[PreparedDevice]:
+        claim = await self._api.get(paths.claim(namespace, name), ResourceClaim)
+        holder = claim.ticket_holder
+        if claim.metadata.uid != uid or not holder or len(claim.pod_names) > 1:
+            raise Refusal("the claim is not the ticket of one pod")
+        devices = await self._handover.prepare_ticket(holder.uid)
+        return [PreparedDevice(container, container, name) for container, name in devices.items()]
+
+    def unprepare(self, uid: str) -> None:
+        """The pod's files go when the pod does."""
