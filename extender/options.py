@@ -28,6 +28,7 @@ from gpuslice.runtime.options import (
     parse_name,
     parse_patterns,
     parse_seconds,
+    parse_time,
 )
 from gpuslice.runtime.program import LogLevel
 from gpuslice.runtime.serving import parse_address
@@ -39,6 +40,11 @@ class DefaultPolicy(enum.StrEnum):
     BINPACK = "binpack"
     SPREAD = "spread"
     PACKED = "packed"
+
+
+class Order(enum.StrEnum):
+    FAIR = "fair"
+    OLDEST = "oldest"
 
 
 def _lease_path(text: str) -> str:
@@ -54,6 +60,10 @@ def _lease_path(text: str) -> str:
 
 def _seconds_or_never(text: str) -> float:
     return 0 if re.fullmatch(r"\s*0+(\.0+)?\s*", str(text)) else parse_seconds(text)
+
+
+def _time_or_never(text: str) -> float:
+    return 0 if re.fullmatch(r"\s*0+[smhd]?\s*", str(text)) else parse_time(text)
 
 
 def _taint_key(text: str) -> str:
@@ -201,6 +211,31 @@ class Options:
             min=0, max=MOST_MOVES_A_MINUTE, metavar="N", help="Of pods that are movable. 0: none."
         ),
     ] = Rules.moves_per_minute
+    order: Annotated[
+        Order, typer.Option(case_sensitive=False, help="Who gets free room within a priority.")
+    ] = Order.FAIR
+    usage_half_life: Annotated[
+        float,
+        typer.Option(
+            parser=_time_or_never, metavar="TIME", help="How fast past use fades. 0: at once."
+        ),
+    ] = "7d"  # type: ignore[assignment]
+    min_run_seconds: Annotated[
+        float,
+        typer.Option(
+            parser=_seconds_or_never,
+            metavar="N",
+            help="How long a pod runs before it may be evicted for another team's fair share.",
+        ),
+    ] = Rules.min_run_seconds
+    reclaim_past_budgets_after_seconds: Annotated[
+        float,
+        typer.Option(
+            parser=_seconds_or_never,
+            metavar="N",
+            help="How long a borrower's disruption budget delays a reclaim. 0: for ever.",
+        ),
+    ] = Rules.reclaim_past_budgets_after_seconds
 
     def __post_init__(self) -> None:
         """Checks and combines them, so that a bad one is refused before anything starts."""
@@ -220,6 +255,10 @@ class Options:
             self.direct_bind,
             self.scheduler_name,
             self.moves_per_minute,
+            is_fair=self.order is Order.FAIR,
+            half_life_seconds=self.usage_half_life,
+            min_run_seconds=self.min_run_seconds,
+            reclaim_past_budgets_after_seconds=self.reclaim_past_budgets_after_seconds,
         )
         files = self.tls_cert, self.tls_key, self.client_ca
         self.client_auth = client_auth_for(

@@ -34,7 +34,6 @@ from gpuslice.runtime.metricchoice import ChosenMetrics
 from gpuslice.runtime.program import running
 from gpuslice.runtime.serving import serve, status_routes
 from gpuslice.scheduling.placer import Placer
-from gpuslice.teams.quota import ResourceQuota
 
 
 async def run_extender(options: Options) -> None:
@@ -46,7 +45,7 @@ async def run_extender(options: Options) -> None:
         fault_events = Events(api, "gpuslice-extender", options.election.host)
         report_faults_to(fault_events, metrics.registry)
         aliases = options.conventions.aliases
-        nodes, quotas = GpuNodeHandler(placer.ledger), QuotaHandler(placer.ledger, aliases)
+        nodes, quotas = GpuNodeHandler(placer.ledger), QuotaHandler(placer, aliases)
         limit_ranges = LimitRangeHandler(api, aliases)
         leader_tasks = LeaderTasks(api, placer, options.election, metrics, options.pools)
         metrics.leads = lambda: bool(leader_tasks.leadership.term)
@@ -85,7 +84,7 @@ async def run_extender(options: Options) -> None:
         for part in (
             running(
                 leader_tasks.run(),
-                list_and_watch(api, paths.QUOTAS, ResourceQuota, quotas),
+                quotas.run(api),
                 list_and_watch(api, paths.GPU_NODES, GPUNode, nodes),
                 list_and_watch(api, paths.LIMIT_RANGES, LimitRange, limit_ranges),
                 *volume_watches(api, placer.facts.volumes),

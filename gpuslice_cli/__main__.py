@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 _PANELS = {
-    "Look": ("nodes", "pods", "top", "quota", "why", "fit", "advise", "report", "ui"),
+    "Look": ("nodes", "pods", "top", "quota", "queue", "why", "fit", "advise", "report", "ui"),
     "Operate": ("doctor", "selftest", "resize", "defrag", "cordon", "drain", "uncordon"),
     "Try it with no cluster": ("demo", "local", "simulate"),
 }

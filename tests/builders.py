@@ -6,6 +6,7 @@ import msgspec
 
 from gpuslice.gpus.inventory import Gpu, Inventory
 from gpuslice.objects.pod import Pod
+from gpuslice.teams.quota import ResourceQuota
 
 _uids = itertools.count()
 
@@ -88,3 +89,12 @@ def on_claim(*claims, app=None):
             (app or container()) | {"resources": {"claims": [{"name": n} for n in claims]}}
         ],
     }
+
+
+def quota(namespace="team", name="gpus", hard=None, scopes=(), **stated):
+    """The other keywords are gpuslice.io/ annotations. In gpumem_a100, the amount is guaranteed."""
+    keys = {key: f"guaranteed-{key}" if key.startswith("gpu") else key for key in stated}
+    annotations = {f"gpuslice.io/{keys[key].replace('_', '.')}": str(stated[key]) for key in stated}
+    about = {"namespace": namespace, "name": name, "annotations": annotations}
+    spec = {"hard": hard or {}, "scopes": list(scopes)}
+    return msgspec.convert({"metadata": about, "spec": spec}, ResourceQuota)

@@ -23,6 +23,15 @@ manageWholeGpuPods: auto
 tickets: true
 # Evict for pods of higher priority.
 preemption: true
+# Within a priority, free room goes to the team that is furthest below its fair share (fair), or to
+# the oldest pod (oldest).
+order: fair
+# How fast a team's past use fades. 0: the past does not count.
+usageHalfLife: 7d
+# How long a pod runs before it may be evicted for another team's fair share.
+minRunSeconds: 1800
+# How long a borrower's disruption budget delays the reclaim of a guarantee. 0: for ever.
+reclaimPastBudgetsAfterSeconds: 600
 # Once a pod has been pending this long, the GPUs nearest to fitting it are reserved. 0: never.
 reserveAfterSeconds: 600
 # With a long backlog, the extender itself binds the next pending pod to a node that the scheduler

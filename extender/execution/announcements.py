@@ -13,6 +13,11 @@ from gpuslice.scheduling.plan import Cause
 from gpuslice.scheduling.state.moves import Move
 
 _MOST_GPUS_NAMED = 8
+# Where the victim's team stands, and where the taker's does.
+_RIGHTS = {
+    Cause.RECLAIM: ("above its guarantee", "within its guarantee"),
+    Cause.FAIR_SHARE: ("above its fair share", "below its fair share"),
+}
 
 
 class Announcer:
@@ -28,7 +33,7 @@ class Announcer:
         if plan.moves:
             self._moved(plan, {victim.uid for victim in victims})
             return
-        reclaims = plan.cause is Cause.RECLAIM
+        reclaims = plan.cause in _RIGHTS
         (self._metrics.reclaimed if reclaims else self._metrics.preemptions).inc(len(victims))
         for victim in victims:
             message = f"Its GPU share on node {nodes.get(victim.uid, '')} {_fate_of(victim, plan)}"
@@ -39,9 +44,8 @@ class Announcer:
         for hold in plan.holds:
             if reclaims:
                 borrowers = counted(len(victims), "borrower")
-                message = (
-                    f"Waiting for {borrowers} to end, as this namespace is within its guarantee"
-                )
+                right = _RIGHTS[plan.cause][1]
+                message = f"Waiting for {borrowers} to end, as this namespace is {right}"
                 self._tell(hold.owner, "GPUReclaiming", message)
             else:
                 named = ", ".join(_name_for(victim, hold.owner.namespace) for victim in victims)
@@ -88,15 +92,18 @@ class Announcer:
 
 
 def _fate_of(victim: AllocatedPod, plan: Commitment) -> str:
-    if not (pod := next((hold.pod for hold in plan.holds), None)):
+    if not plan.holds:
         return "is given up, since other members were evicted"
-    name = _name_for(pod.metadata, victim.namespace)
-    if plan.cause is Cause.RECLAIM:
-        return (
-            "was borrowed, as its namespace is above its guarantee. Another "
-            f"namespace reclaims it for pod {name}, which is within its guarantee"
-        )
-    return f"goes to pod {name}, which has the priority {pod.spec.priority}"
+    hold = plan.holds[0]
+    name = _name_for(hold.owner, victim.namespace)
+    if plan.cause not in _RIGHTS and hold.pod:
+        return f"goes to pod {name}, which has the priority {hold.pod.spec.priority}"
+    theirs, takers = _RIGHTS[plan.cause]
+    late = ". Disruption budgets have delayed that for too long" if plan.overrides_budgets else ""
+    return (
+        f"was borrowed, as its namespace is {theirs}. Another namespace reclaims it for pod "
+        f"{name}, which is {takers}{late}"
+    )
 
 
 def _name_for(pod: AllocatedPod | Metadata, reader: str) -> str:

@@ -16,7 +16,7 @@ from extender.execution.requeue import Requeuer
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.moves import StoredPlan, StoredRoom
 from gpuslice.kube.client import Api, ApiError
-from gpuslice.kube.eviction import Eviction, Outcome, evict
+from gpuslice.kube.eviction import Eviction, Outcome, delete_past_budgets, evict
 from gpuslice.objects.pod import Metadata
 from gpuslice.scheduling.commit import Commitment, stop_counting_on
 from gpuslice.scheduling.placer import CannotPlace, Placer
@@ -93,7 +93,7 @@ class Executor:
             asyncio.get_running_loop().call_later(_REST_SECONDS, self._follow_up, plan, entry)
 
     def _holds_all(self, plan: Commitment) -> bool:
-        return all(self._placer.clearings.get(hold.owner.uid) is hold for hold in plan.holds)
+        return all(self._placer.holds.by_key.get(hold.key) is hold for hold in plan.holds)
 
     async def _await_a_fresh_offer(
         self, pod: PendingPod | None, stands: Callable[[], bool]
@@ -113,15 +113,15 @@ class Executor:
 
     async def _dry_run(self, plan: Commitment, stands: Callable[[], bool]) -> str:
         for hold in plan.holds:
-            assert hold.pod
-            assert hold.assignment
+            if not (hold.pod and hold.assignment):
+                continue
             gpus = hold.assignment.loads
             if not (
                 stands() and await can_be_bound(self._api, self._placer, hold.pod, hold.node, gpus)
             ):
                 return _NOT_NEEDED
         for victim in plan.victims if len(plan.victims) > 1 else ():
-            result = await self._evict(victim, dry_run=True)
+            result = await self._evict(victim, plan, dry_run=True)
             if result.outcome is Outcome.UNKNOWN:
                 raise ApiError(result.status, result.cause)
             if not result.is_done:
@@ -155,7 +155,7 @@ class Executor:
                 continue
             if move:
                 move.is_evicted = True
-            result = await self._evict_for_sure(victim, insists_until if gang in begun else 0)
+            result = await self._evict_for_sure(victim, plan, insists_until if gang in begun else 0)
             if not result.is_done:
                 failure = failure or _failure_in(result)
                 continue
@@ -165,9 +165,11 @@ class Executor:
                 self._placer.moves.progress.started.append(int(time.time()) + 1)
         return failure
 
-    async def _evict_for_sure(self, victim: AllocatedPod, insists_until: float) -> Eviction:
+    async def _evict_for_sure(
+        self, victim: AllocatedPod, plan: Commitment, insists_until: float
+    ) -> Eviction:
         """Tries until the outcome is known. Before that time, a refusal is no outcome either."""
-        while not (result := await self._evict(victim)).is_done:
+        while not (result := await self._evict(victim, plan)).is_done:
             if result.outcome is Outcome.REFUSED and time.monotonic() >= insists_until:
                 break
             await asyncio.sleep(_REST_SECONDS)
@@ -175,12 +177,16 @@ class Executor:
                 await self._confirm()
         return result
 
-    async def _evict(self, victim: AllocatedPod, *, dry_run: bool = False) -> Eviction:
+    async def _evict(
+        self, victim: AllocatedPod, plan: Commitment, *, dry_run: bool = False
+    ) -> Eviction:
         about, pods = (
             Metadata(victim.name, victim.namespace, victim.uid),
             self._placer.allocated_pods,
         )
         result = await evict(self._api, about, dry_run=dry_run)
+        if plan.overrides_budgets and result.is_for_a_budget:
+            result = await delete_past_budgets(self._api, about, dry_run=dry_run)
         if not result.is_done:
             log.warning("cannot evict %s/%s: %s", victim.namespace, victim.name, result.cause)
         if result.outcome is Outcome.REFUSED:
@@ -196,7 +202,7 @@ class Executor:
         placer = self._placer
         self._release([victim for victim in plan.victims if victim.uid in staying])
         for hold in plan.holds if staying else ():
-            if placer.clearings.get(hold.owner.uid) is hold:
+            if placer.holds.by_key.get(hold.key) is hold:
                 placer.stop_clearing(hold.owner.uid)
         stop_counting_on(placer, staying)
         for uid in staying:
@@ -210,7 +216,7 @@ class Executor:
     def _follow_up(self, plan: Commitment, entry: StoredPlan) -> None:
         """The watch shows the budgets as they are by now. The entry lasts as long as the room."""
         self._release([v for v in plan.victims if self._placer.evictions.victims.get(v.uid) is v])
-        is_held = any(hold.owner.uid in self._placer.holds.by_key for hold in plan.holds)
+        is_held = any(hold.key in self._placer.holds.by_key for hold in plan.holds)
         if is_held and time.time() < entry.expires and entry in self._journal.plans:
             rest = plan._replace(victims=())
             asyncio.get_running_loop().call_later(_REST_SECONDS, self._follow_up, rest, entry)
@@ -248,4 +254,5 @@ def _entry_for(plan: Commitment) -> StoredPlan:
         StoredRoom(h.owner.uid, h.node, h.assignment.loads) for h in plan.holds if h.assignment
     ]
     seconds = max((hold.expires - time.monotonic() for hold in plan.holds), default=0)
-    return StoredPlan(plan.cause, rooms, list(groups.values()), math.ceil(time.time() + seconds))
+    expires = math.ceil(time.time() + seconds)
+    return StoredPlan(plan.cause, rooms, list(groups.values()), expires, plan.overrides_budgets)

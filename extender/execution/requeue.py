@@ -10,7 +10,7 @@ import logging
 import random
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NoReturn
 
 import msgspec
@@ -22,6 +22,7 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.runtime.program import for_each, running
+from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.actions import place as dispatch
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.holds import Hold
@@ -36,6 +37,7 @@ _AT_ONCE = 16
 # A pod that the watch has not shown for this long was probably deleted before its last filter.
 _UNSEEN_SECONDS = 2
 _MOST_UNSEEN = 64
+_UNASKED_SECONDS, _UNASKED_AGAIN_SECONDS = 1, 10
 # A refusal may be a policy's, or that of an API server that has not read its roles yet.
 _REFUSED_SECONDS = 5
 # Of this process's time, what long searches may take.
@@ -60,7 +62,7 @@ class Requeuer:
         api: Api,
         placer: Placer,
         metrics: Metrics,
-        unbound: Container[str],
+        unbound: Mapping[str, Pod],
         bind_directly: Callable[[str], Awaitable[bool]] | None = None,
     ) -> None:
         """bind_directly: takes the uid of a pod with a grant, and tells whether it is bound."""
@@ -76,7 +78,9 @@ class Requeuer:
 
     async def run(self) -> NoReturn:
         self._due.clear()
-        async with running(self._search_further(), self._forget_the_unseen()):
+        async with running(
+            self._search_further(), self._forget_the_unseen(), self._find_the_unasked()
+        ):
             while True:
                 await asyncio.sleep(_LOOK_SECONDS)
                 self._expire(time.monotonic())
@@ -167,6 +171,20 @@ class Requeuer:
             if pods := random.sample(pods, min(len(pods), _MOST_UNSEEN)):
                 await for_each(pods, self._forget_if_gone, _AT_ONCE)
             before = unseen
+
+    async def _find_the_unasked(self) -> NoReturn:
+        """The scheduler asks nothing about a pod for which it finds no node."""
+        placer, not_before = self._placer, dict[str, float]()
+        while True:
+            await asyncio.sleep(_UNASKED_SECONDS)
+            now, uids = time.monotonic(), self._unbound.keys() - placer.records.by_uid.keys()
+            placer.misjudged &= self._unbound.keys()
+            not_before = {uid: at for uid, at in not_before.items() if uid in uids and at > now}
+            async for uid in in_slices(sorted(uids - not_before.keys()), _SEARCH_PART):
+                pod = self._unbound.get(uid)
+                if pod and pod.is_unschedulable and not placer.records.stage_of(uid):
+                    not_before[uid] = now + _UNASKED_AGAIN_SECONDS
+                    attempts.note_no_offer(placer, pod, time.monotonic())
 
     async def _forget_if_gone(self, pod: Metadata) -> None:
         with contextlib.suppress(ApiError):

@@ -13,6 +13,7 @@ from extender.execution.cycles import CycleRunner
 from extender.execution.direct_binding import DirectBinder
 from extender.execution.executor import Executor
 from extender.execution.gangs import GangScheduler
+from extender.execution.history import HistoryKeeper
 from extender.execution.journal import Journal
 from extender.execution.moves import DefragRequests, follow_moves
 from extender.execution.ram_keeper import RamKeeper
@@ -86,7 +87,10 @@ class LeaderTasks:
         defrag = DefragRequests(
             api, placer, journal=journal, executor=executor, requeuer=requeuer, mover=mover
         )
+        self._history = HistoryKeeper(api, placer, election.namespace)
         self._jobs: list[Callable[[], Job]] = [
+            self._history.keep_sampling,
+            self._history.keep_storing,
             requeuer.run,
             self.gangs.run,
             journal.follow,
@@ -160,7 +164,7 @@ class LeaderTasks:
             contested = sorted(self.pods.contested(), key=lambda pod: pod.creation_timestamp or "")
             self._placer.resizes.take_over()
             await self.binder.take_over(contested)
-            recorded = await self._journal.take_over()
+            recorded, _ = await asyncio.gather(self._journal.take_over(), self._history.take_over())
             inherited = inherit(self._placer, recorded, self.pods.unbound, self.cycles.clock)
             self._journal.plans = [plan.entry for plan in inherited if plan.entry]
             self._placing.set()

@@ -81,7 +81,7 @@ class Metrics:
         self._reserved = [
             (node, gpu) for node, gpus in ledger.reserved_gpus.items() for gpu in gpus
         ]
-        self._quotas = list(ledger.quotas.uses()) if leads else []
+        self._quotas = list(ledger.teams.uses()) if leads else []
         self._teams.snapshot(leads=leads)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

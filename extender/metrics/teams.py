@@ -1,32 +1,40 @@
-"""The metrics of guarantees and gangs."""
+"""The metrics of teams and gangs."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gpuslice.objects.units import ALL_CORES, MIB
 from gpuslice.scheduling.placer import Placer
-from gpuslice.teams.guarantees import Guarantee, Use
+from gpuslice.teams.fair_shares import Share
 
 _UNITS = (("memory_bytes", MIB), ("cores_ratio", 1 / ALL_CORES))
+_AMOUNTS = {
+    "guarantee": ("What a namespace can always get", "namespace"),
+    "model_guarantee": ("What a namespace can always get of one GPU model", "namespace", "model"),
+    "borrowed": ("What a namespace has above its guarantee", "namespace"),
+}
+_SHARES = {
+    "weight": ("A team's weight, as stated", "stated_weight"),
+    "allocated_ratio": ("The part of the fleet that a team has", "has"),
+    "fair_share_ratio": ("The part of the fleet that is a team's fair share", "fair"),
+    "past_ratio": ("The fading mean of the part that a team has had", "past"),
+}
 
 
 class TeamMetrics(Collector):
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
-        self._guarantees: dict[str, Guarantee] = {}
-        self._borrowed: dict[str, Use] = {}
+        self._families: list[Metric] = []
         self._pending = Counter[str]()
 
     def snapshot(self, *, leads: bool) -> None:
         """Call on the event loop."""
-        ledger, gangs = self._placer.ledger, self._placer.gangs
-        guarantees = self._guarantees = dict(ledger.guarantees) if leads else {}
-        self._borrowed = {
-            name: own.borrowed(ledger.use_of(name)) for name, own in guarantees.items()
-        }
+        gangs = self._placer.gangs
+        self._families = [*self._guarantees(leads), *self._shares(leads)]
         self._pending = Counter(
             "no_room" if gang.is_complete else "incomplete"
             for gang in gangs.by_name.values()
@@ -34,16 +42,7 @@ class TeamMetrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        for word, meaning, by_namespace in (
-            ("guarantee", "What a namespace can always get", self._guarantees),
-            ("borrowed", "What a namespace has above its guarantee", self._borrowed),
-        ):
-            for index, (unit, scale) in enumerate(_UNITS):
-                family = GaugeMetricFamily(f"gpuslice_{word}_{unit}", meaning, labels=["namespace"])
-                for namespace, amounts in by_namespace.items():
-                    if (amount := amounts[index]) is not None:
-                        family.add_metric([namespace], amount * scale)
-                yield family
+        yield from self._families
         pending = GaugeMetricFamily("gpuslice_gangs_pending", "Gangs that wait", labels=["reason"])
         for reason in ("incomplete", "no_room"):
             pending.add_metric([reason], self._pending[reason])
@@ -53,3 +52,36 @@ class TeamMetrics(Collector):
         for result, count in self._placer.gangs.outcomes.items():
             attempts.add_metric([result], count)
         yield from (pending, attempts)
+
+    def _guarantees(self, leads: bool) -> Iterator[Metric]:
+        teams = self._placer.ledger.teams
+        rows: dict[str, list[tuple[list[str], Sequence[int | None]]]] = {w: [] for w in _AMOUNTS}
+        for name, stated in teams.tree.entitlements.items() if leads else ():
+            for model, guarantee in stated.guarantees.items():
+                word, labels = (
+                    ("model_guarantee", [name, model]) if model else ("guarantee", [name])
+                )
+                rows[word].append((labels, guarantee))
+            if borrowed := teams.borrowed(name, functools.partial(teams.use_of, name)):
+                rows["borrowed"].append(([name], borrowed))
+        for word, (meaning, *keys) in _AMOUNTS.items():
+            for index, (unit, scale) in enumerate(_UNITS):
+                family = GaugeMetricFamily(f"gpuslice_{word}_{unit}", meaning, labels=keys)
+                for labels, amounts in rows[word]:
+                    if (amount := amounts[index]) is not None:
+                        family.add_metric(labels, amount * scale)
+                yield family
+
+    def _shares(self, leads: bool) -> Iterator[Metric]:
+        tree, shares = self._placer.ledger.teams.tree, self._placer.fair_shares()
+        names = {*shares.of_pods, *tree.departments, *tree.entitlements} if leads else ()
+        for word, (meaning, field) in _SHARES.items():
+            family = GaugeMetricFamily(
+                f"gpuslice_team_{word}", meaning, labels=["namespace", "parent", "department"]
+            )
+            for name in sorted(names):
+                weight = tree.of(name).weight
+                share = shares.of(name) or Share(stated_weight=1 if weight is None else weight)
+                labels = [name, tree.parent_of(name), tree.line_of(name)[-1]]
+                family.add_metric(labels, round(getattr(share, field), 8))
+            yield family

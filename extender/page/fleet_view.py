@@ -23,7 +23,7 @@ from extender.page.views.summaries import Summaries
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
 from gpuslice.allocations.overview import NodeView
-from gpuslice.explain.bounds import NO_BOUNDS, Bounds, plain_account
+from gpuslice.explain.bounds import NO_BOUNDS, Bounds
 from gpuslice.gpus.readings import NodeReading
 from gpuslice.gpus.selftest import LastTest
 from gpuslice.kube import relay
@@ -32,6 +32,9 @@ from gpuslice.objects.pod import Pod
 from gpuslice.requests.limit_ranges import NO_RANGES, Ranges
 from gpuslice.scheduling.overview import node_view_now
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.standings import standings_of
+from gpuslice.teams.accounts import plain_account
+from gpuslice.teams.standing import Standings
 
 log = logging.getLogger(__name__)
 
@@ -122,6 +125,10 @@ class FleetViews:
             await add_use()
         return view
 
+    def standings(self) -> Generator[None, None, Standings]:
+        pending = yield from self._pending.read()
+        return standings_of(self._placer, ((p.pod.metadata.namespace, p.demand) for p in pending))
+
     def _forget(self) -> None:
         self._reader = PodReader(self._api)
         self._readings: dict[str, tuple[float, NodeReading]] = {}
@@ -129,7 +136,7 @@ class FleetViews:
     def _bounds_of(self, namespace: str) -> Bounds:
         if not namespace:
             return NO_BOUNDS
-        allowance = self._placer.ledger.quotas.allowance(plain_account(namespace))
+        allowance = self._placer.ledger.teams.allowance(plain_account(namespace))
         return Bounds(allowance, self._sources.ranges_in(namespace))
 
     def _lists(
@@ -140,15 +147,13 @@ class FleetViews:
         chosen = select_pending(pending, query, placer.ledger.kinds)
         yield
         with_pending = {each.pod.metadata.namespace for each in pending}
-        rows: dict[str, Sequence[Any]] = {
-            "teams": lists.teams(placer, selection.namespaces, pending, query)
-        }
+        rows: dict[str, Sequence[Any]] = {"teams": lists.teams(placer, pending, query)}
         yield
         rows["gangs"] = lists.gangs(placer, query)
         rows["reservations"] = lists.reservations(placer, query)
         rows["resizes"] = lists.resizes(placer, query)
         rows["requestedNodes"] = lists.requested_nodes(self._sources.scale_plan(), query)
-        with_quotas = *placer.ledger.quotas.namespaces, *placer.ledger.guarantees
+        with_quotas = *placer.ledger.teams.limits, *placer.ledger.teams.tree.entitlements
         every = {*selection.namespaces, *with_pending, *with_quotas}
         selection.namespaces = (
             [query.namespace] if query.hides_others else sorted(every, key=natural)

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -18,13 +20,15 @@ from extender.page.views.tenant_view import overview_for, readings_for
 from gpuslice.access import passes
 from gpuslice.access.gate import Gate
 from gpuslice.access.rate_limit import RateLimit
-from gpuslice.allocations.overview import NodeView
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.runtime.page import FILES, HEADERS
 from gpuslice.scheduling.overview import overview_later
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.standings import for_namespace, order_of_service
 from gpuslice.scheduling.transaction import Snapshot
+
+T = TypeVar("T")
 
 _PAGE = Path(__file__).with_name("static")
 # Of this process's time, however many commands ask for all nodes.
@@ -50,16 +54,35 @@ class _Trouble(msgspec.Struct):
     trouble: str = ""
 
 
+class _Recent(Generic[T]):
+    """Works an answer out for one caller at a time, and keeps it for as long as it was costly."""
+
+    def __init__(self, build: Callable[[], Awaitable[T]]) -> None:
+        self._build, self._one_at_a_time = build, asyncio.Lock()
+        self._kept: list[T] = []
+
+    async def get(self) -> T:
+        async with self._one_at_a_time:
+            if self._kept:
+                return self._kept[0]
+            started = time.monotonic()
+            answer = await self._build()
+            if (took := time.monotonic() - started) > _NOTICEABLE_SECONDS:
+                self._kept.append(answer)
+                asyncio.get_running_loop().call_later(took / _MOST_EFFORT, self._kept.clear)
+            return answer
+
+
 class FleetRoutes:
     def __init__(
         self, api: Api, gate: Gate, placer: Placer, tasks: LeaderTasks, sources: PageSources
     ) -> None:
         self._api, self._gate, self._placer = api, gate, placer
         self._informed, self._leadership = tasks.informed, tasks.leadership
-        self._tolerated = sources.tolerated
-        self._one_at_a_time = asyncio.Lock()
-        self._latest: list[NodeView] | None = None
         self.views = FleetViews(api, gate.key, placer, sources)
+        self._nodes = _Recent(lambda: asyncio.to_thread(overview_later(placer, sources.tolerated)))
+        self._standings = _Recent(lambda: result_in_slices(self.views.standings()))
+        self._turns = _Recent(lambda: result_in_slices(order_of_service(placer, sources.unbound)))
         self._cache = ViewCache(self._build)
         self._objects = TenantObjects(api, placer.facts)
         self._tenants_calls = RateLimit(per_second=100, burst=1000)
@@ -67,7 +90,7 @@ class FleetRoutes:
 
     def routes(self) -> list[web.RouteDef]:
         data = {"/overview": self._overview, "/usage": self._usage, "/fleet": self._fleet}
-        data["/objects"] = self._object
+        data |= {"/objects": self._object, "/teams": self._teams, "/queue": self._queue}
         return [
             *(web.get(route, self._file) for route in FILES),
             *(web.get(route, handler) for route, handler in data.items()),
@@ -91,12 +114,32 @@ class FleetRoutes:
 
     async def _overview(self, request: web.Request) -> web.Response:
         namespace = await self._namespace_of(request)
-        nodes = await self._nodes()
+        self._check_informed()
+        nodes = await self._nodes.get()
         if not namespace:
             return _json(nodes)
         async with self._one_tenant_at_a_time:
             work = overview_for(namespace, nodes, Snapshot(self._placer))
             return _json(await result_in_slices(work, _TENANTS_EFFORT))
+
+    async def _teams(self, request: web.Request) -> web.Response:
+        namespace = await self._namespace_of(request) or request.query.get("namespace", "")
+        if not self._leadership.term:
+            return await self._only_of_the_leader(request)
+        standings, teams = await self._standings.get(), self._placer.ledger.teams
+        return _json(for_namespace(standings, teams, namespace) if namespace else standings)
+
+    async def _queue(self, request: web.Request) -> web.Response:
+        namespace = await self._namespace_of(request) or request.query.get("namespace", "")
+        if not self._leadership.term:
+            return await self._only_of_the_leader(request)
+        queue = await self._turns.get()
+        return _json(queue.within(namespace) if namespace else queue)
+
+    async def _only_of_the_leader(self, request: web.Request) -> web.Response:
+        if not (answer := await self._of_the_leader(request)):
+            raise web.HTTPServiceUnavailable(text="the leading extender cannot be reached\n")
+        return _json(msgspec.Raw(answer))
 
     async def _usage(self, request: web.Request) -> web.Response:
         named = request.query.get("nodes", "").split(",")[: relay.MOST_AGENTS]
@@ -143,7 +186,7 @@ class FleetRoutes:
                     address = await self._leadership.page_of_the_leader()
                     query = {**request.query, _FORWARDED: "true"}
                     hers = request.headers.get(passes.HEADER, "")
-                    answer = await relay.fetch(self._api, address, "/fleet", query, hers)
+                    answer = await relay.fetch(self._api, address, request.path, query, hers)
                 if not msgspec.json.decode(answer, type=_Trouble).trouble:
                     return answer
         return b""
@@ -157,21 +200,6 @@ class FleetRoutes:
     def _check_informed(self) -> None:
         if not self._informed.is_set():
             raise web.HTTPServiceUnavailable(text="the extender is still reading the cluster\n")
-
-    async def _nodes(self) -> list[NodeView]:
-        self._check_informed()
-        async with self._one_at_a_time:
-            if self._latest is not None:
-                return self._latest
-            started = time.monotonic()
-            nodes = await asyncio.to_thread(overview_later(self._placer, self._tolerated))
-            if (took := time.monotonic() - started) > _NOTICEABLE_SECONDS:
-                self._latest = nodes
-                asyncio.get_running_loop().call_later(took / _MOST_EFFORT, self._forget)
-            return nodes
-
-    def _forget(self) -> None:
-        self._latest = None
 
 
 def _json(content: object) -> web.Response:

@@ -5,7 +5,8 @@ import contextlib
 import heapq
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import NoReturn
 
 from extender.watches.agents import AgentHandler
 from gpuslice.allocations.assignment import Assignment, inventory_of
@@ -13,19 +14,26 @@ from gpuslice.allocations.records import hami_fault_of
 from gpuslice.gpus.inventory import GPUNode
 from gpuslice.gpus.request import RequestError
 from gpuslice.gpus.selftest import LastTest, stored_in
-from gpuslice.kube.faults import report_fault
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api
+from gpuslice.kube.faults import Faults, report_fault
 from gpuslice.kube.mirror import Mirror
+from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.objects.resources import footprint_of
 from gpuslice.requests import reasons
+from gpuslice.runtime.program import running
 from gpuslice.scheduling.placement.packed.demand import REMEMBERED
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.cluster_state import ClusterState
 from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.teams.guarantees import guarantee_of, guarantees_in
-from gpuslice.teams.quota import ResourceQuota, fault_of, limits_of
+from gpuslice.teams.entitlements import entitlement_in
+from gpuslice.teams.quota import ResourceQuota, fault_of
 
 log = logging.getLogger(__name__)
+
+_TREE_SECONDS = 2
 
 
 class PodHandler:
@@ -142,9 +150,10 @@ class GpuNodeHandler(Mirror[GPUNode]):
 
 
 class QuotaHandler(Mirror[ResourceQuota]):
-    def __init__(self, ledger: Ledger, aliases: Mapping[str, str] = {}) -> None:
+    def __init__(self, state: ClusterState, aliases: Mapping[str, str] = {}) -> None:
         super().__init__()
-        self._ledger, self._aliases = ledger, aliases
+        self._teams, self._namespaces = state.ledger.teams, state.facts.namespaces
+        self._aliases = aliases
         # By namespace, and then by uid.
         self._quotas: dict[str, dict[str, ResourceQuota]] = {}
 
@@ -152,25 +161,38 @@ class QuotaHandler(Mirror[ResourceQuota]):
         return any(quota.counts_claims for quota in self._quotas.get(namespace, {}).values())
 
     def put(self, quota: ResourceQuota) -> None:
-        about, fault = quota.metadata, fault_of(quota)
-        self._quotas.setdefault(about.namespace, {})[about.uid] = quota
-        self._ledger.set_limits(about.namespace, about.uid, limits_of(quota, self._aliases))
-        self._update_guarantee(about.namespace)
-        try:
-            guarantee_of(about)
-        except ValueError as cause:
-            fault = fault or f"the namespace has no guarantee, as {cause}"
-        if fault:
+        about, own = quota.metadata, self._quotas.setdefault(quota.metadata.namespace, {})
+        own[about.uid] = quota
+        self._teams.set_quotas(about.namespace, list(own.values()), self._aliases)
+        if fault := fault_of(quota):
             report_fault(about, fault)
+        for slip in entitlement_in(own.values()).slips:
+            if slip.quota == about.name:
+                report_fault(about, f"the namespace {slip}")
 
     def remove(self, about: Metadata) -> None:
         others = self._quotas.pop(about.namespace, {})
         others.pop(about.uid, None)
         if others:
             self._quotas[about.namespace] = others
-        self._ledger.set_limits(about.namespace, about.uid, [])
-        self._update_guarantee(about.namespace)
+        self._teams.set_quotas(about.namespace, list(others.values()), self._aliases)
 
-    def _update_guarantee(self, namespace: str) -> None:
-        guarantees = guarantees_in(self._quotas.get(namespace, {}).values())
-        self._ledger.set_guarantee(namespace, guarantees.get(namespace))
+    async def run(self, api: Api) -> NoReturn:
+        faults = Faults()
+        faults.kind = "ResourceQuota"
+        async with running(list_and_watch(api, paths.QUOTAS, ResourceQuota, self)):
+            before: set[tuple[str, str]] = set()
+            while True:
+                await asyncio.sleep(_TREE_SECONDS)
+                # A department may be created just after its team, so a fault must be seen twice.
+                found = set(self._faults_in_the_tree())
+                for namespace, fault in found & before:
+                    for quota in self._quotas[namespace].values():
+                        if names.PARENT in quota.metadata.annotations:
+                            faults.report(quota.metadata, f"the namespace {fault}")
+                before = found
+
+    def _faults_in_the_tree(self) -> Iterator[tuple[str, str]]:
+        tree = self._teams.tree
+        for namespace in tree.entitlements if self._namespaces else ():
+            yield from ((namespace, fault) for fault in tree.faults_of(namespace, self._namespaces))

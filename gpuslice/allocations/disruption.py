@@ -29,6 +29,8 @@ class AllocatedPod(msgspec.Struct, frozen=True, gc=False):
     is_ready: bool = True
     # When its grace period ends, once it is terminating.
     deadline: str = ""
+    # When the kubelet took it up.
+    started: str = ""
 
 
 def allocated_pod_of(pod: Pod) -> AllocatedPod:
@@ -46,6 +48,7 @@ def allocated_pod_of(pod: Pod) -> AllocatedPod:
         controller=sys.intern(controller.uid) if controller else "",
         is_movable=stated_movable(about) if controller and not lasting_obstacle(pod) else False,
         is_ready=pod.is_ready,
+        started=pod.status.start_time or "",
         deadline=about.deletion_timestamp or "",
     )
 

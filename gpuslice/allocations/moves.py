@@ -132,7 +132,7 @@ class StoredRoom(msgspec.Struct, frozen=True):
     loads: dict[str, Load]
 
 
-class StoredPlan(msgspec.Struct, frozen=True):
+class StoredPlan(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     """All that the next leader needs to keep a plan's room, and to finish its evictions."""
 
     cause: str
@@ -141,6 +141,7 @@ class StoredPlan(msgspec.Struct, frozen=True):
     victims: list[list[str]]
     # A Unix time.
     expires: int
+    overrides_budgets: bool = False
 
 
 class MovesConfigMap(Object):

@@ -15,6 +15,7 @@ from gpuslice.objects.node import CORDON, DEFAULT_TOLERATIONS, NodeLimits
 from gpuslice.objects.resources import PODS, Footprint, Quantities, total_of
 from gpuslice.objects.units import ALL_CORES, MAX_MEMORY_MIB
 from gpuslice.requests import reasons
+from gpuslice.teams.accounts import GpuType
 from gpuslice.teams.quota import CORES, GPUS, MEMORY, UNLIMITED, Allowance
 
 # In the place of a namespace, for what others have on a GPU, and for the part that they borrow.
@@ -125,7 +126,7 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
             return 0, 0
         most = {MEMORY: MAX_MEMORY_MIB, CORES: ALL_CORES, GPUS: 1}
         for limit, left in allowance.limits if self.mode == "shares" else ():
-            if limit.vendor in ("", gpu.vendor):
+            if limit.applies_to(GpuType(gpu.vendor, gpu.model)):
                 most[limit.amount] = min(most[limit.amount], max(left, 0))
         if gpu.unified and self.mode == "shares" and self.free_ram_mib is not None:
             most[MEMORY] = min(most[MEMORY], max(self.free_ram_mib, 0))

@@ -27,6 +27,9 @@ class Answer(Explanation):
     gang: GangStatus | None = None
     # How many pods were evicted for its namespace's guarantee, and are awaited.
     waits_for_borrowers: int = 0
+    # Of a pending pod or its gang, counted from 1, and how many are in line.
+    place_in_line: int | None = None
+    line_length: int | None = None
     # What the extender has told the pod, if there are pools.
     node_request: NodeRequest | None = None
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from gpuslice.allocations.overview import GpuView, NodeView
 from gpuslice.requests.limit_ranges import NO_RANGES, Ranges
-from gpuslice.teams.accounts import Account
 from gpuslice.teams.quota import UNLIMITED, Allowance
 
 
@@ -22,8 +21,3 @@ class Bounds(NamedTuple):
 
 
 NO_BOUNDS = Bounds()
-
-
-def plain_account(namespace: str) -> Account:
-    """The scopes of a pod that states nothing but its GPU."""
-    return Account(namespace, False, True, "", False)

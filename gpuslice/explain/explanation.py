@@ -16,10 +16,12 @@ from gpuslice.explain.trial import Trial
 from gpuslice.gpus.inventory import Mode
 from gpuslice.gpus.request import ContainerRequest, Request
 from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM
+from gpuslice.objects import names
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.words import counted, quantity
-from gpuslice.teams.accounts import Accounts, account_of, charges_of
-from gpuslice.teams.quota import MEMORY, Quotas
+from gpuslice.teams.accounts import account_of, charges_of
+from gpuslice.teams.quota import MEMORY, OUTSIDERS, Limit
+from gpuslice.teams.registry import Teams
 
 _SHOWN = 3
 _CAUSES_SHOWN = 6
@@ -151,32 +153,26 @@ class Inquiry:
 
     def _blame_quotas(self, trial: Trial, found: Explanation) -> bool:
         """Returns whether the pod would fit if it had no quota."""
-        limits = trial.cluster.ledger.quotas.allowance(account_of(self._pod)).limits
+        limits = trial.cluster.ledger.teams.allowance(account_of(self._pod)).limits
         if not (limits and self.roomy and self._mode == "shares"):
             return False
         unlimited, nodes = trial.cluster.fork(), filter(trial.is_open, self.roomy)
-        unlimited.ledger.quotas = Quotas(Accounts())
+        unlimited.ledger.teams = Teams()
         if not (
             placed := Trial(unlimited, self._pod, trial.wanted).assignment(self.request, nodes)
         ):
             return False
         charges = charges_of(placed.loads, unlimited.ledger.states()[placed.node].cards)
-        raises, smaller = [], []
+        remedies, smaller = [], []
         for limit, left in limits:
-            needed = sum(limit.part_of(*each) for each in charges)
-            if needed > max(left, 0):
-                shown = quantity if limit.amount == MEMORY else str
-                text = (
-                    f"the ResourceQuota {limit.quota} has {shown(max(left, 0))} of its "
-                    f"{shown(limit.most)} {limit.key} left, and the pod needs {shown(needed)}"
-                )
+            if (needed := limit.part_of(charges)) > max(left, 0):
+                text, remedy = _over_limit(limit, left, needed)
                 found.obstacles.append(Blocker("quota", text))
-                raises.append(
-                    f"{limit.key} of {limit.quota} to {shown(limit.most - left + needed)}"
-                )
+                remedies.append(remedy)
                 if left > 0 and limit.amount == MEMORY:
-                    smaller.append(f"ask for at most {shown(left)} in all")
-        found.changes = [*smaller[: len(raises) == 1], f"raise {' and '.join(raises)}"]
+                    smaller.append(f"ask for at most {quantity(left)} in all")
+        together = " and ".join(dict.fromkeys(remedies)).replace(" and raise ", " and ")
+        found.changes = [*smaller[: len(remedies) == 1], together]
         return True
 
     def _blame_nodes(self, trial: Trial, found: Explanation, is_hopeless: bool) -> list[str]:
@@ -228,6 +224,23 @@ class Inquiry:
             ):
                 best[change.kind] = change
         return [each.text for each in best.values()]
+
+
+def _over_limit(limit: Limit, left: int, needed: int) -> tuple[str, str]:
+    """Returns the cause and its remedy."""
+    shown = quantity if limit.amount == MEMORY else str
+    has, needs = shown(max(left, 0)), f"and the pod needs {shown(needed)}"
+    if limit.holder == OUTSIDERS:
+        remedy = f'annotate a ResourceQuota of its namespace with {names.WEIGHT}: "1", to borrow'
+        return f"it {limit.objection}. Only {has} is guaranteed to nobody, {needs}", remedy
+    if limit.holder:
+        remedy = f"raise {limit.key} of its department by {shown(needed - left)}"
+        return f"its department has {has} of {limit.key} left, {needs}", remedy
+    return (
+        f"the ResourceQuota {limit.quota} has {has} of its {shown(limit.most)} {limit.key} left, "
+        + needs,
+        f"raise {limit.key} of {limit.quota} to {shown(limit.most - left + needed)}",
+    )
 
 
 def nearest_explanation(inquiries: Iterable[Inquiry], trial: Trial) -> Explanation:

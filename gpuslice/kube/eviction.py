@@ -1,4 +1,4 @@
-"""The Eviction API, which honours disruption budgets."""
+"""Ends pods through the Eviction API, which honours disruption budgets, or else past it."""
 
 import enum
 from typing import NamedTuple
@@ -6,6 +6,8 @@ from typing import NamedTuple
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects.pod import Metadata
+
+_BY_CONDITION_TYPE = "application/strategic-merge-patch+json"
 
 
 class Outcome(enum.Enum):
@@ -29,6 +31,12 @@ class Eviction(NamedTuple):
     def is_done(self) -> bool:
         return self.outcome in (Outcome.EVICTED, Outcome.GONE)
 
+    @property
+    def is_for_a_budget(self) -> bool:
+        """Tells whether a disruption budget is the cause of a refusal."""
+        words = self.cause.replace(" ", "").lower()
+        return self.outcome is Outcome.REFUSED and "disruptionbudget" in words
+
 
 async def evict(
     api: Api,
@@ -49,6 +57,21 @@ async def evict(
     query = {"timeout": f"{timeout_seconds:.0f}s"} | ({"dryRun": "All"} if dry_run else {})
     try:
         await api.call("POST", f"{paths.pod(pod.namespace, pod.name)}/eviction", body, query=query)
+    except ApiError as error:
+        return Eviction(_outcome_of(error), str(error), error.status)
+    return Eviction(Outcome.EVICTED)
+
+
+async def delete_past_budgets(api: Api, pod: Metadata, *, dry_run: bool = False) -> Eviction:
+    """Marks the pod as an eviction would, so that a Job's podFailurePolicy can tell."""
+    path, query = paths.pod(pod.namespace, pod.name), {"timeout": "10s"}
+    condition = {"type": "DisruptionTarget", "status": "True", "reason": "ReclaimedByGpuslice"}
+    marked = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
+    options = {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] if dry_run else []}
+    try:
+        if not dry_run:
+            await api.call("PATCH", f"{path}/status", marked, content_type=_BY_CONDITION_TYPE)
+        await api.call("DELETE", path, options, query=query)
     except ApiError as error:
         return Eviction(_outcome_of(error), str(error), error.status)
     return Eviction(Outcome.EVICTED)

@@ -47,6 +47,8 @@ FOR_NAMESPACES_TOO = (MOVABLE_POD, IDLE_TIMEOUT)
 # Annotations of a ResourceQuota.
 GUARANTEED_GPUMEM = PREFIX + "guaranteed-gpumem"
 GUARANTEED_GPUCORES = PREFIX + "guaranteed-gpucores"
+WEIGHT = PREFIX + "weight"
+PARENT = PREFIX + "parent"
 
 # Annotations that gpuslice writes.
 ALLOCATION = PREFIX + "allocation"
@@ -74,6 +76,9 @@ NODE_REQUESTED = PREFIX + "NodeRequested"
 # ConfigMaps in the extender's namespace.
 AUTOSCALING_CONFIG_MAP = "gpuslice-autoscaling"
 MOVES_CONFIG_MAP = "gpuslice-moves"
+HISTORY_CONFIG_MAP = "gpuslice-history"
+# How the name of a self-test's PriorityClass begins.
+SELFTEST = "gpuslice-selftest-"
 
 AGENT_LABEL = ("app.kubernetes.io/name", "gpuslice-agent")
 

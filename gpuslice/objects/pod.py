@@ -203,6 +203,8 @@ class MadeClaim(Fields):
 class PodStatus(ResourceStatus):
     phase: str = ""
     qos_class: str = ""
+    start_time: str | None = None
+    nominated_node_name: str = ""
     extended_resource_claim_status: MadeClaim | None = None
     conditions: Sequence[ConditionState] = ()
     container_statuses: Sequence[ContainerStatus] = ()
@@ -281,6 +283,11 @@ class Pod(Object):
     @property
     def is_ready(self) -> bool:
         return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
+
+    @property
+    def is_unschedulable(self) -> bool:
+        conditions = self.status.conditions
+        return any(c.type == "PodScheduled" and c.reason == "Unschedulable" for c in conditions)
 
     def phases(self, among: Collection[str] | None = None) -> list[frozenset[str]]:
         """The sets of containers that run at the same time; the lasting one comes last.

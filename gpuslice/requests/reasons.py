@@ -47,8 +47,18 @@ def unreadable_allocation(uid: str, cause: str) -> str:
     return f"GPUs blocked: the allocation of pod {uid} cannot be read: {cause}"
 
 
+GUARANTEED_TO_OTHERS = (
+    "would take room that other namespaces are guaranteed, "
+    "and its own states no guarantee or weight"
+)
+
+
 def over_quota(quota: str, key: str) -> str:
     return f"would exceed {key} of the ResourceQuota {quota}"
+
+
+def over_departments_quota(key: str) -> str:
+    return f"would exceed {key} of its department"
 
 
 def unclear_request(cause: str) -> str:

@@ -15,11 +15,12 @@ from gpuslice.scheduling.placement.counting import RoomCount
 from gpuslice.scheduling.plan import Cause, Placement, Plan, Workload
 from gpuslice.scheduling.solver import Solver
 from gpuslice.scheduling.steps import result_of
+from gpuslice.scheduling.team_rules import FirmGuaranteeRule, GuaranteeRule, guarantee_rules
 from gpuslice.scheduling.transaction import Snapshot
-from gpuslice.scheduling.victim_rules import GuaranteeRule, PriorityRule, RuleMaker
+from gpuslice.scheduling.victim_rules import PriorityRule
 from gpuslice.teams.guarantees import Guarantee
 
-_BOUNDLESS = Guarantee(memory_mib=1 << 50)
+_BOUNDLESS = {"": Guarantee(memory_mib=1 << 50)}
 
 
 class Restriction(enum.Enum):
@@ -37,25 +38,21 @@ class Blocked(NamedTuple):
 
 
 # A pod that may not preempt has chosen to wait for less important ones.
-_LIFTABLE: dict[RuleMaker, Sequence[Restriction]] = {
-    PriorityRule: [Restriction.BUDGETS],
-    GuaranteeRule: list(Restriction),
-}
+_LIFTABLE = {Cause.PREEMPTION: [Restriction.BUDGETS], Cause.RECLAIM: list(Restriction)}
 
 
 def why_blocked(cluster: Snapshot, workload: Workload) -> Blocked | None:
     """Returns None if the workload has a plan, or if no eviction could give it one."""
     plan_without = functools.cache(functools.partial(_plan_without, cluster, workload))
     ways = [
-        (rule, lifted)
-        for rule, liftable in _LIFTABLE.items()
-        if plan_without(rule, tuple(liftable))
+        (cause, lifted)
+        for cause, liftable in _LIFTABLE.items()
+        if plan_without(cause, tuple(liftable))
         for count in range(len(liftable) + 1)
         for lifted in itertools.combinations(liftable, count)
     ]
-    for rule, lifted in sorted(ways, key=lambda way: len(way[1])):
-        if plan := plan_without(rule, lifted):
-            cause = rule(cluster, workload).cause
+    for cause, lifted in sorted(ways, key=lambda way: len(way[1])):
+        if plan := plan_without(cause, lifted):
             return Blocked(lifted, cause, plan) if lifted and plan.victims else None
     return None
 
@@ -76,13 +73,16 @@ def most_that_fit(cluster: Snapshot, workload: Workload) -> Sequence[Placement]:
 
 
 def _plan_without(
-    cluster: Snapshot, workload: Workload, rule: RuleMaker, lifted: Collection[Restriction]
+    cluster: Snapshot, workload: Workload, cause: Cause, lifted: Collection[Restriction]
 ) -> Plan | None:
     cluster = cluster.fork()
     if Restriction.BUDGETS in lifted:
         cluster.budgets = Budgets()
     if Restriction.GUARANTEE in lifted:
-        cluster.ledger.set_guarantee(workload.namespace, _BOUNDLESS)
+        teams, namespace = cluster.ledger.teams, workload.namespace
+        stated = teams.tree.of(namespace)
+        boundless = stated._replace(guarantees={**stated.guarantees, **_BOUNDLESS}, slips=())
+        teams.set_entitlement(namespace, boundless)
     if Restriction.PREEMPTION_POLICY in lifted:
         members = [
             dataclasses.replace(
@@ -91,4 +91,7 @@ def _plan_without(
             for m in workload.members
         ]
         workload = workload._replace(members=members)
-    return result_of(Solver(cluster, workload).with_victims(rule))
+    reclaiming = guarantee_rules(cluster, workload, GuaranteeRule, FirmGuaranteeRule)
+    rules = reclaiming if cause is Cause.RECLAIM else [PriorityRule]
+    plans = (result_of(Solver(cluster, workload).with_victims(rule)) for rule in rules)
+    return next(filter(None, plans), None)

@@ -10,7 +10,6 @@ from gpuslice.gpus.fit import Amounts, fits
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Cause, Placement, Plan, Workload
-from gpuslice.scheduling.solver import use_of
 from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.moves import Move
@@ -42,18 +41,17 @@ class Commitment(NamedTuple):
     # For an earlier leader's plan, its entry in the journal and the gangs that have lost a member.
     entry: StoredPlan | None = None
     begun: Sequence[Gang] = ()
+    overrides_budgets: bool = False
 
 
 def fits_now(cluster: Transaction, workload: Workload, plan: Plan, *, can_wait: bool) -> bool:
     """Applies the plan to that transaction, and tells whether every rule held."""
-    ledger = cluster.ledger
-    for member in workload.members:
-        cluster.release(member.uid)
+    cluster.set_aside(workload)
     cluster.evict(plan.victims)
     cluster.gone.update(pod.uid for pod in plan.leaving)
-    room = _Room(cluster, cluster.leaving.keys() - cluster.spared if can_wait else set())
+    room = _Room(cluster, cluster.awaited if can_wait else set())
     for member, assignment, _ in plan.placements:
-        node, allowance = assignment.node, ledger.quotas.allowance(assignment.account)
+        node, allowance = assignment.node, cluster.allowance(assignment.account, can_wait=can_wait)
         closed = cluster.gpus_closed_to(workload.position, node)
         if (
             not room.take(assignment)
@@ -79,13 +77,14 @@ def commit(
     """Tries a plan with victims on a fresh transaction, and holds its room if it still holds."""
     if not all(_is_waiting(placer, workload, placement) for placement in plan.placements):
         return None
+    current.set_aside(workload)
     rule = make_rule(current, workload)
     found = (current.victim(victim.uid) for victim in plan.victims)
     victims = rule.with_gang_members(pod for pod in found if pod and pod.uid not in current.leaving)
     if {pod.uid for pod in victims} != {pod.uid for pod in plan.victims} or rule.objection(victims):
         return None
     running = [victim for victim in victims if victim.uid not in current.unbound]
-    is_covered, overridden = rule.covers(use_of(plan)), rule.overridden_reservations()
+    is_covered, overridden = rule.accepts(plan), rule.overridden_reservations()
     current.reopen_gpus_of(overridden)
     if not (is_covered and fits_now(current, workload, plan, can_wait=True)):
         return None
@@ -94,17 +93,18 @@ def commit(
             placer.records.reopen_gpus(uid)
     for victim in victims:
         placer.stop_clearing(victim.uid)
-    return hold_room(placer, rule.cause, workload, plan._replace(victims=running), now)
+    held = hold_room(placer, rule.cause, workload, plan._replace(victims=running), now)
+    return held._replace(overrides_budgets=rule.overrides_budgets)
 
 
 def hold_room(
     placer: Placer, cause: Cause, workload: Workload, plan: Plan, now: float
 ) -> Commitment:
     """Takes the plan as it is."""
-    asked = (placer.waiting.get(member.uid) for member, _, _ in plan.placements)
-    stale = next(
-        (pod for pod in asked if pod and pod.pod.metadata.uid not in workload.followers), None
-    )
+    # The scheduler cannot confirm a node that it has not offered.
+    offered = (member for member, room, _ in plan.placements if room.node not in member.crowded)
+    asked = (placer.waiting.get(m.uid) for m in offered if m.uid not in workload.followers)
+    stale = next(filter(None, asked), None)
     if stale and now < stale.since + FRESH_SECONDS:
         stale = None
     awaited = [*plan.victims, *plan.leaving]
@@ -112,9 +112,15 @@ def hold_room(
     expires = now + grace + SLACK_SECONDS + (placer.seconds_to_retry if stale else 0)
     holds = []
     for member, assignment, _ in plan.placements:
-        hold = Hold(HoldKind.CLEARING, member.pod.metadata, assignment, expires, member.pod)
-        hold.awaited, hold.cause = awaited, cause
-        placer.records.hold(hold, placer.waiting.get(member.uid) or workload.pending_pod(member))
+        if workload.growth:
+            hold = placer.resizes.clear_for(workload.growth, expires)
+            hold.awaited, hold.cause = awaited, cause
+        else:
+            hold = Hold(HoldKind.CLEARING, member.pod.metadata, assignment, expires, member.pod)
+            hold.awaited, hold.cause = awaited, cause
+            hold.is_guessed = assignment.node in member.crowded
+            pending_pod = placer.waiting.get(member.uid) or workload.pending_pod(member)
+            placer.records.hold(hold, pending_pod)
         holds.append(hold)
     if workload.gang:
         workload.gang.has_evicted |= bool(plan.victims)
@@ -136,7 +142,7 @@ def stop_counting_on(placer: Placer, staying: Set[str]) -> None:
     cluster = Transaction(placer)
     for hold in holds:
         cluster.release(hold.key)
-    room = _Room(cluster, cluster.leaving.keys() - cluster.spared)
+    room = _Room(cluster, cluster.awaited)
     for hold in holds:
         hold.awaited = [pod for pod in hold.awaited if pod.uid not in staying]
         if not (hold.assignment and room.take(hold.assignment)):
@@ -146,6 +152,8 @@ def stop_counting_on(placer: Placer, staying: Set[str]) -> None:
 def _is_waiting(placer: Placer, workload: Workload, placement: Placement) -> bool:
     """Tells whether the member still asks for the same, and may still have that node."""
     member, uid, gang = placement.member, placement.member.uid, workload.gang
+    if workload.growth:
+        return workload.growth in placer.resizes.in_need_of_room()
     if (
         placer.records.stage_of(uid) not in (Stage.PENDING, None)
         or uid in placer.records.denied_until

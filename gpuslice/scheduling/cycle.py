@@ -7,18 +7,26 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.actions.move import Mover
+from gpuslice.scheduling.actions.reclaim import Reclaimer
 from gpuslice.scheduling.actions.reserve import Notice, Reserver
 from gpuslice.scheduling.commit import Commitment, commit, reserves_room_of
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Plan, Workload
 from gpuslice.scheduling.solver import Solver
-from gpuslice.scheduling.state.pending import Changes, PendingPod, QueueScan
+from gpuslice.scheduling.state.pending import PendingPod
+from gpuslice.scheduling.state.queue_scan import QueueScan
 from gpuslice.scheduling.state.records import Stage
 from gpuslice.scheduling.steps import Clock, SteppedSearch
+from gpuslice.scheduling.team_rules import FairShareRule
 from gpuslice.scheduling.transaction import Snapshot, Transaction
-from gpuslice.scheduling.victim_rules import GuaranteeRule, PriorityRule, RuleMaker
+from gpuslice.scheduling.victim_rules import PriorityRule, RuleMaker
 from gpuslice.scheduling.victim_search import MOST_PLANS, Occupancy
-from gpuslice.scheduling.workloads import is_vouched_for, workload_of
+from gpuslice.scheduling.workloads import (
+    is_vouched_for,
+    on_every_node,
+    workload_of,
+    workload_of_growth,
+)
 
 # Pods that preempt at the same time share the nodes that are compared, down to this many each.
 _FEWEST_PLANS = 4
@@ -42,6 +50,7 @@ class Cycle:
     def __init__(self, placer: Placer, clock: Clock) -> None:
         self._placer, self._clock = placer, clock
         self.mover, self.reserver = Mover(placer), Reserver(placer)
+        self._reclaimer = Reclaimer(placer)
         self._snapshot: Snapshot | None = None
         self._known: dict[str, Occupancy] = {}
         self._compared = MOST_PLANS
@@ -50,8 +59,6 @@ class Cycle:
 
     def run(self) -> Iterator[Step]:
         """Runs one cycle. Each workload gets the first of these actions that serves it."""
-        reclaim = functools.partial(self._evict, GuaranteeRule)
-        preempt = functools.partial(self._evict, PriorityRule)
         self._snapshot = None
         if not self._placer.queue:
             self._known.clear()
@@ -59,16 +66,17 @@ class Cycle:
         yield Ask.PLACE
         # 2. Where something has changed, those that may evict try the mildest way first.
         if scan := self._those_that_may_evict_now():
-            yield from self._walk(scan, [self._move, reclaim, preempt])
-        # 3. Time alone can allow a move or make a reservation due, so all pods get a turn.
+            yield from self._walk(scan, [self._move, self._reclaim, self._preempt])
+        # 3. Time alone can allow a move, evening out or a reservation, so all pods get a turn.
         yield from self._sweep_further()
 
     def _those_that_may_evict_now(self) -> QueueScan | None:
         placer = self._placer
+        self._reclaimer.wake_owners(self._clock.unix())
         if not (changes := placer.queue.for_preemption.take()) or not placer.rules.preempts:
             return None
-        scan = QueueScan(placer.queue, changes)
-        scan.keep_preemptors(placer.allocated_pods.least_priority, placer.ledger.guarantees)
+        scan = placer.scan(changes)
+        scan.keep_preemptors(placer.allocated_pods.least_priority, placer.ledger.teams.tree.owners)
         scan.leave_out(placer.clearings)
         self._compared = max(MOST_PLANS // max(scan.count, 1), _FEWEST_PLANS)
         return scan
@@ -87,14 +95,22 @@ class Cycle:
             self._sweep, self._swept_at = None, now()
 
     def _whole_queue(self) -> Iterator[Step]:
-        queue, patience = self._placer.queue, self._placer.rules.reserve_after_seconds
+        placer, queue, rules = self._placer, self._placer.queue, self._placer.rules
         self.mover.is_short_of_moves = False
         if queue and (yield from self.mover.find_candidates(self._clock)):
-            yield from self._walk(QueueScan(queue, Changes(is_everywhere=True)), [self._move])
+            yield from self._walk(placer.scan(), [self._move])
+        for resize in placer.resizes.in_need_of_room() if rules.preempts else ():
+            yield from self._reclaim(workload_of_growth(placer, resize))
+        weighted = placer.ledger.teams.tree.weighted
+        if queue and len(weighted) > 1 and rules.preempts and rules.is_fair:
+            scan = placer.scan()
+            scan.keep_namespaces(weighted)
+            scan.leave_out(placer.clearings)
+            yield from self._walk(scan, [functools.partial(self._evict, FairShareRule)])
         yield from self.reserver.review(self._clock)
-        if queue and patience:
-            scan = QueueScan(queue, Changes(is_everywhere=True))
-            scan.keep_created_before(self._clock.unix() - patience)
+        if queue and rules.reserve_after_seconds:
+            scan = placer.scan()
+            scan.keep_created_before(self._clock.unix() - rules.reserve_after_seconds)
             yield from self._walk(scan, [self._reserve], until=self.reserver.leaves_none_for)
 
     def _walk(
@@ -140,6 +156,19 @@ class Cycle:
             return False
         return (yield from self._commit(workload, plan, self.mover.rule))
 
+    def _reclaim(self, workload: Workload) -> Generator[Step, None, bool]:
+        tree = self._placer.ledger.teams.tree
+        if workload.namespace in tree.owners and len(tree.lenders) > 1:
+            for make_rule in self._reclaimer.rules_for(self._cluster(), workload):
+                if (yield from self._evict(make_rule, workload)):
+                    return True
+        return False
+
+    def _preempt(self, workload: Workload) -> Generator[Step, None, bool]:
+        """With no less important pod, it would only claim a leaving pod's room out of turn."""
+        has_cause = workload.priority > self._placer.allocated_pods.least_priority
+        return has_cause and (yield from self._evict(PriorityRule, workload))
+
     def _evict(self, make_rule: RuleMaker, workload: Workload) -> Generator[Step, None, bool]:
         placer, gang = self._placer, workload.gang
         if gang and (gang.has_evicted_in_vain or gang in placer.gangs.resting):
@@ -151,6 +180,11 @@ class Cycle:
             if gang and make_rule is PriorityRule:
                 attempts.rest_after(placer, gang, search.steps, self._clock.monotonic())
             return False
+        if any(room.node in member.crowded for member, room, _ in plan.placements):
+            # No fresh offer will come, so the scheduler may not have tried a node that has room.
+            anywhere = Solver(cluster, on_every_node(placer, workload))
+            if (yield from anywhere.on_free_room()):
+                return True
         overridden = map(
             placer.reservations.get, make_rule(cluster, workload).overridden_reservations()
         )
@@ -186,9 +220,8 @@ class Cycle:
         if commitment := commit(
             placer, current, workload, plan, make_rule, self._clock.monotonic()
         ):
-            # The transaction now shows the cluster with this plan, which saves another copy.
-            if not (plan.moves or current.reservers):
-                self._snapshot = current
+            if not (plan.moves or current.reservers or workload.growth):
+                self._snapshot = current.as_snapshot()
             yield commitment
         else:
             self._try_again(workload)
@@ -197,7 +230,8 @@ class Cycle:
     def _try_again(self, workload: Workload) -> None:
         """The next cycle judges it on all of its nodes, unless it has been placed by then."""
         self._snapshot = None
-        self._placer.queue.for_preemption.uids.update(member.uid for member in workload.members)
+        if not workload.growth:
+            self._placer.queue.for_preemption.uids.update(m.uid for m in workload.members)
 
     def _cluster(self) -> Snapshot:
         """One snapshot serves until something takes effect."""

@@ -45,7 +45,7 @@ def _moves(placer: Placer, now: float) -> Iterator[Commitment]:
 
 
 def _plan(placer: Placer, entry: StoredPlan, unbound: Mapping[str, Pod], now: float) -> Commitment:
-    cause = Cause.RECLAIM if entry.cause == Cause.RECLAIM else Cause.PREEMPTION
+    cause = next((known for known in Cause if known == entry.cause), Cause.PREEMPTION)
     placements = [found for room in entry.rooms if (found := _placement(placer, room, unbound))]
     is_wanted = len(placements) == len(entry.rooms) > 0
     victims, leaving, begun = [], [], []
@@ -64,7 +64,8 @@ def _plan(placer: Placer, entry: StoredPlan, unbound: Mapping[str, Pod], now: fl
     position = placer.queue.position_of(members[0].pod) if members else QueuePosition()
     workload = Workload(members, len(members), gang.position if gang else position, gang)
     plan = Plan(placements if is_wanted else (), victims, leaving)
-    return hold_room(placer, cause, workload, plan, now)._replace(entry=entry, begun=begun)
+    held = hold_room(placer, cause, workload, plan, now)
+    return held._replace(entry=entry, begun=begun, overrides_budgets=entry.overrides_budgets)
 
 
 def _victim(placer: Placer, uid: str) -> AllocatedPod | None:

@@ -1,7 +1,8 @@
 """Builds the engine's state outside the extender, from whatever a user may read."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from gpuslice.allocations.disruption import allocated_pod_of
 from gpuslice.allocations.overview import BORROWERS, OTHERS, NodeView, Occupant
 from gpuslice.gpus.allocation import IDLE, Load
 from gpuslice.gpus.inventory import GPUNode, Inventory
+from gpuslice.gpus.request import RequestError
 from gpuslice.gpus.unified_memory import ram_held_by
 from gpuslice.objects import names
 from gpuslice.objects.node import Node
@@ -20,12 +22,16 @@ from gpuslice.objects.units import MIB
 from gpuslice.requests.gangs import GangName
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.scheduling.state.pending import PendingPod
 from gpuslice.scheduling.state.presences import Presence
 from gpuslice.teams.accounts import account_of
+from gpuslice.teams.entitlements import Entitlement, by_namespace
 from gpuslice.teams.guarantees import Guarantee
+from gpuslice.teams.quota import ResourceQuota
 
 # A pod that could not be read is taken to be more important than any other.
 _UNKNOWN_PRIORITY = 1 << 32
+_BORROWS_ALL = Entitlement({"": Guarantee(0, 0)})
 
 
 def state_of(
@@ -50,6 +56,25 @@ def state_of(
     return placer
 
 
+def add_quotas(
+    placer: Placer, quotas: Iterable[ResourceQuota], aliases: Mapping[str, str] = {}
+) -> None:
+    for namespace, own in by_namespace(quotas).items():
+        placer.ledger.teams.set_quotas(namespace, own, aliases)
+
+
+def enqueue(placer: Placer, unbound: Iterable[Pod]) -> None:
+    """Lines up the pods as if the scheduler had asked about each, and nothing had fitted."""
+    for pod in sorted(unbound, key=lambda pod: pod.metadata.creation_timestamp or ""):
+        with contextlib.suppress(RequestError):
+            if pod.has_slot and (request := placer.request_of(pod)):
+                gang = placer.gangs.waiting_gang_of(pod.metadata.uid)
+                position = gang.position if gang else placer.queue.position_of(pod)
+                nodes = placer.queue.node_numbers.set_of(())
+                pending_pod = PendingPod(pod, request, account_of(pod), 0, nodes, position=position)
+                placer.records.refuse(pending_pod)
+
+
 def stand_in_uid(node: str, namespace: str, name: str, *, is_claim: bool) -> str:
     return f"{node}/{namespace}/{'claims' if is_claim else 'pods'}/{name}"
 
@@ -60,7 +85,8 @@ def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None
     Only the nodes whose Node it knows take pods. Of the others, it adds what a gang or a guarantee
     depends on. The GPUs that are reserved against a new pod of that priority are closed.
     """
-    ledger = placer.ledger
+    ledger, tree = placer.ledger, placer.ledger.teams.tree
+    counts_all, lenders = bool(tree.guaranteed or tree.departments), {*tree.lenders, BORROWERS}
     known = {(pod.namespace, pod.name) for pod in placer.allocated_pods.by_uid.values()}
     for view in fleet:
         is_read = view.name in placer.facts.limits
@@ -70,16 +96,16 @@ def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None
         for gpu, occupant in pairs:
             namespace, name, is_claim = occupant.namespace, occupant.name, occupant.is_claim
             if namespace == BORROWERS and is_read:
-                ledger.guarantees[BORROWERS] = Guarantee(0, 0)
+                ledger.teams.set_entitlement(BORROWERS, _BORROWS_ALL)
             if occupant.gang:
                 # A pod that was read does not tell the size in its PodGroup.
                 placer.gangs.set_group_size(GangName(namespace, occupant.gang), occupant.gang_size)
-            if not (is_read or occupant.gang or namespace in ledger.guarantees):
+            if not (is_read or occupant.gang or counts_all):
                 continue
             if (namespace, name) in known and not is_claim:
                 continue
             # One stand-in does for all of a namespace's pods there that cannot be victims.
-            could_go = occupant.gang or (is_read and namespace in ledger.guarantees)
+            could_go = occupant.gang or (is_read and namespace in lenders)
             is_apart = could_go or is_claim or occupant.is_reserved
             uid = stand_in_uid(view.name, namespace, name if is_apart else "", is_claim=is_claim)
             occupants[uid] = occupant
@@ -89,9 +115,10 @@ def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None
         if is_read:
             _add_other_requests(placer, view)
             ledger.set_inventory(view.name, _inventory_of(placer, view, priority))
-        elif ledger.assignments_on(view.name):
-            # A quota depends on the GPUs' vendor.
-            ledger.set_inventory(view.name, Inventory(cards=view.cards, problem="it was not read"))
+        elif counts_all or ledger.assignments_on(view.name):
+            # A limit depends on the GPUs' type, or on the size of the fleet.
+            unread = Inventory(cards=view.cards, mode=view.mode, problem="it was not read")
+            ledger.set_inventory(view.name, unread)
 
 
 def add_holds(placer: Placer, fleet: Iterable[NodeView]) -> None:

@@ -81,7 +81,7 @@ def _details(placer: Placer, uids: Iterable[str]) -> dict[str, dict[str, Any]]:
     holds, gangs = placer.holds.by_key, placer.gangs.of_pod
     for uid in uids if holds or gangs else ():
         if hold := holds.get(uid):
-            awaited = hold.awaited if hold.cause == Cause.RECLAIM else ()
+            awaited = hold.awaited if hold.cause in (Cause.RECLAIM, Cause.FAIR_SHARE) else ()
             left = sum(pod.uid in placer.ledger.uids for pod in awaited)
             is_pod = uid == hold.owner.uid
             details[uid] = {"is_held": is_pod, "is_reserved": not is_pod, "awaits_borrowers": left}

@@ -78,7 +78,7 @@ class Placer(Ranker):
         if allocation:
             self.choose(pod, assignment_for(asking, verdict.nodes[0], allocation), allocation, now)
             return verdict
-        asking = asking._replace(nodes=self.queue.node_numbers.set_of(nodes))
+        asking = self._offered(asking, nodes)
         if not (is_retry and before and before.nodes == asking.nodes) and self._overtakes(asking):
             return self.filter(pod, nodes, now)
         self.refuse(asking)
@@ -94,6 +94,11 @@ class Placer(Ranker):
             self.records.hold(clearing, asking)
         else:
             self.records.refuse(asking)
+
+    def note_no_offer(self, pod: Pod, now: float) -> None:
+        """Queues the pod if some node may lack only CPU or RAM. Raises RequestError."""
+        if (asking := self._asking(pod, now)) and (asking := self._offered(asking, ())).nodes:
+            self.refuse(asking)
 
     def prioritize(self, pod: Pod, nodes: Sequence[str], now: float) -> dict[str, int]:
         """Scores from 0 to 10. At weight 1 they beat a tie, and lose to a soft preference."""
@@ -172,6 +177,11 @@ class Placer(Ranker):
         footprint, position = footprint_of(pod), self.queue.position_of(pod)
         return PendingPod(pod, request, account_of(pod), now, frozenset(), footprint, position)
 
+    def _offered(self, asking: PendingPod, nodes: Sequence[str]) -> PendingPod:
+        offer = self.queue.node_numbers.set_of(nodes)
+        crowded = self.crowded_nodes(asking.pod, asking.footprint, offer)
+        return asking._replace(nodes=offer | crowded, crowded=crowded)
+
     def _verdict(self, asking: PendingPod, ranking: NodeRanking, now: float) -> FilterResult:
         """One node spares the scheduler its scoring and a call. But a list of any length could
         hide the very node that the pod prefers."""
@@ -228,13 +238,13 @@ class Placer(Ranker):
         last = heapq.nlargest(
             _MOST_OVERTAKEN, ((self.waiting[uid].position, uid) for uid in grants)
         )
-        later = [uid for position, uid in last if position > asking.position]
+        later = [uid for position, uid in last if asking.position.outranks(position)]
         if not later:
             return False
         with contextlib.ExitStack() as stack:
             for uid in later:
                 stack.enter_context(self.ledger.set_aside(uid))
-            if not self.has_room_for(asking, list(asking.nodes)):
+            if not self.has_room_for(asking, list(asking.nodes - asking.crowded)):
                 return False
         for uid in later:
             self.records.withdraw(uid)
@@ -245,9 +255,7 @@ class Placer(Ranker):
         is_as_important = self.waiting[uid].pod.spec.priority >= asking.pod.spec.priority
         if self.grants[uid].clearing and is_as_important:
             return False
-        namespace, ledger = self.waiting[uid].account.namespace, self.ledger
-        guarantee = ledger.guarantees.get(namespace)
-        is_guaranteed = guarantee and not any(guarantee.borrowed(ledger.use_of(namespace)))
+        is_guaranteed = self.ledger.teams.is_within_a_guarantee(self.waiting[uid].account.namespace)
         return not is_guaranteed and not self.gangs.waiting_gang_of(uid)
 
     def _room_that_is_yet_to_be_offered(self, asking: PendingPod) -> Hold | None:

@@ -10,7 +10,9 @@ from gpuslice.allocations.moves import StoredMove
 from gpuslice.gpus.allocation import Allocation
 from gpuslice.scheduling.state.gangs import Gang, Member
 from gpuslice.scheduling.state.pending import PendingPod, QueuePosition
+from gpuslice.scheduling.state.resizes import Resize
 from gpuslice.teams.accounts import account_of
+from gpuslice.teams.demand import Demand
 
 
 class Cause(enum.StrEnum):
@@ -19,6 +21,7 @@ class Cause(enum.StrEnum):
     MOVE = "move"
     RECLAIM = "reclaim"
     PREEMPTION = "preemption"
+    FAIR_SHARE = "fair share"
     DEFRAG = "defrag"
 
 
@@ -32,10 +35,13 @@ class Workload(NamedTuple):
     gang: Gang | None = None
     # The uids of the members whose required affinity names another member.
     followers: Container[str] = ()
+    # If set, the one member is a running pod, and asks for what it is to have in all.
+    growth: Resize | None = None
 
     @classmethod
     def of(cls, pod: PendingPod) -> "Workload":
         member = Member(pod.pod, pod.request, pod.footprint, nodes=pod.nodes, asked_at=pod.since)
+        member.crowded = pod.crowded
         return cls([member], 1, pod.position)
 
     @property
@@ -52,6 +58,10 @@ class Workload(NamedTuple):
         return self.members[len(self.members) - self.needed :]
 
     @property
+    def demand(self) -> Demand:
+        return Demand.total(Demand.of(m.pod, m.request) for m in self.smallest if m.request)
+
+    @property
     def may_evict(self) -> bool:
         return all(member.pod.spec.preemption_policy != "Never" for member in self.members)
 
@@ -60,8 +70,9 @@ class Workload(NamedTuple):
         pod, request, nodes = member.pod, member.request, member.nodes or frozenset()
         if not request:
             return None
+        account, since = account_of(pod), member.asked_at
         return PendingPod(
-            pod, request, account_of(pod), member.asked_at, nodes, member.footprint, self.position
+            pod, request, account, since, nodes, member.footprint, self.position, member.crowded
         )
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence, Set
 
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.gpus.allocation import peak_loads
@@ -15,7 +15,8 @@ from gpuslice.scheduling.placement.packed.policy import Packed
 from gpuslice.scheduling.placement.policies import Binpack, ByNode, Policy, Spread, Steering
 from gpuslice.scheduling.state.cluster_state import ClusterState, Rules
 from gpuslice.scheduling.state.ledger import Ledger
-from gpuslice.scheduling.state.pending import PendingPod, QueuePosition, QueueScan
+from gpuslice.scheduling.state.pending import PendingPod, QueuePosition
+from gpuslice.scheduling.state.queue_scan import QueueScan
 from gpuslice.teams.accounts import Account
 
 
@@ -47,7 +48,7 @@ class Ranker(ClusterState):
         policy = self.policies[request.policy or self.rules.default_policy]
         if request.node_policy:
             policy = ByNode(request.node_policy, policy)
-        allowance = ledger.quotas.allowance(account)
+        allowance = ledger.teams.allowance(account)
         ahead = self.queue.ahead_of(position) if position and ledger.reserved_gpus else None
         budget = budget or self.search_budget()
         return NodeRanking(ledger, request, nodes, policy, footprint, allowance, ahead, budget)
@@ -72,10 +73,35 @@ class Ranker(ClusterState):
         amounts = zip(state.allocatable, state.requested, footprint, strict=True) if state else ()
         return all(used + asked <= has for has, used, asked in amounts if has and asked)
 
-    def check(self, pod: Pod, gone: Container[str] = (), *, is_offered: bool = True) -> NodeCheck:
+    def crowded_nodes(self, pod: Pod, footprint: Footprint, offered: Set[str]) -> Set[str]:
+        """Returns the other nodes that lack the CPU or RAM for the pod.
+
+        When such a node gains room, the scheduler would give it to the pod that it tries first,
+        whatever the teams' shares are. And it offers no node whose CPU the borrowers have taken.
+        """
+        teams, about = self.ledger.teams, pod.metadata
+        has_rivals = self.rules.is_fair and not teams.own.by_holder.keys() <= {about.namespace}
+        if not (any(footprint) and (has_rivals or about.namespace in teams.tree.owners)):
+            return frozenset()
+        # With a nomination, the scheduler is making room by itself.
+        if about.uid in self.misjudged or pod.status.nominated_node_name or pod.uses_claims:
+            return frozenset()
+        gpus = self.ledger.gpu_arrays()
+        is_short = (gpus.free_cpu < footprint.cpu_milli) | (gpus.free_ram < footprint.ram_mib)
+        rows = (is_short & (gpus.is_open > 0)).nonzero()[0].tolist()
+        return self.queue.node_numbers.set_of([gpus.names[row] for row in rows]) - offered
+
+    def check(
+        self,
+        pod: Pod,
+        gone: Container[str] = (),
+        *,
+        is_offered: bool = True,
+        but_for: Container[str] = (),
+    ) -> NodeCheck:
         """Judges nodes for the pod, with the holds that the scheduler cannot see."""
         around = Surroundings(self.facts, self.ledger, self.facts.pods, self.holds.coming, gone)
-        return NodeCheck(around, pod, is_offered=is_offered)
+        return NodeCheck(around, pod, is_offered=is_offered, but_for=but_for)
 
     def skip_equivalent_pods(self, scan: QueueScan, failed: PendingPod) -> None:
         """That pod got nothing, and so will those that are like it and ask for no less."""

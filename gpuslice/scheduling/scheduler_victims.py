@@ -4,15 +4,16 @@ from collections.abc import Generator, Mapping, Sequence
 
 from gpuslice.scheduling.plan import Plan, Workload
 from gpuslice.scheduling.solver import Solver
+from gpuslice.scheduling.team_rules import FirmGuaranteeRule, guarantee_rules
 from gpuslice.scheduling.transaction import Snapshot
-from gpuslice.scheduling.victim_rules import GuaranteeRule, PriorityRule
+from gpuslice.scheduling.victim_rules import PriorityRule
 from gpuslice.scheduling.victim_search import VictimSearch
 
 
 def makes_its_own_room(cluster: Snapshot, workload: Workload) -> Generator[None, None, bool]:
     """Tells whether only GPUs are short on some node, so that the cycle will clear those."""
     solver = Solver(cluster, workload)
-    for rule in (GuaranteeRule, PriorityRule):
+    for rule in (*guarantee_rules(cluster, workload, FirmGuaranteeRule), PriorityRule):
         if (yield from solver.with_victims(rule, 1)):
             return True
     return False

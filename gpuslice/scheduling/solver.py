@@ -11,13 +11,13 @@ from gpuslice.gpus.allocation import peak_loads
 from gpuslice.scheduling.placement.counting import RoomCount
 from gpuslice.scheduling.placement.node_check import best_admitted
 from gpuslice.scheduling.plan import Placement, Plan, Workload
+from gpuslice.scheduling.state.cluster_state import PROMPT_SECONDS
 from gpuslice.scheduling.state.gangs import Member
-from gpuslice.scheduling.transaction import PROMPT_SECONDS, Snapshot, Transaction
+from gpuslice.scheduling.transaction import Snapshot, Transaction
 from gpuslice.scheduling.victim_rules import RuleMaker
 from gpuslice.scheduling.victim_search import MOST_PLANS, Occupancy, VictimSearch
 from gpuslice.scheduling.workloads import domains_of
 from gpuslice.teams.accounts import account_of
-from gpuslice.teams.guarantees import Use
 
 Search = Generator[None, None, Plan | None]
 
@@ -36,6 +36,7 @@ class _Way(NamedTuple):
     # The uids of some members, and the only nodes that those may have.
     confined: Set[str] = frozenset()
     domain: Set[str] = frozenset()
+    takes_crowded_nodes: bool = True
 
 
 class Solver:
@@ -46,11 +47,7 @@ class Solver:
     ) -> None:
         """Solvers share what they have worked out of each node through `known`."""
         self._workload, self._known = workload, {} if known is None else known
-        self._cluster = cluster
-        if held := [member.uid for member in workload.members if member.uid in cluster.unbound]:
-            self._cluster = fork = cluster.fork()
-            for uid in held:
-                fork.release(uid)
+        self._cluster = cluster.without(workload)
         self._nodes: dict[object, list[str]] = {}
 
     def on_free_room(self, avoided: Set[str] = frozenset()) -> Search:
@@ -108,8 +105,10 @@ class Solver:
                 pod.uid in cluster.leaving or rule.may_go(pod) for pod in pods
             ):
                 continue
+            # For the other causes, kube-scheduler's own preemption frees CPU and RAM.
+            way = way._replace(takes_crowded_nodes=rule.is_for_a_team)
             plan = yield from self._try(cluster, way, make_rule, compared)
-            if plan and rule.covers(use_of(plan)):
+            if plan and rule.accepts(plan):
                 plans.append(plan)
             if len(plans) == _PLANS_FOR_A_GANG:
                 break
@@ -157,18 +156,14 @@ class Solver:
 
     def _nodes_for(self, member: Member, way: _Way) -> list[str]:
         offer, asked_at = member.nodes or frozenset(), member.asked_at
+        if member.crowded and not way.takes_crowded_nodes:
+            offer -= member.crowded
         barred = self._cluster.facts.tainted_or_cordoned_since(asked_at) if asked_at else {}
         if member.uid in way.confined:
             return sorted(node for node in way.domain if node in offer and node not in barred)
         if (key := (offer, bool(way.avoided), len(barred))) not in self._nodes:
             self._nodes[key] = [n for n in offer if n not in way.avoided and n not in barred]
         return self._nodes[key]
-
-
-def use_of(plan: Plan) -> Use:
-    return Use.of(
-        load for _, assignment, _ in plan.placements for load in assignment.loads.values()
-    )
 
 
 def _on_free_room(

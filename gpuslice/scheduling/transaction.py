@@ -1,5 +1,6 @@
 """The cluster at one moment, and private changes to it. Every what-if runs on these."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence, Set
 
 from gpuslice.allocations.assignment import Assignment
@@ -10,14 +11,15 @@ from gpuslice.objects.resources import Footprint
 from gpuslice.scheduling.placement.node_check import NodeCheck, Surroundings
 from gpuslice.scheduling.placement.node_ranking import NodeRanking
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.plan import Workload
+from gpuslice.scheduling.state.cluster_state import PROMPT_SECONDS
 from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.moves import hold_for
 from gpuslice.scheduling.state.pending import QueuePosition, unix_time_of
 from gpuslice.teams.accounts import Account
-
-# A terminating pod that may take longer than this is waited for only if nothing is quicker.
-PROMPT_SECONDS = 60
+from gpuslice.teams.fair_shares import FairShares
+from gpuslice.teams.quota import Allowance, Limit
 
 
 class Snapshot:
@@ -27,8 +29,8 @@ class Snapshot:
     """
 
     def __init__(self, placer: Placer, unix_time: float = 0) -> None:
-        self._placer, self._unix_time = placer, unix_time
-        self.facts = placer.facts
+        self._placer, self.unix_time = placer, unix_time
+        self.facts, self.rules = placer.facts, placer.rules
         self.ledger = placer.ledger.copy()
         self.bound, self.coming = placer.facts.pods.copy(), placer.holds.coming.copy()
         # The entries of the ledger that are no running pod's.
@@ -56,9 +58,46 @@ class Snapshot:
             setattr(fork, name, getattr(self, name).copy())
         return fork
 
+    def without(self, workload: Workload) -> "Snapshot":
+        """Returns the cluster without what the workload has, which its plan would replace."""
+        if not workload.growth and self.unbound.isdisjoint(m.uid for m in workload.members):
+            return self
+        (fork := self.fork()).set_aside(workload)
+        return fork
+
+    @property
+    def awaited(self) -> set[str]:
+        """Returns the uids of the pods that are leaving, and whose room a plan may wait for."""
+        return self.leaving.keys() - self.spared
+
+    @functools.cached_property
+    def fair_shares(self) -> tuple[FairShares, Set[str]]:
+        """Returns the shares without the pods that are leaving, and their uids. Forks share it."""
+        return self._placer.fair_shares(self.ledger, self.leaving.values()), set(self.leaving)
+
+    def charge_to(self, limit: Limit, uid: str) -> int:
+        """Returns what a pod takes of a department's limit."""
+        assignment = self.ledger.assignment(uid)
+        account = assignment and assignment.account
+        if not (assignment and account and limit.covers(account)):
+            return 0
+        is_beneath = limit.holder in self.ledger.teams.holders_of(account)
+        return limit.part_of(self.ledger.charges_of(assignment)) if is_beneath else 0
+
+    def allowance(self, account: Account | None, *, can_wait: bool) -> Allowance:
+        """A plan may wait for the part of a department's limit that leaving pods have."""
+        return Allowance(
+            [
+                (limit, left + sum(self.charge_to(limit, uid) for uid in self.awaited))
+                if can_wait and limit.is_departments
+                else (limit, left)
+                for limit, left in self.ledger.teams.allowance(account).limits
+            ]
+        )
+
     def seconds_left(self, pod: AllocatedPod) -> float:
         """Returns how long the pod may keep its room, if it is terminating or is evicted now."""
-        left = unix_time_of(pod.deadline) - self._unix_time if pod.deadline else 0
+        left = unix_time_of(pod.deadline) - self.unix_time if pod.deadline else 0
         # One that is overdue may take any time.
         return left if left > 0 else pod.grace_seconds
 
@@ -70,7 +109,9 @@ class Snapshot:
     def check(self, member: Member, *, can_wait: bool) -> NodeCheck:
         gone = self.gone if can_wait else ()
         around = Surroundings(self.facts, self.ledger, self.bound, self.coming, gone)
-        return NodeCheck(around, member.pod, is_offered=not member.is_guessed)
+        return NodeCheck(
+            around, member.pod, is_offered=not member.is_guessed, but_for=member.crowded
+        )
 
     def ranker(
         self,
@@ -110,6 +151,17 @@ class Transaction(Snapshot):
         if key in self.unbound:
             self.ledger.release(key)
             self.coming.remove(key)
+
+    def set_aside(self, workload: Workload) -> None:
+        for member in workload.members:
+            self.release(member.uid)
+            if workload.growth:
+                self.ledger.release(member.uid)
+
+    def as_snapshot(self) -> Snapshot:
+        """Returns the cluster with these changes, which saves another copy."""
+        vars(self).pop("fair_shares", None)
+        return self
 
     def evict(self, victims: Iterable[AllocatedPod]) -> None:
         """A running pod keeps its share and its quota while it leaves. A pending one does not."""

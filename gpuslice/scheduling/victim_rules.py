@@ -3,18 +3,15 @@
 import enum
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.gpus.mig import with_overlaps
-from gpuslice.gpus.request import Request
-from gpuslice.objects import names
-from gpuslice.objects.units import ALL_CORES
-from gpuslice.scheduling.plan import Cause, Workload
+from gpuslice.scheduling.plan import Cause, Plan, Workload
 from gpuslice.scheduling.transaction import Snapshot
-from gpuslice.teams.accounts import Account
-from gpuslice.teams.guarantees import Guarantee, Use
-from gpuslice.teams.quota import CORES, MEMORY, Allowance, Limit
+from gpuslice.teams.accounts import Account, Use
+from gpuslice.teams.guarantees import Guarantee
+from gpuslice.teams.quota import Allowance
 
 
 class Objection(enum.Enum):
@@ -31,11 +28,15 @@ class VictimRule:
     cause: Cause
     # Which nodes are tried first: the emptiest, or else those with the youngest victim.
     prefers_empty_nodes = False
+    # Whether it evicts for more than GPUs: for a node's CPU and RAM, or a department's ceiling.
+    is_for_a_team = False
+    overrides_budgets = False
 
     def __init__(self, cluster: Snapshot, workload: Workload) -> None:
         self._cluster, self._workload = cluster, workload
-        self._guarantees = cluster.ledger.guarantees
-        self._staying: dict[str, Use] = {}
+        self._teams, self._tree = cluster.ledger.teams, cluster.ledger.teams.tree
+        self._own_line = self._tree.line_of(workload.namespace)
+        self._staying: dict[tuple[str, str], Use] = {}
 
     def applies(self) -> bool:
         """Tells whether the workload may evict at all for this cause."""
@@ -53,13 +54,13 @@ class VictimRule:
         return max(weights, default=-math.inf), len(weights), sum(weights)
 
     def allowance(self, account: Account) -> Allowance:
-        return self._cluster.ledger.quotas.allowance(account)
+        return self._teams.allowance(account)
 
     def closed_gpus(self, node: str) -> Set[str]:
         return self._cluster.gpus_closed_to(self._workload.position, node)
 
-    def covers(self, taken: Use) -> bool:
-        """Tells whether the cause holds for a workload that takes that much in all."""
+    def accepts(self, plan: Plan) -> bool:
+        """Tells whether the cause holds for all that the plan takes."""
         return True
 
     def overridden_reservations(self) -> list[str]:
@@ -87,42 +88,46 @@ class VictimRule:
             is_own = own_gang and cluster.gang_of.get(victim.uid) is own_gang
             if is_own or victim.uid in cluster.spared or not self.may_go(victim):
                 return Objection.NO_CAUSE
-        if self._guarantees and not self.keeps_guarantees(victims):
+        if self._tree.guaranteed and not self.keeps_guarantees(victims):
             return Objection.GUARANTEE
-        return None if cluster.budgets.allow(victims) else Objection.BUDGET
+        is_allowed = self.overrides_budgets or cluster.budgets.allow(victims)
+        return None if is_allowed else Objection.BUDGET
 
     def keeps_guarantees(self, victims: Sequence[AllocatedPod]) -> bool:
         """This binds a higher priority too, or two namespaces would evict each other in turn."""
-        shares: dict[str, list[Use]] = {}
-        for victim in filter(self._is_guarded, victims):
-            shares.setdefault(victim.namespace, []).append(self._share_of(victim.uid))
-        for namespace, lost in shares.items():
-            left, guarantee = self._staying_in(namespace).minus(*lost), self._guarantees[namespace]
-            if not all(guarantee.can_spare(left, share) for share in set(lost)):
+        losses: dict[tuple[str, str], dict[str, Use]] = {}
+        for victim in victims:
+            for holder, model in self._guarantees_of(victim):
+                lost = self._cluster.ledger.use_by(victim.uid, model)
+                losses.setdefault((holder, model), {})[victim.uid] = lost
+        for (holder, model), by_uid in losses.items():
+            left = self._staying_with(holder, model).minus(*by_uid.values())
+            if not self._can_spare(self._tree.of(holder).guarantees[model], left, by_uid):
                 return False
         return True
 
-    def _is_guarded(self, pod: AllocatedPod) -> bool:
-        return pod.namespace != self._workload.namespace and pod.namespace in self._guarantees
+    def _guarantees_of(self, pod: AllocatedPod) -> list[tuple[str, str]]:
+        """A department's guarantee does not protect one of its teams from another."""
+        every = self._tree.guarantees_over(pod.namespace)
+        return [(holder, model) for holder, model in every if holder not in self._own_line]
 
-    def _staying_in(self, namespace: str) -> Use:
+    def _can_spare(self, guarantee: Guarantee, left: Use, lost: Mapping[str, Use]) -> bool:
+        return all(guarantee.can_spare(left, share) for share in set(lost.values()))
+
+    def _staying_with(self, holder: str, model: str) -> Use:
         """Counts only what runs, since a hold may come to nothing."""
-        if namespace not in self._staying:
-            self._staying[namespace] = self._use_without(namespace, self._cluster.unbound)
-        return self._staying[namespace]
+        if (holder, model) not in self._staying:
+            self._staying[holder, model] = self._use_without(holder, model, self._cluster.unbound)
+        return self._staying[holder, model]
 
-    def _use_without(self, namespace: str, uids: Iterable[str] = ()) -> Use:
+    def _use_without(self, holder: str, model: str, uids: Iterable[str] = ()) -> Use:
         """Pods that are leaving never count."""
-        ledger, left_out = self._cluster.ledger, []
-        for uid in {*uids, *self._cluster.leaving}:
-            assignment = ledger.assignment(uid)
-            if assignment and assignment.account and assignment.account.namespace == namespace:
-                left_out.append(self._share_of(uid))
-        return ledger.use_of(namespace).minus(*left_out)
-
-    def _share_of(self, uid: str) -> Use:
-        assignment = self._cluster.ledger.assignment(uid)
-        return Use.of(assignment.loads.values()) if assignment else Use()
+        cluster, left_out = self._cluster, []
+        for uid in {*uids, *cluster.leaving}:
+            account = (assignment := cluster.ledger.assignment(uid)) and assignment.account
+            if account and holder in self._tree.line_of(account.namespace):
+                left_out.append(cluster.ledger.use_by(uid, model))
+        return self._teams.use_of(holder, model).minus(*left_out)
 
 
 RuleMaker = Callable[[Snapshot, Workload], VictimRule]
@@ -135,63 +140,6 @@ class PriorityRule(VictimRule):
 
     def may_go(self, pod: AllocatedPod) -> bool:
         return pod.priority < self._workload.priority
-
-
-class GuaranteeRule(VictimRule):
-    """Borrowers of any priority go, for a workload that stays within its guarantee."""
-
-    cause = Cause.RECLAIM
-
-    def applies(self) -> bool:
-        requests = (member.request for member in self._workload.smallest if member.request)
-        request = next(requests, None)
-        return (
-            super().applies()
-            and len(self._guarantees) > 1
-            and bool(request and self._could_cover(self._workload.namespace, request))
-        )
-
-    def may_go(self, pod: AllocatedPod) -> bool:
-        return self._is_guarded(pod)
-
-    def allowance(self, account: Account) -> Allowance:
-        """What is left of the guarantee is one more limit."""
-        amounts = zip(
-            (MEMORY, CORES),
-            (names.GUARANTEED_GPUMEM, names.GUARANTEED_GPUCORES),
-            self._guarantees.get(account.namespace, Guarantee(0, 0)),
-            self._use_without(account.namespace),
-            strict=True,
-        )
-        limits = [
-            (Limit("guarantee", key, "", amount, most, ()), most - used)
-            for amount, key, most, used in amounts
-            if most is not None
-        ]
-        return Allowance([*super().allowance(account).limits, *limits])
-
-    def covers(self, taken: Use) -> bool:
-        return self._is_within_guarantee(self._workload.namespace, taken)
-
-    def overridden_reservations(self) -> list[str]:
-        return [
-            pod.pod.metadata.uid
-            for pod in self._cluster.reservers
-            if pod.account.namespace != self._workload.namespace
-            and not self._could_cover(pod.account.namespace, pod.request)
-        ]
-
-    def _could_cover(self, namespace: str, request: Request) -> bool:
-        """Judges by the least that the request could take."""
-        container = request.containers[0]
-        memory = max(container.memory.mib, 1) * container.gpus
-        # With no cores stated, it takes all of them if it takes all of the memory.
-        choices = (0, ALL_CORES) if container.cores is None else (container.cores,)
-        return any(self._is_within_guarantee(namespace, Use(memory, cores)) for cores in choices)
-
-    def _is_within_guarantee(self, namespace: str, more: Use) -> bool:
-        guarantee = self._guarantees.get(namespace)
-        return guarantee is not None and guarantee.covers(self._use_without(namespace), more)
 
 
 class MoveRule(VictimRule):
@@ -248,7 +196,7 @@ class WaitingRule(VictimRule):
         }
 
     def harm(self, victims: Sequence[AllocatedPod]) -> tuple[float, int, int]:
-        memory = sum(self._share_of(victim.uid).memory_mib for victim in victims)
+        memory = sum(self._cluster.ledger.use_by(victim.uid).memory_mib for victim in victims)
         return *super().harm(victims)[:2], memory
 
     def with_gang_members(self, victims: Iterable[AllocatedPod]) -> list[AllocatedPod]:

@@ -1,5 +1,6 @@
 """On which node one pod should evict others, and whom."""
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Container, Generator, Mapping, Sequence
@@ -23,6 +24,7 @@ from gpuslice.scheduling.transaction import Snapshot
 from gpuslice.scheduling.victim_rules import VictimRule
 from gpuslice.scheduling.victim_sets import Candidate, NodeTrial, add_rooms, rooms_of
 from gpuslice.teams.accounts import account_of
+from gpuslice.teams.quota import Limit
 
 # The best of this many nodes is good enough, as it is for kube-scheduler.
 MOST_PLANS = 100
@@ -101,21 +103,22 @@ class VictimSearch:
         self._check = cluster.check(member, can_wait=True)
         self._account, self._largest = account_of(member.pod), largest_first(member.request)[0]
         self._allowance = rule.allowance(self._account)
-        self._leaving = cluster.leaving.keys() - cluster.spared
+        self._leaving = cluster.awaited
 
     def best(self, nodes: Sequence[str], enough: int) -> Generator[None, None, Plan | None]:
         """After that many plans it goes on only for victims of a lower weight."""
         promising, states = [], self._cluster.ledger.states()
         for count, node in enumerate(nodes, start=1):
             if (on := self._occupancy(node, states)) and (hope := self._least_harm(on)):
-                promising.append((*hope, node))
+                promising.append((*hope, node, on))
             if not count % _NODES_A_STEP:
                 yield
         best, least_harm, plans = None, (math.inf, 0, 0, 0), 0
         large_enough: Container[str] | None = None
-        for tried, (weight, _, node) in enumerate(sorted(promising)):
+        for tried, (weight, _, node, on) in enumerate(sorted(promising)):
             if large_enough is None and tried - plans >= _FAILURES_BEFORE_SIFTING:
-                rank = self._cluster.ranker(self._request, NOTHING, self._account, self._position)
+                account = None if self._ceilings else self._account
+                rank = self._cluster.ranker(self._request, NOTHING, account, self._position)
                 large_enough = set(rank(nodes).large_enough())
             if large_enough is not None and node not in large_enough:
                 continue
@@ -123,7 +126,7 @@ class VictimSearch:
                 break
             if plans >= enough and least_harm[0] <= weight:
                 break
-            if best and (weight, self._fewest_victims(self._known[node])) >= least_harm[:2]:
+            if best and (weight, self._fewest_victims(on)) >= least_harm[:2]:
                 plans += 1
             elif plan := self.on_node(node):
                 plans += 1
@@ -167,7 +170,9 @@ class VictimSearch:
             assignment = Assignment(node, loads, "", self._member.footprint, self._account, True)
             left = {*evicted_by_others, *(pod.uid for pod in awaited)}
             victims = self._with_room_on(node, [victim.pod for victim in chosen], pool, left)
-            if victims is None or rule.objection(victims):
+            if victims is None or not self._fit_under_ceilings(assignment, victims, awaited):
+                continue
+            if rule.objection(victims):
                 continue
             if has_ram_for(assignment, cluster.ledger, gone.union(pod.uid for pod in victims)):
                 return Plan([Placement(self._member, assignment)], victims, awaited)
@@ -191,6 +196,38 @@ class VictimSearch:
                     break
             else:
                 return None
+
+    def _fit_under_ceilings(
+        self, assignment: Assignment, victims: list[AllocatedPod], awaited: list[AllocatedPod]
+    ) -> bool:
+        """Adds the pods that must go for the limits of the pod's departments, if any would do."""
+        cluster, rule = self._cluster, self._rule
+        for limit, left in self._ceilings:
+            lack = limit.part_of(cluster.ledger.charges_of(assignment))
+            if not lack or lack <= left:
+                continue
+            leaving = [cluster.leaving[u] for u in self._leaving if cluster.charge_to(limit, u)]
+            awaited += [pod for pod in leaving if pod not in awaited]
+            others = (pod for pod in self._mildest_first if cluster.charge_to(limit, pod.uid))
+            while lack > left + sum(cluster.charge_to(limit, p.uid) for p in (*leaving, *victims)):
+                more = (rule.with_gang_members([*victims, p]) for p in others if p not in victims)
+                if not (found := next((pods for pods in more if not rule.objection(pods)), None)):
+                    return False
+                victims[:] = found
+        return True
+
+    @functools.cached_property
+    def _ceilings(self) -> list[tuple[Limit, int]]:
+        limits = self._cluster.ledger.teams.allowance(self._account).limits
+        return [(limit, left) for limit, left in limits if limit.is_departments]
+
+    @functools.cached_property
+    def _mildest_first(self) -> list[AllocatedPod]:
+        """Returns the pods on any node that the rule could let go."""
+        cluster, rule = self._cluster, self._rule
+        pods = [p for p in cluster.pods.values() if p.uid not in cluster.leaving and rule.may_go(p)]
+        pods.sort(key=lambda pod: pod.created, reverse=True)
+        return sorted(pods, key=rule.weight)
 
     def _may_go(self, pod: AllocatedPod) -> bool:
         if not self._rule.may_go(pod):

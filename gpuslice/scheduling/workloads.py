@@ -1,16 +1,23 @@
-"""Makes a workload of a gang, and finds the domains within which its members must stay."""
+"""Makes a workload of a gang or a growth, and finds the domains within which a gang must stay."""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuslice.allocations.arrangement import largest_first
+from gpuslice.allocations.resizing import larger_of
+from gpuslice.gpus.request import ContainerRequest, Request, Selector
 from gpuslice.objects.pod_terms import Term, affinity_of
+from gpuslice.objects.resources import footprint_of
+from gpuslice.objects.units import Memory
 from gpuslice.scheduling.plan import Workload
 from gpuslice.scheduling.state.cluster_state import ClusterState
 from gpuslice.scheduling.state.gangs import Gang, Member
 from gpuslice.scheduling.state.node_facts import NodeFacts
+from gpuslice.scheduling.state.resizes import Resize
 
 
 class Domains(NamedTuple):
@@ -36,12 +43,39 @@ def workload_of(state: ClusterState, gang: Gang) -> Workload:
         if is_guessed and offered and uid not in followers and _is_like(member, offered[0]):
             nodes = offered[0].nodes
         if nodes is None:
-            nodes = every_node = every_node or state.queue.node_numbers.set_of(
-                sorted({*state.facts.limits, *state.ledger.inventories})
-            )
+            nodes = every_node = every_node or _every_node(state)
         members.append(dataclasses.replace(member, nodes=nodes, is_guessed=is_guessed))
     members.sort(key=lambda member: (member.uid in followers, _difficulty(member)))
     return Workload(members, gang.needed, gang.position, gang, followers)
+
+
+def workload_of_growth(state: ClusterState, resize: Resize) -> Workload:
+    """The pod asks anew for its own GPUs, with the larger of each amount."""
+    assert resize.wanted
+    grown = larger_of(resize.has, resize.wanted).containers
+    containers = tuple(
+        ContainerRequest(
+            name,
+            len(grants),
+            Memory(max(grant.memory_mib for grant in grants)),
+            cores=max(grant.cores for grant in grants),
+            selector=Selector(ids=tuple(grant.gpu.casefold() for grant in grants)),
+        )
+        for name, grants in grown.items()
+    )
+    # Its rules about other pods no longer matter.
+    spec = replace(resize.pod.spec, affinity={}, topology_spread_constraints=[])
+    pod, nodes = replace(resize.pod, spec=spec), state.queue.node_numbers.set_of([spec.node_name])
+    request = Request(containers, tuple(pod.phases(grown)))
+    member = Member(pod, request, footprint_of(pod), nodes=nodes)
+    return Workload([member], 1, resize.position, growth=resize)
+
+
+def on_every_node(state: ClusterState, workload: Workload) -> Workload:
+    """Lets its members go wherever our own check of the nodes admits them."""
+    nodes = _every_node(state)
+    members = [dataclasses.replace(m, nodes=nodes, is_guessed=True) for m in workload.members]
+    return workload._replace(members=members)
 
 
 def is_vouched_for(workload: Workload) -> bool:
@@ -66,6 +100,10 @@ def domains_of(workload: Workload, facts: NodeFacts) -> Domains:
                 uids.update(member.uid for member in members if term in affinity_of(member.pod))
                 narrowest = Domains(uids, list(by_value.values()))
     return narrowest
+
+
+def _every_node(state: ClusterState) -> Set[str]:
+    return state.queue.node_numbers.set_of(sorted({*state.facts.limits, *state.ledger.inventories}))
 
 
 def _followers(gang: Gang, facts: NodeFacts) -> set[str]:

@@ -1,20 +1,58 @@
 """What the pods of each namespace hold, sorted as a quota's scopes sort them."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.inventory import Gpu
+from gpuslice.gpus.request import model_words
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import number_in
 from gpuslice.objects.vendors import BY_RESOURCE
 
+
+class GpuType(NamedTuple):
+    """Both are empty for a GPU that has gone, which may have been of any type."""
+
+    vendor: str = ""
+    model: str = ""
+
+    @functools.lru_cache(4096)  # noqa: B019
+    def is_model(self, words: str) -> bool:
+        """No words stand for every model."""
+        return not self.vendor or model_words(words) <= model_words(self.model)
+
+
 # MiB, percent of cores, and GPUs.
 Charge = tuple[int, int, int]
-# By vendor. That of a GPU which has gone is "".
-Charges = Sequence[tuple[str, Charge]]
+Charges = Sequence[tuple[GpuType, Charge]]
+
+
+class Use(NamedTuple):
+    """Added up over GPUs."""
+
+    memory_mib: int = 0
+    cores: int = 0
+
+    @classmethod
+    def of(cls, loads: Iterable[Load]) -> "Use":
+        return cls().plus(*(cls(load.memory_mib, load.cores) for load in loads))
+
+    @classmethod
+    def charged(cls, charges: Iterable[tuple[GpuType, Charge]], model: str = "") -> "Use":
+        memory = cores = 0
+        for gpu, charge in charges:
+            if not model or gpu.is_model(model):
+                memory, cores = memory + charge[0], cores + charge[1]
+        return cls(memory, cores)
+
+    def plus(self, *others: "Use") -> "Use":
+        return Use(*map(sum, zip(self, *others, strict=True)))
+
+    def minus(self, *others: "Use") -> "Use":
+        return Use(*(own - taken for own, taken in zip(self, Use().plus(*others), strict=True)))
 
 
 class Account(NamedTuple):
@@ -41,6 +79,11 @@ def account_of(pod: Pod) -> Account:
     )
 
 
+def plain_account(namespace: str) -> Account:
+    """Returns that of a pod that states nothing but its GPU."""
+    return Account(namespace, False, True, "", False)
+
+
 def _terms(pod: Pod) -> Iterator[dict[str, Any]]:
     for kind, affinity in pod.spec.affinity.items():
         if kind != "nodeAffinity":
@@ -50,9 +93,9 @@ def _terms(pod: Pod) -> Iterator[dict[str, Any]]:
 
 
 def charges_of(loads: Mapping[str, Load], cards: Sequence[Gpu]) -> Charges:
-    vendors = {device.id: device.vendor for device in cards}
+    types = {gpu.id: GpuType(gpu.vendor, gpu.model) for gpu in cards if gpu.id in loads}
     return [
-        (vendors.get(gpu, ""), (load.memory_mib, load.cores, load.containers))
+        (types.get(gpu, GpuType()), (load.memory_mib, load.cores, load.containers))
         for gpu, load in loads.items()
     ]
 
@@ -64,27 +107,33 @@ def plugin_charges(pod: Pod) -> Charges:
         for key in names.COUNT_LIMITS if (limits := container.resources.limits) else ():
             if key in limits:
                 counts[key] = counts.get(key, 0) + int(number_in(limits[key]))
-    return tuple((BY_RESOURCE[key].name, (0, 0, count)) for key, count in counts.items() if count)
+    return tuple((GpuType(BY_RESOURCE[key].name), (0, 0, n)) for key, n in counts.items() if n)
 
 
 class Accounts:
+    """Sums of charges, by whoever holds them."""
+
     def __init__(self) -> None:
-        self._totals: dict[str, dict[tuple[Account, str], Charge]] = {}
+        # A holder's entry is replaced and never edited, so that copies can share it.
+        self.by_holder: dict[str, dict[tuple[Account, GpuType], Charge]] = {}
 
     def copy(self) -> "Accounts":
         other = Accounts()
-        other._totals = {namespace: totals.copy() for namespace, totals in self._totals.items()}
+        other.by_holder = self.by_holder.copy()
         return other
 
-    def of(self, namespace: str) -> Mapping[tuple[Account, str], Charge]:
-        return self._totals.get(namespace, {})
+    def of(self, holder: str) -> Mapping[tuple[Account, GpuType], Charge]:
+        return self.by_holder.get(holder, {})
 
-    def add(self, account: Account, charges: Charges, times: int) -> None:
-        totals = self._totals.setdefault(account.namespace, {})
-        for vendor, (memory, cores, gpus) in charges:
-            had = totals.pop((account, vendor), (0, 0, 0))
+    def use_of(self, holder: str, model: str = "") -> Use:
+        return Use.charged(((gpu, charge) for (_, gpu), charge in self.of(holder).items()), model)
+
+    def add(self, holder: str, account: Account, charges: Charges, times: int) -> None:
+        totals = self.by_holder.pop(holder, {}).copy()
+        for gpu, (memory, cores, gpus) in charges:
+            had = totals.pop((account, gpu), (0, 0, 0))
             total = had[0] + times * memory, had[1] + times * cores, had[2] + times * gpus
             if any(total):
-                totals[account, vendor] = total
-        if not totals:
-            del self._totals[account.namespace]
+                totals[account, gpu] = total
+        if totals:
+            self.by_holder[holder] = totals

@@ -14,7 +14,7 @@ from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB
 from gpuslice.objects.vendors import VENDORS
 from gpuslice.requests.admission_record import MovedLimits
-from gpuslice.teams.guarantees import Use
+from gpuslice.teams.accounts import Use
 
 QUEUE_NAME = "kueue.x-k8s.io/queue-name"
 GATE = "kueue.x-k8s.io/admission"

@@ -1,7 +1,7 @@
 """The GPU limits of ResourceQuota objects, and what they leave for one more pod."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -15,9 +15,11 @@ from gpuslice.objects.selectors import Requirement
 from gpuslice.objects.units import MIB
 from gpuslice.objects.vendors import VENDORS
 from gpuslice.requests import reasons
-from gpuslice.teams.accounts import Account, Accounts, Charge, Charges
+from gpuslice.teams.accounts import Account, Charges, GpuType
 
 MEMORY, CORES, GPUS = range(3)
+# Stands for all the namespaces that state no guarantee or weight.
+OUTSIDERS = "*"
 
 _AMOUNTS = {names.GPUMEM: MEMORY, names.GPUCORES: CORES, names.GPUS: GPUS}
 # By resource, its vendor and its amount.
@@ -65,18 +67,42 @@ class Limit(NamedTuple):
     amount: int
     most: int
     scopes: Sequence[Requirement]
+    model: str = ""
+    # The department or the outsiders, if it limits several namespaces together.
+    holder: str = ""
 
     def covers(self, account: Account) -> bool:
         return all(_is_within(account, scope) for scope in self.scopes)
 
-    def part_of(self, vendor: str, charge: Charge) -> int:
-        """A GPU that has gone may have been either vendor's."""
-        return charge[self.amount] if not self.vendor or vendor in ("", self.vendor) else 0
+    def applies_to(self, gpu: GpuType) -> bool:
+        is_vendors = not self.vendor or gpu.vendor in ("", self.vendor)
+        return is_vendors and (not self.model or gpu.is_model(self.model))
+
+    def part_of(self, charges: Charges) -> int:
+        return sum(charge[self.amount] for gpu, charge in charges if self.applies_to(gpu))
+
+    @property
+    def is_departments(self) -> bool:
+        return self.holder not in ("", OUTSIDERS)
+
+    @property
+    def objection(self) -> str:
+        if self.holder == OUTSIDERS:
+            return reasons.GUARANTEED_TO_OTHERS
+        if self.holder:
+            return reasons.over_departments_quota(self.key)
+        return reasons.over_quota(self.quota, self.key)
+
+
+def split_model(key: str) -> tuple[str, str]:
+    """Returns one of our keys without its GPU model, and the model."""
+    match = re.fullmatch(rf"((?:limits\.|requests\.)?{re.escape(names.PREFIX)}[a-z-]+)\.(.+)", key)
+    return (match[1], match[2].lower()) if match else (key, "")
 
 
 def meaning_of(key: str, aliases: Mapping[str, str] = {}) -> tuple[str, int] | None:
     """The vendor and the amount that a key limits, if it is one of ours."""
-    resource = re.sub(r"^(limits|requests)\.", "", key)
+    resource = re.sub(r"^(limits|requests)\.", "", split_model(key)[0])
     return _RESOURCES.get(aliases.get(resource, resource))
 
 
@@ -95,15 +121,20 @@ def limits_of(quota: ResourceQuota, aliases: Mapping[str, str] = {}) -> list[Lim
         if meaning := meaning_of(key, aliases):
             vendor, amount = meaning
             most = ceiling_mib(written) if amount == MEMORY else number_in(written)
-            limits.append(Limit(quota.metadata.name, key, vendor, amount, int(most), scopes))
+            model = split_model(key)[1]
+            limits.append(Limit(quota.metadata.name, key, vendor, amount, int(most), scopes, model))
     return limits
 
 
 def fault_of(quota: ResourceQuota) -> str:
     """Returns why an amount does not count as its author is likely to have meant it, or nothing."""
-    guarantee = quota.metadata.annotations.get(names.GUARANTEED_GPUMEM, "").strip()
-    for key, written in [*sorted(quota.spec.hard.items()), (names.GUARANTEED_GPUMEM, guarantee)]:
-        if not (meaning := ("", MEMORY) if key == names.GUARANTEED_GPUMEM else meaning_of(key)):
+    guarantees = {
+        key: text.strip()
+        for key, text in quota.metadata.annotations.items()
+        if split_model(key)[0] == names.GUARANTEED_GPUMEM
+    }
+    for key, written in [*sorted(quota.spec.hard.items()), *guarantees.items()]:
+        if not (meaning := ("", MEMORY) if key in guarantees else meaning_of(key)):
             continue
         number, is_memory = number_in(written), meaning[1] == MEMORY
         if number == MAX_QUANTITY:
@@ -135,25 +166,20 @@ class Allowance(NamedTuple):
 
     def objection(self, charges: Charges) -> str:
         for limit, left in self.limits:
-            if sum(limit.part_of(*each) for each in charges) > max(left, 0):
-                return reasons.over_quota(limit.quota, limit.key)
+            if limit.part_of(charges) > max(left, 0):
+                return limit.objection
         return ""
 
     def after(self, charges: Charges) -> "Allowance":
-        return Allowance(
-            [
-                (limit, left - sum(limit.part_of(*each) for each in charges))
-                for limit, left in self.limits
-            ]
-        )
+        return Allowance([(limit, left - limit.part_of(charges)) for limit, left in self.limits])
 
     def objection_on(self, request: Request, kind: GpuKind) -> str:
         """If the pod took only GPUs of that kind."""
-        charges = {}
+        charges, gpu = {}, GpuType(kind.vendor, kind.model)
         for container in request.containers:
             if kind.suits(container.selector):
                 (memory, cores), gpus = amounts_on_kind(container, kind), container.gpus
-                charges[container.name] = kind.vendor, (memory * gpus, cores * gpus, gpus)
+                charges[container.name] = gpu, (memory * gpus, cores * gpus, gpus)
         phases = ([charges[name] for name in phase & charges.keys()] for phase in request.phases)
         return next(filter(None, map(self.objection, phases)), "")
 
@@ -161,55 +187,6 @@ class Allowance(NamedTuple):
 UNLIMITED = Allowance()
 
 
-class Quotas:
-    def __init__(self, accounts: Accounts) -> None:
-        self._accounts = accounts
-        # By namespace, and then by the quota's uid.
-        self._limits: dict[str, dict[str, list[Limit]]] = {}
-
-    def copy(self, accounts: Accounts) -> "Quotas":
-        other = Quotas(accounts)
-        other._limits = {namespace: quotas.copy() for namespace, quotas in self._limits.items()}
-        return other
-
-    def put(self, namespace: str, uid: str, limits: list[Limit]) -> bool:
-        """Whether that is a change."""
-        quotas = self._limits.pop(namespace, {})
-        before = quotas.pop(uid, [])
-        if quotas := quotas | ({uid: limits} if limits else {}):
-            self._limits[namespace] = quotas
-        return limits != before
-
-    @property
-    def namespaces(self) -> list[str]:
-        return list(self._limits)
-
-    def apply_to(self, namespace: str) -> bool:
-        return namespace in self._limits
-
-    def allowance(self, account: Account | None) -> Allowance:
-        if not account or account.namespace not in self._limits:
-            return UNLIMITED
-        return Allowance(
-            [
-                (limit, limit.most - self._used(account.namespace, limit))
-                for limit in self.limits_in(account.namespace)
-                if limit.covers(account)
-            ]
-        )
-
-    def uses(self) -> Iterator[tuple[str, Limit, int]]:
-        for namespace in self._limits:
-            for limit in self.limits_in(namespace):
-                yield namespace, limit, self._used(namespace, limit)
-
-    def limits_in(self, namespace: str) -> list[Limit]:
-        limits = (limit for quota in self._limits.get(namespace, {}).values() for limit in quota)
-        return sorted(limits, key=lambda limit: limit[:2])
-
-    def _used(self, namespace: str, limit: Limit) -> int:
-        return sum(
-            limit.part_of(vendor, charge)
-            for (account, vendor), charge in self._accounts.of(namespace).items()
-            if limit.covers(account)
-        )
+def is_ceiling(limit: Limit) -> bool:
+    """Tells whether it caps the memory or the cores of all the namespace's shares."""
+    return limit.amount in (MEMORY, CORES) and not (limit.vendor or limit.model or limit.scopes)

@@ -1,14 +1,11 @@
-"""What each namespace is guaranteed, is allowed, has allocated, and still wants."""
+"""What the commands and the page show of the teams and of the queue."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
 import msgspec
 
-from gpuslice.gpus.request import ContainerRequest, Request
-from gpuslice.objects.pod import Pod
-from gpuslice.objects.units import ALL_CORES, MILLION, WHOLE_GPU
-from gpuslice.teams.guarantees import Guarantee, Use
-from gpuslice.teams.quota import CORES, MEMORY, Limit
+from gpuslice.teams.demand import Demand
+from gpuslice.teams.quota import Limit, is_ceiling
 
 
 class Amounts(msgspec.Struct, rename="camel"):
@@ -18,32 +15,8 @@ class Amounts(msgspec.Struct, rename="camel"):
     cores: int | None = None
 
 
-class Demand(msgspec.Struct, rename="camel"):
-    pods: int = 0
-    memory_mib: int = msgspec.field(name="memoryMiB", default=0)
-    # Memory that is asked for in percent or in whole GPUs, whose MiB depend on the GPU.
-    memory_gpus: float = 0
-    cores: int = 0
-    # Not among the pods above, since their requests cannot be read.
-    unclear_pods: int = 0
-
-    @classmethod
-    def of(cls, pod: Pod, request: Request) -> "Demand":
-        def peak(amount: Callable[[ContainerRequest], int]) -> int:
-            return pod.peak({each.name: each.gpus * amount(each) for each in request.containers})
-
-        parts = peak(lambda each: each.memory.millionths) / MILLION
-        return cls(1, peak(lambda each: each.memory.mib), parts, peak(_cores_of))
-
-    @classmethod
-    def total(cls, demands: Iterable["Demand"]) -> "Demand":
-        found = cls(*map(sum, zip(*map(msgspec.structs.astuple, demands), strict=True)))
-        found.memory_gpus = round(found.memory_gpus * MILLION) / MILLION
-        return found
-
-
 class OtherLimit(msgspec.Struct):
-    """On one vendor's GPUs, on the pods of a scope, or on the number of shares."""
+    """On one vendor's GPUs or one model, on the pods of a scope, or on the number of shares."""
 
     quota: str
     key: str
@@ -52,52 +25,59 @@ class OtherLimit(msgspec.Struct):
 
 
 class Team(msgspec.Struct, rename="camel"):
+    """A department's amounts include those of all beneath it."""
+
     namespace: str
+    parent: str
+    # How many departments are above it.
+    depth: int
+    weight: float | None
     guarantee: Amounts
+    model_guarantees: dict[str, Amounts]
     ceiling: Amounts
+    # It is reached when either amount is. Both are None if the other teams are unknown.
+    fair_share: Amounts
     allocated: Amounts
     borrowed: Amounts
-    # None if the user may not list its pods.
-    pending: Demand | None
+    pending: Demand
     other_limits: list[OtherLimit]
-    # Why its guarantee does not count.
+    # Which of its annotations do not count, and why.
     problem: str
 
-    @classmethod
-    def of(
-        cls,
-        namespace: str,
-        guarantee: Guarantee | None,
-        limits: Sequence[Limit],
-        use: Use,
-        pending: Demand | None,
-        problem: str = "",
-    ) -> "Team":
-        ceilings = (ceiling_of(limits, amount) for amount in (MEMORY, CORES))
-        others = (each for each in limits if not is_ceiling(each))
-        return cls(
-            namespace,
-            Amounts(*guarantee or ()),
-            Amounts(*(each.most if each else None for each in ceilings)),
-            Amounts(*use),
-            Amounts(*guarantee.borrowed(use)) if guarantee else Amounts(),
-            pending,
-            [OtherLimit(each.quota, each.key, each.most, bool(each.scopes)) for each in others],
-            problem,
-        )
+
+class Standings(msgspec.Struct, rename="camel"):
+    # Each department comes before those beneath it.
+    teams: list[Team]
+    # Each with what is left of it. These are the limits that one namespace shares with others,
+    # and the limits on all the namespaces that state no guarantee or weight.
+    joint_limits: list[tuple[Limit, int]] = []
+    left_to_outsiders: list[tuple[Limit, int]] = []
 
 
-def is_ceiling(limit: Limit) -> bool:
-    """Whether it caps the memory or the cores of all the namespace's shares."""
-    return limit.amount in (MEMORY, CORES) and not (limit.vendor or limit.scopes)
+class Turn(msgspec.Struct, rename="camel"):
+    """A pending pod or gang."""
+
+    # It counts from 1. None: it is not in line.
+    place: int | None
+    namespace: str
+    name: str
+    is_gang: bool = msgspec.field(name="gang")
+    pods: list[str]
+    priority: int
+    asks: Demand
+    created: str
+    note: str
+
+
+class Queue(msgspec.Struct):
+    items: list[Turn]
+    # How many of all namespaces are in line.
+    length: int
+
+    def within(self, namespace: str) -> "Queue":
+        return Queue([turn for turn in self.items if turn.namespace == namespace], self.length)
 
 
 def ceiling_of(limits: Iterable[Limit], amount: int) -> Limit | None:
-    ceilings = (each for each in limits if each.amount == amount and is_ceiling(each))
-    return min(ceilings, key=lambda each: each.most, default=None)
-
-
-def _cores_of(container: ContainerRequest) -> int:
-    if container.cores is None:
-        return ALL_CORES * (container.memory == WHOLE_GPU)
-    return container.cores
+    ceilings = (limit for limit in limits if limit.amount == amount and is_ceiling(limit))
+    return min(ceilings, key=lambda limit: limit.most, default=None)

@@ -10,6 +10,7 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object
+from gpuslice.scheduling.loading import add_quotas, state_of
 from gpuslice.teams.quota import ResourceQuota
 from gpuslice_cli.doctor.admission import gpu_pod_findings, own_pod_findings
 from gpuslice_cli.doctor.autoscaling import autoscaling_findings
@@ -22,7 +23,7 @@ from gpuslice_cli.doctor.pods import pod_findings
 from gpuslice_cli.doctor.requests import Workloads, pod_request_findings
 from gpuslice_cli.doctor.scheduler import ConfigMap, replica_findings, setting_findings
 from gpuslice_cli.fleet.extender import home_in
-from gpuslice_cli.fleet.source import resource_aliases
+from gpuslice_cli.fleet.source import list_if_allowed, resource_aliases
 
 
 class _RuntimeClass(Object):
@@ -59,15 +60,16 @@ async def examine(api: Api, tenants_namespace: str, only_there: bool) -> list[Fi
             findings += setting_findings(config_maps)
     users_pods: list[Pod] = []
     with if_allowed():
-        inventories = {}
-        for each in await list_all(api, paths.GPU_NODES, GPUNode, FROM_CACHE):
+        inventories, gpu_nodes = {}, await list_all(api, paths.GPU_NODES, GPUNode, FROM_CACHE)
+        for each in gpu_nodes:
             findings += selftest_findings(each)
             with contextlib.suppress(UnreadableInventory):
                 inventories[each.metadata.name] = each.inventory()
+        pods = await list_all(api, paths.PODS, Pod, {"fieldSelector": paths.UNFINISHED})
         with if_allowed():
             quotas = await list_all(api, paths.QUOTAS, ResourceQuota)
-            findings += fleet_findings(quotas, inventories.values(), tenants_namespace * only_there)
-        pods = await list_all(api, paths.PODS, Pod, {"fieldSelector": paths.UNFINISHED})
+            add_quotas(state := state_of(pods, (), gpu_nodes), quotas)
+            findings += fleet_findings(state.ledger.teams, tenants_namespace * only_there)
         users_pods = [
             p for p in pods if not only_there or p.metadata.namespace == tenants_namespace
         ]
@@ -90,7 +92,9 @@ async def examine(api: Api, tenants_namespace: str, only_there: bool) -> list[Fi
     findings += pod_request_findings(users_pods, aliases)
     with if_allowed():
         path = paths.within(tenants_namespace if only_there else "", paths.QUOTAS)
-        findings += namespace_findings(await list_all(api, path, ResourceQuota), aliases)
+        namespaces = await list_if_allowed(api, paths.NAMESPACES, Object, FROM_CACHE) or ()
+        existing = {namespace.metadata.name for namespace in namespaces}
+        findings += namespace_findings(await list_all(api, path, ResourceQuota), aliases, existing)
     workloads = Workloads(api, tenants_namespace * only_there, aliases)
     for kind in workloads.kinds(users_pods):
         with if_allowed():

@@ -47,6 +47,19 @@ FIXES = {
         "Correct the annotation with kubectl annotate --overwrite. A namespace with a value that "
         "cannot be read neither reclaims room nor is reclaimed from."
     ),
+    "unreadable-weight": (
+        "Correct the annotation with kubectl annotate --overwrite. Until then the namespace has "
+        "the weight 1, and takes no part in evening out."
+    ),
+    "unreadable-parent": (
+        "Correct the annotation with kubectl annotate --overwrite. Until then the namespace stands "
+        "at the top of the tree."
+    ),
+    "bad-parent": "Correct gpuslice.io/parent on its ResourceQuota, or create that namespace.",
+    "guaranteed-room-is-held": (
+        'Give each of these a ResourceQuota with gpuslice.io/weight: "1", which lets it borrow and '
+        "be reclaimed from. Until then its running pods stay, and it starts no more."
+    ),
     "guarantee-above-ceiling": (
         "Lower the guarantee, or raise that key in spec.hard. No pod gets past the ceiling."
     ),

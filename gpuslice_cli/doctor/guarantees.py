@@ -1,70 +1,73 @@
-"""Guarantees that cannot be read, or cannot be kept."""
+"""Guarantees, weights and departments that cannot be read, or cannot be kept."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping
 
-from gpuslice.gpus.inventory import Inventory
-from gpuslice.gpus.mig import layout
-from gpuslice.objects.units import ALL_CORES
-from gpuslice.teams.guarantees import (
-    Use,
-    by_namespace,
-    guarantee_in,
-    guarantee_of,
-    guarantees_in,
-    in_words,
-)
-from gpuslice.teams.quota import CORES, MEMORY, ResourceQuota, limits_of
+from gpuslice.objects import names
+from gpuslice.teams.accounts import plain_account
+from gpuslice.teams.entitlements import GUARANTEE_KEYS, by_namespace
+from gpuslice.teams.guarantees import in_words
+from gpuslice.teams.quota import OUTSIDERS, ResourceQuota
+from gpuslice.teams.registry import Teams
 from gpuslice.teams.standing import ceiling_of
 from gpuslice_cli.doctor.findings import Finding, finding
 
 
 def namespace_findings(
-    quotas: Iterable[ResourceQuota], aliases: Mapping[str, str] = {}
+    quotas: Iterable[ResourceQuota],
+    aliases: Mapping[str, str] = {},
+    existing: Container[str] | None = None,
 ) -> Iterator[Finding]:
+    """Checks each namespace's annotations. Unless those that exist are known, any parent does."""
+    teams = Teams()
     for namespace, own in by_namespace(quotas).items():
-        for quota in own:
-            try:
-                guarantee_of(quota.metadata)
-            except ValueError as cause:
-                subject = f"resourcequota/{namespace}/{quota.metadata.name}"
-                yield finding("unreadable-guarantee", f"a guarantee is unclear: {cause}", subject)
-        with contextlib.suppress(ValueError):
-            yield from _above_ceilings(namespace, own, aliases)
+        teams.set_quotas(namespace, own, aliases)
+    for namespace, stated in teams.tree.entitlements.items():
+        for slip in stated.slips:
+            what = (
+                "guarantee" if slip.key in GUARANTEE_KEYS else slip.key.removeprefix(names.PREFIX)
+            )
+            subject = f"resourcequota/{namespace}/{slip.quota}"
+            yield finding(f"unreadable-{what}", f"a {what} is unclear: {slip.cause}", subject)
+        for fault in teams.tree.faults_of(namespace, existing or {stated.parent}):
+            yield finding("bad-parent", f"the namespace {fault}", f"namespace/{namespace}")
+        for amount, most in enumerate(stated.guarantees.get("", ())):
+            ceiling = ceiling_of(teams.limits.get(namespace, ()), amount)
+            if most and ceiling and most > ceiling.most:
+                problem = (
+                    f"the namespace is guaranteed {in_words(amount, most)}, "
+                    f"but {ceiling.key} allows it only {in_words(amount, ceiling.most)}"
+                )
+                subject = f"resourcequota/{namespace}/{ceiling.quota}"
+                yield finding("guarantee-above-ceiling", problem, subject)
 
 
-def fleet_findings(
-    quotas: Iterable[ResourceQuota], inventories: Iterable[Inventory], namespace: str = ""
-) -> Iterator[Finding]:
-    """namespace: only if its guarantee is one of those that add up to too much."""
-    # Claims are no part of a guarantee, so neither are the GPUs that only they can get.
-    nodes = [each.cards for each in inventories if each.mode == "shares"]
-    # The largest MIG instances have the most memory, and each of the smallest is charged all cores.
-    memory = sum(gpu.memory_mib for gpus in nodes for gpu in layout(gpus, ()))
-    cores = ALL_CORES * sum(len(layout(gpus, (), finest=True)) for gpus in nodes)
-    fleet, guarantees = Use(memory, cores), guarantees_in(quotas)
-    for amount in (MEMORY, CORES):
-        parts = {name: part for name, each in guarantees.items() if (part := each[amount])}
-        if (total := sum(parts.values())) > fleet[amount] and namespace in ("", *parts):
+def fleet_findings(teams: Teams, namespace: str = "") -> Iterator[Finding]:
+    """With a namespace, it yields only what that namespace has a part in."""
+    tree = teams.tree
+    for limit, left in teams.left_to_outsiders():
+        amount, model = limit.amount, limit.model
+        where = f" on the model {model}" if model else ""
+        stated = ((name, own.guarantees.get(model)) for name, own in tree.entitlements.items())
+        parts = {name: part for name, own in stated if own and (part := own[amount])}
+        if limit.most < 0 and namespace in ("", *parts):
             problem = (
-                f"the guarantees add up to {in_words(amount, total)}, "
-                f"but the fleet has {in_words(amount, fleet[amount])}"
+                f"the guarantees add up to {in_words(amount, tree.guaranteed[model][amount])}"
+                f"{where}, but the fleet has {in_words(amount, teams.fleet(model)[amount])}"
             )
-            largest_first = sorted(parts, key=lambda name: (-parts[name], name))
-            yield finding(
-                "guarantees-exceed-fleet", problem, *map("namespace/{}".format, largest_first)
-            )
-
-
-def _above_ceilings(
-    namespace: str, quotas: Sequence[ResourceQuota], aliases: Mapping[str, str]
-) -> Iterator[Finding]:
-    limits = [limit for quota in quotas for limit in limits_of(quota, aliases)]
-    for amount, most in enumerate(guarantee_in(quotas) or ()):
-        if most and (ceiling := ceiling_of(limits, amount)) and most > ceiling.most:
+            yield finding("guarantees-exceed-fleet", problem, *_largest_first(parts))
+        held = {
+            name: teams.own.use_of(name, model)[amount]
+            for name in teams.own.by_holder
+            if OUTSIDERS in teams.holders_of(plain_account(name))
+        }
+        if left < 0 and namespace in ("", *tree.owners, *held):
             problem = (
-                f"the namespace is guaranteed {in_words(amount, most)}, "
-                f"but {ceiling.key} allows it only {in_words(amount, ceiling.most)}"
+                f"namespaces that state no guarantee or weight hold {in_words(amount, -left)}"
+                f"{where} of the room that others are guaranteed"
             )
-            subject = f"resourcequota/{namespace}/{ceiling.quota}"
-            yield finding("guarantee-above-ceiling", problem, subject)
+            holding = {name: part for name, part in held.items() if part}
+            yield finding("guaranteed-room-is-held", problem, *_largest_first(holding))
+
+
+def _largest_first(parts: Mapping[str, int]) -> list[str]:
+    return [f"namespace/{name}" for name in sorted(parts, key=lambda name: (-parts[name], name))]

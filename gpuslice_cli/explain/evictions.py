@@ -10,14 +10,14 @@ from gpuslice.objects import names
 from gpuslice.objects.words import counted, quantity
 from gpuslice.scheduling.blocked import Blocked, Restriction, why_blocked
 from gpuslice.scheduling.plan import Cause, Workload
-from gpuslice.scheduling.solver import use_of
-from gpuslice.teams.guarantees import Use, guarantee_in, in_words
+from gpuslice.scheduling.team_rules import GuaranteeRule, guarantee_rules
+from gpuslice.teams.accounts import Use
+from gpuslice.teams.entitlements import GUARANTEE_KEYS
+from gpuslice.teams.guarantees import in_words
 from gpuslice.teams.quota import MEMORY
 from gpuslice_cli.explain.forecast import Forecast
 
 _SHOWN = 3
-# In the order of the amounts.
-_ANNOTATIONS = names.GUARANTEED_GPUMEM, names.GUARANTEED_GPUCORES
 
 
 def blame_borrowers(
@@ -38,15 +38,16 @@ def blame_borrowers(
 def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -> None:
     """Says what keeps a workload from evicting the pods that have its room."""
     state, namespace = forecast.state, workload.namespace
-    could_evict = workload.may_evict and (
-        workload.priority > 0 or namespace in state.ledger.guarantees
-    )
+    tree = state.ledger.teams.tree
+    could_evict = workload.may_evict and (workload.priority > 0 or namespace in tree.owners)
+    if any(guarantee_rules(forecast.cluster, workload, GuaranteeRule)):
+        _blame_outsiders(forecast, answer)
     others = (o for view in forecast.views.values() for gpu in view.cards for o in gpu.tenants)
     if could_evict and forecast.lacks_budgets and any(o.namespace != namespace for o in others):
         answer.remarks.append(
             "Other namespaces' disruption budgets are not checked, since you may not list them"
         )
-    if not (state.evictions.budgets or state.ledger.guarantees):
+    if not (state.evictions.budgets or tree.lenders):
         return
     if not (blocked := why_blocked(forecast.cluster, workload)):
         return
@@ -55,7 +56,8 @@ def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -
         return
     victims, why, remedies = blocked.plan.victims, list[str](), list[str]()
     if Restriction.GUARANTEE in blocked.restrictions:
-        shortfall, remedies = _beyond_guarantee(forecast, namespace, use_of(blocked.plan))
+        loads = (load for _, room, _ in blocked.plan.placements for load in room.loads.values())
+        shortfall, remedies = _beyond_guarantee(forecast, namespace, Use.of(loads))
         why.append(shortfall)
     if Restriction.PREEMPTION_POLICY in blocked.restrictions:
         why.append("it has preemptionPolicy: Never")
@@ -67,6 +69,22 @@ def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -
     text = f"{who} could reclaim the room of {borrowers}, but {' and '.join(why)}"
     answer.obstacles.append(Blocker("guarantee", text))
     answer.changes += remedies
+
+
+def _blame_outsiders(forecast: Forecast, answer: Answer) -> None:
+    for limit, left in forecast.left_to_outsiders:
+        if left < 0:
+            held = in_words(limit.amount, -left)
+            text = (
+                f"namespaces that state no guarantee or weight hold {held} "
+                "of the room that is guaranteed, and their pods are never evicted for it"
+            )
+            remedy = (
+                f'wait for those pods to end, or give their namespaces {names.WEIGHT}: "1". '
+                "gpuslice doctor names them"
+            )
+            answer.blame(Explanation(obstacles=[Blocker("guarantee", text)], changes=[remedy]))
+            return
 
 
 def _budget_cause(blocked: Blocked, budgets: Sequence[Budget]) -> Explanation:
@@ -85,6 +103,8 @@ def _budget_cause(blocked: Blocked, budgets: Sequence[Budget]) -> Explanation:
     verb = "preempt" if blocked.cause is Cause.PREEMPTION else "reclaim the room of"
     text = f"it could {verb} {shown}, but the PodDisruptionBudget {named} does not allow that"
     remedy = f"lower minAvailable or raise maxUnavailable in {named}, or end {shown} yourself"
+    if blocked.cause is Cause.RECLAIM:
+        remedy += ", or wait: a budget delays a reclaim only for reclaimPastBudgetsAfterSeconds"
     if not exhausted:
         remedy = f"keep only one of {named}, since a pod with two budgets cannot be evicted"
     return Explanation.of("budget", text, remedy)
@@ -92,12 +112,15 @@ def _budget_cause(blocked: Blocked, budgets: Sequence[Budget]) -> Explanation:
 
 def _beyond_guarantee(forecast: Forecast, namespace: str, more: Use) -> tuple[str, list[str]]:
     """Returns why the guarantee does not cover that much more, and the remedies."""
-    total = forecast.cluster.ledger.use_of(namespace).plus(more)
-    enough = f"{_ANNOTATIONS[MEMORY]}: {quantity(total.memory_mib)}"
-    try:
-        guarantee = guarantee_in(forecast.quotas.quotas)
-    except ValueError as cause:
-        return f"its namespace has no guarantee, since {cause}", ["correct that annotation"]
+    total = forecast.cluster.ledger.teams.use_of(namespace).plus(more)
+    enough = f"{GUARANTEE_KEYS[MEMORY]}: {quantity(total.memory_mib)}"
+    stated = forecast.cluster.ledger.teams.tree.of(namespace)
+    if slip := next((slip for slip in stated.slips if slip.key in GUARANTEE_KEYS), None):
+        return f"its namespace {slip}", ["correct that annotation"]
+    guarantee = stated.guarantees.get("")
+    if stated.guarantees and not guarantee:
+        why = f"it is not within its namespace's guarantee on {' or '.join(stated.guarantees)}"
+        return why, [f"raise that guarantee, or add {enough}"]
     exceeded = [
         (amount, most)
         for amount, most in enumerate(guarantee or ())
@@ -111,7 +134,7 @@ def _beyond_guarantee(forecast: Forecast, namespace: str, more: Use) -> tuple[st
         for amount, most in exceeded
     )
     written = quantity(total.memory_mib), total.cores
-    raises = (f"{_ANNOTATIONS[amount]} to {written[amount]}" for amount, _ in exceeded)
+    raises = (f"{GUARANTEE_KEYS[amount]} to {written[amount]}" for amount, _ in exceeded)
     remedies = [f"raise {' and '.join(raises)}"]
     if guarantee and guarantee.covers(Use(), more):
         excess = " and ".join(in_words(amount, total[amount] - most) for amount, most in exceeded)

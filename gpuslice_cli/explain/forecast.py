@@ -24,6 +24,7 @@ from gpuslice.scheduling.loading import stand_in_uid
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.transaction import Transaction
+from gpuslice.teams.quota import Limit
 from gpuslice_cli.fleet.quotas import NamespaceQuotas, usage_of
 
 _SHOWN = 3
@@ -64,6 +65,7 @@ class Forecast:
     # What could not be taken into account.
     remarks: Sequence[str] = ()
     lacks_budgets: bool = False
+    left_to_outsiders: Sequence[tuple[Limit, int]] = ()
     # For Kubernetes' own quotas, the pods that have come and what they count.
     created: list[tuple[Pod, Quantities]] = field(default_factory=list)
     # The node to which each claim has gone.

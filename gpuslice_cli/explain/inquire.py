@@ -1,5 +1,6 @@
 """Reads what the explanation of a pending pod needs."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ from gpuslice_cli.explain.pending_gang import blame_gang, read_gang
 from gpuslice_cli.explain.reading import read_forecast
 from gpuslice_cli.explain.rollout import blame_rollout, old_pods_of
 from gpuslice_cli.fleet.source import NotAllowed, Source
+from gpuslice_cli.fleet.teams import read_queue
 
 # On which evictions are tried.
 _MOST_NODES = 32
@@ -57,6 +59,11 @@ async def inquire(source: Source, pod: PodDetails) -> Answer:
         await blame_gang(api, pod, gang, forecast, answer)
     if not answer.fits_on:
         blame_borrowers(seen, namespace, pending, answer)
+    if subject.needs_gpu or gang:
+        with contextlib.suppress(NotAllowed):
+            queue = await read_queue(source, namespace)
+            places = (turn.place for turn in queue.items if pod.metadata.name in turn.pods)
+            answer.place_in_line, answer.line_length = next(places, None), queue.length
     return answer
 
 

@@ -51,6 +51,10 @@ def show_answer(answer: Answer, scheduler: str) -> None:
         _section(
             "The GPUs are not the cause", f"There is room for it on {', '.join(answer.fits_on)}"
         )
+    if answer.place_in_line:
+        who = "Its gang" if answer.gang else "It"
+        place = f"{who} is number {answer.place_in_line} of {answer.line_length}"
+        _section("Place in line", f"{place}. gpuslice queue shows the order")
     if answer.node_request:
         _section("Autoscaling", answer.node_request.message)
     _section("The scheduler says", scheduler)

@@ -17,13 +17,11 @@ from gpuslice.objects.pod import Object, Pod
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.pod_terms import affinity_of, anti_affinity_of, spread_of
 from gpuslice.objects.volumes import PersistentVolume, PersistentVolumeClaim
-from gpuslice.scheduling.loading import add_overview, state_of
+from gpuslice.scheduling.loading import state_of
 from gpuslice.scheduling.state.node_facts import NodeFacts
 from gpuslice.scheduling.transaction import Snapshot
-from gpuslice.teams.guarantees import guarantees_in
-from gpuslice.teams.quota import ResourceQuota
 from gpuslice_cli.explain.forecast import Forecast
-from gpuslice_cli.fleet.quotas import BOUND, NamespaceQuotas, read_quotas
+from gpuslice_cli.fleet.quotas import BOUND, NamespaceQuotas, add_fleet_and_teams, read_quotas
 from gpuslice_cli.fleet.source import NotAllowed, list_if_allowed
 
 T = TypeVar("T", bound=Object)
@@ -47,11 +45,9 @@ async def read_forecast(
     only = None if has_rules else only
     quotas, nodes = await asyncio.gather(read_quotas(api, namespace), _nodes(api, only))
     remarks, quotas = ([], quotas) if quotas else ([NO_QUOTAS], NamespaceQuotas())
-    budgets, has_all_budgets, guarantees = list[Budget](), True, {}
+    budgets, has_all_budgets = list[Budget](), True
     if with_victims:
         budgets, has_all_budgets = await _widest(api, paths.DISRUPTION_BUDGETS, Budget, namespace)
-        every = await list_if_allowed(api, paths.QUOTAS, ResourceQuota, FROM_CACHE)
-        guarantees = guarantees_in(every or quotas.quotas)
     # The overview says nothing of labels and ports, or of nodes that have no agent.
     has_plain_nodes = any(node.metadata.name not in views for node in nodes)
     needs_pods = has_rules or any(
@@ -75,13 +71,12 @@ async def read_forecast(
     if has_rules:
         listed = await list_if_allowed(api, paths.NAMESPACES, Object, FROM_CACHE) or ()
         state.facts.namespaces.update({n.metadata.name: n.metadata.labels for n in listed})
-    state.ledger.set_limits(namespace, "", list(quotas.limits))
-    state.ledger.guarantees = guarantees
     state.evictions.budgets = {budget.metadata.uid: budget for budget in budgets}
     priorities = (priority_as_newcomer(pod) for pod in judged)
-    add_overview(state, fleet, min((p for p in priorities if p is not None), default=None))
+    priority = min((p for p in priorities if p is not None), default=None)
+    outsiders = await add_fleet_and_teams(api, state, fleet, quotas, namespace, priority)
     cluster = Snapshot(state, time.time()).fork()
-    return Forecast(state, cluster, views, quotas, remarks, not has_all_budgets)
+    return Forecast(state, cluster, views, quotas, remarks, not has_all_budgets, outsiders)
 
 
 def _is_plain(pod: Pod) -> bool:

@@ -1,5 +1,6 @@
 """A namespace's LimitRanges and ResourceQuotas, and what its pods have used of the quotas."""
 
+import contextlib
 import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -8,17 +9,20 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuslice.allocations.overview import NodeView
-from gpuslice.explain.bounds import Bounds, plain_account
+from gpuslice.explain.bounds import Bounds
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.watch import FROM_CACHE
 from gpuslice.objects.pod import Container, Fields, Pod, Quantity, Resources
 from gpuslice.objects.resources import CPU, MEMORY, PODS, Quantities, quantities_in, requests_of
 from gpuslice.objects.selectors import Requirement
 from gpuslice.requests.limit_ranges import NO_RANGES, LimitRange, Ranges
-from gpuslice.scheduling.loading import add_overview, state_of
-from gpuslice.teams.accounts import account_of
+from gpuslice.scheduling.loading import add_overview, add_quotas, state_of
+from gpuslice.scheduling.placer import Placer
+from gpuslice.teams.accounts import account_of, plain_account
 from gpuslice.teams.quota import UNLIMITED, Limit, ResourceQuota, limits_of
-from gpuslice_cli.fleet.source import list_if_allowed, resource_aliases
+from gpuslice.teams.standing import Standings
+from gpuslice_cli.fleet.source import Source, list_if_allowed, resource_aliases
 
 BOUND = {"fieldSelector": f"spec.nodeName!=,{paths.UNFINISHED}"}
 _CPU_KEYS = CPU, f"requests.{CPU}", f"limits.{CPU}"
@@ -101,14 +105,50 @@ async def read_quotas(api: Api, namespace: str) -> NamespaceQuotas | None:
     return None if pods is None else NamespaceQuotas(quotas, limits, pods)
 
 
+async def add_fleet_and_teams(
+    api: Api,
+    state: Placer,
+    fleet: Sequence[NodeView],
+    own: NamespaceQuotas,
+    namespace: str,
+    priority: int | None = None,
+) -> Sequence[tuple[Limit, int]]:
+    """Adds the overview and all that limits the namespace. Returns what outsiders have left."""
+    teams, every = (
+        state.ledger.teams,
+        await list_if_allowed(api, paths.QUOTAS, ResourceQuota, FROM_CACHE),
+    )
+    sees_all = every is not None and not any(
+        occupant.is_sum for view in fleet for gpu in view.cards for occupant in gpu.tenants
+    )
+    add_quotas(
+        state,
+        every if every and sees_all else own.quotas,
+        await resource_aliases(api) if every else {},
+    )
+    teams.set_limits(namespace, own.limits)
+    add_overview(state, fleet, priority)
+    if sees_all:
+        return teams.left_to_outsiders()
+    with contextlib.suppress(ApiError):
+        told = await Source(api, namespace).ask("/teams", Standings, {"namespace": namespace})
+        joint = (
+            limit._replace(most=left + teams.used(namespace, limit))
+            for limit, left in told.joint_limits
+        )
+        teams.set_limits(namespace, [*own.limits, *joint])
+        return told.left_to_outsiders
+    return ()
+
+
 async def read_bounds(api: Api, namespace: str, fleet: Sequence[NodeView]) -> Bounds:
     """Returns what a namespace allows a plain GPU pod, as far as the user may read that."""
     allowance = UNLIMITED
     if (found := await read_quotas(api, namespace)) and found.limits:
         state = state_of(found.pods)
         add_overview(state, fleet)
-        state.ledger.set_limits(namespace, "", list(found.limits))
-        allowance = state.ledger.quotas.allowance(plain_account(namespace))
+        state.ledger.teams.set_limits(namespace, found.limits)
+        allowance = state.ledger.teams.allowance(plain_account(namespace))
     ranges = await list_if_allowed(api, paths.namespaced(namespace, "limitranges"), LimitRange)
     return Bounds(
         allowance, Ranges.of(ranges, await resource_aliases(api)) if ranges else NO_RANGES

@@ -25,9 +25,11 @@ from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
 from gpuslice.scheduling.loading import state_of
 from gpuslice.scheduling.overview import overview_later
+from gpuslice.scheduling.placer import Placer
 from gpuslice_cli.fleet.extender import Extender, home_in
 
 T = TypeVar("T", bound=Object)
+A = TypeVar("A")
 
 
 class NotAllowed(Failure):
@@ -54,7 +56,13 @@ class Source:
         self._extender = Extender(api, namespace)
         self._key = AccessKey(api)
         self._has_answered = False
+        self._recount: tuple[Placer, list[Pod]] | None = None
         self.api = api.with_fallback(self._read_for_tenant) if namespace else api
+
+    @property
+    def home(self) -> str:
+        """Returns the extender's namespace, once it has been looked for."""
+        return self._extender.home
 
     async def _read_for_tenant(self, path: str) -> bytes:
         """The right to list a namespace's pods is enough for what the commands read beside them."""
@@ -69,22 +77,31 @@ class Source:
         return reply
 
     async def nodes(self) -> list[NodeView]:
-        self._has_answered = False
+        self._has_answered, self._recount = False, None
         try:
             nodes = await self.overview()
         except ApiError as error:
-            return await self._recounted(error)
+            return overview_later((await self.recounted(error))[0])()
         self._has_answered = True
         return nodes
 
     async def overview(self) -> list[NodeView]:
         """Returns the extender's own, which has the room that it holds."""
+        return await self.ask("/overview", list[NodeView])
+
+    async def ask(self, route: str, kind: type[A], query: Query | None = None) -> A:
+        """Asks the extender alone. Raises ApiError."""
         try:
-            return msgspec.json.decode(await self._extender.ask("/overview"), type=list[NodeView])
+            return msgspec.json.decode(await self._extender.ask(route, query), type=kind)
         except msgspec.DecodeError as error:
             raise ApiError(0, f"its answer is unreadable: {error}") from None
 
-    async def _recounted(self, cause: ApiError) -> list[NodeView]:
+    async def recounted(self, cause: ApiError) -> tuple[Placer, list[Pod]]:
+        """Returns the state and the pods, for when the extender does not answer for that cause."""
+        self._recount = self._recount or await self._read_state(cause)
+        return self._recount
+
+    async def _read_state(self, cause: ApiError) -> tuple[Placer, list[Pod]]:
         try:
             gpu_nodes, pods, claims, listed = await asyncio.gather(
                 list_all(self.api, paths.GPU_NODES, GPUNode, FROM_CACHE),
@@ -93,10 +110,7 @@ class Source:
                 self.claims(),
                 list_if_allowed(self.api, paths.NODES, Node, FROM_CACHE),
             )
-            state = state_of(
-                pods, listed or (), gpu_nodes, claims, own_namespace=self._extender.home
-            )
-            return overview_later(state)()
+            return state_of(pods, listed or (), gpu_nodes, claims, own_namespace=self.home), pods
         except ApiError as error:
             if error.status == 403:
                 raise NotAllowed(cause) from None

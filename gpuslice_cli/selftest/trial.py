@@ -13,6 +13,7 @@ from gpuslice.gpus.selftest_check import Check, Outcome
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError
 from gpuslice.kube.watch import list_all
+from gpuslice.objects import names
 from gpuslice.objects.pod import Object
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.runtime.errors import Failure
@@ -51,7 +52,7 @@ class Trial:
     def __init__(self, source: Source, node: NodeView, choice: Choice, options: Options) -> None:
         self._source, self._api = source, source.api
         self._node, self._choice, self._options = node, choice, options
-        self._name = f"gpuslice-selftest-{secrets.token_hex(4)}"
+        self._name = names.SELFTEST + secrets.token_hex(4)
         self._collection = paths.namespaced(options.namespace, "pods")
         self._pod_names: list[str] = []
         self._pods: list[PodDetails] = []

@@ -41,6 +41,7 @@ class ApiServer:
         self._loop, self._store = loop, store
         # Each is called with a pod that is about to be told to go, and who tells it.
         self.removal_observers = []
+        self.deleted_past_budgets = []
 
     def handle(self, method, target, body, query):
         """Answers a request of the extender. Raises ApiError."""
@@ -67,10 +68,14 @@ class ApiServer:
             case "PATCH", _:
                 _require(current, body.get("metadata", {}))
                 return store.patch(kind, key, _with_other_conditions(current, body))
-            case "DELETE", "":
+            case "DELETE", "" if target.namespace == OWN_NAMESPACE:
                 _require(current, body.get("preconditions", {}))
-                assert target.namespace == OWN_NAMESPACE, f"{key} was deleted past its budget"
                 store.remove(kind, key)
+            case "DELETE", "":
+                _require(current, body["preconditions"])
+                if not body["dryRun"]:
+                    self.deleted_past_budgets.append((self._loop.now, current))
+                    self.delete(current, EXTENDER)
             case _:
                 raise NotImplementedError(f"{method} {target}")
         return {}

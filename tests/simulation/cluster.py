@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import random
 
 from tests.simulation import rest_checks
@@ -14,12 +13,11 @@ from tests.simulation.manifests import ZONE, pod_template
 from tests.simulation.nodes import RESIZE, Nodes
 from tests.simulation.replica import SCHEDULER_LEASE, Replica
 from tests.simulation.scheduler import Scheduler
-from tests.simulation.step_checks import QUOTA, StepChecks
+from tests.simulation.step_checks import StepChecks
 from tests.simulation.store import Store, key_of, name_of
+from tests.simulation.teams import QUOTA
 from tests.simulation.virtual_time import VirtualLoop, virtual_log, virtual_world
 from tests.simulation.workloads import OWNER, Controllers
-
-log = logging.getLogger(__name__)
 
 
 class Cluster:
@@ -38,7 +36,7 @@ class Cluster:
         self.nodes = Nodes(*parts, self.chance, self.controllers)
         self.options, self._pools = {}, None
         self._numbers = itertools.count()
-        for name in ("gpuslice-moves", "gpuslice-autoscaling"):
+        for name in ("gpuslice-moves", "gpuslice-autoscaling", "gpuslice-history"):
             self.server.create("configmaps", OWN_NAMESPACE, {"metadata": {"name": name}})
         self.server.create("leases", OWN_NAMESPACE, {"metadata": {"name": SCHEDULER_LEASE}})
 
@@ -64,12 +62,15 @@ class Cluster:
         if ("", name) not in self.store.objects["namespaces"]:
             self.store.create("namespaces", {"metadata": {"name": name}})
 
-    def add_team(self, namespace, *, guarantee=None, quota=None):
-        """Both amounts are MiB of GPU memory."""
-        stated = {} if guarantee is None else {"gpuslice.io/guaranteed-gpumem": str(guarantee)}
+    def add_team(self, namespace, *, guarantee=None, quota=None, model="", **others):
+        """Both amounts are MiB of GPU memory, on that model. The others are weight and parent."""
+        self.add_namespace(namespace)
+        suffix = f".{model}" if model else ""
+        others[f"guaranteed-gpumem{suffix}"] = guarantee
+        stated = {f"gpuslice.io/{key}": str(own) for key, own in others.items() if own is not None}
         content = {
             "metadata": {"name": "gpus", "annotations": stated},
-            "spec": {"hard": {} if quota is None else {QUOTA: str(quota)}},
+            "spec": {"hard": {} if quota is None else {QUOTA + suffix: str(quota)}},
         }
         self.server.create("resourcequotas", namespace, content)
 
@@ -116,7 +117,7 @@ class Cluster:
         token = f"{self.loop.unix_time():.0f}-{next(self._numbers)}"
         edit = {f"gpuslice.io/{name}": str(amount) for name, amount in amounts.items()}
         self.store.patch("pods", key_of(pod), {"metadata": {"annotations": edit | {RESIZE: token}}})
-        log.info("%s is resized to %s", name_of(pod), amounts)
+        self.history.note_upset(Cause.RESIZE, name_of(pod), amounts)
 
     def cordon(self, node, is_cordoned=True):
         self.store.patch("nodes", ("", node), {"spec": {"unschedulable": is_cordoned}})

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tests.simulation.history import Cause
 from tests.simulation.store import gang_of, name_of, node_of, uid_of
+from tests.simulation.teams import namespace_of
 
 FOR_A_POD = "Preempting", "GPUReclaiming", "GPUMakingRoom"
 # After its victims have gone. That covers the scheduler's back-off and a gang's second attempt.
@@ -33,9 +34,8 @@ class _Round(NamedTuple):
 
 
 class EvictionAudit:
-    def __init__(self, history, guaranteed):
-        """The guaranteed are the namespaces that state a guarantee."""
-        self._history, self._guaranteed = history, guaranteed
+    def __init__(self, history, teams):
+        self._history, self._teams = history, teams
         self._evictions = {uid_of(eviction.pod): eviction for eviction in history.evictions}
 
     def faults(self):
@@ -122,6 +122,8 @@ class EvictionAudit:
     def _failure_of(self, plan, following):
         """Returns what came of a plan instead of its placement, unless that has an excuse."""
         binding = self._history.bindings.get(uid_of(plan.pod))
+        if binding and binding.at < plan.at - _PLAN_SECONDS:
+            binding = self._history.growth_after(uid_of(plan.pod), plan.at)
         bound_at, end = binding.at if binding else math.inf, self._deadline(plan.evictions)
         if following and following.at < min(bound_at, end):
             outcome, end = f"which evicted again at {following.at:.1f}", following.at
@@ -147,6 +149,7 @@ class EvictionAudit:
             # The plan could not be carried out in full, or its Binding could not be sent.
             or history.was_upset([Cause.EVICTION], plan.at, end)
             or history.was_upset([Cause.BINDING, Cause.STRAY_CALL], start, end, names)
+            or history.was_upset([Cause.RESIZE], plan.at - 1, end, names)
             # The pod, or a member of its gang, has gone.
             or any(
                 start <= gone[uid].at <= end
@@ -165,20 +168,25 @@ class EvictionAudit:
     def _had_a_rival(self, plan, start, end):
         """Tells whether a pod with a better right came, and may have taken the room."""
         history, pod = self._history, plan.pod
-        is_owner = uid_of(pod) in (uid_of(event.pod) for event in history.events("GPUReclaiming"))
+        own_line = self._teams.line_of(namespace_of(pod))
+        is_owner = self._teams.guarantee_of(own_line[0]) and any(
+            uid_of(event.pod) == uid_of(pod) and "within its guarantee" in event.detail
+            for event in history.events("GPUReclaiming")
+        )
         for uid, (created_at, rival, _) in history.created.items():
             binding = history.bindings.get(uid)
             if created_at > end or (binding.at if binding else created_at) < start:
                 continue
             is_elsewhere = binding and node_of(binding.pod) not in plan.nodes
             # Such a pod shares the quota, wherever it goes.
-            is_teammate = rival["metadata"]["namespace"] == pod["metadata"]["namespace"]
+            is_teammate = self._teams.line_of(namespace_of(rival))[-1] == own_line[-1]
             if is_elsewhere and not is_teammate and not _spans_nodes(pod):
                 continue
             if rival["spec"].get("priority", 0) > pod["spec"]["priority"]:
                 return True
-            may_reclaim = not is_teammate and rival["metadata"]["namespace"] in self._guaranteed
-            if may_reclaim and pod["metadata"]["namespace"] in self._guaranteed and not is_owner:
+            holders = set(self._teams.line_of(namespace_of(rival))).difference(own_line)
+            may_reclaim = any(map(self._teams.guarantee_of, holders))
+            if may_reclaim and self._teams.lends(own_line[0]) and not is_owner:
                 return True
             # The extender is not asked about such a pod.
             if binding and rival["spec"].get("schedulerName") == "default-scheduler":

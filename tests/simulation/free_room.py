@@ -4,8 +4,8 @@ import collections
 
 from benchmarks.recount import count, overlap
 from tests.simulation.node_filters import Layout, Needs
-from tests.simulation.step_checks import allocated_mib, quota_of
 from tests.simulation.store import annotations_of, gang_of, is_leaving, is_waiting, node_of
+from tests.simulation.teams import Teams, allocated_mib
 
 _ALL_CORES = 100
 
@@ -30,9 +30,9 @@ def waiting_groups(store):
 
 class FreeRoom:
     def __init__(self, store):
-        self._store, self._layout = store, Layout.of(store)
+        self._store, self._layout, self._teams = store, Layout.of(store), Teams(store)
         self._count = count(store.all("gpunodes"), store.all("pods"))
-        self._mib_left = {}
+        self.mib_taken = 0
 
     def take(self, pod):
         """Puts the pod on the first node that has room, and returns that node or nothing."""
@@ -51,11 +51,13 @@ class FreeRoom:
         return ""
 
     def _charge(self, namespace, mib):
-        if (most := quota_of(self._store, namespace)) is None:
-            return True
-        pods = [pod for pod in self._store.all("pods") if pod["metadata"]["namespace"] == namespace]
-        self._mib_left[namespace] = self._mib_left.get(namespace, most - allocated_mib(pods)) - mib
-        return self._mib_left[namespace] >= 0
+        """All pods that it takes are of one namespace."""
+        teams = self._teams
+        self.mib_taken += mib
+        return not teams.is_kept_out(namespace) and all(
+            allocated_mib(teams.pods_under(holder)) + self.mib_taken <= most
+            for holder, most in teams.ceilings_over(namespace).items()
+        )
 
     def _shares_on(self, node, annotations):
         """Returns by GPU the MiB and cores that the pod would take, or None."""

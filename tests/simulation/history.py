@@ -27,6 +27,7 @@ class Cause(enum.Enum):
     CALL = "a call or a watch fails"
     EVICTION = "an eviction fails"
     BINDING = "a Binding fails"
+    RESIZE = "a pod is resized"
     OWNER = "an owner deletes a workload"
     STRAY_CALL = "a stray call comes"
 
@@ -46,7 +47,7 @@ class History:
         # By uid.
         self.created, self.bindings, self.removals, self.ended = {}, {}, {}, {}
         self.evictions, self.upsets = [], []
-        self._events = {}
+        self._events, self._resizes = {}, []
         self.placements = 0
         self.last_change = loop.now
         store.observers["pods"].append(self._see_pod)
@@ -56,6 +57,10 @@ class History:
     def events(self, *reasons):
         found = [event for reason in reasons for event in self._events.get(reason, ())]
         return sorted(found, key=lambda event: event.at)
+
+    def growth_after(self, uid, start):
+        """Returns the next change of a running pod's allocation, if there is one."""
+        return next((h for h in self._resizes if uid_of(h.pod) == uid and h.at >= start), None)
 
     def was_upset(self, causes, start, end, subjects=None):
         return any(
@@ -97,6 +102,8 @@ class History:
             self.ended[uid], self.last_change = Happening(now, pod), now
             log.info("%s has ended", name_of(pod))
         elif old and new:
+            if annotations_of(old).get(ALLOCATION) != annotations_of(new).get(ALLOCATION):
+                self._resizes.append(Happening(now, pod))
             log.debug("%s is now %s %s", name_of(pod), annotations_of(pod), pod["status"])
 
     def _see_removal(self, pod, by):

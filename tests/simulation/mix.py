@@ -23,6 +23,7 @@ FEATURES = (
     *("gangs", "priorities", "guarantees", "quotas", "budgets", "reservations", "moves"),
     *("resizes", "idle", "mig", "pools", "rules", "cpu", "cordons", "containers"),
     *("crashes", "failed-calls", "broken-watches", "stray-calls"),
+    *("weights", "departments"),
 )
 _PLACEMENTS_BETWEEN_RUSHES = 200
 _LONGEST_SECONDS = 3600
@@ -170,16 +171,25 @@ class Mix:
             cluster.configure(pools={"grown": pool | {"nodeSelector": {"pool": "grown"}}})
 
     def _build_teams(self):
-        third = self._gpus * GPU_MIB // 3
-        for team in TEAMS:
-            guarantee = self._chance.choice([0, third // 2, third])
-            self._cluster.add_team(
+        cluster, chance, third = self._cluster, self._chance, self._gpus * GPU_MIB // 3
+        cluster.configure(
+            min_run_seconds=chance.choice([0, 3, 1800]),
+            half_life_seconds=chance.choice([0, 600, 604800]),
+            reclaim_past_budgets_after_seconds=chance.choice([0, 5]),
+        )
+        parents = dict.fromkeys(TEAMS[:2] if self._has("departments") else (), "department")
+        for team in (*TEAMS, *set(parents.values())):
+            size = third if team in TEAMS else 2 * third
+            guarantee = chance.choice([0, size // 2, size])
+            cluster.add_team(
                 team,
                 guarantee=guarantee if self._has("guarantees", 0.9) else None,
-                quota=third + GPU_MIB if self._has("quotas", 0.6) else None,
+                quota=size + GPU_MIB if self._has("quotas", 0.6) else None,
+                weight=chance.choice([1, 2, 5]) if self._has("weights", 0.9) else None,
+                parent=parents.get(team),
             )
             for zone in ZONES:
-                self._cluster.add_volume(zone, zone, team)
+                cluster.add_volume(zone, zone, team)
 
     def _see_event(self, _, event):
         if event["reason"] in FOR_A_POD:

@@ -6,7 +6,7 @@ from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube.client import ApiError
 from gpuslice.simulation.fleet import GpuGroup, simulated_gpus
 from tests.simulation.manifests import GPU_MIB, HOST, SLOT
-from tests.simulation.store import annotations_of, is_leaving, key_of, node_of, uid_of
+from tests.simulation.store import annotations_of, is_leaving, key_of, node_of, timestamp, uid_of
 
 AGENT = "the agent"
 RESIZE, RESIZED = "admission.gpuslice.io/resize", "admission.gpuslice.io/resized"
@@ -60,6 +60,7 @@ class Nodes:
 
     def _start(self, pod):
         status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+        status["startTime"] = timestamp(self._loop.unix_time())
         self._store.patch("pods", key_of(pod), {"status": status})
         if (workload := self._controllers.workload_of(pod)) and workload.lifetime:
             self._later(workload.lifetime * self._chance.uniform(0.5, 1.5), self._succeed, pod)

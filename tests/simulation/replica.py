@@ -21,7 +21,6 @@ from gpuslice.runtime.yamlfile import FollowedFile
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
 from gpuslice.scheduling.state.holds import HoldKind
-from gpuslice.teams.quota import ResourceQuota
 from tests.simulation.api_server import OWN_NAMESPACE
 
 SCHEDULER_LEASE = "gpuslice-scheduler"
@@ -56,10 +55,10 @@ class Replica:
 
     async def _run(self):
         api, placer, tasks = self.connection, self._placer, self._tasks
-        nodes, quotas = GpuNodeHandler(placer.ledger), QuotaHandler(placer.ledger)
+        nodes, quotas = GpuNodeHandler(placer.ledger), QuotaHandler(placer)
         async with running(
             tasks.run(),
-            list_and_watch(api, paths.QUOTAS, ResourceQuota, quotas),
+            quotas.run(api),
             list_and_watch(api, paths.GPU_NODES, GPUNode, nodes),
             *volume_watches(api, placer.facts.volumes),
         ):

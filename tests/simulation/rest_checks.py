@@ -3,6 +3,7 @@
 from benchmarks.recount import count
 from tests.simulation.evictions import EvictionAudit
 from tests.simulation.free_room import FreeRoom, waiting_groups
+from tests.simulation.guarantees import broken_guarantees
 from tests.simulation.nodes import RESIZE, RESIZED
 from tests.simulation.split_gangs import split_gangs
 from tests.simulation.store import (
@@ -12,6 +13,7 @@ from tests.simulation.store import (
     node_of,
     uid_of,
 )
+from tests.simulation.teams import Teams, namespace_of
 
 # Longer than a late write takes to land, and than a gang's longest pause between attempts.
 _QUIET_SECONDS = 70
@@ -29,15 +31,14 @@ def settle(cluster):
         quiet = loop.now - history.last_change
         assert loop.now < began + _LONGEST_SECONDS, f"no end to evictions: {cluster.evicted[-5:]}"
         if quiet > _QUIET_SECONDS:
-            unsettled = [*_pods_that_fit(cluster), *_leaks(cluster)]
+            unsettled = [*_pods_that_fit(cluster), *_owners_that_wait(cluster), *_leaks(cluster)]
             if not unsettled or quiet > _PATIENCE_SECONDS:
                 break
-    quotas = cluster.store.all("resourcequotas")
-    guaranteed = {quota["metadata"]["namespace"] for quota in quotas if annotations_of(quota)}
     faults = [
         *unsettled,
         *(f"split gang: {name}" for name in split_gangs(history, cluster.store.all("pods"))),
-        *EvictionAudit(history, guaranteed).faults(),
+        *EvictionAudit(history, Teams(cluster.store)).faults(),
+        *_deleted_without_a_right(cluster),
     ]
     assert not faults, "\n".join(faults)
 
@@ -53,6 +54,27 @@ def _pods_that_fit(cluster):
         room = FreeRoom(store)
         if all(nodes := [room.take(pod) for pod in group]):
             yield f"waits although it fits: {name_of(group[0])} on {', '.join(nodes)}"
+
+
+def _owners_that_wait(cluster):
+    """Another owner's reservation may stand in the way."""
+    teams = Teams(cluster.store)
+    reservers = (teams.line_of(namespace_of(pod)) for pod in _holders_of_reservations(cluster))
+    if not any(teams.guarantee_of(holder) for line in reservers for holder in line):
+        yield from broken_guarantees(cluster.store, 0 < _budgets_delay(cluster) < _QUIET_SECONDS)
+
+
+def _deleted_without_a_right(cluster):
+    teams, delay = Teams(cluster.store), _budgets_delay(cluster)
+    for at, pod in cluster.server.deleted_past_budgets:
+        conditions = {condition["type"] for condition in pod["status"].get("conditions", ())}
+        is_due = delay and at - delay >= min(made.at for made in cluster.history.created.values())
+        if not (is_due and teams.lends(namespace_of(pod)) and "DisruptionTarget" in conditions):
+            yield f"deleted past its budget: {name_of(pod)} at {at:.1f}"
+
+
+def _budgets_delay(cluster):
+    return cluster.options.get("reclaim_past_budgets_after_seconds", 600)
 
 
 def _holders_of_reservations(cluster):

@@ -31,6 +31,8 @@ class Scheduler:
         self._paused_until = 0
         # How long the Binding of a pod that is not the extender's is under way.
         self.own_binding_seconds = 0
+        # A filter of which the extender knows nothing refuses these on every node.
+        self.refused_apps = set()
         store.observers["pods"].append(self._see_pod)
         store.observers["nodes"].append(self._see_node)
         loop.spawn(self._run())
@@ -129,6 +131,8 @@ class Scheduler:
     def _refusals(self, needs, nodes):
         """A pod must fit both with and without the nominated pods of no lower priority."""
         layout = self._layout
+        if labels_of(needs.pod).get("app") in self.refused_apps:
+            return dict.fromkeys(nodes, NODE)
         refusals = layout.refusals(needs, nodes)
         for node in dict.fromkeys(self._nominated.values()):
             if refusals.get(node) != "":

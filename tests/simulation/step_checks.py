@@ -9,27 +9,17 @@ from tests.simulation.history import ALLOCATION
 from tests.simulation.node_filters import AFFINITY, ANTI_AFFINITY, NODE, SPREAD, Layout, Needs
 from tests.simulation.split_gangs import split_gangs
 from tests.simulation.store import annotations_of, name_of, node_of, uid_of
+from tests.simulation.teams import Teams, allocated_mib
 
-QUOTA = "limits.gpuslice.io/gpumem"
 # A broken watch, a slow list and a call that times out can follow one another.
 LONGEST_LAG_SECONDS = 90
 _LOOK_SECONDS = 2
 
 
-def allocated_mib(pods):
-    return count([], pods).memory.total()
-
-
-def quota_of(store, namespace):
-    """Returns the most MiB that the namespace may be allocated, or None."""
-    quota = store.objects["resourcequotas"].get((namespace, "gpus"))
-    return int(quota["spec"]["hard"][QUOTA]) if quota and quota["spec"]["hard"] else None
-
-
 class StepChecks:
     def __init__(self, loop, store, history, replicas):
         self._loop, self._store, self._replicas = loop, store, replicas
-        self._history = history
+        self._history, self._teams = history, Teams(store)
         self._layout, self._needs = Layout(), {}
         self._mib = collections.defaultdict(dict)
         self._pods_on = collections.defaultdict(dict)
@@ -49,7 +39,8 @@ class StepChecks:
                 self._check_quota(new, namespace)
         elif node := node_of(old):
             del self._pods_on[node][uid]
-            self._mib[namespace].pop(uid, None)
+            for charged in self._mib.values():
+                charged.pop(uid, None)
             self._layout.remove(self._needs.pop(uid))
 
     def _check_node(self, pod, node, had_binding):
@@ -69,8 +60,8 @@ class StepChecks:
         assert not counted.overbooked(), f"{name_of(pod)} overbooks {counted.overbooked()}"
 
     def _check_quota(self, pod, namespace):
-        if (most := quota_of(self._store, namespace)) is not None:
-            charged = self._mib[namespace]
+        for holder, most in self._teams.ceilings_over(namespace).items():
+            charged = self._mib[holder]
             charged[uid_of(pod)] = allocated_mib([pod])
             assert sum(charged.values()) <= most, f"{name_of(pod)} breaks its quota"
 

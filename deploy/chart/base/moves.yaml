@@ -2,3 +2,8 @@
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: gpuslice-moves, namespace: gpuslice-system}
+---
+# The extender records here what each namespace has had in the past.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: gpuslice-history, namespace: gpuslice-system}

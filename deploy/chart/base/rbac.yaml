@@ -28,6 +28,8 @@ rules:
   # To preempt.
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  # To reclaim a guarantee past a disruption budget. The chart leaves it out if that is turned off.
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
   # To tell which have made their pods movable.
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   # To check who calls.
@@ -69,6 +71,7 @@ rules:
     verbs: [get, patch]
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-moves], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-history], verbs: [get, patch]}
   # To read the agents for the web page.
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
 ---

@@ -4,10 +4,16 @@
 {{- if include "gpuslice.hasPolicies" . }}{{ $files = concat $files (list "policy" "placeholders") }}{{ end }}
 {{- if and (include "gpuslice.hasPolicies" .) (dig "warnings" true .Values.AsMap) }}{{ $files = append $files "warnings" }}{{ end }}
 {{- $aliases := include "gpuslice.keys" .Values.resourceAliases | fromJsonArray }}
+{{- $neverDeletes := not (and (dig "preemption" true .Values.AsMap) (dig "reclaimPastBudgetsAfterSeconds" 1 .Values.AsMap)) }}
 {{- range $files }}
 {{- range include "gpuslice.base" (list $ .) | fromJsonArray }}
 {{- range dig "spec" "variables" list . }}
 {{- if and (eq .name "aliases") $aliases }}{{ $_ := set . "expression" (toJson $aliases) }}{{ end }}
+{{- end }}
+{{- if and $neverDeletes (eq .kind "ClusterRole") (eq .metadata.name "gpuslice-extender") }}
+{{- $rules := list }}
+{{- range .rules }}{{ if not (has "delete" .verbs) }}{{ $rules = append $rules . }}{{ end }}{{ end }}
+{{- $_ := set . "rules" $rules }}
 {{- end }}
 ---
 {{ toYaml . }}

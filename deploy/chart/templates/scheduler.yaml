@@ -58,7 +58,12 @@ spec:
             {{- with dig "lingerSeconds" 5 .Values.AsMap }}
             - --linger-seconds={{ toJson . }}
             {{- end }}
-            {{- range $value := list "reserveAfterSeconds" "holdSeconds" "certificateSeconds" "movesPerMinute" }}
+            {{- range $value := list "order" "usageHalfLife" }}
+            {{- if hasKey $.Values $value }}
+            - {{ printf "--%s=%v" (kebabcase $value) (get $.Values $value) | quote }}
+            {{- end }}
+            {{- end }}
+            {{- range $value := list "reserveAfterSeconds" "holdSeconds" "certificateSeconds" "movesPerMinute" "minRunSeconds" "reclaimPastBudgetsAfterSeconds" }}
             {{- if hasKey $.Values $value }}
             {{- /* Without toJson, a million is written as 1e+06. */}}
             - --{{ kebabcase $value }}={{ get $.Values $value | toJson }}

@@ -16,7 +16,7 @@ from gpuslice.objects.units import ALL_CORES
 from gpuslice.requests.admission_record import MovedLimits, admission_record
 from gpuslice.requests.gangs import KUEUE_COUNT
 from gpuslice.teams import kueue
-from gpuslice.teams.guarantees import Use
+from gpuslice.teams.accounts import Use
 
 
 def with_charge(pod: Pod, settled: Settled, context: Context) -> Settled:

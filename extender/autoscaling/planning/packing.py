@@ -20,7 +20,7 @@ from gpuslice.objects.pod_terms import Term
 from gpuslice.objects.resources import Quantities, total_of
 from gpuslice.objects.selectors import NodeSelector, NodeTerm, Requirement
 from gpuslice.teams.accounts import Account, Charges, charges_of
-from gpuslice.teams.quota import UNLIMITED, Allowance
+from gpuslice.teams.quota import OUTSIDERS, UNLIMITED, Allowance, Limit
 
 
 @dataclass(eq=False)
@@ -260,16 +260,19 @@ class Packing:
         return None
 
     def _allowance(self, account: Account) -> Allowance:
-        limits = self._allowance_of(account).limits
-        spent = self._spent
-        return Allowance(
-            [(e, left - spent[account.namespace, e.quota, e.key]) for e, left in limits]
+        """A new node adds to the room that nobody is guaranteed, so that limit is left out."""
+        limits = (
+            pair for pair in self._allowance_of(account).limits if pair[0].holder != OUTSIDERS
         )
+        return Allowance([(cap, left - self._spent[_key(account, cap)]) for cap, left in limits])
 
     def _charge(self, account: Account, allowance: Allowance, charges: Charges) -> None:
         for limit, _ in allowance.limits:
-            part = sum(limit.part_of(*each) for each in charges)
-            self._spent[account.namespace, limit.quota, limit.key] += part
+            self._spent[_key(account, limit)] += limit.part_of(charges)
+
+
+def _key(account: Account, limit: Limit) -> tuple[str, str, str]:
+    return limit.holder or account.namespace, limit.quota, limit.key
 
 
 def _size_of(demand: Demand, gpu_mib: int) -> float:

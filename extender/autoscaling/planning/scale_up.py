@@ -84,7 +84,7 @@ class ScaleUp:
             name for name, node in self.nodes.by_name.items() if demands and node.is_arriving(now)
         ]
         arriving = list(filter(None, (self.nodes.planned(name, pools) for name in new)))
-        allowance_of = functools.cache(self._placer.ledger.quotas.allowance)
+        allowance_of = functools.cache(self._placer.ledger.teams.allowance)
         packing = Packing(pools, arriving, self._nodes_left(pools, now), allowance_of)
 
         fresh = {uid for uid, (since, _) in known.items() if now < since + 2 * PATIENCE_SECONDS}

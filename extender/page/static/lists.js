@@ -5,6 +5,11 @@ function amounts({ memoryMiB, cores }) {
   return joined(", ", memoryMiB !== null && size(memoryMiB), cores && counted(cores, "core")) || "none";
 }
 
+function guarantees({ guarantee, modelGuarantees }) {
+  const onModels = Object.entries(modelGuarantees).map(([model, own]) => `${amounts(own)} on ${model}`);
+  return joined("; ", amounts(guarantee) !== "none" && amounts(guarantee), ...onModels) || "none";
+}
+
 function demand({ pods, memoryMiB, memoryGpus, cores, unclearPods }) {
   const parts = joined(", ", memoryMiB && size(memoryMiB), memoryGpus && counted(memoryGpus, "GPU"), cores && counted(cores, "core"));
   return joined("; ", pods && `${counted(pods, "pod")}: ${parts}`, unclearPods && `${unclearPods} unclear`) || "none";
@@ -22,8 +27,9 @@ const LISTS = {
   requestedNodes: ["Requested nodes", ["Pool", "Nodes", "For", "State"], (each) => [
     each.pool, `${each.nodes}`, counted(each.pods, "pod"), each.unanswered ? "None has come. Run gpuslice doctor" : "Asked for",
   ]],
-  teams: ["Teams", ["Namespace", "Guarantee", "Ceiling", "Allocated", "Borrowed", "Pending"], (team) => [
-    team.namespace, ...[team.guarantee, team.ceiling, team.allocated, team.borrowed].map(amounts), demand(team.pending),
+  teams: ["Teams", ["Namespace", "Weight", "Guarantee", "Ceiling", "Fair share", "Allocated", "Borrowed", "Pending"], (team) => [
+    `${"\u2003".repeat(team.depth)}${team.namespace}`, `${team.weight ?? "–"}`, guarantees(team),
+    ...[team.ceiling, team.fairShare, team.allocated, team.borrowed].map(amounts), demand(team.pending),
   ]],
 };
 

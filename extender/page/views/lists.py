@@ -13,10 +13,11 @@ from gpuslice.objects.words import counted
 from gpuslice.requests import reasons
 from gpuslice.requests.gangs import MAX_GANG_SIZE
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.standings import for_namespace, standings_of
 from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.state.resizes import STILL_IN_USE
-from gpuslice.teams.guarantees import Use
-from gpuslice.teams.standing import Amounts, Demand, Team
+from gpuslice.teams.accounts import Use
+from gpuslice.teams.standing import Amounts, Team
 
 
 class PendingGang(msgspec.Struct):
@@ -53,30 +54,12 @@ class RequestedNodes(msgspec.Struct):
     unanswered: bool
 
 
-def teams(
-    placer: Placer, users: Iterable[str], pending: Iterable[PendingSummary], query: Query
-) -> list[Team]:
-    """users: the namespaces that have something on a GPU."""
-    ledger, demands = placer.ledger, dict[str, list[Demand]]()
-    # Room that is kept for a pending pod counts as demand, and not yet as allocated.
-    kept: dict[str, list[Use]] = {}
-    for each in pending:
-        about = each.pod.metadata
-        demands.setdefault(about.namespace, []).append(each.demand)
-        if (assignment := ledger.assignment(about.uid)) and assignment.account:
-            kept.setdefault(about.namespace, []).append(Use.of(assignment.loads.values()))
-    every = {*users, *demands, *ledger.guarantees, *ledger.quotas.namespaces}
-    return [
-        Team.of(
-            name,
-            ledger.guarantees.get(name),
-            ledger.quotas.limits_in(name),
-            ledger.use_of(name).minus(*kept.get(name, ())),
-            Demand.total(demands.get(name, ())),
-        )
-        for name in sorted(every, key=natural)
-        if query.shows(name, "")
-    ]
+def teams(placer: Placer, pending: Iterable[PendingSummary], query: Query) -> list[Team]:
+    demands = ((summary.pod.metadata.namespace, summary.demand) for summary in pending)
+    standings = standings_of(placer, demands)
+    if query.hides_others:
+        standings = for_namespace(standings, placer.ledger.teams, query.namespace)
+    return [team for team in standings.teams if query.shows(team.namespace, "")]
 
 
 def gangs(placer: Placer, query: Query) -> list[PendingGang]:

@@ -11,7 +11,7 @@ from gpuslice.gpus.sizing import GpuKind
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 from gpuslice.scheduling.placer import Placer
-from gpuslice.teams.standing import Demand
+from gpuslice.teams.demand import Demand
 
 _Asks = tuple[Request | None, Demand]
 

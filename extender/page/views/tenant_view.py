@@ -13,8 +13,8 @@ from gpuslice.objects.resources import NOTHING
 from gpuslice.scheduling.plan import Workload
 from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.state.pending import QueuePosition
+from gpuslice.scheduling.team_rules import FirmGuaranteeRule, GuaranteeRule
 from gpuslice.scheduling.transaction import Snapshot
-from gpuslice.scheduling.victim_rules import GuaranteeRule
 
 
 def overview_for(
@@ -22,7 +22,10 @@ def overview_for(
 ) -> Generator[None, None, list[msgspec.Raw]]:
     """Returns each node as JSON, since encoding a large fleet at once would hold up placement."""
     hers = Member(Pod(metadata=Metadata(namespace=namespace)), None, NOTHING)
-    encoded, rule = [], GuaranteeRule(cluster, Workload([hers], 1, QueuePosition()))
+    encoded, rule = (
+        [],
+        FirmGuaranteeRule(namespace, "", cluster, Workload([hers], 1, QueuePosition())),
+    )
     for node in nodes:
         on_node = filter(None, map(cluster.pods.get, cluster.ledger.assignments_on(node.name)))
         pods = {(pod.namespace, pod.name): pod for pod in filter(rule.may_go, on_node)}

@@ -5,12 +5,14 @@ under way. So each member's bind waits until all that are needed have come. If o
 every bind fails and all of the room is free again.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence, Set
 
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.gpus.request import RequestError
 from gpuslice.objects.pod import Pod
+from gpuslice.objects.resources import footprint_of
 from gpuslice.requests import reasons
 from gpuslice.requests.gangs import MAX_GANG_SIZE, gang_of
 from gpuslice.scheduling.commit import fits_now
@@ -52,15 +54,16 @@ def note_offer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Ga
         attempt.arrived.discard(uid)
         attempt.chosen.pop(uid, None)
         if len(attempt.offers) == 1 or member.nodes is None:
-            member.nodes = offer
+            member.nodes, member.crowded = offer, frozenset()
         if (kept := placer.ledger.assignment(uid)) and kept.node not in offer:
             placer.forget(uid)
             gangs.changed[gang] = None
         return gang
-    if offer != member.nodes or was_absent or not member.request:
+    crowded = placer.crowded_nodes(pod, member.footprint, offer) if member.request else frozenset()
+    if offer | crowded != member.nodes or was_absent or not member.request:
         gangs.changed[gang] = None
     if not gang.attempt or member.nodes is None:
-        member.nodes = offer
+        member.nodes, member.crowded = offer | crowded, crowded
     if gang.failures and not gang.ever_offered.issuperset(nodes):
         # A node has come that no attempt has tried.
         gang.ever_offered.update(nodes)
@@ -69,6 +72,20 @@ def note_offer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Ga
     if pending_pod := Workload([member], 1, gang.position).pending_pod(member):
         placer.refuse(pending_pod)
     return gang
+
+
+def note_no_offer(placer: Placer, pod: Pod, now: float) -> None:
+    """The scheduler has found no node for a pod that is not in the queue, and so has not asked."""
+    uid, gang = pod.metadata.uid, placer.gangs.waiting_gang_of(pod.metadata.uid)
+    if not pod.has_slot or pod.metadata.deletion_timestamp or placer.is_fixed(uid):
+        return
+    with contextlib.suppress(RequestError):
+        if not gang and not placer.moves.awaits(uid):
+            placer.note_no_offer(pod, now)
+        member = gang.pending[uid] if gang and not gang.attempt else None
+        is_unasked = member and member.nodes is None
+        if is_unasked and placer.crowded_nodes(pod, footprint_of(pod), frozenset()):
+            note_offer(placer, pod, (), now)
 
 
 def answer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> FilterResult:

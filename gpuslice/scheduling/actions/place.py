@@ -12,13 +12,15 @@ from gpuslice.scheduling.placement.node_check import best_admitted
 from gpuslice.scheduling.placement.node_ranking import SearchBudget
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.gangs import Gang
-from gpuslice.scheduling.state.pending import Changes, PendingPod, QueueScan, assignment_for
+from gpuslice.scheduling.state.pending import Changes, PendingPod, assignment_for
+from gpuslice.scheduling.state.queue_scan import QueueScan
+from gpuslice.teams.quota import OUTSIDERS
 
 
 def is_due(placer: Placer) -> bool:
     """Whether something has changed that may let a pending pod fit."""
     nodes = placer.ledger.pop_nodes_with_more_room()
-    namespaces = placer.ledger.pop_namespaces_with_more_quota()
+    namespaces = _pop_namespaces_with_more_quota(placer, nodes)
     if placer.holds.has_eased:
         placer.queue.note(Changes(uids=placer.queue.held_back))
         placer.holds.has_eased, placer.queue.held_back = False, set()
@@ -28,6 +30,24 @@ def is_due(placer: Placer) -> bool:
         if placer.resizes.by_uid:
             placer.resizes.note_room(nodes, namespaces)
     return bool(placer.queue.for_free_room or placer.gangs.changed or placer.resizes.due)
+
+
+def _pop_namespaces_with_more_quota(placer: Placer, nodes: list[str]) -> set[str]:
+    """Adds the nodes on which room is held for a pod that may have waited only for that quota."""
+    teams = placer.ledger.teams
+    if not teams.eased:
+        return set()
+    eased, teams.eased, tree = teams.eased, set(), teams.tree
+    if OUTSIDERS in eased or not eased.isdisjoint(tree.departments):
+        growing = (resize.pod.metadata.namespace for resize in placer.resizes.by_uid.values())
+        eased |= {
+            namespace
+            for namespace in (*placer.queue.namespaces(), *growing)
+            if not eased.isdisjoint(tree.line_of(namespace))
+            or (OUTSIDERS in eased and namespace not in tree.lenders)
+        }
+    nodes += [hold.node for hold in placer.clearings.values() if hold.owner.namespace in eased]
+    return eased
 
 
 def dispatch(placer: Placer, now: float) -> Iterator[None]:
@@ -73,7 +93,7 @@ def search_further(placer: Placer, now: float) -> None:
 
 
 def _serve(placer: Placer, changes: Changes, budget: SearchBudget, now: float) -> Iterator[bool]:
-    ledger, scan = placer.ledger, QueueScan(placer.queue, changes)
+    ledger, scan = placer.ledger, placer.scan(changes)
     served: set[Gang] = set()
     # To anyone else, the room that their victims have left is taken.
     for node in changes.nodes if placer.clearings else ():
@@ -114,7 +134,7 @@ def _try_to_grant(
     placer: Placer, pending_pod: PendingPod, nodes: Sequence[str], budget: SearchBudget, now: float
 ) -> bool:
     uid = pending_pod.pod.metadata.uid
-    check = placer.check(pending_pod.pod)
+    check = placer.check(pending_pod.pod, but_for=pending_pod.crowded)
     if check.has_rules_about_pods and (clearing := placer.clearings.get(uid)):
         # The scheduler might refuse another node, and the cleared room would be lost.
         nodes = [node for node in nodes if node == clearing.node]

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -21,7 +22,8 @@ from gpuslice.scheduling.steps import Clock
 from gpuslice.scheduling.transaction import Snapshot
 from gpuslice.scheduling.victim_rules import WaitingRule
 from gpuslice.scheduling.victim_search import Occupancy
-from gpuslice.teams.accounts import Charge, charges_of
+from gpuslice.teams.accounts import Charge, GpuType, charges_of
+from gpuslice.teams.fair_shares import FairShares
 
 # Reservations cover one GPU in this many, or one pod's.
 _ONE_IN = 10
@@ -33,6 +35,7 @@ _MOST_DOUBLINGS = 5
 _LONGER_LIFE = 1.25
 _MOST_LIVES = 64
 _NODES_COMPARED = 16
+_RIVALS_COMPARED = 16
 
 # A node and the id of one of its GPUs. A MIG placement stands for its physical GPU.
 NodeGpu = tuple[str, str]
@@ -86,6 +89,7 @@ class Reserver:
         while placer.ended:
             self._lives.append(clock.unix() - unix_time_of(placer.ended.popleft()))
         self._lasting = {uids: place for uids, place in self._lasting.items() if uids <= running}
+        vars(self).pop("_shares", None)
         for uid in list(self._waits):
             yield self._check(uid, clock)
         while len(owners := self._owners()) > 1 and self._count(owners) > self._most():
@@ -102,6 +106,8 @@ class Reserver:
     ) -> Generator[None, None, Notice | None]:
         """Takes the GPUs on which the fewest pods must end. One member owns those of a gang."""
         placer = self._placer
+        if self._must_yield(workload.position, workload):
+            return None
         groups = (uids for uids, place in self._lasting.items() if place <= workload.position)
         rule = functools.partial(WaitingRule, set[str]().union(*groups))
         plan = yield from Solver(cluster, workload, known).with_victims(rule, _NODES_COMPARED)
@@ -120,6 +126,28 @@ class Reserver:
             return None
         self._make(owner.pod.metadata.uid, wait)
         return Notice(Outcome.MADE, owner, wait.reserved)
+
+    @functools.cached_property
+    def _shares(self) -> FairShares:
+        """They serve until the next review."""
+        return self._placer.fair_shares()
+
+    def _must_yield(self, position: QueuePosition, more: Workload | None = None) -> bool:
+        """A team closes no GPUs to pass its fair share, while another is short of its own."""
+        placer, scan = self._placer, self._placer.scan()
+        scan.keep_rivals_of(position)
+        if not scan.count:
+            return False
+        shares = scan.shares = self._shares
+        size = shares.part(more.demand.on_gpus_of(shares.gpu_mib)) if more else 0
+        for rival in itertools.islice(scan, _RIVALS_COMPARED):
+            if shares.must_yield(position.team, size, rival.position.team, scan.size):
+                gang = placer.gangs.waiting_gang_of(rival.pod.metadata.uid)
+                could_fit = placer.rank_nodes(rival.request, [*rival.nodes], account=rival.account)
+                if (not gang or gang.is_complete) and could_fit.large_enough():
+                    return True
+            scan.skip_equivalent_pods()
+        return False
 
     def _owners(self) -> list[str]:
         waiting = self._placer.waiting
@@ -160,7 +188,8 @@ class Reserver:
         record, pending_pod = placer.records.by_uid[uid], placer.waiting[uid]
         if record.stage is Stage.GRANTED:
             return None
-        if record.stage is not Stage.PENDING or not self._is_of_use(pending_pod, wait):
+        is_of_use = record.stage is Stage.PENDING and self._is_of_use(pending_pod, wait)
+        if not is_of_use or self._must_yield(pending_pod.position):
             placer.records.reopen_gpus(uid)
             return None
         if ended := {pod for pod in wait.awaited if pod not in placer.ledger.uids}:
@@ -188,7 +217,7 @@ class Reserver:
         if self._lives:
             usual = sorted(self._lives)[(len(self._lives) - 1) * 9 // 10]
             pods = filter(None, map(self._placer.allocated_pods.by_uid.get, wait.awaited))
-            ages = [clock.unix() - unix_time_of(pod.created) for pod in pods]
+            ages = [clock.unix() - unix_time_of(pod.started or pod.created) for pod in pods]
             return bool(ages) and max(ages) < usual * _LONGER_LIFE
         # No pod ends anywhere, so no other GPU promises more. It may stay if it blocks no room.
         states = self._placer.ledger.states()
@@ -200,7 +229,7 @@ class Reserver:
 
     def _is_of_use(self, pending_pod: PendingPod, wait: _Wait) -> bool:
         """Tells whether the pod could have those GPUs, were they empty."""
-        placer, charges = self._placer, list[tuple[str, Charge]]()
+        placer, charges = self._placer, list[tuple[GpuType, Charge]]()
         for room in wait.rooms:
             gpus = {gpu.id: gpu for gpu in placer.open_gpus_on(room.node) if gpu.is_open}
             for name, load in room.loads.items():
@@ -211,5 +240,5 @@ class Reserver:
         return (
             pending_pod.request == wait.request
             and (not gang or gang.is_complete)
-            and not placer.ledger.quotas.allowance(pending_pod.account).objection(charges)
+            and not placer.ledger.teams.allowance(pending_pod.account).objection(charges)
         )

@@ -88,10 +88,10 @@ class Relocation:
         if node == old.node and loads == old.loads:
             return None
         given_back = [
-            (vendor, (-memory, -cores, -count))
-            for vendor, (memory, cores, count) in charges_of(old.loads, states[old.node].cards)
+            (gpu, (-memory, -cores, -count))
+            for gpu, (memory, cores, count) in charges_of(old.loads, states[old.node].cards)
         ]
-        allowance = ledger.quotas.allowance(account_of(pod)).after(given_back)
+        allowance = ledger.teams.allowance(account_of(pod)).after(given_back)
         if allowance.objection(charges_of(loads, states[node].cards)):
             return None
         neighbours = map(self._cluster.pods.get, ledger.assignments_on(node))

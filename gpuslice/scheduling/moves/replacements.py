@@ -29,7 +29,7 @@ def hold_as_replacement(
             assignment = assignment_for(asking, node, allocation)
             charges = charges_of(assignment.loads, state.open_gpus_on(node))
             # The old pod may still have the quota, or a port or the CPU on that node.
-            if node not in nodes or ledger.quotas.allowance(asking.account).objection(charges):
+            if node not in nodes or ledger.teams.allowance(asking.account).objection(charges):
                 waits_for.append(move)
                 continue
         state.choose(asking.pod, assignment, allocation, now)

@@ -42,9 +42,16 @@ class Surroundings(NamedTuple):
 class NodeCheck:
     """Valid until the surroundings change. Each `without` names more pods that count as gone."""
 
-    def __init__(self, around: Surroundings, pod: Pod, *, is_offered: bool = True) -> None:
-        """Unless the scheduler has offered the nodes, their labels and taints are judged too."""
-        self._around, self._pod, self._is_offered = around, pod, is_offered
+    def __init__(
+        self,
+        around: Surroundings,
+        pod: Pod,
+        *,
+        is_offered: bool = True,
+        but_for: Container[str] = (),
+    ) -> None:
+        """Unless the scheduler has offered a node, its labels and taints are judged too."""
+        self._around, self._pod, self._is_offered, self._but_for = around, pod, is_offered, but_for
         self._uid = pod.metadata.uid
         self._requests, self._ports = node_requests_of(pod), pod.host_ports
         self._affinity, self._spread = affinity_of(pod), spread_of(pod)
@@ -65,8 +72,8 @@ class NodeCheck:
 
     def suits(self, node: str, without: Collection[str] = ()) -> bool:
         """Tells whether every rule holds that is not about an amount."""
-        has_labels = self._is_offered or self._has_labels_for(node)
-        return has_labels and not self.broken_rule(node, without)
+        is_offered = self._is_offered and node not in self._but_for
+        return (is_offered or self._has_labels_for(node)) and not self.broken_rule(node, without)
 
     def broken_rule(self, node: str, without: Collection[str] = ()) -> PodRule | None:
         if self._ports and any(

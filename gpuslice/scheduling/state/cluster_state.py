@@ -5,7 +5,7 @@ unbound at another version, that write is dead and its share can be given away.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gpuslice.allocations.assignment import Assignment, assignment_of
@@ -23,14 +23,19 @@ from gpuslice.scheduling.state.holds import Hold, HoldKind, Holds
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.moves import ActiveMoves
 from gpuslice.scheduling.state.node_facts import NodeFacts
-from gpuslice.scheduling.state.pending import PendingPod, PendingQueue
+from gpuslice.scheduling.state.pending import Changes, PendingPod, PendingQueue
 from gpuslice.scheduling.state.presences import Presences
+from gpuslice.scheduling.state.queue_scan import QueueScan
 from gpuslice.scheduling.state.records import Records, Stage, Write
 from gpuslice.scheduling.state.resizes import Resizes
+from gpuslice.teams.accounts import Use
+from gpuslice.teams.fair_shares import FairShares
 
 # What the scheduler may need to try one pending pod again.
 _SECONDS_A_RETRY = 0.02
 _MOST_ENDED = 64
+# A terminating pod that may take longer than this is waited for only if nothing is quicker.
+PROMPT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,13 @@ class Rules:
     scheduler_name: str = names.SCHEDULER
     # 0: no pod is moved.
     moves_per_minute: int = 30
+    # Or else all pods of a priority are served by age.
+    is_fair: bool = True
+    # 0: the past does not count.
+    half_life_seconds: float = 7 * 24 * 3600
+    min_run_seconds: float = 1800
+    # 0: never.
+    reclaim_past_budgets_after_seconds: float = 600
 
     def is_our_profile(self, pod: Pod) -> bool:
         return pod.spec.scheduler_name.removesuffix(names.TICKET_PROFILE) == self.scheduler_name
@@ -59,7 +71,7 @@ class ClusterState:
         # The pods that are bound or have victims.
         self.allocated_pods = AllocatedPods()
         self.facts = NodeFacts()
-        self.queue = PendingQueue()
+        self.queue = PendingQueue(is_fair=rules.is_fair)
         self.holds = holds = Holds(self.ledger, Presences(self.facts.labels, self.facts.namespaces))
         self.gangs = Gangs(self.request_of, self.queue)
         self.moves = ActiveMoves(self.ledger, holds)
@@ -71,8 +83,10 @@ class ClusterState:
         self.choices, self.grants = holds.of_kind[HoldKind.CHOICE], holds.of_kind[HoldKind.GRANT]
         self.clearings = holds.of_kind[HoldKind.CLEARING]
         self.reservations = holds.of_kind[HoldKind.RESERVATION]
-        # When the GPU pods were created that have lately ended while others were pending.
+        # When the GPU pods started that have lately ended while others were pending.
         self.ended = deque[str](maxlen=_MOST_ENDED)
+        # The pods that the scheduler did not take to a node that we had judged by ourselves.
+        self.misjudged: set[str] = set()
         # By node, until when the scheduler may not know of a pod that we have bound there unasked.
         self.directly_bound_nodes: dict[str, float] = {}
 
@@ -85,6 +99,23 @@ class ClusterState:
     def leaving(self) -> set[str]:
         """Returns the uids of the pods with a share that are terminating, or chosen as victims."""
         return self.allocated_pods.leaving.union(self.evictions.victims)
+
+    def scan(self, changes: Changes | None = None) -> QueueScan:
+        """Begins a pass over the pods that those changes may help, or else over all."""
+        return QueueScan(self.queue, changes or Changes(is_everywhere=True), self.fair_shares)
+
+    def fair_shares(
+        self, ledger: Ledger | None = None, leaving: Iterable[AllocatedPod] | None = None
+    ) -> FairShares:
+        """Leaves out those leaving pods, or else the ones that are about to be gone."""
+        ledger, uses = ledger or self.ledger, dict[str, Use]()
+        if leaving is None:
+            pods = map(self.allocated_pods.by_uid.__getitem__, self.allocated_pods.leaving)
+            leaving = (pod for pod in pods if pod.grace_seconds <= PROMPT_SECONDS)
+        for pod in leaving:
+            uses[pod.namespace] = ledger.use_by(pod.uid).plus(uses.get(pod.namespace, Use()))
+        pending = self.queue.demand(ledger.teams.mean_gpu_mib, without=self.clearings)
+        return FairShares(ledger.teams, pending, ledger.idle_mib(), uses)
 
     def request_of(self, pod: Pod) -> Request | None:
         return read_request(pod, manage_whole_gpus=self.rules.manage_whole_gpus)
@@ -137,6 +168,7 @@ class ClusterState:
             HoldKind.GRANT, pod.pod.metadata, assignment, expires, pod.pod, allocation, gpus
         )
         hold.clearing = self.clearings.get(hold.owner.uid)
+        hold.is_guessed = assignment.node in pod.crowded
         self.records.hold(hold, pod)
 
     def moves_left(self, unix_time: float) -> int:
@@ -144,6 +176,7 @@ class ClusterState:
 
     def stop_clearing(self, uid: str) -> None:
         """Frees the room that victims were to leave for the pod, and for the rest of its gang."""
+        self.resizes.stop_clearing(uid)
         if uid in self.clearings:
             gang = self.gangs.waiting_gang_of(uid)
             for member in self.clearings.keys() & (gang.pending if gang else [uid]):
@@ -225,8 +258,7 @@ class ClusterState:
         """A pod that has come or changed may be a victim now, or make borrowers of others."""
         if self.queue:
             self.queue.for_preemption.nodes.add(pod.spec.node_name)
-            if pod.metadata.namespace in self.ledger.guarantees:
-                self.queue.for_preemption.namespaces.update(self.ledger.guarantees)
+            self.ledger.teams.note_shift(pod.metadata.namespace)
 
     def _is_ram_holder(self, pod: Metadata) -> bool:
         is_own = pod.namespace == self.own_namespace
@@ -235,7 +267,7 @@ class ClusterState:
     def forget(self, uid: str) -> None:
         pod = self.allocated_pods.by_uid.get(uid)
         if pod and self.queue and uid not in self.records.by_uid:
-            self.ended.append(pod.created)
+            self.ended.append(pod.started or pod.created)
         self.records.end(uid)
         self.ledger.release(uid)
         self.allocated_pods.remove(uid)
@@ -253,10 +285,12 @@ class ClusterState:
 
     def expire_holds(self, now: float) -> int:
         """Ends the holds that have run out. Returns how many of them filter had made."""
-        timed = *self.choices.values(), *self.grants.values(), *self.clearings.values()
-        expired = [hold for hold in timed if hold.expires <= now]
+        expired = [hold for hold in self.holds.by_key.values() if hold.expires <= now]
         for hold in expired:
-            if hold.kind is HoldKind.CLEARING:
+            is_free = not any(pod.uid in self.ledger.uids for pod in hold.awaited)
+            if is_free and (hold.clearing or hold).is_guessed:
+                self.misjudged.add(hold.owner.uid)
+            if hold.kind in (HoldKind.CLEARING, HoldKind.GROWTH):
                 self.stop_clearing(hold.owner.uid)
                 for pod in hold.awaited:
                     self.evictions.give_up_on(pod.uid)

@@ -16,6 +16,8 @@ class EvictionBudget:
         self.victims: dict[str, AllocatedPod] = {}
         # By uid, until when a pod is neither evicted nor waited for.
         self.spared: dict[str, float] = {}
+        # By namespace, the Unix time since which budgets may have kept it from reclaiming.
+        self.blocked_since: dict[str, float] = {}
 
     def left(self) -> Budgets:
         budgets = Budgets(self.budgets.values())

@@ -30,6 +30,8 @@ class Member:
     is_absent: bool = False
     # Whether its nodes are only our own guess, since the scheduler has offered none.
     is_guessed: bool = False
+    # Those of its nodes that the scheduler did not offer, and that lacked CPU or RAM then.
+    crowded: Set[str] = frozenset()
 
     @property
     def uid(self) -> str:
@@ -70,6 +72,7 @@ class Gang:
     group_size: int | None = None
     # When its oldest member came into the queue, and the priorities of its pending members.
     birth: int = 0
+    team: str = ""
     priorities: Counter[int] = field(default_factory=Counter)
     attempt: Attempt | None = None
     failures: int = 0
@@ -103,7 +106,7 @@ class Gang:
     @property
     def position(self) -> QueuePosition:
         """Members that are bound hold GPUs to no purpose, so the rest go before their equals."""
-        position = QueuePosition(-min(self.priorities, default=0), self.birth)
+        position = QueuePosition(-min(self.priorities, default=0), self.birth, self.team)
         return position.before_its_equals() if self.bound else position
 
     def take_out(self, uid: str) -> bool:
@@ -159,7 +162,7 @@ class Gangs:
         if not (member := gang.pending.get(uid)):
             member = gang.pending[uid] = Member(pod, request, footprint_of(pod), is_unseen=True)
             created = unix_time_of(pod.metadata.creation_timestamp)
-            birth = self._queue.position_at(pod, created).birth
+            _, birth, gang.team = self._queue.position_at(pod, created)
             gang.birth = min(gang.birth, birth) if gang.birth else birth
             gang.priorities[pod.spec.priority] += 1
             gang.has_evicted_in_vain = False

@@ -52,6 +52,8 @@ class Hold:
     cause: str = ""
     # Until the evictions begin, the hold can end with no harm done.
     has_evicted: bool = False
+    # The scheduler has not offered the node.
+    is_guessed: bool = False
     # For a grant of room that victims have left, the hold that it took the place of.
     clearing: "Hold | None" = None
     # The GPUs of a reservation, and its owner's number in the queue.

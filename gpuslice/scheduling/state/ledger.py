@@ -20,12 +20,8 @@ from gpuslice.gpus.unified_memory import ram_held_by
 from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.requests import reasons
 from gpuslice.scheduling.state.table import GpuArrays, Table
-from gpuslice.teams.accounts import (
-    Accounts,
-    charges_of,
-)
-from gpuslice.teams.guarantees import Guarantee, Use
-from gpuslice.teams.quota import Limit, Quotas
+from gpuslice.teams.accounts import Charges, Use, charges_of
+from gpuslice.teams.registry import Teams
 
 
 class NodeState(NamedTuple):
@@ -76,11 +72,7 @@ class Ledger:
         self._table = Table(self.kinds)
         self._stale: set[str] = set()
         self._roomier: set[str] = set()
-        self._accounts = Accounts()
-        self.quotas = Quotas(self._accounts)
-        self._eased: set[str] = set()
-        # By namespace. Only those that have opted in.
-        self.guarantees: dict[str, Guarantee] = {}
+        self.teams = Teams()
         # By node and then by GPU id, the number of the pending pod for which it is reserved.
         self.reserved_gpus: dict[str, dict[str, int]] = {}
 
@@ -90,8 +82,7 @@ class Ledger:
         parts = vars(self).items()
         vars(other).update({name: part.copy() for name, part in parts if type(part) in (dict, set)})
         other.kinds, other._table = self.kinds, self._table.copy()
-        other._accounts = self._accounts.copy()
-        other.quotas = self.quotas.copy(other._accounts)
+        other.teams = self.teams.copy()
         other.claims = {node: claims.copy() for node, claims in self.claims.items()}
         other.reserved_gpus = {node: gpus.copy() for node, gpus in self.reserved_gpus.items()}
         return other
@@ -178,28 +169,25 @@ class Ledger:
         self._stale.add(node)
         self.note_room(node)
 
-    def set_limits(self, namespace: str, quota_uid: str, limits: list[Limit]) -> None:
-        if self.quotas.put(namespace, quota_uid, limits):
-            self._eased.add(namespace)
+    def charges_of(self, assignment: Assignment) -> Charges:
+        inventory = self.inventories.get(assignment.node)
+        gpus = inventory.cards if isinstance(inventory, Inventory) else ()
+        return assignment.from_plugin or charges_of(assignment.loads, gpus)
 
-    def set_guarantee(self, namespace: str, guarantee: Guarantee | None) -> None:
-        if guarantee != self.guarantees.pop(namespace, None):
-            # Any of them may reclaim more now.
-            self._eased |= {namespace, *self.guarantees}
-        if guarantee:
-            self.guarantees[namespace] = guarantee
-
-    def use_of(self, namespace: str) -> Use:
-        charges = self._accounts.of(namespace).values()
-        return Use().plus(*(Use(memory, cores) for memory, cores, _ in charges))
+    def use_by(self, uid: str, model: str = "") -> Use:
+        assignment = self._assignments.get(uid)
+        return Use.charged(self.charges_of(assignment), model) if assignment else Use()
 
     def set_inventory(self, node: str, inventory: Inventory | str | None) -> None:
         """Assignments outlive this: a GPU that comes back is as full as it was."""
         if inventory == self.inventories.get(node):
             return
-        # A charge depends on the GPU's vendor.
+        # A charge depends on the GPU's type.
         for assignment in self.assignments_on(node).values():
             self._charge(assignment, -1)
+        for counted, times in ((self.inventories.get(node), -1), (inventory, 1)):
+            if isinstance(counted, Inventory) and counted.mode == "shares":
+                self.teams.count_gpus(counted.cards, times)
         if inventory is None:
             del self.inventories[node]
         else:
@@ -226,7 +214,8 @@ class Ledger:
 
     def is_valid(self, assignment: Assignment) -> bool:
         """Whether an assignment that is in the ledger is on open GPUs, and overdraws nothing."""
-        if any(left < 0 for _, left in self.quotas.allowance(assignment.account).limits):
+        limits = self.teams.allowance(assignment.account).limits
+        if any(left < 0 and limit.part_of(self.charges_of(assignment)) for limit, left in limits):
             return False
         state = self.states().get(assignment.node)
         if not state or state.closed:
@@ -243,11 +232,6 @@ class Ledger:
     def note_room(self, node: str) -> None:
         self._roomier.add(node)
 
-    def pop_namespaces_with_more_quota(self) -> set[str]:
-        """Those whose quotas may leave more than at the last call."""
-        namespaces, self._eased = self._eased, set()
-        return namespaces
-
     def pop_nodes_with_more_room(self) -> list[str]:
         """The nodes that may have gained room since the last call."""
         nodes, self._roomier = self._roomier, set()
@@ -262,10 +246,15 @@ class Ledger:
         self._refresh()
         return self._table.gpu_arrays(nodes)
 
+    def idle_mib(self) -> int:
+        """Returns the memory of the usable GPUs that have no pod."""
+        gpus = self.gpu_arrays()
+        is_usable = (gpus.healthy > 0) & (gpus.is_open > 0).take(gpus.node)
+        return int(gpus.size[is_usable & (gpus.free_memory == gpus.size)].sum(dtype="int64"))
+
     def _ease(self, assignment: Assignment) -> None:
-        namespace = assignment.account.namespace if assignment.account else ""
-        if self.quotas.apply_to(namespace) or namespace in self.guarantees:
-            self._eased.add(namespace)
+        if assignment.account:
+            self.teams.ease(assignment.account)
 
     def _remove(self, uid: str) -> Assignment | None:
         if assignment := self._assignments.pop(uid, None):
@@ -279,10 +268,7 @@ class Ledger:
 
     def _charge(self, assignment: Assignment, times: int) -> None:
         if assignment.account:
-            inventory = self.inventories.get(assignment.node)
-            gpus = inventory.cards if isinstance(inventory, Inventory) else ()
-            charges = assignment.from_plugin or charges_of(assignment.loads, gpus)
-            self._accounts.add(assignment.account, charges, times)
+            self.teams.charge(assignment.account, self.charges_of(assignment), times)
 
     def _refresh(self) -> None:
         if self._table.mostly_abandoned:

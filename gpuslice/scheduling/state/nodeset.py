@@ -56,6 +56,15 @@ class NodeSet(Set[str]):
             return NodeSet(self._known, self._bits & other._bits)
         return super().__and__(other)
 
+    def __or__(self, other: Set[str]) -> Set[str]:  # type: ignore[override]
+        more = other if isinstance(other, NodeSet) else other and self._known.set_of(other)
+        return NodeSet(self._known, self._bits | more._bits) if isinstance(more, NodeSet) else self
+
+    def __sub__(self, other: Set[object]) -> Set[str]:
+        if isinstance(other, NodeSet):
+            return NodeSet(self._known, self._bits & ~other._bits)
+        return super().__sub__(other) if other else self
+
     def isdisjoint(self, other: Iterable[object]) -> bool:
         if isinstance(other, NodeSet):
             return not self._bits & other._bits

@@ -1,4 +1,4 @@
-"""The one queue of pending pods: by priority, then by age.
+"""The one queue of pending pods: by priority, then by their teams' fair shares, then by age.
 
 Free room, preemption and reservations each go through it in that order. What the pods ask for is
 kept in arrays, so that those which cannot be served are passed over without a look at each.
@@ -6,8 +6,7 @@ kept in arrays, so that those which cannot be served are passed over without a l
 
 import contextlib
 import itertools
-import math
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,13 +16,15 @@ from gpuslice.allocations.arrangement import largest_first
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.gpus.allocation import Allocation, peak_loads
 from gpuslice.gpus.request import Request
+from gpuslice.objects.node_rules import NodeConstraints
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_terms import affinity_of, anti_affinity_of, spread_of
 from gpuslice.objects.resources import CPU, MEMORY, NOTHING, Footprint, requests_of
-from gpuslice.objects.units import ALL_CORES, MILLION
+from gpuslice.objects.units import ALL_CORES
 from gpuslice.scheduling.state.nodeset import NodeNumbers
-from gpuslice.scheduling.state.table import Bools, GpuArrays
-from gpuslice.teams.accounts import Account
+from gpuslice.scheduling.state.table import Bools
+from gpuslice.teams.accounts import Account, Use
+from gpuslice.teams.demand import Demand
 
 # The queue counts as long from this many pods on, until half of them are left.
 LONG_QUEUE = 200
@@ -41,18 +42,33 @@ _ROW = np.dtype(
         ("group", np.int64),
         ("nodes", np.int64),
         ("namespace", np.int64),
+        ("team", np.int64),
+        # Of all its containers. Memory is asked for in MiB, in GPUs, or in both.
+        *((amount, np.float64) for amount in ("all_mib", "all_gpus", "all_cores")),
         *((amount, np.int64) for amount in ("mib", "millionths", "cores", "gpus", "cpu", "ram")),
     ]
 )
-_AMOUNTS = ("mib", "millionths", "cores", "gpus", "cpu", "ram")
+_DEMANDS = "mib", "gpus", "cores"
+AMOUNTS = ("mib", "millionths", "cores", "gpus", "cpu", "ram")
 
 
 class QueuePosition(NamedTuple):
-    """A pod's place in the queue. The lower comes first."""
+    """What is fixed of a pod's place in the queue. Within a team, the lower comes first."""
 
     negative_priority: int = 0
     # The second of its creation, and then the order in which the scheduler first asked.
     birth: int = 0
+    # Its namespace, unless all pods are served by age.
+    team: str = ""
+
+    def outranks(self, other: "QueuePosition") -> bool:
+        """Tells whether it comes first, whatever the teams' shares are."""
+        is_same_priority = self.negative_priority == other.negative_priority
+        return self < other and (not is_same_priority or self.team == other.team or self.is_urgent)
+
+    @property
+    def is_urgent(self) -> bool:
+        return not self.birth >> _ARRIVAL_BITS
 
     def before_its_equals(self) -> "QueuePosition":
         """Returns a place ahead of all pods of this priority, which no other pod has."""
@@ -68,6 +84,8 @@ class PendingPod(NamedTuple):
     nodes: Set[str] = frozenset()
     footprint: Footprint = NOTHING
     position: QueuePosition = QueuePosition()
+    # Those of its nodes that the scheduler did not offer, and that lacked CPU or RAM then.
+    crowded: Set[str] = frozenset()
 
 
 @dataclass
@@ -107,7 +125,8 @@ def unix_time_of(timestamp: str | None) -> int:
 
 
 class PendingQueue:
-    def __init__(self) -> None:
+    def __init__(self, *, is_fair: bool) -> None:
+        self.is_fair = is_fair
         self.node_numbers = NodeNumbers()
         # A pod keeps its number while it is in the queue. 0 stands for no pod.
         self.numbers: dict[str, int] = {}
@@ -137,7 +156,8 @@ class PendingQueue:
             min(max(unix_time, 0), 1 << 32),
             next(self._arrivals) % (1 << _ARRIVAL_BITS),
         )
-        return QueuePosition(-pod.spec.priority, second << _ARRIVAL_BITS | arrival)
+        team = pod.metadata.namespace if self.is_fair else ""
+        return QueuePosition(-pod.spec.priority, second << _ARRIVAL_BITS | arrival, team)
 
     def put(self, pending_pod: PendingPod, *, is_served: bool) -> None:
         uid = pending_pod.pod.metadata.uid
@@ -170,13 +190,36 @@ class PendingQueue:
             self.for_preemption.add(changes)
 
     def ahead_of(self, position: QueuePosition) -> Bools:
-        """By number. It means nothing for a number that no pod has."""
+        """Tells by number whose reservations close their GPUs to a pod in that place."""
         priority, own = self.columns["priority"], -position.negative_priority
-        ahead: Bools = (priority > own) | (
-            (priority == own) & (self.columns["birth"] < position.birth)
-        )
+        is_first = self.columns["birth"] < position.birth
+        if not position.is_urgent:
+            is_first |= self.columns["team"] != hash(position.team)
+        ahead: Bools = (priority > own) | ((priority == own) & is_first)
         ahead[0] = False
         return ahead
+
+    def namespaces(self) -> set[str]:
+        numbers = np.flatnonzero(self.columns["is_served"])
+        _, firsts = np.unique(self.columns["namespace"].take(numbers), return_index=True)
+        return {self.pods[number].account.namespace for number in numbers.take(firsts).tolist()}
+
+    def demand(self, gpu_mib: float, without: Iterable[str] = ()) -> dict[str, Use]:
+        """Returns by namespace what its pods wait for, if GPUs have that size."""
+        columns, counts = self.columns, self.columns["is_served"].copy()
+        counts[[self.numbers.get(uid, 0) for uid in without]] = False
+        numbers = np.flatnonzero(self.columns["is_served"])
+        _, firsts, team = np.unique(
+            columns["namespace"].take(numbers), return_index=True, return_inverse=True
+        )
+        amounts = columns["all_mib"] + columns["all_gpus"] * gpu_mib, columns["all_cores"]
+        memory, cores = (np.bincount(team, (a * counts).take(numbers)).tolist() for a in amounts)
+        names = (self.pods[number].account.namespace for number in numbers.take(firsts).tolist())
+        return dict(zip(names, map(Use, memory, cores), strict=True))
+
+    def demand_of(self, number: int, gpu_mib: float) -> Use:
+        mib, gpus, cores = (self.columns[f"all_{name}"].item(number) for name in _DEMANDS)
+        return Use(mib + gpus * gpu_mib, cores)
 
     def _new_number(self, uid: str) -> int:
         if not self._unused:
@@ -191,7 +234,7 @@ def _ranked_by(pending_pod: PendingPod) -> tuple[object, ...]:
     return pending_pod.request, pending_pod.nodes, pending_pod.position
 
 
-def _row(pending_pod: PendingPod) -> dict[str, int]:
+def _row(pending_pod: PendingPod) -> dict[str, float]:
     request, spec = pending_pod.request, pending_pod.pod.spec
     largest, nodes = largest_first(request)[0], hash(pending_pod.nodes)
     # Beyond these, asking for less is not always easier: think of MIG, or of several containers.
@@ -199,13 +242,21 @@ def _row(pending_pod: PendingPod) -> dict[str, int]:
     if len(request.containers) == 1:
         is_whole = largest.cores is None, largest.cores == ALL_CORES
         shape = largest.selector, largest.one_numa_node, is_whole
+    demand, rules = Demand.of(pending_pod.pod, request), _rules_of(pending_pod.pod)
+    if pending_pod.crowded:
+        # The scheduler has not judged those nodes by their labels.
+        rules = rules, NodeConstraints.of(pending_pod.pod).key, *pending_pod.pod.volume_claims
     return {
         "may_preempt": spec.preemption_policy != "Never",
         "priority": -pending_pod.position.negative_priority,
         "birth": pending_pod.position.birth,
-        "group": hash((shape, pending_pod.account, nodes, _rules_of(pending_pod.pod))),
+        "group": hash((shape, pending_pod.account, nodes, rules)),
         "nodes": nodes,
         "namespace": hash(pending_pod.account.namespace),
+        "team": hash(pending_pod.position.team),
+        "all_mib": demand.memory_mib,
+        "all_gpus": demand.memory_gpus,
+        "all_cores": demand.cores,
         "mib": largest.memory.mib,
         "millionths": largest.memory.millionths,
         "cores": largest.cores or 0,
@@ -222,90 +273,6 @@ def _rules_of(pod: Pod) -> object:
     terms = anti_affinity_of(pod), affinity_of(pod), *(term for term, _ in spread_of(pod))
     has_terms = spec.affinity or spec.topology_spread_constraints
     return *requests, pod.host_ports, terms if has_terms else ()
-
-
-class QueueScan:
-    """One pass over the pods that some changes may help. The queue may change between two pods."""
-
-    def __init__(self, queue: PendingQueue, changes: Changes) -> None:
-        self._queue = queue
-        self._changed = queue.node_numbers.set_of(sorted(changes.nodes))
-        self._size = len(queue.columns["is_served"])
-        self._everywhere = np.full(self._size, changes.is_everywhere)
-        self._everywhere[[queue.numbers.get(uid, 0) for uid in changes.uids]] = True
-        if changes.namespaces:
-            self._everywhere |= np.isin(self["namespace"], [*map(hash, changes.namespaces)])
-        self._everywhere &= self["is_served"]
-        self._left = self["is_served"].copy()
-        self._current = 0
-
-    def __getitem__(self, column: str) -> np.ndarray:
-        return self._queue.columns[column][: self._size]
-
-    def __iter__(self) -> Iterator[PendingPod]:
-        self._keep_those_offered_a_node()
-        while (numbers := np.flatnonzero(self._left & self["is_served"])).size:
-            priorities = self["priority"].take(numbers)
-            first = numbers[priorities == priorities.max()]
-            self._current = int(first[self["birth"].take(first).argmin()])
-            self._left[self._current] = False
-            yield self._queue.pods[self._current]
-
-    @property
-    def is_anywhere(self) -> bool:
-        """Whether some pod is to be judged on more than the nodes that changed."""
-        return bool(self._everywhere.any())
-
-    @property
-    def count(self) -> int:
-        return int(np.count_nonzero(self._left))
-
-    def nodes_for(self, pending_pod: PendingPod) -> Set[str]:
-        if self._everywhere[self._current]:
-            return pending_pod.nodes
-        return self._changed & pending_pod.nodes
-
-    def keep_preemptors(self, least_priority: float, guaranteed: Collection[str] = ()) -> None:
-        """guaranteed: the namespaces whose pods may reclaim, whatever their priority."""
-        has_cause = self["priority"] > least_priority
-        if guaranteed:
-            has_cause |= np.isin(self["namespace"], [*map(hash, guaranteed)])
-        self._left &= self["may_preempt"] & has_cause
-
-    def keep_created_before(self, second: float) -> None:
-        self._left &= created_by(self["birth"]) <= second
-
-    def keep_no_larger_than_the_room_on(self, gpus: GpuArrays) -> None:
-        usable = (gpus.free_slots > 0) & (gpus.healthy > 0) & (gpus.is_open > 0).take(gpus.node)
-        memory = gpus.free_memory[usable].astype(np.int64)
-        self._left &= (
-            (np.maximum(self["mib"], 1) <= memory.max(initial=0))
-            & (self["millionths"] <= ((memory + 1) * MILLION // gpus.size[usable]).max(initial=0))
-            & (self["cores"] <= gpus.free_cores[usable].max(initial=0))
-        )
-
-    def leave_out(self, uids: Iterable[str]) -> None:
-        numbers = filter(None, map(self._queue.numbers.get, uids))
-        self._left[[number for number in numbers if number < self._size]] = False
-
-    def skip_equivalent_pods(self, asked_before: float = math.inf) -> None:
-        """The current pod got nothing, and so will those of its group that ask for no less."""
-        number = self._current
-        likes = self["group"] == self["group"][number]
-        for amount in _AMOUNTS:
-            likes &= self[amount] >= self[amount][number]
-        if not self._everywhere[number]:
-            likes &= ~self._everywhere
-        self._left &= ~(likes & (self["since"] < asked_before))
-
-    def _keep_those_offered_a_node(self) -> None:
-        numbers = np.flatnonzero(self._left & ~self._everywhere)
-        _, firsts, inverse = np.unique(
-            self["nodes"].take(numbers), return_index=True, return_inverse=True
-        )
-        offers = (self._queue.pods[each].nodes for each in numbers.take(firsts).tolist())
-        is_offered = np.array([not offer.isdisjoint(self._changed) for offer in offers], np.bool_)
-        self._left[numbers] = is_offered.take(inverse)
 
 
 def assignment_for(

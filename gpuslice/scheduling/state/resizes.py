@@ -78,6 +78,7 @@ class Resizes:
         before = self.by_uid.get(about.uid)
         if before and before.pod.metadata.resource_version == about.resource_version:
             return
+        cleared = before and self._cleared_for(before)
         self.forget(about.uid)
         if (
             token
@@ -91,12 +92,31 @@ class Resizes:
                 else self._queue.position_at(pod, asked_time(about))
             )
             self.by_uid[about.uid] = Resize(pod, token, position, own.allocation)
+            if cleared and is_same:
+                self._holds.keep(cleared)
             self.due.add(about.uid)
             self.on_change()
 
     def forget(self, uid: str) -> None:
         if resize := self.by_uid.pop(uid, None):
             self.due.discard(uid)
+            self._holds.release(resize.key)
+
+    def in_need_of_room(self) -> list[Resize]:
+        lacking = (resize for resize in self.by_uid.values() if resize.obstacle and resize.grows)
+        unheld = (resize for resize in lacking if resize.key not in self._holds.by_key)
+        return sorted(unheld, key=lambda resize: resize.position)
+
+    def clear_for(self, resize: Resize, expires: float) -> Hold:
+        """Keeps the room that victims are to leave."""
+        self._holds.keep(
+            hold := Hold(HoldKind.GROWTH, resize.pod.metadata, self._growth(resize), expires)
+        )
+        self.due.add(hold.owner.uid)
+        return hold
+
+    def stop_clearing(self, uid: str) -> None:
+        if (resize := self.by_uid.get(uid)) and self._cleared_for(resize):
             self._holds.release(resize.key)
 
     def note_room(self, nodes: Collection[str], namespaces: Container[str]) -> None:
@@ -145,6 +165,10 @@ class Resizes:
             step = larger_of(has, wanted) if resize.is_granted else has
         return step if step != has or step == wanted else None
 
+    def _cleared_for(self, resize: Resize) -> Hold | None:
+        hold = self._holds.by_key.get(resize.key)
+        return hold if hold and hold.cause else None
+
     def _read(self, resize: Resize) -> None:
         if resize.wanted or resize.refusal:
             return
@@ -162,7 +186,8 @@ class Resizes:
         self._read(resize)
         if resize.grows and not (resize.is_granted or resize.is_suspect or resize.refusal):
             growth = self._growth(resize)
-            resize.obstacle = self._obstacle(resize, growth)
+            with self._ledger.set_aside(resize.key):
+                resize.obstacle = self._obstacle(resize, growth)
             if not resize.obstacle:
                 resize.is_granted = True
                 self._holds.keep(Hold(HoldKind.GROWTH, resize.pod.metadata, growth))
@@ -195,7 +220,7 @@ class Resizes:
         if not gpus.keys() >= growth.loads.keys():
             return _CLOSED
         charges = charges_of(growth.loads, [gpu for gpu, _ in gpus.values()])
-        if objection := ledger.quotas.allowance(growth.account).objection(charges):
+        if objection := ledger.teams.allowance(growth.account).objection(charges):
             return f"it {objection}"
         for name, more in growth.loads.items():
             gpu, load = gpus[name]
@@ -207,7 +232,7 @@ class Resizes:
             ):
                 return f"its GPU has too little {'memory' if lack.memory_mib else 'compute'} free"
             number = ledger.reserved_gpus.get(growth.node, {}).get(name)
-            if number and self._queue.pods[number].position < resize.position:
+            if number and not resize.position.outranks(self._queue.pods[number].position):
                 return "its GPU is reserved for a pod that is ahead in the queue"
         if growth.held_ram_mib and growth.held_ram_mib > ledger.free_ram(growth.node):
             return TOO_LITTLE_RAM

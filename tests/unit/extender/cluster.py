@@ -17,8 +17,8 @@ from tests.builders import pod
 
 
 class Cluster:
-    def __init__(self, **nodes):
-        self.placer = Placer(Rules(manage_whole_gpus=True))
+    def __init__(self, rules=None, **nodes):
+        self.placer = Placer(rules or Rules(manage_whole_gpus=True))
         self.nodes = list(nodes)
         for name, gpus in nodes.items():
             self.placer.ledger.set_inventory(name, gpus)
@@ -51,8 +51,7 @@ class ServedCluster(Cluster):
     """With the queue, which hands out free room before each call."""
 
     def __init__(self, rules=None, **nodes):
-        super().__init__(**nodes)
-        self.placer.rules = rules or self.placer.rules
+        super().__init__(rules, **nodes)
         self.now = 0
         self.clock = Clock(lambda: self.now, lambda: self.now)
         self.cycle = Cycle(self.placer, self.clock)

@@ -5,9 +5,14 @@ import math
 
 from gpuslice.objects.resources import footprint_of
 from gpuslice.scheduling.actions import attempts
+from gpuslice.teams.entitlements import Entitlement
 from gpuslice.teams.guarantees import Guarantee
 from tests.builders import container, pod
 from tests.unit.extender.cluster import ServedCluster
+
+
+def guaranteed(mib):
+    return Entitlement({"": Guarantee(mib)})
 
 
 class TeamCluster(ServedCluster):
@@ -23,7 +28,7 @@ class TeamCluster(ServedCluster):
 
     def guarantee(self, **mib_by_namespace):
         for namespace, mib in mib_by_namespace.items():
-            self.placer.ledger.set_guarantee(namespace, Guarantee(mib))
+            self.placer.ledger.teams.set_entitlement(namespace, guaranteed(mib))
 
     def add(self, namespace="test", priority=0, cpus=0, on=None, **asks):
         app = container(resources={"requests": {"cpu": cpus}}) if cpus else container()

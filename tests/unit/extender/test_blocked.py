@@ -10,9 +10,9 @@ from gpuslice.scheduling.plan import Cause, Workload
 from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.state.pending import QueuePosition
 from gpuslice.scheduling.transaction import Snapshot
-from gpuslice.teams.guarantees import Guarantee
 from tests.builders import inventory, pod
 from tests.unit.extender.cluster import ServedCluster
+from tests.unit.extender.teams import guaranteed
 
 BUDGETS, POLICY, GUARANTEE = Restriction
 
@@ -40,8 +40,8 @@ def full_cluster(*, is_protected):
 def test_exactly_the_restrictions_that_keep_a_pod_from_reclaiming_are_named(restrictions):
     cluster = full_cluster(is_protected=BUDGETS in restrictions)
     ledger = cluster.placer.ledger
-    ledger.set_guarantee("other", Guarantee(0))
-    ledger.set_guarantee("test", Guarantee(1000 if GUARANTEE in restrictions else 24000))
+    ledger.teams.set_entitlement("other", guaranteed(0))
+    ledger.teams.set_entitlement("test", guaranteed(1000 if GUARANTEE in restrictions else 24000))
     spec = {"preemptionPolicy": "Never"} if POLICY in restrictions else {}
     blocked = why_blocked(Snapshot(cluster.placer), workload(cluster, gpus=1, spec=spec))
     assert set(blocked.restrictions if blocked else ()) == restrictions

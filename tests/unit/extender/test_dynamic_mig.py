@@ -171,7 +171,7 @@ def test_metrics_and_the_page_count_each_slice_once():
     assert sums["hami_gpu_memory_limit_bytes"] == 2 * WHOLE_MIB << 20
     assert sums["gpuslice_gpu_memory_allocated_bytes"] == HALF_MIB << 20
     assert sums["gpuslice_gpu_containers"] == 1
-    assert cluster.placer.ledger.use_of("test") == (HALF_MIB, 100)
+    assert cluster.placer.ledger.teams.use_of("test") == (HALF_MIB, 100)
     totals = selected(cluster.placer, Query()).totals
     assert (totals.capacity, totals.booked, totals.largest_fit) == (
         2 * WHOLE_MIB,

@@ -137,7 +137,7 @@ def test_on_a_mixed_node_a_pod_is_placed_whenever_some_gpus_keep_it_within_its_q
         )
         placer, most, most_amd = cluster.placer, chance.randrange(5000, 40000), chance.randrange(3)
         hard = {MEMORY: str(most), "limits.amd.com/gpu": str(most_amd)}
-        placer.ledger.set_limits("test", "quota", limits(hard))
+        placer.ledger.teams.set_limits("test", limits(hard))
         count, policy = chance.randint(1, 3), chance.choice(["binpack", "spread", "packed"])
         asking = chance.choice(
             [pod(gpumem="60%", gpus=count, policy=policy), several(*["60%"] * count, policy=policy)]
@@ -149,6 +149,6 @@ def test_on_a_mixed_node_a_pod_is_placed_whenever_some_gpus_keep_it_within_its_q
         )
         assert bool(victims_for(cluster, asking)) == expected
         assert bool(cluster.run(asking)) == expected
-        assert all(used <= limit.most for _, limit, used in placer.ledger.quotas.uses())
+        assert all(used <= limit.most for _, limit, used in placer.ledger.teams.uses())
         outcomes.add(expected)
     assert outcomes == {True, False}

@@ -38,11 +38,11 @@ def test_of_two_gangs_the_older_is_bound_and_the_other_follows_it(asks):
 
 def test_a_quota_counts_the_whole_gang():
     cluster = two_nodes()
-    cluster.placer.ledger.set_limits("test", "quota", limits({f"limits.{GPUMEM}": "25000"}))
+    cluster.placer.ledger.teams.set_limits("test", limits({f"limits.{GPUMEM}": "25000"}))
     members = cluster.gang("g", 3, gpus=1)
     cluster.schedule()
     assert (cluster.try_pod(members[0]), cluster.held()) == ({reasons.GANG_HAS_NO_ROOM}, set())
-    cluster.placer.ledger.set_limits("test", "quota", [])
+    cluster.placer.ledger.teams.set_limits("test", [])
     assert len(cluster.granted()) == 3
 
 

@@ -7,11 +7,11 @@ import msgspec
 import pytest
 
 from benchmarks.recount import count
-from gpuslice.objects.names import GUARANTEED_GPUCORES, GUARANTEED_GPUMEM
-from gpuslice.objects.pod import Metadata
 from gpuslice.scheduling.state.cluster_state import Rules
-from gpuslice.teams.guarantees import Guarantee, Use, guarantee_of
-from tests.builders import inventory
+from gpuslice.teams.accounts import Use
+from gpuslice.teams.entitlements import entitlement_in
+from gpuslice.teams.guarantees import Guarantee
+from tests.builders import inventory, quota
 from tests.seeds import seeds
 from tests.unit.extender.teams import TeamCluster, bound
 
@@ -21,14 +21,15 @@ from tests.unit.extender.teams import TeamCluster, bound
     [("0", 0), ("0Gi", 0), (" 160 GiB ", 163840), ("4000000", 4000000), ("400Ti", 400 << 20)],
 )
 def test_memory_as_people_write_it(text, mib):
-    assert guarantee_of(Metadata(annotations={GUARANTEED_GPUMEM: text})) == Guarantee(mib)
+    assert entitlement_in([quota(gpumem=text)]).guarantees == {"": Guarantee(mib)}
 
 
-@pytest.mark.parametrize("key", [GUARANTEED_GPUMEM, GUARANTEED_GPUCORES])
+@pytest.mark.parametrize("key", ["gpumem", "gpucores", "gpumem_h100", "weight"])
 @pytest.mark.parametrize("text", ["", "-1", "1,5", "lots", "nan", "9" * 5000])
 def test_an_unreadable_value_names_its_key(key, text):
-    with pytest.raises(ValueError, match=key):
-        guarantee_of(Metadata(annotations={key: text}))
+    guarantees, weight, _, (slip,) = entitlement_in([quota(**{key: text})])
+    assert (guarantees, weight) == ({}, None)
+    assert key.replace("_", ".") in slip.cause
 
 
 def test_no_pod_that_can_be_spared_is_covered_once_it_has_gone():
@@ -45,9 +46,9 @@ def test_no_pod_that_can_be_spared_is_covered_once_it_has_gone():
 def full_of(*pods, **guarantees):
     """One GPU on each node, with one of those pods on it."""
     cluster = TeamCluster(**{f"n{n}": inventory(10000) for n in range(len(pods))})
-    cluster.guarantee(**guarantees)
     running = [cluster.add(namespace, priority, gpus=1) for namespace, priority in pods]
     cluster.schedule()
+    cluster.guarantee(**guarantees)
     return cluster, running
 
 
@@ -99,13 +100,27 @@ def test_a_gang_reclaims_only_if_all_of_it_is_within_the_guarantee():
     assert (bound(too_large), bound(members), cluster.preempt()) == (0, 2, [])
 
 
-def test_a_gang_that_borrows_only_in_part_stays():
+def test_a_gang_that_borrows_only_in_part_goes_whole_and_does_not_reclaim_in_its_turn():
     cluster = TeamCluster(n=inventory(10000, 10000))
     cluster.guarantee(a=10000, b=10000)
     cluster.gang("g", 2, namespace="b", gpus=1)
-    assert victims_of(cluster, "a") == []
-    cluster.guarantee(b=0)
-    assert len(cluster.preempt()) == 2
+    cluster.schedule()
+    owner = cluster.add("a", gpus=1)
+    cluster.schedule()
+    assert len(cluster.preempt(replace=True)) == 2
+    cluster.schedule()
+    assert (bound([owner]), cluster.preempt()) == (1, [])
+
+
+def test_what_is_wholly_borrowed_goes_before_what_is_borrowed_in_part():
+    cluster = TeamCluster(n=inventory(10000, 10000), m=inventory(10000))
+    cluster.guarantee(a=10000, b=10000, c=0)
+    cluster.add("b", gpus=2)
+    urgent = cluster.add("c", 100, gpus=1)
+    cluster.schedule()
+    assert victims_of(cluster, "a") == [urgent]
+    cluster.guarantee(a=20000)
+    assert len(victims_of(cluster, "a")) == 1
 
 
 GUARANTEES = {"a": 30000, "b": 20000, "c": 0}
@@ -170,7 +185,11 @@ def test_teams_and_gangs_come_to_rest_with_nothing_overbooked_leaked_or_split(se
             }
             after = memory_by_namespace(cluster)
             for namespace in {each.metadata.namespace for each in victims} - {taker}:
-                assert after[namespace] >= min(GUARANTEES.get(namespace, 0), before[namespace])
+                guarantee = GUARANTEES.get(namespace, 0)
+                assert before[namespace] > guarantee or before[namespace] == after[namespace]
+                # Only a guarantee takes what is borrowed in part.
+                is_reclaim = before[taker] < GUARANTEES.get(taker, 0)
+                assert is_reclaim or after[namespace] >= min(guarantee, before[namespace])
             assert all(
                 each.spec.priority < 5 for each in victims if each.metadata.namespace == "outside"
             )

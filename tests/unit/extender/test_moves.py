@@ -14,9 +14,9 @@ from gpuslice.scheduling.moves.outcomes import REPLACEMENT_SECONDS, finished_mov
 from gpuslice.scheduling.moves.relocation import Relocation
 from gpuslice.scheduling.overview import node_view_now, overview_later
 from gpuslice.scheduling.plan import Workload
+from gpuslice.scheduling.standings import standings_of
 from gpuslice.scheduling.steps import result_of
 from gpuslice.scheduling.transaction import Snapshot
-from gpuslice_cli.fleet.teams import uses_in
 from tests.seeds import seeds
 from tests.unit.extender.pools import ClusterWithNodes, stored
 
@@ -211,4 +211,4 @@ def test_the_room_for_a_replacement_is_not_shown_as_free_nor_as_a_second_share()
     assert [each.name for each in gpu.tenants] == [f"replacement of {moved.metadata.name}"]
     assert fleet[1].largest_on(gpu)[0] == 8000
     assert [each.most_free for each in result_of(Summaries(moving.placer).read())] == [8000, 8000]
-    assert uses_in(fleet)["test"].memory_mib == 2000
+    assert standings_of(moving.placer, ()).teams[0].allocated.memory_mib == 2000

@@ -9,6 +9,7 @@ from gpuslice.objects.node import Node
 from gpuslice.requests import reasons
 from gpuslice.scheduling.actions.place import dispatch
 from gpuslice.scheduling.commit import Commitment
+from gpuslice.scheduling.state.cluster_state import Rules
 from gpuslice.scheduling.state.pending import LONG_QUEUE
 from gpuslice.scheduling.state.records import DENIED_SECONDS, Stage, Write
 from tests.builders import container, inventory, make_gpu, pod
@@ -134,7 +135,7 @@ def test_the_work_for_a_freed_share_does_not_grow_with_the_backlog():
     chance, names = random.Random(1), [f"n{n}" for n in range(8)]
     cluster = ServedCluster(**dict.fromkeys(names, inventory(24000)))
     full = [cluster.run(pod(gpumem=12000, gpucores=50)) for _ in range(16)]
-    cluster.placer.ledger.set_limits("over", "quota", limits({MEMORY: "10"}))
+    cluster.placer.ledger.teams.set_limits("over", limits({MEMORY: "10"}))
     for _ in range(1500):
         asking = pod(gpumem=chance.randrange(7000, 24000), gpucores=chance.randrange(100))
         asking.metadata.namespace = chance.choice(["test", "over"])
@@ -152,9 +153,9 @@ def test_the_queue_grants_what_trying_every_pod_in_order_would(seed):
         "b": inventory(16000),
         "c": inventory(make_gpu(12000, model="T4")),
     }
-    cluster = ServedCluster(**nodes)
+    cluster = ServedCluster(Rules(is_fair=bool(seed % 2)), **nodes)
     placer, running, grants = cluster.placer, [], 0
-    placer.ledger.set_limits("team", "quota", limits({MEMORY: "9000"}))
+    placer.ledger.teams.set_limits("team", limits({MEMORY: "9000"}))
     for _ in range(150):
         asks = {"gpumem": chance.choice([1000, 3000, 5000, 8000, "25%", "60%", "100%"])}
         asks |= chance.choice([{}, {"gpucores": chance.choice([0, 40, 70, 100])}])
@@ -180,12 +181,12 @@ def test_the_queue_grants_what_trying_every_pod_in_order_would(seed):
     assert grants > 10
 
 
-def fitting(placer, ahead_of=(1,)):
+def fitting(placer, ahead_of=None):
     return [
         uid
         for uid, pending_pod in list(placer.waiting.items())
         if uid not in placer.grants
-        and pending_pod.position < ahead_of
+        and (not ahead_of or pending_pod.position.outranks(ahead_of))
         and placer.has_room_for(pending_pod, list(pending_pod.nodes))
     ]
 

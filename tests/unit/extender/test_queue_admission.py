@@ -17,7 +17,7 @@ from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP
 from gpuslice.requests.limit_ranges import LimitRange, Ranges, entries_of
 from gpuslice.requests.parsing import read_request
 from gpuslice.teams import kueue
-from gpuslice.teams.guarantees import Use
+from gpuslice.teams.accounts import Use
 from gpuslice_cli.localcluster import manifests
 from tests.builders import container, inventory, make_gpu, manifest, sidecar
 from tests.seeds import examples

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from gpuslice.objects.names import GUARANTEED_GPUMEM
-from gpuslice.teams.guarantees import guarantee_of
+from gpuslice.teams.entitlements import entitlement_in
 from gpuslice.teams.quota import ResourceQuota, fault_of, limits_of
 from tests.builders import inventory, make_gpu, pod
 from tests.seeds import seeds
@@ -39,14 +39,15 @@ def quota_with(hard=None, guarantee=None):
 def test_a_guarantee_means_what_the_same_ceiling_does(text):
     quota = quota_with({MEMORY: text}, text)
     (limit,) = limits_of(quota)
-    assert guarantee_of(quota.metadata).memory_mib == pytest.approx(limit.most, abs=1)
+    assert entitlement_in([quota]).guarantees[""].memory_mib == pytest.approx(limit.most, abs=1)
     assert fault_of(quota) == ""
 
 
 @pytest.mark.parametrize("text", ["2M", "2000k", "2e6"])
 def test_a_guarantee_that_would_differ_from_the_same_ceiling_is_refused(text):
-    with pytest.raises(ValueError, match="read as 2 MiB or, like a ceiling, as 2000000 MiB"):
-        guarantee_of(quota_with(guarantee=text).metadata)
+    guarantees, _, _, (slip,) = entitlement_in([quota_with(guarantee=text)])
+    assert not guarantees
+    assert "read as 2 MiB or, like a ceiling, as 2000000 MiB" in slip.cause
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_a_pod_is_held_exactly_when_some_kind_of_gpu_keeps_it_within_all_quotas(
         red=inventory(*[make_gpu(16000, vendor="amd")] * 64),
     )
     hard = {MEMORY: "90000", "limits.nvidia.com/gpumem": "50000", "limits.amd.com/gpu": "5"}
-    cluster.placer.ledger.set_limits("test", "uid", limits(hard))
+    cluster.placer.ledger.teams.set_limits("test", limits(hard))
     held, refusals = {}, 0
 
     def is_within(charges):

@@ -95,7 +95,7 @@ def test_a_tenth_of_the_gpus_is_reserved_or_one_pods(gpus, reserved):
 )
 def test_a_pod_that_could_not_use_them_reserves_nothing(asking):
     cluster = ServedCluster(a=inventory(10000, 10000))
-    cluster.placer.ledger.set_limits("test", "quota", limits({MEMORY: "20500"}))
+    cluster.placer.ledger.teams.set_limits("test", limits({MEMORY: "20500"}))
     on(cluster, "a", 0, 1000), on(cluster, "a", 1, 1000)
     cluster.pending(asking)
     assert cluster.wait(LONG) == []
@@ -110,7 +110,7 @@ def test_a_reservation_ends_when_it_is_of_no_more_use(change):
     cluster.pending(pod(gpus=1))
     assert cluster.wait(LONG)
     if change == "quota":
-        cluster.placer.ledger.set_limits("test", "quota", limits({MEMORY: "5000"}))
+        cluster.placer.ledger.teams.set_limits("test", limits({MEMORY: "5000"}))
     else:
         broken = inventory(make_gpu(10000, healthy=False)) if change == "health" else None
         cluster.placer.ledger.set_inventory("a", broken)

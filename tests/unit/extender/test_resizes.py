@@ -9,9 +9,10 @@ from gpuslice.gpus.allocation import read_allocation
 from gpuslice.objects import names
 from gpuslice.scheduling.overview import overview_later
 from gpuslice.scheduling.state.cluster_state import Rules
-from gpuslice.teams.guarantees import Guarantee, Use
+from gpuslice.teams.accounts import Use
 from tests.builders import inventory, pod
 from tests.unit.extender.cluster import ServedCluster, uids
+from tests.unit.extender.teams import guaranteed
 
 
 class Resizing(ServedCluster):
@@ -66,10 +67,10 @@ def test_a_whole_gpu_is_exclusive_also_when_it_is_grown_into():
 
 def test_a_growth_is_charged_and_kept_until_another_version_is_seen():
     cluster = Resizing()
-    cluster.placer.ledger.set_guarantee("test", Guarantee(3000))
+    cluster.placer.ledger.teams.set_entitlement("test", guaranteed(3000))
     edited = cluster.edit(cluster.run(pod(gpumem=2000)), gpumem=9000)
     assert cluster.next(edited)
-    assert cluster.placer.ledger.use_of("test") == Use(9000, 0)
+    assert cluster.placer.ledger.teams.use_of("test") == Use(9000, 0)
     waiting = cluster.pending(pod(gpumem=5000))
     cluster.placer.observe(edited)
     cluster.placer.keep_only(uids(edited))

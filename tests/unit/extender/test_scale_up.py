@@ -261,7 +261,7 @@ def test_no_plan_exceeds_a_gpu_a_quota_or_the_cap(seed):
     chance = random.Random(seed)
     count, cap, quota = chance.choice([1, 2, 8]), chance.randint(1, 12), chance.randrange(60000)
     scaling = Scaling(pool(count=count, maxNodes=cap))
-    scaling.placer.ledger.set_limits("team", "q", [Limit("q", "gpumem", "", MEMORY, quota, ())])
+    scaling.placer.ledger.teams.set_limits("team", [Limit("q", "gpumem", "", MEMORY, quota, ())])
     sizes = {}
     for _ in range(40):
         size, namespace = chance.randrange(500, 10001), chance.choice(["team", "test"])

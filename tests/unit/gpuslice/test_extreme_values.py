@@ -31,7 +31,7 @@ def test_huge_limits_fit_the_extenders_arrays_and_metrics(huge):
     apps = [container(name, resources={"requests": asks, "limits": asks}) for name in "abc"]
     large = pod(spec={"containers": apps})
     assert footprint_of(large) == (2**30, 2**30)
-    assert plugin_charges(large) == (("nvidia", (0, 0, 3 * 2**63)),)
+    assert plugin_charges(large) == ((("nvidia", ""), (0, 0, 3 * 2**63)),)
 
 
 @HUGE

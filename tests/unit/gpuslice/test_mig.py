@@ -9,10 +9,9 @@ from benchmarks.recount import count
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.inventory import GPUNode, UnreadableInventory
 from gpuslice.simulation.fleet import Fleet, simulated_gpus
-from gpuslice.teams.quota import ResourceQuota
-from gpuslice_cli.doctor.guarantees import fleet_findings
-from tests.builders import manifest
+from tests.builders import manifest, quota
 from tests.mig import WHOLE_MIB, h100s
+from tests.unit.gpuslice_cli.test_teams import findings_of
 
 GPU = {"vendor": "nvidia", "model": "H100", "memoryMiB": 81920, "isolation": "dynamic-mig"}
 
@@ -84,18 +83,9 @@ def test_the_recount_sees_an_overlap(one, other, is_overbooked):
     assert bool(count([node], [holding(one), holding(other)]).overbooked()) == is_overbooked
 
 
-@pytest.mark.parametrize(
-    ("amount", "most"), [("guaranteed-gpumem", WHOLE_MIB), ("guaranteed-gpucores", 700)]
-)
+@pytest.mark.parametrize(("amount", "most"), [("gpumem", WHOLE_MIB), ("gpucores", 700)])
 def test_doctor_adds_up_what_can_be_allocated_at_once(amount, most):
     def findings(guaranteed):
-        about = {
-            "name": "q",
-            "namespace": "a",
-            "annotations": {f"gpuslice.io/{amount}": str(guaranteed)},
-        }
-        return list(
-            fleet_findings([msgspec.convert({"metadata": about}, ResourceQuota)], [h100s()])
-        )
+        return findings_of([quota(**{amount: guaranteed})], [h100s()])
 
     assert (len(findings(most)), len(findings(most + 1))) == (0, 1)

@@ -162,9 +162,7 @@ async def test_only_our_own_record_closes_a_node_if_its_pod_cannot_be_handled(as
 async def test_a_quota_that_cannot_be_read_allows_nothing_in_its_namespace(way):
     cluster = Cluster(a=inventory(24000))
     quota = named("team", {"spec": {"hard": {"gpuslice.io/gpumem": None}}})
-    async with following(
-        ResourceQuota, QuotaHandler(cluster.placer.ledger), [quota], way
-    ) as server:
+    async with following(ResourceQuota, QuotaHandler(cluster.placer), [quota], way) as server:
         assert "ResourceQuota team" in cluster.refusal(pod(gpumem=1))
         elsewhere = pod(gpumem=1)
         elsewhere.metadata.namespace = "other"
