@@ -1,6 +1,7 @@
 """A long backlog on full nodes: who gets a freed share, how soon, and for how many writes."""
 
 import asyncio
+import itertools
 import json
 import random
 import time
@@ -18,12 +19,16 @@ from benchmarks.processes import settle
 from benchmarks.progress import Progress, progress_of, until
 from benchmarks.recount import recount
 from benchmarks.spread import spread
+from gpuslice.kube import paths
 from gpuslice.kube.client import Api
+from gpuslice.objects import names
 from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.program import command, for_each, run
 
 _FIRST_TRY_SECONDS = 300
 _PATIENCE_SECONDS = 120
+# How many a department has beneath it.
+_WIDTH = 6
 
 
 class Pending(NamedTuple):
@@ -48,7 +53,24 @@ def passed_over(chosen: Pending, others: Iterable[Pending], freed: PrefilledPod)
     return sum(each.can_use(freed) and each.created < chosen.created for each in others)
 
 
-async def _create(api: Api, count: int, nodes: list[str]) -> dict[str, Pending]:
+async def _create_teams(api: Api, count: int) -> list[str]:
+    """Returns their namespaces. Each has three departments above it, and all state a weight."""
+    teams, parents = [f"team-{number}" for number in range(count)], dict[str, str]()
+    for number, team in enumerate(teams):
+        line = [team, *(f"level-{level}-{number // _WIDTH**level}" for level in (1, 2, 3)), ""]
+        parents |= dict(itertools.pairwise(line))
+
+    async def create(namespace: str) -> None:
+        await api.call("POST", paths.NAMESPACES, {"metadata": {"name": namespace}})
+        stated = {names.PARENT: parents[namespace], names.WEIGHT: str(1 + len(namespace) % 3)}
+        quota = {"metadata": {"name": "gpus", "annotations": stated}}
+        await api.call("POST", paths.namespaced(namespace, "resourcequotas"), quota)
+
+    await for_each(list(parents), create, 16)
+    return teams
+
+
+async def _create(api: Api, count: int, nodes: list[str], teams: list[str]) -> dict[str, Pending]:
     """A third are small enough for a freed share, but no two together. Half select one node."""
     chance, pending = random.Random(1), {}
     sizes = chance.sample(range(HALF_MIB // 2 + 1, fleet.GPU_MIB), count)
@@ -57,7 +79,8 @@ async def _create(api: Api, count: int, nodes: list[str]) -> dict[str, Pending]:
         name, node = f"pod-{number}", chance.choice(nodes) if number % 2 else ""
         pod = fleet.pod(name, chance, (sizes[number], 0))
         pod["spec"]["nodeSelector"] = {"kubernetes.io/hostname": node} if node else {}
-        created = json.loads(await api.call("POST", PODS, pod))["metadata"]["creationTimestamp"]
+        path = paths.namespaced(teams[number % len(teams)], "pods") if teams else PODS
+        created = json.loads(await api.call("POST", path, pod))["metadata"]["creationTimestamp"]
         pending[name] = Pending(sizes[number], node, created)
 
     await for_each(range(count), create, 16)
@@ -78,10 +101,10 @@ async def _free(
 
 
 async def measure(
-    nodes: int, pods: int, shares: int, every: float, options: Sequence[str] = ()
+    nodes: int, pods: int, shares: int, every: float, options: Sequence[str] = (), teams: int = 0
 ) -> list[Handover]:
-    names, results = fleet.group(nodes).names(), []
-    full = prefill.two_on_each_gpu(names)
+    node_names, results = fleet.group(nodes).names(), []
+    full = prefill.two_on_each_gpu(node_names)
     # Each on another GPU, so that what is left of two shares never adds up.
     freed = random.Random(1).sample(full[::2], min(shares, len(full) // 2))
     async with fleet.cluster_of(nodes, options) as cluster:
@@ -92,7 +115,7 @@ async def measure(
         cluster.processes["extender"].start()
         await cluster.extender_ready()
         await prefill.fill(api, full)
-        pending = await _create(api, pods, names)
+        pending = await _create(api, pods, node_names, await _create_teams(api, teams))
         async with progress_of(api) as progress:
             scheduler.start()
             if not await until(lambda: len(progress.refused) == pods, _FIRST_TRY_SECONDS):
@@ -128,8 +151,9 @@ def main(
     pods: Annotated[int, typer.Option(min=1, max=50_000)] = 5000,
     shares: Annotated[int, typer.Option(min=1, help="How many are freed.")] = 9,
     every: Annotated[float, typer.Option(min=0, help="Seconds from one to the next.")] = 15,
+    teams: Annotated[int, typer.Option(min=0, help="The pods belong to them, in a tree.")] = 0,
 ) -> None:
-    run(measure(nodes, pods, shares, every, options or ()), stopped_status=130)
+    run(measure(nodes, pods, shares, every, options or (), teams), stopped_status=130)
 
 
 if __name__ == "__main__":

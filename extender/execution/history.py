@@ -63,6 +63,5 @@ class HistoryKeeper:
 
     def _sample(self) -> None:
         teams, half_life = self._state.ledger.teams, self._state.rules.half_life_seconds
-        use = {namespace: teams.own.use_of(namespace) for namespace in teams.own.by_holder}
-        self._history = self._history.advanced(time.time(), half_life, use)
+        self._history = self._history.advanced(time.time(), half_life, teams.own_uses())
         teams.past = self._history.past

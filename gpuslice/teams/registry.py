@@ -115,6 +115,9 @@ class Teams:
         """A department's includes that of all beneath it."""
         return self._accounts_of(holder).use_of(holder, model)
 
+    def own_uses(self) -> dict[str, Use]:
+        return {namespace: self.own.use_of(namespace) for namespace in self.own.by_holder}
+
     def borrowed(self, holder: str, use: Callable[[str], Use]) -> Use | None:
         """Returns what is above its guarantees, if it states any. `use` takes a model."""
         if not (guarantees := dict(self.tree.of(holder).guarantees)):

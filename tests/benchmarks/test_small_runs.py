@@ -5,7 +5,18 @@ import random
 
 import pytest
 
-from benchmarks import backlog, borrowing, cpu, defrag, gang, page, preemption, scale, throughput
+from benchmarks import (
+    backlog,
+    borrowing,
+    cpu,
+    defrag,
+    fair_shares,
+    gang,
+    page,
+    preemption,
+    scale,
+    throughput,
+)
 from benchmarks.backlog import Pending
 from benchmarks.node_hours.days import Trial, outcome
 from benchmarks.prefill import HALF_MIB, PrefilledPod
@@ -13,6 +24,7 @@ from benchmarks.spread import ratios, spread
 from benchmarks.worst_pods import turns
 from benchmarks.worst_pods.cases import CASES, LIST_CHARACTERS
 from gpuslice.objects import names
+from gpuslice.scheduling.state.cluster_state import Rules
 from tests.benchmarks.workload import write_trace
 from tests.cluster.pages import needs_chromium
 
@@ -88,8 +100,9 @@ async def test_preemption():
 
 
 @pytest.mark.slow
-async def test_backlog():
-    handovers = await backlog.measure(nodes=2, pods=40, shares=2, every=0)
+@pytest.mark.parametrize("teams", [0, 8])
+async def test_backlog(teams):
+    handovers = await backlog.measure(nodes=2, pods=40, shares=2, every=0, teams=teams)
     assert len(handovers) == 2
     assert sum(each.writes["extender"]["pods/binding"] for each in handovers) == 2
 
@@ -111,6 +124,22 @@ async def test_borrowing():
 async def test_defrag():
     (turn,) = await defrag.measure(nodes=6, turns=1)
     assert turn.moves
+
+
+def test_the_fair_shares_of_the_reference():
+    shares = fair_shares.fair_gpus({"research-0": 500, "research-3": 500, "data-1": 10})
+    # Data wants less than its guarantee. Of research's 134, 4 are guaranteed and 130 go 1 to 2.
+    wanted = {"research-0": 130 / 3, "research-3": 4 + 260 / 3, "data-1": 10}
+    assert {team: gpus for team, gpus in shares.items() if gpus} == pytest.approx(wanted)
+
+
+def test_teams_come_far_nearer_to_their_fair_gpu_hours_than_with_no_rules():
+    fair, plain = (
+        fair_shares.outcome(Rules(is_fair=is_fair), has_teams=is_fair, days=0.3, seed=0)
+        for is_fair in (True, False)
+    )
+    assert fair.worst < plain.worst / 2
+    assert fair.allocated > 0.97 * plain.allocated
 
 
 def test_moves_bring_the_node_hours_nearer_to_their_bound(tmp_path):

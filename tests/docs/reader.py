@@ -1,11 +1,16 @@
 """Does what a page tells its reader to do. CONTRIBUTING.md gives the form that the page needs."""
 
+import asyncio
+import contextlib
 import importlib
 import json
 import re
 import shlex
 import string
+import subprocess
+import sys
 import tomllib
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -13,7 +18,7 @@ import typer
 import yaml
 
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api
+from gpuslice.kube.client import Api, connect
 from tests.chart.helm import Helm, Rendered
 from tests.cluster.shapes import SHAPES
 from tests.docs.markdown import ROOT, nodes, pattern, text_of, tree
@@ -33,6 +38,29 @@ class Demo(NamedTuple):
     environment: dict[str, str]
     # The UIDs of the pods that it starts with.
     examples: set[str]
+
+
+@contextlib.asynccontextmanager
+async def started(arguments, variables, folder=None, environment=()):
+    """Runs a cluster in one terminal, and gives what its first exports make of a second one."""
+    command = Path(sys.executable).with_name("gpuslice"), *arguments
+    process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE, cwd=folder)
+    try:
+        exports = []
+        while len(exports) < len(variables):
+            line = (await process.stdout.readline()).decode()
+            assert line, "the cluster has ended"
+            exports += re.findall(r"export .*", line)
+        script = "; ".join([*exports, f"printenv {' '.join(variables)}"])
+        values = (await run("sh", "-c", script)).splitlines()
+        environment = dict(environment) | dict(zip(variables, values, strict=True))
+        async with connect(Path(environment["KUBECONFIG"])) as api:
+            examples = (await api.get(paths.PODS, dict))["items"]
+            yield Demo(api, environment, {pod["metadata"]["uid"] for pod in examples})
+    finally:
+        if process.returncode is None:
+            process.terminate()
+        await process.communicate()
 
 
 def steps_by_section(page):
@@ -59,10 +87,11 @@ class Reader:
         self._built, self._pushed = set(), set()
         # Files that the section shows and has not applied, and that are in the cluster.
         self._unused, self._applied = set(), set()
-        self._is_checked = True
+        self._is_checked, self._command = True, []
+        self._own_cluster = None
         (folder / "deploy").symlink_to(ROOT / "deploy")
         for block in nodes(tree(page), "fence"):
-            if block.info == "yaml":
+            if block.info == "yaml" and block.content.startswith("#"):
                 (folder / _file_name(block)).write_text(block.content)
 
     async def follow(self, steps):
@@ -75,13 +104,16 @@ class Reader:
                 for line in step.content.replace("\\\n", "").splitlines():
                     await self._type(string.Template(line).substitute(self._variables))
             elif step.info == "text":
-                self._expect_output(step.content)
+                await self._expect_output(step.content)
             else:
                 pytest.fail(f"cannot check this block:\n{step.content}")
         assert not self._unused, "the section never applies these"
         assert self._is_checked, "the section does not say which shares its pods get"
 
     async def clean_up(self):
+        if self._own_cluster:
+            await self._own_cluster.aclose()
+            return
         if self._applied:
             await self._run("kubectl", "delete", *(f"--filename={f}" for f in self._applied))
         for pod in await self._pods():
@@ -103,8 +135,13 @@ class Reader:
                 self._variables.update([assignment.split("=", 1)])
             case ["gpuslice", "selftest" as command, *arguments]:
                 _parse(command, arguments)
-            case ["kubectl", "apply", "-f", file]:
-                await self._apply(file)
+            case ["gpuslice", "local", "--fleet", file, *_]:
+                self._unused.remove(file)
+                self._own_cluster = contextlib.AsyncExitStack()
+                cluster = started(words[1:], ["KUBECONFIG"], self._folder, self._demo.environment)
+                self._demo = await self._own_cluster.enter_async_context(cluster)
+            case ["kubectl", "apply", "-f", file, *options]:
+                await self._apply(file, options)
             case ["kubectl", "delete", "-f", file]:
                 assert self._is_checked, f"nothing says which shares {file} gets"
                 self._applied.remove(file)
@@ -112,8 +149,8 @@ class Reader:
             case ["kubectl", "exec", workload, "--", "nvidia-smi", *_]:
                 # The demo starts no container.
                 await self._run("kubectl", "get", workload)
-            case ["kubectl", "get" | "set" | "rollout", *_] | ["gpuslice", *_]:
-                self._output = await self._run(*words)
+            case ["kubectl", "get" | "set" | "rollout" | "create", *_] | ["gpuslice", *_]:
+                self._command, self._output = words, await self._run(*words)
             case ["docker", "build", "-f", file, "-t", image, "."]:
                 assert (ROOT / file).is_file()
                 self._built.add(image)
@@ -133,17 +170,17 @@ class Reader:
         return await run(*within, *command, environment=self._demo.environment)
 
     async def _read_file(self, file):
-        content = yaml.safe_load((self._folder / file).read_text())
+        content = next(yaml.safe_load_all((self._folder / file).read_text()))
         if "singleuser" in content:
             await self._create(_jupyterhub_pods(content))
         else:
             self._unused.add(file)
 
-    async def _apply(self, file):
+    async def _apply(self, file, options):
         self._applied.add(file)
         self._unused.discard(file)
-        await self._run("kubectl", "apply", "--warnings-as-errors", "-f", file)
-        content = yaml.safe_load((self._folder / file).read_text())
+        await self._run("kubectl", "apply", "--warnings-as-errors", "-f", file, *options)
+        content = next(yaml.safe_load_all((self._folder / file).read_text()))
         await self._create(_kuberay_pods(content) if content["kind"] == "RayCluster" else ())
 
     async def _create(self, pods):
@@ -158,12 +195,19 @@ class Reader:
         chart = Rendered(await helm("template", *arguments, "--kube-version=1.34.3"))
         assert chart.agent["containers"][0]["image"] in self._pushed
 
-    def _expect_output(self, excerpt):
-        position = 0
-        for line in excerpt.splitlines():
-            found = pattern(line).search(self._output, position)
-            assert found, f"{line!r} is not in its place in:\n{self._output}"
-            position = found.end() if found[0] else position
+    async def _expect_output(self, excerpt):
+        """The teams' shares take a while to settle, so that command is typed again."""
+
+        async def has_settled():
+            self._output = await self._run(*self._command)
+            return not _first_missing(excerpt, self._output)
+
+        if self._command[:2] == ["gpuslice", "quota"]:
+            with contextlib.suppress(AssertionError):
+                await eventually(has_settled, least_pause=1)
+            self._is_checked = True
+        missing = _first_missing(excerpt, self._output)
+        assert not missing, f"{missing!r} is not in its place in:\n{self._output}"
 
     async def _pods(self):
         pods = (await self._demo.api.get(_PODS, dict))["items"]
@@ -185,6 +229,15 @@ class Reader:
         gpus = {(pod["spec"]["nodeName"], each["gpu"]) for pod in pods for each in _shares(pod)}
         assert len(gpus) == 1 or not promise["together"]
         self._is_checked = True
+
+
+def _first_missing(excerpt, output):
+    position = 0
+    for line in excerpt.splitlines():
+        if not (found := pattern(line).search(output, position)):
+            return line
+        position = found.end() if found[0] else position
+    return ""
 
 
 def _is_running(pod):

@@ -1,4 +1,4 @@
-"""The tutorial and the recipes work as written. The demo also stands in for a real cluster."""
+"""The tutorial, the recipes and the teams' example work as written, without a real GPU."""
 
 import pytest
 
@@ -7,8 +7,9 @@ from tests.docs.reader import Reader, steps_by_section
 
 SECTIONS = [
     pytest.param(page, steps, id=f"{page.stem}: {title}")
-    for page in (ROOT / "docs/tutorial.md", ROOT / "docs/recipes.md")
+    for page in (ROOT / "docs/tutorial.md", ROOT / "docs/recipes.md", ROOT / "docs/teams.md")
     for title, steps in steps_by_section(page).items()
+    if page.stem != "teams" or title.startswith("An example")
 ]
 
 
