@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.moves import StoredPlan
-from gpuslice.gpus.fit import Amounts, fits
+from gpuslice.gpus.fit import Amounts
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Cause, Placement, Plan, Workload
@@ -203,7 +203,12 @@ class _Room:
         if node not in self._free:
             self._free[node] = Occupancy.of(self._cluster, node, state).free_without(self._gone)
         free = self._free[node]
-        has_room = all(fits(need, free[gpu]) for gpu, need in rooms_of(loads, state.cards).items())
+        # A victim and a hold may both have a GPU's cores, which is no matter to a pod with none.
+        has_room = all(
+            amount <= max(left, 0)
+            for gpu, need in rooms_of(loads, state.cards).items()
+            for amount, left in zip(need, free[gpu], strict=True)
+        )
         if not (has_room and has_ram_for(assignment, self._cluster.ledger, self._gone)):
             return False
         add_rooms(free, rooms_taken(loads, state), -1)

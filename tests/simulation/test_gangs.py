@@ -155,3 +155,12 @@ def test_the_next_leader_completes_a_gang_before_it_serves_older_pods(cluster, p
 
     pods.wait_until_refused("older")
     pods.wait_until_bound("gang-0", "gang-1", "gang-2")
+
+
+def test_a_gang_with_no_cores_starts_beside_a_victim_whose_cores_are_promised(cluster):
+    cluster.add_nodes()
+    cluster.run("low", gpumem=1000, gpucores=60, grace=100)
+    cluster.deploy("urgent", gpumem=1000, gpucores=60, priority=100)
+    cluster.wait_until(lambda: cluster.evicted)
+
+    cluster.wait_until_running(cluster.deploy("gang", 2, gang=True, gpumem=1000), within=20)

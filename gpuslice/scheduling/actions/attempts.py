@@ -273,9 +273,12 @@ def _plan(placer: Placer, workload: Workload, avoided: Set[str] = frozenset()) -
         has_room or RoomCount(placer.ledger, members).on() >= workload.needed
     ):
         return None
-    plan = yield from Solver(Snapshot(placer), workload).on_free_room(avoided)
+    snapshot = Snapshot(placer)
+    plan = yield from Solver(snapshot, workload).on_free_room(avoided)
     if plan and not fits_now(Transaction(placer), workload, plan, can_wait=False):
-        placer.queue.note(Changes(uids={member.uid for member in members}))
+        # Only a change during the search is a cause to try again, or dispatch might never end.
+        if fits_now(snapshot.fork(), workload, plan, can_wait=False):
+            placer.queue.note(Changes(uids={member.uid for member in members}))
         return None
     return plan
 
