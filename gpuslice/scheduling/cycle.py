@@ -102,7 +102,7 @@ class Cycle:
         for resize in placer.resizes.in_need_of_room() if rules.preempts else ():
             yield from self._reclaim(workload_of_growth(placer, resize))
         weighted = placer.ledger.teams.tree.weighted
-        if queue and len(weighted) > 1 and rules.preempts and rules.is_fair:
+        if queue and len(weighted) > 1 and rules.preempts:
             scan = placer.scan()
             scan.keep_namespaces(weighted)
             scan.leave_out(placer.clearings)

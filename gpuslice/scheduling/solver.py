@@ -1,6 +1,7 @@
 """Finds room for all the pods that a workload needs, or for none. Every action calls it."""
 
-from collections.abc import Generator, Sequence, Set
+import itertools
+from collections.abc import Generator, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -60,10 +61,9 @@ class Solver:
             ways.append(_Way(members, "binpack"))
         if len(members) > needed:
             ways.append(_Way(self._workload.smallest, "binpack"))
-        ways += [way for count, way in self._domains(members) if count >= needed][
-            :_MOST_FREE_DOMAINS
-        ]
-        for way in ways:
+        for way in itertools.chain(
+            ways, itertools.islice(self._roomy_domains(), _MOST_FREE_DOMAINS)
+        ):
             if plan := (yield from self._try(self._cluster, way, None, 0)):
                 return plan
         return None
@@ -106,13 +106,17 @@ class Solver:
             ):
                 continue
             # For the other causes, kube-scheduler's own preemption frees CPU and RAM.
-            way = way._replace(takes_crowded_nodes=rule.is_for_a_team)
+            way = way._replace(takes_crowded_nodes=rule.takes_crowded_nodes)
             plan = yield from self._try(cluster, way, make_rule, compared)
             if plan and rule.accepts(plan):
                 plans.append(plan)
             if len(plans) == _PLANS_FOR_A_GANG:
                 break
         return min(plans, key=lambda plan: rule.harm(plan.victims), default=None)
+
+    def _roomy_domains(self) -> Iterator[_Way]:
+        counted = self._domains(self._workload.members)
+        yield from (way for count, way in counted if count >= self._workload.needed)
 
     def _domains(self, members: Sequence[Member]) -> list[tuple[int, _Way]]:
         """Returns a way for each domain with how many members could fit now, the most first."""

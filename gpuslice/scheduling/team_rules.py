@@ -20,12 +20,11 @@ _LAST_RESORT = 1 << 33
 
 
 class TeamRule(VictimRule):
-    is_for_a_team = True
+    takes_crowded_nodes = True
 
     def allowance(self, account: Account) -> Allowance:
         """A department's limits are left out, since evicting its other teams' pods makes room."""
-        limits = super().allowance(account).limits
-        return Allowance([(limit, left) for limit, left in limits if not limit.is_departments])
+        return Allowance([pair for pair in super().allowance(account).limits if not pair[0].holder])
 
     def _taken_by(self, plan: Plan, model: str = "") -> Use:
         charges = (self._cluster.ledger.charges_of(room) for _, room, _ in plan.placements)

@@ -76,7 +76,7 @@ class Snapshot:
         return self._placer.fair_shares(self.ledger, self.leaving.values()), set(self.leaving)
 
     def charge_to(self, limit: Limit, uid: str) -> int:
-        """Returns what a pod takes of a department's limit."""
+        """Returns what a pod takes of a limit that several namespaces share."""
         assignment = self.ledger.assignment(uid)
         account = assignment and assignment.account
         if not (assignment and account and limit.covers(account)):
@@ -85,11 +85,11 @@ class Snapshot:
         return limit.part_of(self.ledger.charges_of(assignment)) if is_beneath else 0
 
     def allowance(self, account: Account | None, *, can_wait: bool) -> Allowance:
-        """A plan may wait for the part of a department's limit that leaving pods have."""
+        """A plan may wait for the part of a shared limit that leaving pods have."""
         return Allowance(
             [
                 (limit, left + sum(self.charge_to(limit, uid) for uid in self.awaited))
-                if can_wait and limit.is_departments
+                if can_wait and limit.holder
                 else (limit, left)
                 for limit, left in self.ledger.teams.allowance(account).limits
             ]

@@ -28,8 +28,8 @@ class VictimRule:
     cause: Cause
     # Which nodes are tried first: the emptiest, or else those with the youngest victim.
     prefers_empty_nodes = False
-    # Whether it evicts for more than GPUs: for a node's CPU and RAM, or a department's ceiling.
-    is_for_a_team = False
+    # Whether it also evicts for CPU and RAM, on nodes that the scheduler has not offered.
+    takes_crowded_nodes = False
     overrides_budgets = False
 
     def __init__(self, cluster: Snapshot, workload: Workload) -> None:
@@ -140,6 +140,11 @@ class PriorityRule(VictimRule):
 
     def may_go(self, pod: AllocatedPod) -> bool:
         return pod.priority < self._workload.priority
+
+    def allowance(self, account: Account) -> Allowance:
+        """A limit that several namespaces share is like room, unless it is overdrawn already."""
+        limits = self._cluster.allowance(account, can_wait=True).limits
+        return Allowance([(limit, left) for limit, left in limits if not limit.holder or left < 0])
 
 
 class MoveRule(VictimRule):

@@ -200,7 +200,7 @@ class VictimSearch:
     def _fit_under_ceilings(
         self, assignment: Assignment, victims: list[AllocatedPod], awaited: list[AllocatedPod]
     ) -> bool:
-        """Adds the pods that must go for the limits of the pod's departments, if any would do."""
+        """Adds the pods that must go for the limits that the pod shares with other namespaces."""
         cluster, rule = self._cluster, self._rule
         for limit, left in self._ceilings:
             lack = limit.part_of(cluster.ledger.charges_of(assignment))
@@ -219,7 +219,7 @@ class VictimSearch:
     @functools.cached_property
     def _ceilings(self) -> list[tuple[Limit, int]]:
         limits = self._cluster.ledger.teams.allowance(self._account).limits
-        return [(limit, left) for limit, left in limits if limit.is_departments]
+        return [(limit, left) for limit, left in limits if limit.holder]
 
     @functools.cached_property
     def _mildest_first(self) -> list[AllocatedPod]:

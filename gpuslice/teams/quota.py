@@ -82,10 +82,6 @@ class Limit(NamedTuple):
         return sum(charge[self.amount] for gpu, charge in charges if self.applies_to(gpu))
 
     @property
-    def is_departments(self) -> bool:
-        return self.holder not in ("", OUTSIDERS)
-
-    @property
     def objection(self) -> str:
         if self.holder == OUTSIDERS:
             return reasons.GUARANTEED_TO_OTHERS

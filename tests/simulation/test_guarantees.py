@@ -233,3 +233,22 @@ def test_an_owner_reclaims_from_a_sibling_that_has_filled_their_departments_ceil
     cluster.run("owner", namespace="vision", gpus=2)
     cluster.settle()
     assert (len(sibling.running), len(cluster.evicted)) == (4, 4)
+
+
+@pytest.mark.parametrize(("gpus", "evicted"), [(2, 1), (3, 0)])
+def test_outsiders_preempt_one_another_within_the_room_that_is_left_to_them(cluster, gpus, evicted):
+    cluster.add_nodes(gpus=4)
+    cluster.store.remove("resourcequotas", ("owners", "gpus"))
+    cluster.run("low", gpus, namespace="others", gpus=1)
+    cluster.add_team("owners", guarantee=2 * GPU_MIB)
+    urgent = cluster.deploy("urgent", namespace="more", gpus=1, priority=100)
+    cluster.settle()
+    assert len(cluster.evicted) == len(urgent.running) == evicted
+
+
+def test_a_pool_grows_for_an_outsider_if_all_free_room_is_guaranteed(cluster):
+    pool = {"gpus": [A10 | {"count": 2}], "cpu": "24", "memory": "512Gi", "maxNodes": 3}
+    cluster.configure(pools={"grown": pool | {"nodeSelector": {"pool": "grown"}}})
+    cluster.add_nodes(gpus=2)
+    cluster.run("other", namespace="others", gpus=1)
+    assert len(cluster.store.all("nodes")) == 2
