@@ -32,6 +32,8 @@ from gpuslice.scheduling.workloads import (
 _FEWEST_PLANS = 4
 # The whole queue is gone through for this long in each cycle, and again after that rest.
 _SWEEP_SECONDS, _REST_SECONDS = 0.1, 0.5
+# While nothing changes for the pending pods, a search for victims is repeated only this often.
+_REPEAT_SECONDS = 2
 
 
 class Ask(enum.Enum):
@@ -55,7 +57,8 @@ class Cycle:
         self._known: dict[str, Occupancy] = {}
         self._compared = MOST_PLANS
         self._sweep: Iterator[Step] | None = None
-        self._swept_at = -math.inf
+        self._swept_at = self._searched_at = -math.inf
+        self._searched_version = 0
 
     def run(self) -> Iterator[Step]:
         """Runs one cycle. Each workload gets the first of these actions that serves it."""
@@ -95,6 +98,18 @@ class Cycle:
             self._sweep, self._swept_at = None, now()
 
     def _whole_queue(self) -> Iterator[Step]:
+        queue, patience = self._placer.queue, self._placer.rules.reserve_after_seconds
+        now = self._clock.monotonic()
+        if queue.version != self._searched_version or now >= self._searched_at + _REPEAT_SECONDS:
+            self._searched_version, self._searched_at = queue.version, now
+            yield from self._evict_for_any()
+        yield from self.reserver.review(self._clock)
+        if queue and patience:
+            scan = self._placer.scan()
+            scan.keep_created_before(self._clock.unix() - patience)
+            yield from self._walk(scan, [self._reserve], until=self.reserver.leaves_none_for)
+
+    def _evict_for_any(self) -> Iterator[Step]:
         placer, queue, rules = self._placer, self._placer.queue, self._placer.rules
         self.mover.is_short_of_moves = False
         if queue and (yield from self.mover.find_candidates(self._clock)):
@@ -107,11 +122,6 @@ class Cycle:
             scan.keep_namespaces(weighted)
             scan.leave_out(placer.clearings)
             yield from self._walk(scan, [functools.partial(self._evict, FairShareRule)])
-        yield from self.reserver.review(self._clock)
-        if queue and rules.reserve_after_seconds:
-            scan = placer.scan()
-            scan.keep_created_before(self._clock.unix() - rules.reserve_after_seconds)
-            yield from self._walk(scan, [self._reserve], until=self.reserver.leaves_none_for)
 
     def _walk(
         self,

@@ -136,6 +136,8 @@ class PendingQueue:
         self._unused = list(range(15, 0, -1))
         self._arrivals = itertools.count()
         self.is_long = False
+        # It rises with each new request, and with whatever may help one.
+        self.version = 0
         self.for_free_room = Changes()
         self.for_preemption = Changes()
         # The pods whose search ran out of steps, in the order in which they get more.
@@ -168,6 +170,7 @@ class PendingQueue:
             for name, value in _row(pending_pod).items():
                 self.columns[name][number] = value
             self.for_preemption.uids.add(uid)
+            self.version += 1
         self.columns["since"][number] = pending_pod.since
         if is_served and not self.columns["is_served"][number]:
             self.for_preemption.uids.add(uid)
@@ -185,6 +188,7 @@ class PendingQueue:
             self.is_long &= len(self) > LONG_QUEUE // 2
 
     def note(self, changes: Changes) -> None:
+        self.version += 1
         if self.numbers:
             self.for_free_room.add(changes)
             self.for_preemption.add(changes)
