@@ -97,8 +97,10 @@ class Placer(Ranker):
 
     def note_no_offer(self, pod: Pod, now: float) -> None:
         """Queues the pod if some node may lack only CPU or RAM. Raises RequestError."""
-        if (asking := self._asking(pod, now)) and (asking := self._offered(asking, ())).nodes:
-            self.refuse(asking)
+        if asking := self._asking(pod, now):
+            asking = self._offered(asking, ())
+            if any(map(self.check(pod, is_offered=False).suits, asking.nodes)):
+                self.refuse(asking)
 
     def prioritize(self, pod: Pod, nodes: Sequence[str], now: float) -> dict[str, int]:
         """Scores from 0 to 10. At weight 1 they beat a tie, and lose to a soft preference."""

@@ -88,7 +88,11 @@ class Ranker(ClusterState):
             return frozenset()
         gpus = self.ledger.gpu_arrays()
         is_short = (gpus.free_cpu < footprint.cpu_milli) | (gpus.free_ram < footprint.ram_mib)
-        rows = (is_short & (gpus.is_open > 0)).nonzero()[0].tolist()
+        rows = (
+            (is_short & (gpus.is_open > 0) & (gpus.cpu >= footprint.cpu_milli))
+            .nonzero()[0]
+            .tolist()
+        )
         return self.queue.node_numbers.set_of([gpus.names[row] for row in rows]) - offered
 
     def check(

@@ -12,6 +12,8 @@ from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import number_in
 from gpuslice.objects.vendors import BY_RESOURCE
 
+_words_of = functools.lru_cache(1024)(model_words)
+
 
 class GpuType(NamedTuple):
     """Both are empty for a GPU that has gone, which may have been of any type."""
@@ -19,10 +21,9 @@ class GpuType(NamedTuple):
     vendor: str = ""
     model: str = ""
 
-    @functools.lru_cache(4096)  # noqa: B019
     def is_model(self, words: str) -> bool:
         """No words stand for every model."""
-        return not self.vendor or model_words(words) <= model_words(self.model)
+        return not self.vendor or _words_of(words) <= _words_of(self.model)
 
 
 # MiB, percent of cores, and GPUs.

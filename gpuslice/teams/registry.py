@@ -38,8 +38,8 @@ class Teams:
         self.has_shifted = False
 
     def copy(self) -> "Teams":
-        self.tree  # noqa: B018
         other = copy.copy(self)
+        other.tree = self.tree
         other.limits, other._entitlements = self.limits.copy(), self._entitlements.copy()
         other.own, other._joint = self.own.copy(), self._joint.copy()
         other._fleet, other.eased = self._fleet.copy(), set()
@@ -72,7 +72,8 @@ class Teams:
     def set_entitlement(self, namespace: str, entitlement: Entitlement) -> None:
         if entitlement != self._entitlements.pop(namespace, NO_ENTITLEMENT):
             vars(self).pop("tree", None)
-            self.eased |= {namespace, OUTSIDERS, *self._entitlements}
+            self.eased |= {namespace, OUTSIDERS}
+            self.has_shifted = True
         if entitlement != NO_ENTITLEMENT:
             self._entitlements[namespace] = entitlement
 

@@ -5,6 +5,7 @@ import pytest
 from gpuslice.allocations.moves import MovesConfigMap
 from gpuslice.objects.pod import Pod
 from gpuslice.scheduling.placement.node_check import NodeCheck
+from gpuslice.scheduling.ranker import Ranker
 from gpuslice.scheduling.victim_rules import VictimRule
 from tests.simulation.mix import run_mix
 
@@ -30,6 +31,11 @@ FAULTS = {
         (MovesConfigMap, "plans", []),
         ["priorities", "gangs", "crashes"],
         "split gang|evicted in vain",
+    ),
+    "a guarantee frees no CPU": (
+        (Ranker, "crowded_nodes", lambda *_: frozenset()),
+        ["guarantees", "cpu"],
+        "waits within its guarantee",
     ),
     "a victim goes without its gang": (
         (VictimRule, "with_gang_members", lambda _, victims: list(victims)),

@@ -1,6 +1,6 @@
 """Important pods take the shares of less important ones."""
 
-from tests.simulation.manifests import never_preempting, on_nodes
+from tests.simulation.manifests import HOST, never_preempting, on_nodes
 
 URGENT = 100
 
@@ -77,3 +77,16 @@ def test_a_new_leader_waits_for_the_same_victims(cluster, pods):
     assert (cluster.leader.metric("reservations"), pods.leaving) == (1, {victim})
     pods.release(victim)
     pods.wait_until_bound("high")
+
+
+def test_cleared_room_is_kept_while_the_scheduler_still_counts_the_victims_cpu(cluster):
+    first, second = ([on_nodes({HOST: node})] for node in cluster.add_nodes(2, cpu=10))
+    cluster.run("low", gpus=1, cpu=4, grace=20, rules=first)
+    cluster.run("middle", gpus=1, priority=10, rules=second)
+    urgent = cluster.deploy("urgent", gpus=1, cpu=4, priority=100)
+    cluster.wait_until(lambda: cluster.evicted)
+
+    cluster.run("no-gpu", cpu=4, rules=first)
+    cluster.settle()
+
+    assert (cluster.evicted, len(urgent.running)) == (["low-0"], 1)

@@ -189,3 +189,17 @@ def test_the_largest_gang_is_planned_once_and_one_that_cannot_fit_not_at_all():
     cluster.delete(other)
     assert MAX_GANG_SIZE <= cluster.serve() < 2 * MAX_GANG_SIZE
     assert len(cluster.held()) == MAX_GANG_SIZE
+
+
+def test_no_replacement_joins_the_members_that_a_plan_evicts_before_the_watch_shows_that():
+    cluster = TeamCluster(a=inventory(10000, 10000), b=inventory(10000))
+    cluster.gang("g", 2, gpus=1, on=["a"])
+    cluster.schedule()
+    cluster.add(priority=100, gpus=2)
+    cluster.schedule()
+    assert len(cluster.next_plan().victims) == 2
+
+    replacement = cluster.gang("g", 2, count=1, gpus=1)
+    cluster.schedule()
+
+    assert bound(replacement) == 0
