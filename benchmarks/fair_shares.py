@@ -64,32 +64,43 @@ class Outcome(NamedTuple):
     allocated: float
     # By team, its GPU-hours divided by its fair ones, over the time in which it wanted more.
     of_fair: dict[str, float]
+    # The same, if the fair ones went by the stated weights alone.
+    of_stated: dict[str, float]
     evictions_a_pod: float
 
-    @property
-    def worst(self) -> float:
-        return max(abs(ratio - 1) for ratio in self.of_fair.values())
+
+def worst(ratios_by_team: Mapping[str, float]) -> float:
+    """Returns how many percent the team is off that is furthest."""
+    return 100 * max(abs(ratio - 1) for ratio in ratios_by_team.values())
 
 
-def fair_gpus(wanted: Mapping[str, float], gpus: float = GPUS, under: str = "") -> dict[str, float]:
+def fair_gpus(
+    wanted: Mapping[str, float], past: Mapping[str, float] = {}, gpus: float = GPUS, under: str = ""
+) -> dict[str, float]:
     """Gives each its guarantee, and raises one level for all until the GPUs are used up."""
     children = {name: own for name, own in _TREE.items() if own.parent == under}
-    wants = {
-        name: sum(n for team, n in wanted.items() if name in (team, TEAMS[team].parent))
-        for name in children
-    }
+    wants, had = ({name: _beneath(name, own) for name in children} for own in (wanted, past))
+    floors = {name: min(wants[name], own.guaranteed_gpus) for name, own in children.items()}
+    rest, weights = max(gpus - sum(floors.values()), 1e-9), {}
+    for name, own in children.items():
+        part = rest * own.weight / sum(sibling.weight for sibling in children.values())
+        weights[name] = own.weight / (1 + max(had[name] - own.guaranteed_gpus, 0) / part)
 
     def shares_at(level: float) -> dict[str, float]:
-        return {n: min(wants[n], c.guaranteed_gpus + level * c.weight) for n, c in children.items()}
+        return {name: min(wants[name], floors[name] + level * weights[name]) for name in children}
 
-    low, high = 0.0, float(GPUS)
-    for _ in range(30):
+    low, high = 0.0, GPUS / min(weights.values())
+    for _ in range(60):
         middle = (low + high) / 2
         low, high = (middle, high) if sum(shares_at(middle).values()) <= gpus else (low, middle)
     if under:
         return shares_at(low)
-    by_department = (fair_gpus(wanted, share, name) for name, share in shares_at(low).items())
+    by_department = (fair_gpus(wanted, past, share, name) for name, share in shares_at(low).items())
     return {team: share for teams in by_department for team, share in teams.items()}
+
+
+def _beneath(name: str, by_team: Mapping[str, float]) -> float:
+    return sum(gpus for team, gpus in by_team.items() if name in (team, TEAMS[team].parent))
 
 
 class _Cluster:
@@ -182,18 +193,27 @@ def outcome(rules: Rules, *, has_teams: bool, days: float, seed: int) -> Outcome
     """Each team's demand swings from a fifth of its share to nearly three times that."""
     cluster, usual = _Cluster(rules, has_teams, seed), fair_gpus(dict.fromkeys(TEAMS, GPUS))
     phases = {team: cluster.chance.uniform(0, math.tau) for team in TEAMS}
-    got, due, allocated = defaultdict[str, float](float), defaultdict[str, float](float), []
+    past, allocated = dict.fromkeys(TEAMS, 0.0), []
+    kept = 0.5 ** (_STEP_SECONDS / rules.half_life_seconds) if has_teams else 1
+    # With the past and without, each team's GPUs and its fair ones at each step.
+    samples = [defaultdict[str, list[tuple[float, float]]](list) for _ in range(2)]
     for _ in range(int(days * 24 * _HOUR / _STEP_SECONDS)):
         day = math.tau * cluster.now / (24 * _HOUR)
         cluster.step({t: usual[t] * (1.5 + 1.3 * math.sin(day + phases[t])) for t in TEAMS})
         has, wants = (cluster.gpus_by_team(only_bound=bound) for bound in (True, False))
         allocated.append(sum(has.values()) / GPUS)
-        for team, share in fair_gpus(wants).items():
-            if wants[team] > share:
-                got[team] += has[team]
-                due[team] += share
-    of_fair = {team: got[team] / due[team] for team in due}
-    return Outcome(sum(allocated) / len(allocated), of_fair, cluster.evicted / cluster.started)
+        for by_team, shares in zip(
+            samples, (fair_gpus(wants, past), fair_gpus(wants)), strict=True
+        ):
+            for team in (team for team in TEAMS if wants[team] > shares[team]):
+                by_team[team].append((has[team], shares[team]))
+        past = {team: past[team] * kept + has[team] * (1 - kept) for team in TEAMS}
+    of_fair, of_stated = (
+        {team: sum(n for n, _ in own) / sum(n for _, n in own) for team, own in by_team.items()}
+        for by_team in samples
+    )
+    evictions = cluster.evicted / cluster.started
+    return Outcome(sum(allocated) / len(allocated), of_fair, of_stated, evictions)
 
 
 def _quota(namespace: str, stated: Stated) -> ResourceQuota:
@@ -231,7 +251,8 @@ def main(
         allocated = [run.allocated for run in runs]
         baseline = baseline or allocated
         print(
-            f"{label}: the worst team is {spread((100 * run.worst for run in runs), 1)}% off,"
+            f"{label}: the worst team is {spread((worst(run.of_fair) for run in runs), 1)}% off,"
+            f" or {spread((worst(run.of_stated) for run in runs), 1)}% by stated weights alone,"
             f" allocation is {spread(ratios(allocated, baseline), 3)} of that with no rules,"
             f" {spread((run.evictions_a_pod for run in runs), 3)} evictions a pod",
             flush=True,

@@ -138,7 +138,7 @@ def test_teams_come_far_nearer_to_their_fair_gpu_hours_than_with_no_rules():
         fair_shares.outcome(Rules(is_fair=is_fair), has_teams=is_fair, days=0.3, seed=0)
         for is_fair in (True, False)
     )
-    assert fair.worst < plain.worst / 2
+    assert fair_shares.worst(fair.of_fair) < fair_shares.worst(plain.of_fair) / 2
     assert fair.allocated > 0.97 * plain.allocated
 
 

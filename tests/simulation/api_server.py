@@ -135,7 +135,9 @@ def covers(budget, pod):
 def _require(current, preconditions):
     for field in ("uid", "resourceVersion"):
         if preconditions.get(field) and preconditions[field] != current["metadata"][field]:
-            raise ApiError(409, f"the object has another {field}")
+            # The product tells a pod that has gone by these words of the real server.
+            word = "UID" if field == "uid" else field
+            raise ApiError(409, f"the {word} in the precondition is not that of the object")
 
 
 def _with_other_conditions(current, patch):
