@@ -13,8 +13,9 @@ from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.requests.gangs import KUEUE_COUNT, POD_GROUP, stated_size
 from gpuslice.requests.statements import EXAMPLES, MAX_WARNINGS, value_of
+from gpuslice.teams.entitlements import GUARANTEE_KEYS
 from gpuslice.teams.kueue import QUEUE_NAME
-from gpuslice.teams.quota import meaning_of
+from gpuslice.teams.quota import meaning_of, split_model
 
 _AMOUNT = (
     r"v?gpu[-_.]?(mem(ory)?|ram|cores?|fraction)([-_.]?(limit|percent(age)?|ratio|num-devices))?"
@@ -25,8 +26,10 @@ _LIKE_A_KEY = re.compile(
     rf"(.*[/.])?{_AMOUNT}|(nvidia|amd)[.]com/v?gpus?"
     rf"|gpu[-_]?slices?([.-][a-z]+)?[/.]((gpu|mem|core|gang).*|{_OPTIONS})"
 )
-_GUARANTEE = "g[ua]+r+[ae]+nt"
-_LIKE_A_GUARANTEE = re.compile(rf"gpu[-_]?slice.*{_GUARANTEE}|{_GUARANTEE}[a-z]*[-_.]?{_AMOUNT}$")
+_GUARANTEE, _WEIGHT, _PARENT = "g[ua]+r+[ae]+nt", "w[ei]+[gh]+t", "par+[ae]nt|department"
+_LIKE_A_TEAM_KEY = re.compile(
+    rf"gpu[-_]?slice.*({_GUARANTEE}|{_WEIGHT}|{_PARENT})|{_GUARANTEE}[a-z]*[-_.]?{_AMOUNT}([.].+)?$"
+)
 _LIKE_A_RESOURCE = re.compile(
     rf".*/({_AMOUNT}|vgpus?|gpus)|(.*[.])?gpu-?slices?[.][a-z]+/(gpu|mem|core).*"
     r"|(.*[.])?(volcano[.]sh|koordinator[.]sh|aliyun[.]com|tencent[.]com)/.*(gpu|vcuda).*"
@@ -42,7 +45,7 @@ _ASKING = frozenset((names.SLOT, *names.OWN_LIMITS, *names.SHARE_LIMITS))
 _SPELLINGS = (
     ("gang.*name", f'{names.GANG}: "train"'),
     ("gang", f'{names.GANG_SIZE}: "6"'),
-    ("num|count|gpus?$", f'{names.GPUS}: "2"'),
+    ("num|count|gpus?([.-][a-z]*[0-9].*)?$", f'{names.GPUS}: "2"'),
     ("fraction|percent|ratio", f'{names.GPUMEM}: "50%"'),
     ("mem.*limit", f'{names.GPUMEM_LIMIT}: "8Gi"'),
     ("mem|ram", f'{names.GPUMEM}: "4Gi"'),
@@ -59,12 +62,12 @@ def in_workload(
         for about in outer
         for key in about.annotations
         if (_is_like_a_key(key) or _is_read(key))
-        and not _is_like_a_guarantee(key)
+        and not _is_like_a_team_key(key)
         and not (kind == "Namespace" and key in names.FOR_NAMESPACES_TOO)
         and not any(key in each.metadata.annotations for each in templates)
     ]
     for about in outer:
-        found += _misplaced_guarantees(about)
+        found += _misplaced_team_keys(about)
         found += _in_labels(about.labels)
     for template in templates:
         found += _unclear_values(template) + _faults_of_gang(template.metadata)
@@ -99,7 +102,7 @@ def in_new_pod(pod: Pod, aliases: Collection[str], *, asks: bool) -> list[str]:
 
 
 def _in_new_pod(pod: Pod, aliases: Collection[str], asks: bool) -> Iterator[str]:
-    yield from _misplaced_guarantees(pod.metadata)
+    yield from _misplaced_team_keys(pod.metadata)
     yield from _in_labels(pod.metadata.labels)
     for key in pod.metadata.annotations:
         if key not in _READ and "gpu" in key.lower() and _is_unread(key):
@@ -126,25 +129,44 @@ def in_policy(kind: str, keys: Iterable[str], aliases: Collection[str] = ()) -> 
     for key in dict.fromkeys(keys):
         resource = re.sub(r"^(limits|requests)[.]", "", key) if is_quota else key
         is_enforced = resource in aliases or (meaning_of(key) if is_quota else key in _MANAGED)
-        if not is_enforced and (_is_like_a_resource(resource) or _is_like_a_key(resource)):
+        is_on_a_model = is_quota and re.search("/gpu(mem|cores)[.]", key)
+        is_alike = is_on_a_model or _is_like_a_resource(resource) or _is_like_a_key(resource)
+        if is_alike and not is_enforced:
             right = re.split("-limit|[:,]", _spelling(key))[0]
-            found.append(f"gpuslice does not enforce {key}. Write {'limits.' * is_quota}{right}")
+            right = f"limits.{right}{_model_in(key.rpartition('/')[2])}" if is_quota else right
+            found.append(f"gpuslice does not enforce {key}. Write {right}")
     return found[:MAX_WARNINGS]
 
 
 def on_quota(annotations: Iterable[str]) -> list[str]:
     return [
-        f"gpuslice does not read the annotation {key} on a ResourceQuota. Write "
-        + (names.GUARANTEED_GPUCORES if "core" in key.lower() else names.GUARANTEED_GPUMEM)
+        f"gpuslice does not read the annotation {key} on a ResourceQuota. Write {_team_key(key)}"
         for key in annotations
-        if key not in (names.GUARANTEED_GPUMEM, names.GUARANTEED_GPUCORES)
-        and (key.lower().startswith(names.PREFIX) or _is_like_a_guarantee(key))
+        if key not in (names.WEIGHT, names.PARENT)
+        and split_model(key)[0] not in GUARANTEE_KEYS
+        and (key.lower().startswith(names.PREFIX) or _is_like_a_team_key(key))
     ][:MAX_WARNINGS]
 
 
-def _misplaced_guarantees(about: Metadata) -> Iterator[str]:
-    for key in filter(_is_like_a_guarantee, about.annotations):
-        yield f"the annotation {key} has no effect here. A guarantee belongs on a ResourceQuota"
+def _misplaced_team_keys(about: Metadata) -> Iterator[str]:
+    for key in filter(_is_like_a_team_key, about.annotations):
+        # A container may have any name.
+        if not _AMOUNT_KEY.fullmatch(key):
+            what = {names.WEIGHT: "weight", names.PARENT: "parent"}.get(_team_key(key), "guarantee")
+            yield f"the annotation {key} has no effect here. A {what} belongs on a ResourceQuota"
+
+
+def _team_key(key: str) -> str:
+    """Returns the annotation of a ResourceQuota that was probably meant."""
+    for pattern, right in ((_WEIGHT, names.WEIGHT), (_PARENT, names.PARENT)):
+        if re.search(pattern, key.lower()):
+            return right
+    amount = names.GUARANTEED_GPUCORES if "core" in key.lower() else names.GUARANTEED_GPUMEM
+    return amount + _model_in(key)
+
+
+def _model_in(key: str) -> str:
+    return ".MODEL" if re.search("[0-9]", key) else ""
 
 
 def _faults_of_gang(template: Metadata) -> list[str]:
@@ -174,7 +196,7 @@ def _unclear_values(pod: Pod) -> list[str]:
 
 
 def _is_unread(key: str) -> bool:
-    if _is_read(key) or key in names.WRITTEN or _is_like_a_guarantee(key):
+    if _is_read(key) or key in names.WRITTEN or _is_like_a_team_key(key):
         return False
     return _is_like_a_key(key) or key.lower().startswith(names.PREFIX)
 
@@ -213,8 +235,8 @@ def _is_like_a_key(key: str) -> bool:
     return bool(_LIKE_A_KEY.fullmatch(key.lower()))
 
 
-def _is_like_a_guarantee(key: str) -> bool:
-    return "gpu" in (lower := key.lower()) and bool(_LIKE_A_GUARANTEE.search(lower))
+def _is_like_a_team_key(key: str) -> bool:
+    return "gpu" in (lower := key.lower()) and bool(_LIKE_A_TEAM_KEY.search(lower))
 
 
 def _is_like_a_resource(key: str) -> bool:

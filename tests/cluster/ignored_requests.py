@@ -100,6 +100,10 @@ QUOTA_KEYS = {
     "requests.gpuslice.com/gpus": "limits.gpuslice.io/gpus",
     "limits.nvidia.com/gpumem-percentage": "limits.gpuslice.io/gpumem",
     "limits.nvidia.com/gpu-mem": "limits.gpuslice.io/gpumem",
+    "limits.gpuslice.io/gpumem-h100": "limits.gpuslice.io/gpumem.MODEL",
+    "limits.gpuslice.io/gpus-h100": "limits.gpuslice.io/gpus.MODEL",
+    "limits.gpuslice.io/gpucore.l4": "limits.gpuslice.io/gpucores.MODEL",
+    "limits.nvidia.com/gpumem.h100": "limits.gpuslice.io/gpumem.MODEL",
 }
 
 WARNED = [
@@ -157,16 +161,33 @@ WARNED = [
         )
     ),
     *(
-        (quota("pods", about={"annotations": {key: "1"}}), f"Write gpuslice.io/guaranteed-{right}")
+        (make({f"gpuslice.io/{key}": "1"}), f"A {key} belongs on a ResourceQuota")
+        for key in ("weight", "parent")
+        for make in (lambda keys: made("v1", "Namespace", {}, {"annotations": keys}), deployment)
+    ),
+    *(
+        (quota("pods", about={"annotations": {key: "1"}}), f"Write gpuslice.io/{right}")
         for key, right in {
-            "gpuslice.io/guarenteed-gpumem": "gpumem",
-            "gpuslice.io/gpumem": "gpumem",
-            "guaranteed-gpucores": "gpucores",
+            "gpuslice.io/guarenteed-gpumem": "guaranteed-gpumem",
+            "gpuslice.io/gpumem": "guaranteed-gpumem",
+            "guaranteed-gpucores": "guaranteed-gpucores",
+            "gpuslice.io/guaranteed-gpumem-h100": "guaranteed-gpumem.MODEL",
+            "guaranteed-gpucores.l4": "guaranteed-gpucores.MODEL",
+            "gpuslice.io/wieght": "weight",
+            "gpuslice.com/weight": "weight",
+            "gpuslice.io/weight.h100": "weight",
+            "gpuslice.io/department": "parent",
         }.items()
     ),
 ]
 
 _RIGHT = {"gpuslice.io/gpumem.app": " 1.5 GiB", "gpucores": "30%", "gpuslice.io/model": "A10"}
+_OF_A_TEAM = {
+    "gpuslice.io/weight": "2",
+    "gpuslice.io/parent": "research",
+    "gpuslice.io/guaranteed-gpumem.h100": "80Gi",
+    "gpuslice.io/guaranteed-gpucores.a100-sxm4": "100",
+}
 QUIET = [
     pod(),
     pod(_RIGHT, {"nvidia.com/hostdev": 1}),
@@ -188,6 +209,13 @@ QUIET = [
     ),
     limit_range("nvidia.com/gpumem-percentage"),
     quota("pods", about={"annotations": GUARANTEE | {"gpuslice.io/guaranteed-gpucores": "200"}}),
+    quota(
+        *(f"limits.gpuslice.io/{amount}.a100-sxm4" for amount in ("gpumem", "gpucores", "gpus")),
+        "requests.nvidia.com/gpu.shared",
+        about={"annotations": _OF_A_TEAM},
+    ),
+    made("v1", "Namespace", {}, {"annotations": {"hnc.x-k8s.io/parent": "a", "weight": "2"}}),
+    deployment({"gpuslice.io/gpumem.weights": "4Gi"}),
     deployment(dict.fromkeys(GANG, MAX_GANG_SIZE)),
     deployment({"gpuslice.io/gang": "a"}, labels={"scheduling.x-k8s.io/pod-group": "a"}),
     pod(GANG | {"gpuslice.io/gang": "a"}),

@@ -113,8 +113,14 @@ spec:
       expression: >-
         '(?i)^((.*[/.])?' + variables.amount + '|(nvidia|amd)[.]com/v?gpus?' +
         '|gpu[-_]?slices?([.-][a-z]+)?[/.]((gpu|mem|core|gang).*|' + variables.options + '))$'
-    - name: likeAGuarantee
-      expression: "'(?i)gpu[-_]?slice.*g[ua]+r+[ae]+nt|g[ua]+r+[ae]+nt[a-z]*[-_.]?' + variables.amount + '$'"
+    - name: weight
+      expression: "'(?i)w[ei]+[gh]+t'"
+    - name: parent
+      expression: "'(?i)par+[ae]nt|department'"
+    - name: likeATeamKey
+      expression: >-
+        '(?i)gpu[-_]?slice.*(g[ua]+r+[ae]+nt|' + variables.weight + '|' + variables.parent + ')' +
+        '|g[ua]+r+[ae]+nt[a-z]*[-_.]?' + variables.amount + '([.].+)?$'
     - name: likeAResource
       expression: >-
         '(?i)^(.*/(' + variables.amount + '|vgpus?|gpus)|(.*[.])?gpu-?slices?[.][a-z]+/(gpu|mem|core).*' +
@@ -137,14 +143,16 @@ spec:
       expression: >-
         variables.outerAnnotations.filter(key, key.lowerAscii().contains('gpu') &&
           (key.matches(variables.likeAKey) || key.matches(variables.read)) && !(key in variables.annotations) &&
-          !key.matches(variables.likeAGuarantee) &&
+          !key.matches(variables.likeATeamKey) &&
           !(request.kind.kind == 'Namespace' && key in ['gpuslice.io/movable', 'gpuslice.io/idle-timeout']))
         .map(key, ['the annotation ' + key + ' has no effect on a ' + request.kind.kind + '. Put it on the pod or its template', ''])
-    - name: guarantees
+    - name: ofTeams
       expression: >-
         (variables.outerAnnotations + variables.annotations)
-        .filter(key, key.lowerAscii().contains('gpu') && key.matches(variables.likeAGuarantee))
-        .map(key, ['the annotation ' + key + ' has no effect here. A guarantee belongs on a ResourceQuota', ''])
+        .filter(key, key.lowerAscii().contains('gpu') && key.matches(variables.likeATeamKey) && !key.matches(variables.amountKey))
+        .map(key, ['the annotation ' + key + ' has no effect here. A ' +
+          (key.matches(variables.weight) ? 'weight' : key.matches(variables.parent) ? 'parent' : 'guarantee') +
+          ' belongs on a ResourceQuota', ''])
     - name: inLabels
       expression: >-
         variables.labels.filter(key, key.lowerAscii().contains('gpu') && key.matches(variables.likeAKey))
@@ -180,7 +188,7 @@ spec:
       expression: >-
         variables.gpuAnnotations.filter(key, !(key in variables.amounts) && !key.matches(variables.read) &&
           (key.lowerAscii().startsWith('gpuslice.io/') || key.matches(variables.likeAKey)) &&
-          !key.matches(variables.likeAGuarantee))
+          !key.matches(variables.likeATeamKey))
         .map(key, ['gpuslice does not read the annotation ' + key + '. Write ', key])
     - name: inResources
       expression: >-
@@ -216,15 +224,18 @@ spec:
         request.kind.kind != 'ResourceQuota' ? [] : variables.spec.?hard.orValue({}).map(key, string(key)).filter(key,
           [key.substring(size(key.find('^(limits|requests)[.]')))].exists(resource,
           !(resource in variables.enforced + ['gpuslice.io/gpu', 'nvidia.com/gpus', 'amd.com/gpus']) &&
-          (resource.matches(variables.likeAResource) || resource.matches(variables.likeAKey))))
+          !resource.matches('^gpuslice[.]io/(gpumem|gpucores|gpus?)[.].') &&
+          (resource.matches(variables.likeAResource) || resource.matches(variables.likeAKey) ||
+            resource.matches('/gpu(mem|cores)[.]'))))
         .map(key, ['gpuslice does not enforce ' + key + '. Write limits.', key])
     - name: onQuota
       expression: >-
         request.kind.kind != 'ResourceQuota' ? [] : object.metadata.?annotations.orValue({}).map(key, string(key)).filter(key,
-          !(key in ['gpuslice.io/guaranteed-gpumem', 'gpuslice.io/guaranteed-gpucores']) &&
-          (key.lowerAscii().startsWith('gpuslice.io/') || key.matches(variables.likeAGuarantee)))
-        .map(key, ['gpuslice does not read the annotation ' + key + ' on a ResourceQuota. Write gpuslice.io/guaranteed-' +
-          (key.lowerAscii().contains('core') ? 'gpucores' : 'gpumem'), ''])
+          !key.matches('^gpuslice[.]io/(weight|parent|guaranteed-gpu(mem|cores)([.].+)?)$') &&
+          (key.lowerAscii().startsWith('gpuslice.io/') || key.matches(variables.likeATeamKey)))
+        .map(key, ['gpuslice does not read the annotation ' + key + ' on a ResourceQuota. Write gpuslice.io/' +
+          (key.matches(variables.weight) ? 'weight' : key.matches(variables.parent) ? 'parent' :
+            'guaranteed-' + (key.matches('(?i)core') ? 'gpucores' : 'gpumem') + (key.matches('[0-9]') ? '.MODEL' : '')), ''])
     - name: inLimitRange
       expression: >-
         request.kind.kind != 'LimitRange' ? [] : variables.spec.?limits.orValue([])
@@ -235,7 +246,7 @@ spec:
 
     - name: found
       expression: >-
-        variables.onTheWrongObject + variables.guarantees + variables.inLabels + variables.unclear +
+        variables.onTheWrongObject + variables.ofTeams + variables.inLabels + variables.unclear +
         variables.ofGangs + variables.unread + variables.inResources + variables.beside +
         variables.notCharged + variables.notAdmitted + variables.inQuota + variables.onQuota +
         variables.inLimitRange
@@ -244,7 +255,7 @@ spec:
       expression: >-
         [['gang.*name', 'gpuslice.io/gang', ': "train"'],
         ['gang', 'gpuslice.io/gang-size', ': "6"'],
-        ['num|count|gpus?$', 'gpuslice.io/gpus', ': "2"'],
+        ['num|count|gpus?([.-][a-z]*[0-9].*)?$', 'gpuslice.io/gpus', ': "2"'],
         ['fraction|percent|ratio', 'gpuslice.io/gpumem', ': "50%"'],
         ['mem.*limit', 'gpuslice.io/gpumem', '-limit: "8Gi"'],
         ['mem|ram', 'gpuslice.io/gpumem', ': "4Gi"'],
@@ -255,7 +266,8 @@ spec:
         variables.found.map(each, each[0] + (each[1] == '' ? '' : [each[1].lowerAscii().find('[^/]*$')].map(word,
           word.matches('(' + variables.options + ')$') ? 'gpuslice.io/' + word.find('(' + variables.options + ')$') :
           variables.spellings.filter(rule, word.matches(rule[0])).map(rule,
-            rule[1] + (each[0].contains('not enforce') ? '' : rule[2]))[0])[0]))
+            rule[1] + (!each[0].contains('not enforce') ? rule[2] :
+              request.kind.kind == 'ResourceQuota' && word.matches('[0-9]') ? '.MODEL' : ''))[0])[0]))
   validations:
     - expression: size(variables.found) == 0
       messageExpression: variables.messages[0]
