@@ -186,6 +186,7 @@ class PodSpec(Fields):
     affinity: dict[str, Affinity] = {}
     topology_spread_constraints: list[SpreadConstraint] = []
     resource_claims: Sequence[PodClaim] = ()
+    scheduling_gates: Sequence[dict[str, str]] = ()
 
 
 class _Mapping(Fields):

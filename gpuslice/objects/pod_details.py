@@ -27,7 +27,6 @@ class SpecDetails(PodSpec):
     containers: list[ContainerWithEnv] = []  # type: ignore[assignment]
     init_containers: list[ContainerWithEnv] = []  # type: ignore[assignment]
     runtime_class_name: str = ""
-    scheduling_gates: list[dict[str, str]] = []
 
 
 class Condition(Fields):

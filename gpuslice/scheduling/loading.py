@@ -66,6 +66,8 @@ def add_quotas(
 def enqueue(placer: Placer, unbound: Iterable[Pod]) -> None:
     """Lines up the pods as if the scheduler had asked about each, and nothing had fitted."""
     for pod in sorted(unbound, key=lambda pod: pod.metadata.creation_timestamp or ""):
+        if pod.metadata.deletion_timestamp or pod.spec.scheduling_gates:
+            continue
         with contextlib.suppress(RequestError):
             if pod.has_slot and (request := placer.request_of(pod)):
                 gang = placer.gangs.waiting_gang_of(pod.metadata.uid)

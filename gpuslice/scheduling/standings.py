@@ -53,7 +53,7 @@ def standings_of(state: ClusterState, pending: Iterable[tuple[str, Demand]]) -> 
 
 
 def for_namespace(standings: Standings, teams: Teams, namespace: str) -> Standings:
-    """Leaves out the other namespaces, and the names of its departments and their quotas."""
+    """Leaves out every name that the namespace's own quotas do not have."""
     own = [replace(team, depth=0) for team in standings.teams if team.namespace == namespace]
     if not own:
         own = [_team(teams, FairShares(teams, {}, 0), namespace, Demand(), ())]

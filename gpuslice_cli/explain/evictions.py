@@ -10,7 +10,6 @@ from gpuslice.objects import names
 from gpuslice.objects.words import counted, quantity
 from gpuslice.scheduling.blocked import Blocked, Restriction, why_blocked
 from gpuslice.scheduling.plan import Cause, Workload
-from gpuslice.scheduling.team_rules import GuaranteeRule, guarantee_rules
 from gpuslice.teams.accounts import Use
 from gpuslice.teams.entitlements import GUARANTEE_KEYS
 from gpuslice.teams.guarantees import in_words
@@ -30,7 +29,7 @@ def blame_borrowers(
     )
     if count := max(awaited, default=0):
         text = f"it waits for {counted(count, 'borrower')} to end"
-        remedy = "wait: they were evicted for its guarantee, and have their grace period to end"
+        remedy = "wait: they were evicted for it, and have their grace period to end"
         answer.waits_for_borrowers, answer.changes = count, []
         answer.blame(Explanation.of("reclaim", text, remedy))
 
@@ -40,7 +39,7 @@ def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -
     state, namespace = forecast.state, workload.namespace
     tree = state.ledger.teams.tree
     could_evict = workload.may_evict and (workload.priority > 0 or namespace in tree.owners)
-    if any(guarantee_rules(forecast.cluster, workload, GuaranteeRule)):
+    if _is_within_a_guarantee(forecast, workload):
         _blame_outsiders(forecast, answer)
     others = (o for view in forecast.views.values() for gpu in view.cards for o in gpu.tenants)
     if could_evict and forecast.lacks_budgets and any(o.namespace != namespace for o in others):
@@ -71,6 +70,17 @@ def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -
     answer.changes += remedies
 
 
+def _is_within_a_guarantee(forecast: Forecast, workload: Workload) -> bool:
+    """Judges by what it would take of the smallest GPUs."""
+    teams = forecast.cluster.ledger.teams
+    sizes = (gpu.memory_mib for view in forecast.views.values() for gpu in view.cards)
+    more = Use(*map(int, workload.demand.on_gpus_of(min(sizes, default=0))))
+    return any(
+        teams.tree.of(holder).guarantees[model].covers(teams.use_of(holder, model), more)
+        for holder, model in teams.tree.guarantees_over(workload.namespace)
+    )
+
+
 def _blame_outsiders(forecast: Forecast, answer: Answer) -> None:
     for limit, left in forecast.left_to_outsiders:
         if left < 0:
@@ -80,8 +90,8 @@ def _blame_outsiders(forecast: Forecast, answer: Answer) -> None:
                 "of the room that is guaranteed, and their pods are never evicted for it"
             )
             remedy = (
-                f'wait for those pods to end, or give their namespaces {names.WEIGHT}: "1". '
-                "gpuslice doctor names them"
+                "wait for those pods to end, or give their namespaces a ResourceQuota with "
+                f'{names.WEIGHT}: "1". gpuslice doctor names them'
             )
             answer.blame(Explanation(obstacles=[Blocker("guarantee", text)], changes=[remedy]))
             return

@@ -114,10 +114,8 @@ async def add_fleet_and_teams(
     priority: int | None = None,
 ) -> Sequence[tuple[Limit, int]]:
     """Adds the overview and all that limits the namespace. Returns what outsiders have left."""
-    teams, every = (
-        state.ledger.teams,
-        await list_if_allowed(api, paths.QUOTAS, ResourceQuota, FROM_CACHE),
-    )
+    teams = state.ledger.teams
+    every = await list_if_allowed(api, paths.QUOTAS, ResourceQuota, FROM_CACHE)
     sees_all = every is not None and not any(
         occupant.is_sum for view in fleet for gpu in view.cards for occupant in gpu.tenants
     )
@@ -144,10 +142,8 @@ async def add_fleet_and_teams(
 async def read_bounds(api: Api, namespace: str, fleet: Sequence[NodeView]) -> Bounds:
     """Returns what a namespace allows a plain GPU pod, as far as the user may read that."""
     allowance = UNLIMITED
-    if (found := await read_quotas(api, namespace)) and found.limits:
-        state = state_of(found.pods)
-        add_overview(state, fleet)
-        state.ledger.teams.set_limits(namespace, found.limits)
+    if found := await read_quotas(api, namespace):
+        await add_fleet_and_teams(api, state := state_of(found.pods), fleet, found, namespace)
         allowance = state.ledger.teams.allowance(plain_account(namespace))
     ranges = await list_if_allowed(api, paths.namespaced(namespace, "limitranges"), LimitRange)
     return Bounds(

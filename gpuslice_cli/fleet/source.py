@@ -37,7 +37,7 @@ class NotAllowed(Failure):
         """The cause is why the extender gave no answer."""
         text = "you may not see the whole fleet; that takes the ClusterRole gpuslice-viewer"
         if cause and cause.status != 403:
-            text = f"no extender answers ({cause}), and without one that takes more rights"
+            text = f"no extender answers, and without one you need more rights ({cause})"
         super().__init__(text)
 
 

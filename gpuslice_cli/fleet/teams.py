@@ -25,9 +25,9 @@ async def read_standings(source: Source, namespace: str) -> Standings:
         try:
             state, unbound = await _whole_state(source, error)
         except NotAllowed:
-            if not namespace:
+            if not (own := namespace and await _own_state(source, namespace)):
                 raise
-            state, unbound = await _own_state(source, namespace)
+            state, unbound = own
     demands = ((pod.metadata.namespace, demand_of(state, pod)) for pod in unbound.values())
     standings = standings_of(state, demands)
     return for_namespace(standings, state.ledger.teams, namespace) if namespace else standings
@@ -54,13 +54,15 @@ async def _whole_state(source: Source, cause: ApiError) -> tuple[Placer, dict[st
         half_life = state.rules.half_life_seconds
         state.ledger.teams.past = history.advanced(time.time(), half_life, history.use).past
     unbound = {pod.metadata.uid: pod for pod in pods if not pod.spec.node_name}
-    enqueue(state, (pod for pod in unbound.values() if not pod.metadata.deletion_timestamp))
+    enqueue(state, unbound.values())
     return state, unbound
 
 
-async def _own_state(source: Source, namespace: str) -> tuple[Placer, dict[str, Pod]]:
+async def _own_state(source: Source, namespace: str) -> tuple[Placer, dict[str, Pod]] | None:
     api, unfinished = source.api, {"fieldSelector": paths.UNFINISHED, **FROM_CACHE}
-    quotas = await list_all(api, paths.namespaced(namespace, "resourcequotas"), ResourceQuota)
+    path = paths.namespaced(namespace, "resourcequotas")
+    if (quotas := await list_if_allowed(api, path, ResourceQuota)) is None:
+        return None
     pods = await list_all(api, paths.namespaced(namespace, "pods"), Pod, unfinished)
     add_quotas(state := state_of(pods), quotas, await resource_aliases(api))
     return state, {pod.metadata.uid: pod for pod in pods if not pod.spec.node_name}
