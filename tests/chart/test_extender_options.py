@@ -1,5 +1,7 @@
 """Each option of the extender is a value of the chart."""
 
+import re
+
 import pytest
 import typer.main
 
@@ -57,6 +59,12 @@ async def test_the_defaults_are_the_extenders(helm):
         ({"reserveAfterSeconds": 0}, ["--reserve-after-seconds=0"]),
         ({"reserveAfterSeconds": 2_000_000}, ["--reserve-after-seconds=2000000"]),
         ({"reserveAfterSeconds": None}, []),
+        ({"order": "oldest"}, ["--order=oldest"]),
+        ({"order": None}, []),
+        ({"usageHalfLife": "12h"}, ["--usage-half-life=12h"]),
+        ({"usageHalfLife": 0}, ["--usage-half-life=0"]),
+        ({"minRunSeconds": 0}, ["--min-run-seconds=0"]),
+        ({"reclaimPastBudgetsAfterSeconds": 0}, ["--reclaim-past-budgets-after-seconds=0"]),
         ({"movesPerMinute": 0}, ["--moves-per-minute=0"]),
         ({"autoscaling": None}, []),
         ({"autoscaling": {"pools": {"t4": False}}}, []),
@@ -75,7 +83,7 @@ async def test_the_defaults_are_the_extenders(helm):
 )
 async def test_a_value_becomes_its_option(helm, values, arguments):
     """None is also what an upgrade with --reuse-values gives for a newer value."""
-    (word,) = [name[:4] for name in values]
+    (word,) = [re.sub("[A-Z]", "-", name[:4]) for name in values]
     assert [
         each for each in (await helm.render(None, values)).arguments if word in each
     ] == arguments

@@ -90,6 +90,8 @@ class ClusterEnv:
         for pod in await self.all():
             await self.release(pod["metadata"]["name"])
         await self.clear_claims()
+        # A guarantee would keep the later tests' pods out of its room.
+        await self.api.call("DELETE", paths.namespaced(self.namespace, "resourcequotas"))
 
     async def clear_claims(self):
         await self.api.call("DELETE", self.claims)

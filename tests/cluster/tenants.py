@@ -16,6 +16,7 @@ RBAC = "rbac.authorization.k8s.io/v1"
 SECRET = "confidential"
 TOLERANT = {"tolerations": [{"operator": "Exists"}]}
 DATA_ROUTES = ("/metrics", "/", "/fleet", "/overview", "/usage", "/objects?path=/api/v1/nodes")
+DATA_ROUTES += ("/teams", "/queue")
 
 
 async def let_list_pods(env, subject):
@@ -101,7 +102,7 @@ async def check_she_sees_her_own(env, other, kubeconfig, *, used_mib, free_mib):
         )
         await expect(page.locator(".gpu")).to_contain_text("2 other shares, 5.8 GiB")
         await expect(page.locator("#waiting li")).to_contain_text(f"gpumem: {free_mib}Mi")
-        await expect(row(page, "teams", env.namespace).nth(2)).to_have_text("87.8 GiB")
+        await expect(row(page, "teams", env.namespace).nth(3)).to_have_text("87.8 GiB")
         # Asking for another namespace changes nothing, and a search cannot try out names.
         views = {}
         for query in ("", f"namespace={other.namespace}", f"q={SECRET}", "q=no-such-name"):

@@ -17,6 +17,7 @@ from nodeagent.simulation.usage import HOLDS
 from tests import builders
 from tests.cluster.environment import gpus
 from tests.cluster.pages import needs_chromium
+from tests.cluster.teams import new_team
 from tests.cluster.tenants import (
     DATA_ROUTES,
     RBAC,
@@ -29,7 +30,6 @@ from tests.cluster.tenants import (
     let_list_pods,
     token_of,
 )
-from tests.cluster.test_guarantees import new_team
 from tests.waiting import eventually
 
 OURS = "gpuslice-system"
@@ -41,8 +41,7 @@ async def other(env):
     team = await new_team(env)
     await env.add_nodes(a=gpus())
     for each, name in ((env, "ours"), (team, SECRET)):
-        quota = await each.quota(name, {f"limits.{GPUMEM}": "90000"})
-        env.stack.push_async_callback(env.api.call, "DELETE", quota)
+        await each.quota(name, {f"limits.{GPUMEM}": "90000"})
     await env.running("mine", {HOLDS: 1000}, gpumem=4000)
     for number in range(2):
         await team.running(f"{SECRET}-{number}", gpumem=3000)
@@ -100,9 +99,15 @@ async def test_a_tenants_pass_opens_nothing_of_the_others(env, other):
     extender = Extender(
         await api_of(env, await user(env, "she", may_list_pods=True)), env.namespace
     )
-    for route, query in (("/overview", {}), ("/usage", {"nodes": "a"}), ("/fleet", {})):
+    for route, query, hers in (
+        ("/overview", {}, "mine"),
+        ("/usage", {"nodes": "a"}, "mine"),
+        ("/fleet", {}, "mine"),
+        ("/teams", {"namespace": other.namespace}, env.namespace),
+        ("/queue", {"namespace": other.namespace}, "waits"),
+    ):
         text = (await extender.ask(route, query)).decode()
-        assert ("mine" in text, SECRET in text, other.namespace in text) == (True, False, False)
+        assert (hers in text, SECRET in text, other.namespace in text) == (True, False, False)
     own = paths.namespaced(env.namespace, "resourcequotas")
     assert b'"ours"' in await extender.ask("/objects", {"path": own})
     for path in (

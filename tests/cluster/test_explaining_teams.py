@@ -1,12 +1,13 @@
-"""gpuslice quota, doctor and why, on namespaces that have guarantees."""
+"""gpuslice quota, queue, doctor and why, on teams and their departments."""
 
 import json
 
 from tests.cluster.environment import gpus
 from tests.cluster.fleets import extender_knows_all
+from tests.cluster.teams import GPU_MIB, new_team, state
+from tests.cluster.tenants import SECRET
+from tests.cluster.test_access import user
 from tests.cluster.test_gangs import all_bound, gang
-from tests.cluster.test_guarantees import guarantee as state_guarantee
-from tests.cluster.test_guarantees import new_team
 from tests.cluster.test_preemption import protect
 from tests.waiting import eventually
 
@@ -15,10 +16,7 @@ MEMORY = "limits.gpuslice.io/gpumem"
 
 
 async def guarantee(env, text, hard=None):
-    path = await state_guarantee(env, text)
-    if hard:
-        await env.api.patch(path, {"spec": {"hard": hard}})
-    return path
+    return await state(env, hard, gpumem=text)
 
 
 async def change(env, quota, text):
@@ -42,9 +40,9 @@ async def test_quota_shows_a_team_to_its_tenant_and_all_teams_to_a_viewer(env):
 
     shown = await env.gpuslice("quota", kubeconfig=tenant)
     assert [" ".join(line.split()[1:]) for line in shown.splitlines()] == [
-        "AMOUNT GUARANTEE CEILING ALLOCATED BORROWED PENDING",
-        "memory 4000Mi 20000Mi 6000Mi 2000Mi 30000Mi + 2 GPUs",
-        "cores - - 30 0 210",
+        "AMOUNT GUARANTEE CEILING ALLOCATED BORROWED PENDING FAIR SHARE WEIGHT",
+        "memory 4000Mi 20000Mi 6000Mi 2000Mi 30000Mi + 2 GPUs 7200Mi -",
+        "cores - - 30 0 210 30 -",
     ]
     (own,) = (await env.answer("quota", kubeconfig=tenant))["items"]
     assert [each["key"] for each in own["otherLimits"]] == ["limits.gpuslice.io/gpus"]
@@ -58,10 +56,12 @@ async def test_quota_shows_a_team_to_its_tenant_and_all_teams_to_a_viewer(env):
 
     theirs = await teams(viewer)
     assert theirs["allocated"] == {"memoryMiB": 1000, "cores": 0}
-    assert theirs["pending"] is theirs["borrowed"]["memoryMiB"] is None
+    assert (theirs["pending"]["pods"], theirs["borrowed"]["memoryMiB"]) == (0, None)
 
     await env.stop_extender()
-    assert (await env.answer("quota", kubeconfig=tenant))["items"] == [own]
+    assert (await env.answer("quota", kubeconfig=tenant))["items"] == [
+        own | {"fairShare": {"memoryMiB": None, "cores": None}}
+    ]
     assert (await teams(None))["pending"]["pods"] == 0
 
 
@@ -101,8 +101,8 @@ async def test_why_follows_a_pod_from_beyond_its_guarantee_until_it_has_reclaime
     assert said(answer) == {"guarantee": f"{could} its namespace has no guarantee"}
     assert answer["changes"][-1].endswith(f"{GUARANTEE}: 16000Mi")
     # That would take the other namespace below its own guarantee.
-    for user in (None, tenant):
-        assert said(await env.answer("why", "huge", kubeconfig=user)) == {}
+    for asker in (None, tenant):
+        assert said(await env.answer("why", "huge", kubeconfig=asker)) == {}
     await env.delete("huge")
 
     quota = await guarantee(env, 12000)
@@ -147,21 +147,124 @@ async def test_a_gang_reclaims_only_if_its_guarantee_covers_all_of_it(env):
     assert said(await env.answer("why", last))["reclaim"] == "it waits for 2 borrowers to end"
 
 
-async def test_why_names_no_borrower_whose_gang_would_take_its_team_below_the_guarantee(env):
+async def test_why_counts_a_gang_as_borrowers_once_a_part_of_it_is_borrowed(env):
     other = await new_team(env)
     await env.add_nodes(a=gpus(), b=gpus())
-    theirs = await guarantee(other, 24000)
+    theirs = await guarantee(other, 48000)
     await all_bound(other, await gang(other, "train", 2, gpus=1))
     await guarantee(env, 12000)
     await env.create("pod", gpus=1)
     await env.refusal("pod")
     users = None, await env.user(), await env.user("gpuslice-viewer")
-    for user in users:
-        assert said(await env.answer("why", "pod", kubeconfig=user)) == {}
+    for asker in users:
+        assert said(await env.answer("why", "pod", kubeconfig=asker)) == {}
 
     async def all_are_told():
-        answers = [await env.answer("why", "pod", kubeconfig=user) for user in users]
+        answers = [await env.answer("why", "pod", kubeconfig=asker) for asker in users]
         return all("guarantee" in said(answer) for answer in answers)
 
-    await change(env, theirs, 0)
+    await change(env, theirs, 24000)
     await eventually(all_are_told)
+
+
+async def same_for_her(env, tenant, *arguments):
+    """Returns a command's JSON, which must be the same for the tenant and an administrator."""
+    hers = await env.answer(*arguments, kubeconfig=tenant)
+    assert hers == await env.answer(*arguments)
+    return hers
+
+
+async def largest_that_fits(env, kubeconfig=None):
+    (node,) = (await env.answer("nodes", kubeconfig=kubeconfig))["items"]
+    return max(gpu["fits"]["memoryMiB"] for gpu in node["cards"])
+
+
+async def test_a_team_in_a_department_sees_its_place_and_the_ceiling_but_no_other_team(env):
+    await env.restart_extender("--usage-half-life=0")
+    await env.add_nodes(a=gpus(3))
+    division, department = await new_team(env), await new_team(env)
+    await state(division, {MEMORY: "30000"}, name=SECRET)
+    await state(department, parent=division.namespace)
+    sibling = await new_team(env, parent=department.namespace)
+    await state(env, parent=department.namespace)
+    await sibling.running(SECRET, gpus=1)
+    await sibling.create(f"{SECRET}-waits", gpus=1)
+    await env.refusal((await gang(env, "train", 2, gpumem=8000))[-1])
+    await env.create("mine", gpumem=8000)
+    await env.create("gated", gpumem=1000, spec={"schedulingGates": [{"name": "a.io/b"}]})
+    await env.refusal("mine", f"would exceed {MEMORY} of its department")
+    await extender_knows_all(env)
+    tenant = await user(env, "she", may_list_pods=True)
+
+    async def of_all(command):
+        return json.loads(await env.gpuslice(command, "-A", "-ojson"))["items"]
+
+    async def check_the_whole():
+        assert [(turn["place"], turn["name"]) for turn in await of_all("queue")] == [
+            (1, "train"),
+            (2, "mine"),
+            (3, f"{SECRET}-waits"),
+            (None, "gated"),
+        ]
+        rows = {
+            t["namespace"]: (t["depth"], t["fairShare"]["memoryMiB"]) for t in await of_all("quota")
+        }
+        assert rows == {
+            division.namespace: (0, 30000),
+            department.namespace: (1, 30000),
+            sibling.namespace: (2, 15000),
+            env.namespace: (2, 15000),
+        }
+        why = await env.answer("why", "mine")
+        assert (why["placeInLine"], why["lineLength"]) == (2, 3)
+        assert said(why)["quota"].startswith(f"its department has 6000Mi of {MEMORY} left")
+
+    await check_the_whole()
+    assert await largest_that_fits(env) == await largest_that_fits(env, tenant) == 6000
+    shown = ""
+    for command in (["queue"], ["quota"], ["why", "mine"]):
+        shown += json.dumps(await same_for_her(env, tenant, *command))
+        shown += await env.gpuslice(*command, kubeconfig=tenant)
+    assert "It is number 2 of 3" in shown
+    assert [name for name in (SECRET, sibling.namespace, division.namespace) if name in shown] == []
+    assert "gpuslice-viewer" in await env.gpuslice("queue", "-A", kubeconfig=tenant, status=1)
+
+    await env.stop_extender()
+    await check_the_whole()
+    for command in ("queue", "quota"):
+        assert "no extender answers" in await env.gpuslice(command, kubeconfig=tenant, status=1)
+
+
+async def test_why_tells_an_outsider_that_the_free_room_is_guaranteed(env):
+    await env.add_nodes(a=gpus())
+    await new_team(env, gpumem=20000)
+    await env.create("pod", gpumem=8000)
+    await env.refusal("pod")
+    tenant = await user(env, "she", may_list_pods=True)
+    why = await same_for_her(env, tenant, "why", "pod")
+    assert "Only 4000Mi is guaranteed to nobody" in said(why)["quota"]
+    assert why["changes"][0] == "ask for at most 4000Mi in all"
+    assert await largest_that_fits(env) == await largest_that_fits(env, tenant) == 4000
+
+    assert 'gpuslice.io/weight: "1"' in why["changes"][1]
+    await state(env, weight=1)
+    await env.bound("pod")
+
+
+async def test_why_blames_outsiders_only_for_a_pod_that_is_within_its_guarantee(env):
+    outsider = await new_team(env)
+    await env.add_nodes(a=gpus(2))
+    await outsider.running("early", gpus=2)
+    await guarantee(env, GPU_MIB)
+    for name, count in (("within", 1), ("beyond", 2)):
+        await env.create(name, gpus=count)
+        await env.refusal(name)
+    tenant = await user(env, "she", may_list_pods=True)
+    for asker in (None, tenant):
+        why = await env.answer("why", "within", kubeconfig=asker)
+        assert "no guarantee or weight hold 24000Mi of the room" in said(why)["guarantee"]
+        assert outsider.namespace not in json.dumps(why)
+        assert said(await env.answer("why", "beyond", kubeconfig=asker)) == {}
+
+    await state(outsider, weight=1)
+    await env.bound("within")

@@ -27,6 +27,7 @@ from tests.cluster.pages import (
     row,
     tile,
 )
+from tests.cluster.teams import new_team, state
 
 pytestmark = needs_chromium
 KEPT = {"app": "kept"}
@@ -217,6 +218,28 @@ async def test_it_says_when_it_is_paused_or_out_of_date(env, proxy, page):
         os.kill(extender, signal.SIGCONT)
 
 
+async def test_it_shows_the_teams_as_a_tree_with_their_fair_shares(env, page):
+    await env.restart_extender("--usage-half-life=0")
+    await env.add_nodes(a=gpus(4, size=10240))
+    await state(env, weight=2)
+    small = await new_team(env, parent=env.namespace, gpumem_a10="1Gi")
+    large = await new_team(env, parent=env.namespace, weight=2)
+    await small.running("first", gpus=4)
+    await large.create("second", gpus=4)
+
+    await page.goto(env.cluster.page_url)
+    for team, texts in (
+        (env, ["2", "none", "none", "40 GiB, 400 cores", "40 GiB, 400 cores"]),
+        (small, ["1 GiB on a10", "none", "14 GiB, 140 cores", "40 GiB, 400 cores"]),
+        (large, ["2", "none", "none", "26 GiB, 260 cores", "0 MiB"]),
+    ):
+        await expect(row(page, "teams", team.namespace)).to_contain_text(texts)
+    cells = await page.locator("#teams tbody td:first-child").all_text_contents()
+    beneath = sorted(f"\u2003{team.namespace}" for team in (small, large))
+    assert cells == [env.namespace, *beneath]
+    assert await accessibility_findings(page) == []
+
+
 async def test_it_shows_every_capability_to_everyone(env, page):
     await env.restart_extender("--reserve-after-seconds=1")
     await env.add_nodes("dra", claims=gpus())
@@ -264,8 +287,9 @@ async def test_it_shows_every_capability_to_everyone(env, page):
     await expect(row(page, "reservations", "whole")).to_contain_text(
         [f"{home}/whole", "b", "1 GPU"]
     )
+    pending = "2 pods: 1 GiB, 1 GPU, 100 cores"
     await expect(row(page, "teams", home)).to_have_text(
-        [home, "4 GiB", "100 GiB", "9 GiB", "5 GiB", "2 pods: 1 GiB, 1 GPU, 100 cores"]
+        [home, "\u2013", "4 GiB", "100 GiB", re.compile("GiB"), "9 GiB", "5 GiB", pending]
     )
     await expect(page.locator(".node").nth(0)).to_contain_text("Self-test not run")
     await expect(page.locator(".node").nth(1)).to_contain_text(f"d ago: {MARKUP}")

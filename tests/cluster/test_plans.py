@@ -10,8 +10,9 @@ import pytest
 from gpuslice.kube import paths
 from tests.builders import container
 from tests.cluster.environment import gpus
+from tests.cluster.teams import new_team
 from tests.cluster.test_gangs import NO_ROOM, all_bound, gang, with_cpus
-from tests.cluster.test_guarantees import guarantee, new_team
+from tests.cluster.test_guarantees import guarantee
 from tests.cluster.test_order import bound_names, only_on, pending
 from tests.cluster.test_preemption import a_later_pod_preempts, evicted, fill, leaving
 from tests.cluster.test_resizing import edit
