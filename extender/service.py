@@ -5,7 +5,9 @@ from datetime import timedelta
 
 from extender.admission.certificate import CertificateKeeper
 from extender.admission.credentials import CredentialKeeper
+from extender.admission.job_webhook import job_route
 from extender.admission.pass_webhook import pass_route
+from extender.admission.rules.jobs import PriorityClass
 from extender.admission.validating_webhook import ValidatingWebhook
 from extender.admission.webhook import PodWebhook
 from extender.execution.tickets import TicketOffice
@@ -28,6 +30,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import connect
 from gpuslice.kube.events import Events
 from gpuslice.kube.faults import report_faults_to
+from gpuslice.kube.mirror import Store
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.requests.limit_ranges import LimitRange
 from gpuslice.runtime.metricchoice import ChosenMetrics
@@ -78,7 +81,8 @@ async def run_extender(options: Options) -> None:
         )
         validating = ValidatingWebhook(api, options, leader_tasks.claims.ticket_holders)
         reviews = webhook.routes(metrics) + validating.routes(metrics, reads)
-        reviews.append(pass_route(gate.key, metrics))
+        classes = Store(PriorityClass)
+        reviews += [pass_route(gate.key, metrics), job_route(placer, classes, metrics)]
         shutdown = GracefulShutdown(options.linger_seconds or 0)
         # In this order, so that binds in progress finish before the watches stop.
         for part in (
@@ -87,6 +91,7 @@ async def run_extender(options: Options) -> None:
                 quotas.run(api),
                 list_and_watch(api, paths.GPU_NODES, GPUNode, nodes),
                 list_and_watch(api, paths.LIMIT_RANGES, LimitRange, limit_ranges),
+                classes.follow(api, paths.PRIORITY_CLASSES),
                 *volume_watches(api, placer.facts.volumes),
                 fault_events.run(),
                 keeper.run(),

@@ -60,7 +60,8 @@ sidecarContainers:
 takeOverSchedulers:
 # Other names for GPU resources, as HAMi can be given: {nvidia.com/vgpu: nvidia.com/gpu}
 resourceAliases: {}
-# Warn at kubectl apply about what looks like a GPU request and is not honoured.
+# Warn at kubectl apply about what looks like a GPU request and is not honoured, and about a
+# Job that evictions would fail.
 warnings: true
 # Given to each GPU pod at admission.
 gpuPods:

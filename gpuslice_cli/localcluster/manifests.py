@@ -59,9 +59,10 @@ def base_for_local_use(
                 names.LOCAL_PAGE: page_url,
                 names.RESOURCE_ALIASES: json.dumps(aliases),
             }
-            asks = manifest["webhooks"][0]["matchConditions"][0]
             widened = ", ".join(map(repr, (names.SLOT, *aliases)))
-            asks["expression"] = asks["expression"].replace(repr(names.SLOT), widened)
+            # The first is for new pods, and the last for Jobs.
+            for asks in (manifest["webhooks"][at]["matchConditions"][0] for at in (0, -1)):
+                asks["expression"] = asks["expression"].replace(repr(names.SLOT), widened)
         for variable in manifest.get("spec", {}).get("variables", ()):
             if variable["name"] == "aliases" and aliases:
                 variable["expression"] = repr(list(aliases))

@@ -24,7 +24,6 @@ from gpuslice_cli.selftest.checks import Observed, Report, judge
 from gpuslice_cli.selftest.choice import Choice
 from gpuslice_cli.selftest.manifests import Json, Options
 
-PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 _POLL_SECONDS = 0.5
 _ENDED = ("Succeeded", "Failed")
 _OTHER_NAMESPACE = (
@@ -87,7 +86,7 @@ class Trial:
                 await stack.enter_async_context(self._created(claims, manifests.claim(name, gpu)))
                 pods = [manifests.on_claim(name, each) for each in pods]
             # A pod keeps its priority, so the class is needed only for a moment.
-            async with self._created(PRIORITY_CLASSES, manifests.priority_class(name)):
+            async with self._created(paths.PRIORITY_CLASSES, manifests.priority_class(name)):
                 for each in pods:
                     await stack.enter_async_context(self._created(self._collection, each))
         except ApiError as error:

@@ -13,6 +13,8 @@ from nodeagent.core.settings import NodeSettings, SettingsFile
 from tests.autoscaling.environment import POOLS
 from tests.chart.helm import CHART, DEPLOY, PRESETS, WITH_OPERATORS, Helm, Rendered
 
+JOBS, PASSES = "jobs.gpuslice.io", "passes.gpuslice.io"
+
 
 @pytest.mark.parametrize("preset", [None, *PRESETS])
 async def test_it_lints_and_renders_alike_with_no_hook_that_holds_state(helm, preset):
@@ -44,6 +46,33 @@ async def test_whole_gpu_pods_reach_the_webhook_unless_it_takes_none(helm, value
     rendered = await helm.render(None, {"manageWholeGpuPods": value})
     assert [each for each in rendered.arguments if "whole" in each] == options
     assert ("'nvidia.com/gpu'" in json.dumps(rendered.webhooks[0])) == (value is not False)
+
+
+@pytest.mark.parametrize(
+    ("values", "deletes", "warns"),
+    [
+        ({}, True, True),
+        ({"reclaimPastBudgetsAfterSeconds": None, "preemption": None}, True, True),
+        ({"reclaimPastBudgetsAfterSeconds": 0}, False, True),
+        ({"preemption": False}, False, False),
+        ({"warnings": False}, True, False),
+    ],
+)
+async def test_what_is_turned_off_has_no_right_and_no_webhook(helm, values, deletes, warns):
+    rendered = await helm.render(None, values)
+    rules = rendered["ClusterRole", "gpuslice-extender"]["rules"]
+    verbs = {verb for rule in rules if "pods" in rule["resources"] for verb in rule["verbs"]}
+    assert verbs == {"get", "list", "watch", *(["delete"] if deletes else [])}
+    assert {hook["name"] for hook in rendered.webhooks} & {JOBS, PASSES} == (
+        {JOBS, PASSES} if warns else {PASSES}
+    )
+
+
+async def test_the_webhook_for_jobs_follows_the_one_for_pods(helm):
+    values = {"resourceAliases": {"a.io/b": "amd.com/gpu"}, "manageWholeGpuPods": False}
+    rendered = await helm.render(None, values | {"ignoredNamespaces": {"drivers": True}})
+    (text,) = (json.dumps(hook) for hook in rendered.webhooks if hook["name"] == JOBS)
+    assert ("'a.io/b'" in text, "drivers" in text, "'amd.com/gpu'" in text) == (True, True, False)
 
 
 async def test_the_defaults(helm):

@@ -18,7 +18,7 @@ from tests.cluster.environment import gpus
 RIGHTS = {
     "gpuslice-extender": {
         "default": {
-            "pods": "get list watch",
+            "pods": "delete get list watch",
             "pods/binding": "create",
             "pods/status": "patch",
             "pods/eviction": "create",
@@ -30,6 +30,7 @@ RIGHTS = {
             "persistentvolumeclaims": "list watch",
             "storageclasses": "list watch",
             "poddisruptionbudgets": "list watch",
+            "priorityclasses": "list watch",
             "podgroups": "get list watch",
             "namespaces": "list watch",
             "nodes": "get list watch",
@@ -50,6 +51,7 @@ RIGHTS = {
             "servicemonitors gpuslice-agent gpuslice-extender": "patch",
             "services/proxy gpuslice-extender:metrics": "get",
             "configmaps gpuslice-moves": "get list patch watch",
+            "configmaps gpuslice-history": "get patch",
             "leases": "create",
             "pods": "create delete get list watch",
             "pods/proxy": "get",

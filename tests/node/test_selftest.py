@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from gpuslice.kube import paths
-from gpuslice_cli.selftest.trial import PRIORITY_CLASSES
 from nodeagent.host.files import write_atomically
 from tests.debian import debian_source
 from tests.limiter.container import build
@@ -59,7 +58,7 @@ async def doctor(env):
 
 async def leftovers(env):
     query = {"labelSelector": "app.kubernetes.io/name=gpuslice-selftest"}
-    kinds = paths.PODS, paths.CLAIMS, PRIORITY_CLASSES
+    kinds = paths.PODS, paths.CLAIMS, paths.PRIORITY_CLASSES
     return [each for kind in kinds for each in (await env.api.get(kind, dict, query))["items"]]
 
 

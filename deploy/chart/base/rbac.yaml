@@ -30,6 +30,8 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   # To reclaim a guarantee past a disruption budget. The chart leaves it out if that is turned off.
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  # To warn of a Job that preemption would fail.
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
   # To tell which have made their pods movable.
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   # To check who calls.

@@ -131,3 +131,29 @@ webhooks:
           authorizer.group('').resource('pods').namespace(
             object.metadata.?annotations[?'gpuslice.io/namespace'].orValue('')).check('list').allowed() ||
           authorizer.group('gpuslice.io').resource('fleet').check('get').allowed())
+  # Warns if evictions would use up a Job's backoffLimit. It changes and refuses nothing.
+  - name: jobs.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    clientConfig:
+      service: {name: gpuslice-webhook, namespace: gpuslice-system, path: /admit-job}
+    rules:
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE]}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [cronjobs], operations: [CREATE, UPDATE]}
+    matchConditions:
+      # The list of resources changes with the one for new pods.
+      - name: asks-for-a-gpu
+        expression: >-
+          [object.spec.?jobTemplate.orValue(object).spec.template].exists(pod,
+            pod.?metadata.?annotations.orValue({}).exists(key,
+              key.matches('^(gpuslice[.]io/|(nvidia[.]com/)?gpu(mem|cores))')) ||
+            (pod.spec.containers + pod.spec.?initContainers.orValue([])).exists(container,
+              container.?resources.?limits.orValue({}).exists(key, key in [
+                'gpuslice.io/share', 'gpuslice.io/gpus', 'gpuslice.io/gpumem', 'gpuslice.io/gpucores',
+                'nvidia.com/gpumem', 'nvidia.com/gpumem-percentage', 'nvidia.com/gpucores',
+                'nvidia.com/gpu', 'amd.com/gpu', 'amd.com/gpumem', 'amd.com/gpucores'])))
+      # Nobody reads the warnings that a controller gets.
+      - name: has-no-controller
+        expression: "!object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false))"

@@ -5,20 +5,25 @@
 {{- end }}
 
 {{- if .webhooks }}
-{{- $newPods := first .webhooks }}
 {{- $resources := list "gpuslice.io/share" }}
 {{- with include "gpuslice.present" $.Values.resourceAliases | fromJson }}
 {{- $resources = concat $resources (keys . | sortAlpha) }}
 {{- $_ := set $object.metadata "annotations" (dict "gpuslice.io/resource-aliases" (toJson .)) }}
 {{- end }}
-{{- $asks := first $newPods.matchConditions }}
+{{- /* The first is for new pods, and the last for Jobs. */}}
+{{- range $webhook := list (first .webhooks) (last .webhooks) }}
+{{- $asks := first .matchConditions }}
 {{- $_ := replace "gpuslice.io/share" (join "', '" $resources) $asks.expression | set $asks "expression" }}
 {{- if eq (toString $.Values.manageWholeGpuPods) "false" }}
 {{- $_ := replace "'nvidia.com/gpu', 'amd.com/gpu', " "" $asks.expression | set $asks "expression" }}
 {{- end }}
 {{- with include "gpuslice.keys" $.Values.ignoredNamespaces | fromJsonArray }}
 {{- $ignoring := dict "name" "is-not-ignored" "expression" (printf "!(request.namespace in %s)" (toJson .)) }}
-{{- $_ := append $newPods.matchConditions $ignoring | set $newPods "matchConditions" }}
+{{- $_ := append $webhook.matchConditions $ignoring | set $webhook "matchConditions" }}
+{{- end }}
+{{- end }}
+{{- if not (and (dig "preemption" true $.Values.AsMap) (dig "warnings" true $.Values.AsMap)) }}
+{{- $_ := initial .webhooks | set . "webhooks" }}
 {{- end }}
 {{- if not (include "gpuslice.hasPolicies" $) }}
 {{- $_ := concat .webhooks (include "gpuslice.guards" $ | fromYamlArray) | set . "webhooks" }}
