@@ -50,7 +50,9 @@ class Metrics:
         self.wakeups = counter("wakeups", "Waiting pods sent back to the scheduler")
         self.holds_expired = counter("holds_expired", "Holds that no bind followed in time")
         self.preemptions = counter("preemptions", "Pods evicted for more important ones")
-        self.reclaimed = counter("reclaimed_pods", "Borrowers evicted for a guarantee")
+        self.reclaimed = counter(
+            "reclaimed_pods", "Borrowers evicted for a guarantee or a fair share"
+        )
         self.moves = counter("moves", "Moves that have ended", "cause", "result")
         self.resizes = counter("resizes", "Resizes that are done")
         self.direct_binds = counter(

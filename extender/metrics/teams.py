@@ -1,7 +1,7 @@
 """The metrics of teams and gangs."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,7 +9,9 @@ from prometheus_client.registry import Collector
 
 from gpuslice.objects.units import ALL_CORES, MIB
 from gpuslice.scheduling.placer import Placer
-from gpuslice.teams.fair_shares import Share
+from gpuslice.teams.accounts import GpuType, Use
+from gpuslice.teams.fair_shares import FairShares, Share
+from gpuslice.teams.registry import Teams
 
 _UNITS = (("memory_bytes", MIB), ("cores_ratio", 1 / ALL_CORES))
 _AMOUNTS = {
@@ -33,8 +35,12 @@ class TeamMetrics(Collector):
 
     def snapshot(self, *, leads: bool) -> None:
         """Call on the event loop."""
-        gangs = self._placer.gangs
-        self._families = [*self._guarantees(leads), *self._shares(leads)]
+        gangs, shares = self._placer.gangs, self._placer.fair_shares()
+        self._families = [
+            *self._guarantees(leads),
+            *self._shares(shares, leads),
+            *self._holdings(shares, leads),
+        ]
         self._pending = Counter(
             "no_room" if gang.is_complete else "incomplete"
             for gang in gangs.by_name.values()
@@ -64,6 +70,8 @@ class TeamMetrics(Collector):
                 rows[word].append((labels, guarantee))
             if borrowed := teams.borrowed(name, functools.partial(teams.use_of, name)):
                 rows["borrowed"].append(([name], borrowed))
+            elif name in teams.tree.weighted and not teams.tree.guarantees_over(name):
+                rows["borrowed"].append(([name], teams.own.use_of(name)))
         for word, (meaning, *keys) in _AMOUNTS.items():
             for index, (unit, scale) in enumerate(_UNITS):
                 family = GaugeMetricFamily(f"gpuslice_{word}_{unit}", meaning, labels=keys)
@@ -72,8 +80,8 @@ class TeamMetrics(Collector):
                         family.add_metric(labels, amount * scale)
                 yield family
 
-    def _shares(self, leads: bool) -> Iterator[Metric]:
-        tree, shares = self._placer.ledger.teams.tree, self._placer.fair_shares()
+    def _shares(self, shares: FairShares, leads: bool) -> Iterator[Metric]:
+        tree = self._placer.ledger.teams.tree
         names = {*shares.of_pods, *tree.departments, *tree.entitlements} if leads else ()
         for word, (meaning, field) in _SHARES.items():
             family = GaugeMetricFamily(
@@ -85,3 +93,40 @@ class TeamMetrics(Collector):
                 labels = [name, tree.parent_of(name), tree.line_of(name)[-1]]
                 family.add_metric(labels, round(getattr(share, field), 8))
             yield family
+
+    def _holdings(self, shares: FairShares, leads: bool) -> Iterator[Metric]:
+        """These count each pod once, so that gpuslice report can add them up."""
+        teams, keys = self._placer.ledger.teams, ["namespace", "department", "model"]
+        held, borrowed = (
+            GaugeMetricFamily(f"gpuslice_namespace_{word}_ratio", meaning, labels=keys)
+            for word, meaning in (
+                ("allocated", "The part of the fleet that a namespace's own pods have"),
+                ("borrowed", "The part of the fleet that a namespace's own pods borrow"),
+            )
+        )
+        for name, totals in teams.own.by_holder.items() if leads else ():
+            uses = defaultdict[GpuType, Use](Use)
+            for (_, gpu), charge in totals.items():
+                uses[gpu] = uses[gpu].plus(Use(*charge[:2]))
+            for gpu, use in uses.items():
+                if gpu.model:
+                    labels, part = [name, teams.tree.line_of(name)[-1], gpu.model], shares.part(use)
+                    held.add_metric(labels, part)
+                    borrowed.add_metric(labels, part * _borrowed_part(teams, name, gpu))
+        yield from (held, borrowed)
+
+
+def _borrowed_part(teams: Teams, namespace: str, gpu: GpuType) -> float:
+    """Returns how much of its use of that model is above the nearest guarantee, from 0 to 1."""
+    if namespace not in teams.tree.lenders:
+        return 0
+    for holder in teams.tree.line_of(namespace):
+        parts = []
+        for model, guarantee in teams.tree.of(holder).guarantees.items():
+            if gpu.is_model(model):
+                use = teams.use_of(holder, model)
+                amounts = zip(guarantee.borrowed(use), use, strict=True)
+                parts.append(max(above / (whole or 1) for above, whole in amounts))
+        if parts:
+            return min(parts)
+    return 1

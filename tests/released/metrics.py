@@ -10,11 +10,12 @@ from nodeagent.metrics import Counters, GpuMetrics
 
 
 def current():
-    extender = Metrics(Placer(Rules("packed")), as_hami=True).registry
+    extender = Metrics(Placer(Rules("packed")), as_hami=True)
+    extender.snapshot()
     agent = CollectorRegistry()
     Counters(agent)
     agent.register(GpuMetrics("node", 1, ChosenMetrics(agent, None), as_hami=True))
-    return of_registry("extender", extender) | of_registry("agent", agent)
+    return of_registry("extender", extender.registry) | of_registry("agent", agent)
 
 
 def of_registry(program, registry):
