@@ -17,7 +17,6 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_all
 from gpuslice.objects.pod import Object
 from gpuslice.runtime.errors import Failure
-from gpuslice.runtime.options import parse_time
 from gpuslice_cli.terminal import printable
 
 _SECONDS = 120
@@ -29,9 +28,6 @@ Where = Annotated[
         metavar="WHERE",
         help="A URL, or NAMESPACE/SERVICE:PORT. Default: the Prometheus Operator's.",
     ),
-]
-Since = Annotated[
-    int, typer.Option(parser=parse_time, metavar="TIME", help="How far to look back.")
 ]
 
 

@@ -4,10 +4,14 @@ import contextlib
 import json
 
 import aiohttp
+import yaml
 
 from gpuslice_cli.localcluster.processes import Process
+from tests.chart.helm import CHART
 from tests.debian import debian_source, unpack_from_debian
 from tests.running import run
+
+HOUR = 3600
 
 
 def program(name):
@@ -25,6 +29,26 @@ async def backfill(folder, lines):
         *("--max-block-duration=54h", file, folder / "tsdb"),
     )
     file.unlink()
+
+
+async def record(folder, server, start, end, every=HOUR):
+    """Stores what the report's rules would have recorded, for the server's next start.
+
+    They run hourly. With a longer `every`, each result is repeated for the hours between.
+    """
+    (group,) = yaml.safe_load((CHART / "files/report-rules.yaml").read_text())["groups"]
+    for first in range(start, end, 20 * every):
+        times, lines = {"start": first, "end": min(first + 19 * every, end), "step": every}, []
+        for rule in group["rules"]:
+            for series in (await server.get("query_range", query=rule["expr"], **times))["result"]:
+                series["metric"].pop("__name__", None)
+                labels = ",".join(f'{key}="{text}"' for key, text in series["metric"].items())
+                lines += (
+                    f"{rule['record']}{{{labels}}} {value} {hour}\n"
+                    for at, value in series["values"]
+                    for hour in range(at, min(at + every, end + 1), HOUR)
+                )
+        await backfill(folder, lines)
 
 
 class Prometheus:

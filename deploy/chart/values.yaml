@@ -111,6 +111,7 @@ agent:
 monitoring:
   # auto: where the cluster has the Prometheus Operator's types.
   serviceMonitors: auto
+  # With the recording rules that make `gpuslice report` fast.
   alerts: auto
   # On those objects, for a Prometheus that selects by label: {release: kube-prometheus-stack}
   labels: {}

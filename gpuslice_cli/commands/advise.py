@@ -11,7 +11,7 @@ from gpuslice.runtime.options import parse_seconds, parse_time
 from gpuslice_cli import kubectl
 from gpuslice_cli.advice import history, resizing
 from gpuslice_cli.advice.applying import apply_advice
-from gpuslice_cli.prometheus import Since, Where, find_prometheus
+from gpuslice_cli.prometheus import Where, find_prometheus
 from gpuslice_cli.tables import Cell, print_table, remark
 
 _HEADING = ("NAMESPACE", "WORKLOAD", "CONTAINER", "PODS", "ALLOCATED", "PEAK", "GPUMEM", "WHY")
@@ -21,7 +21,9 @@ _HEADING = ("NAMESPACE", "WORKLOAD", "CONTAINER", "PODS", "ALLOCATED", "PEAK", "
 async def advise(
     api: Api,
     prometheus: Where = "",
-    since: Since = "7d",  # type: ignore[assignment]
+    since: Annotated[
+        int, typer.Option(parser=parse_time, metavar="TIME", help="How far to look back.")
+    ] = "7d",  # type: ignore[assignment]
     min_history: Annotated[
         int, typer.Option(parser=parse_time, metavar="TIME", help="Pass over younger workloads.")
     ] = "1h",  # type: ignore[assignment]

@@ -30,7 +30,7 @@ def gaps_in(scrapes: Scrapes, periods: Periods, known: Mapping[str, Span]) -> li
     by_node = {node: joined(spans) for node, spans in by_node.items()}
     interval = max(scrapes.intervals, default=DEFAULT_INTERVAL)
     everything = [span for spans in by_node.values() for span in spans]
-    whole = periods.start_of(0), periods.start_of(periods.total)
+    whole = periods.edges[0], periods.edges[-1]
     # Where a period begins, the first sample can be a whole interval away.
     shortest = 1.01 * interval
     of_fleet = holes_in(everything, whole, shortest)

@@ -5,6 +5,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 from datetime import datetime
+from itertools import product
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +19,7 @@ from gpuslice_cli.report.queries import CAPACITY, INFO, Periods, Place, Queries,
 from gpuslice_cli.report.scrapes import read_scrapes
 from gpuslice_cli.report.shares import Tallies, Tally, key_of, read_sums, read_tallies
 from gpuslice_cli.report.spans import Span
+from gpuslice_cli.report.teams import Teams, read_teams
 
 _UNKNOWN_MODEL = "unknown"
 
@@ -27,6 +29,7 @@ class Hours(NamedTuple):
     used: float
     idle: float
     unmeasured: float
+    borrowed: float
 
 
 class Report(msgspec.Struct):
@@ -38,14 +41,17 @@ class Report(msgspec.Struct):
     gaps: list[Gap]
     # As NODE/GPU. Only the cores of their shares could be counted.
     gpus_of_unknown_size: list[str]
+    # Allocated at times for which neither departments nor borrowing are known.
+    hours_without_teams: float
 
 
 async def read_report(ask: Ask, periods: Periods, by: str, namespace: str = "") -> Report:
     queries = Queries(ask, periods)
-    info, capacities, sums = await asyncio.gather(
-        queries.by_period(f"count_over_time({INFO}[RANGE])"),
-        queries.by_period(f"max by (node, gpu) ({CAPACITY} SHIFT)"),
+    info, capacities, sums, teams = await asyncio.gather(
+        queries.by_period("gpus", f"count_over_time({INFO}[RANGE])"),
+        queries.by_period("capacity", f"max by (node, gpu) ({CAPACITY})"),
         read_sums(queries),
+        read_teams(queries),
     )
     if not info and not sums.counts:
         raise Failure("Prometheus knows of no GPU in that time; does it scrape the agents?")
@@ -60,13 +66,15 @@ async def read_report(ask: Ask, periods: Periods, by: str, namespace: str = "") 
         dict(labels).get("node", ""): (periods.end_of(min(own)), periods.end_of(max(own)))
         for labels, own in capacities.items()
     }
+    rows, without_teams = _rows(tallies, teams, grouping, models, namespace)
     return Report(
-        moment(periods.start_of(0)),
-        moment(periods.start_of(periods.total)),
+        moment(periods.edges[0]),
+        moment(periods.edges[-1]),
         grouping,
-        _rows(tallies, grouping, models, namespace),
+        rows,
         gaps_in(scrapes, periods, known),
         sorted("/".join(place) for place in places if not sizes.get(place)),
+        without_teams,
     )
 
 
@@ -74,34 +82,42 @@ async def _other_sizes(
     queries: Queries, places: Set[Place], sizes: Mapping[Place, float], models: Mapping[Place, str]
 ) -> dict[Place, float]:
     """Of the GPUs that the extender did not list at the end of any period."""
-    periods = queries.periods
-    ever = f"max_over_time({CAPACITY}GPUS[{periods.length_ms * periods.total}ms])"
-    found = await queries.of_places(f"max by (node, gpu) ({ever})", places, periods.total - 1)
+    start, *_, end = queries.periods.edges
+    ever = f"max by (node, gpu) (max_over_time({CAPACITY}GPUS[{end - start}s]))"
+    found = await queries.of_places(ever, places, end)
     own = {place_of(each.metric): each.value[1] for each in found}
     of_models = {models[place]: size for place, size in {**sizes, **own}.items() if place in models}
     return {place: own.get(place) or of_models.get(models.get(place, ""), 0) for place in places}
 
 
 def _rows(
-    tallies: Tallies, grouping: Grouping, models: Mapping[Place, str], namespace: str
-) -> dict[tuple[str, ...], Hours]:
-    by_pod: dict[tuple[object, ...], list[tuple[Key, list[Tally]]]] = defaultdict(list)
+    tallies: Tallies, teams: Teams, grouping: Grouping, models: Mapping[Place, str], namespace: str
+) -> tuple[dict[tuple[str, ...], Hours], float]:
+    """Returns the rows, and the allocated hours for which nothing is known of the teams."""
+    by_pod: dict[tuple[int, str, str, Place], list[tuple[Key, list[Tally]]]] = defaultdict(list)
     for (key, period), own in tallies.items():
         if namespace in ("", key.namespace):
-            by_pod[key.namespace, key.pod, key.node, key.gpu, period].append((key, own))
-    group_of = functools.cache(grouping.group_of)
-    totals: dict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0] * 4)
-    for containers in by_pod.values():
+            by_pod[period, key.namespace, key.pod, key[3:]].append((key, own))
+    group_of, parts_of = functools.cache(grouping.group_of), functools.cache(teams.parts_of)
+    totals: dict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0] * len(Hours._fields))
+    without_teams = 0.0
+    for (period, team, _, place), containers in by_pod.items():
+        model = models.get(place) or _UNKNOWN_MODEL
         for key, own, counted in _counted_parts(containers):
-            for each in own:
-                total = totals[*group_of(key, each.labels), models.get(key[3:]) or _UNKNOWN_MODEL]
-                unmeasured = max(each.allocated - each.measured, 0) * counted
-                total[0] += each.measured + unmeasured
-                total[1] += each.used
-                total[2] += each.idle
-                total[3] += unmeasured
+            for tally, (department, part, borrowed) in product(own, parts_of(team, model, period)):
+                total = totals[*group_of(key, tally.labels, department), model]
+                unmeasured = max(tally.allocated - tally.measured, 0) * counted
+                allocated = tally.measured + unmeasured
+                total[0] += allocated * part
+                total[1] += tally.used * part
+                total[2] += tally.idle * part
+                total[3] += unmeasured * part
+                total[4] += allocated * borrowed
+                if not department:
+                    without_teams += allocated
     rows = {row: Hours(*(each / 3600 for each in total)) for row, total in totals.items()}
-    return dict(sorted(rows.items(), key=lambda item: (-round(item[1].allocated, 3), item[0])))
+    ordered = sorted(rows.items(), key=lambda item: (-round(item[1].allocated, 3), item[0]))
+    return dict(ordered), without_teams / 3600
 
 
 def _counted_parts(

@@ -3,11 +3,13 @@
 import csv
 import re
 import sys
+from collections.abc import Iterator
 
 from gpuslice.objects.durations import written_duration
 from gpuslice.objects.words import counted, first_few
 from gpuslice_cli.kubectl import print_json
 from gpuslice_cli.report.hours import Hours, Report
+from gpuslice_cli.report.prices import Prices
 from gpuslice_cli.tables import print_table, remark
 
 _FIGURES = tuple(f"{name}GpuHours" for name in Hours._fields)
@@ -16,12 +18,12 @@ _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _NOT_PLAIN_TEXT = re.compile(rf"[^a-z]|(true|false)$|({_MONTHS})[a-z]*[-. /]?[0-9]", re.I)
 
 
-def print_as_table(report: Report) -> None:
+def print_as_table(report: Report, prices: Prices | None) -> None:
     columns = (report.grouping.label,) if report.grouping.label else report.grouping.columns
-    figures = [name.upper() for name in Hours._fields]
+    figures = [name.upper() for name in _names(Hours._fields, prices)]
     rows = [
-        [*(each or "(none)" for each in row), *(f"{each:.2f}" for each in hours)]
-        for row, hours in report.rows.items()
+        [*(each or "(none)" for each in row), *("-" if n is None else f"{n:.2f}" for n in numbers)]
+        for row, numbers in _figures(report, prices)
     ]
     if rows:
         print_table([[*map(str.upper, columns), "MODEL", *figures], *rows], figures)
@@ -31,34 +33,49 @@ def print_as_table(report: Report) -> None:
     _name_what_is_missing(report)
 
 
-def print_as_json(report: Report, by: str) -> None:
-    columns = (*report.grouping.columns, "model", *_FIGURES)
+def print_as_json(report: Report, prices: Prices | None, by: str) -> None:
+    columns = (*report.grouping.columns, "model", *_names(_FIGURES, prices))
     print_json(
         {
             "start": report.start,
             "end": report.end,
             "by": by,
             "items": [
-                dict(zip(columns, (*row, *(round(each, 6) for each in hours)), strict=True))
-                for row, hours in report.rows.items()
+                dict(zip(columns, (*row, *(n and round(n, 6) for n in numbers)), strict=True))
+                for row, numbers in _figures(report, prices)
             ],
             "gaps": report.gaps,
             "gpusOfUnknownSize": report.gpus_of_unknown_size,
+            "gpuHoursWithoutTeams": round(report.hours_without_teams, 6),
         }
     )
 
 
-def print_as_csv(report: Report) -> None:
+def print_as_csv(report: Report, prices: Prices | None) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow((*report.grouping.columns, "model", *_FIGURES))
-    for row, hours in report.rows.items():
-        writer.writerow((*map(as_text, row), *(f"{each:.6f}" for each in hours)))
+    writer.writerow((*report.grouping.columns, "model", *_names(_FIGURES, prices)))
+    for row, numbers in _figures(report, prices):
+        writer.writerow((*map(as_text, row), *("" if n is None else f"{n:.6f}" for n in numbers)))
     sys.stdout.flush()
     _name_what_is_missing(report)
 
 
 def as_text(cell: str) -> str:
     return f"'{cell}" if _NOT_PLAIN_TEXT.match(cell) else cell
+
+
+def _names(figures: tuple[str, ...], prices: Prices | None) -> tuple[str, ...]:
+    return (*figures, "cost") if prices is not None else figures
+
+
+def _figures(
+    report: Report, prices: Prices | None
+) -> Iterator[tuple[tuple[str, ...], tuple[float | None, ...]]]:
+    for row, hours in report.rows.items():
+        if prices is None:
+            yield row, hours
+        else:
+            yield row, (*hours, (price := prices.get(row[-1])) and price * hours.allocated)
 
 
 def _name_what_is_missing(report: Report) -> None:
@@ -72,4 +89,9 @@ def _name_what_is_missing(report: Report) -> None:
         remark(
             f"Gap: the memory of {counted(len(unknown), 'GPU')} is unknown ({first_few(unknown)}), "
             "so only allocated cores count there. Does Prometheus scrape the extender?"
+        )
+    if hours := round(report.hours_without_teams, 2):
+        remark(
+            f"Gap: the extender's metrics of teams are missing for {hours:.2f} GPU-hours. "
+            "Those have no department, and do not count as borrowed."
         )

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuslice_cli.report.queries import INFO, Labels, Place, Queries, place_of
+from gpuslice_cli.report.queries import INFO, ByPeriod, Place, Queries, labels_of, place_of
 from gpuslice_cli.report.spans import Span, joined, length_of, lengths_of
 
 # The chart's, for a history that is too short to tell.
@@ -19,7 +19,7 @@ Target = tuple[str, ...]
 class Scraped(NamedTuple):
     """One target in one period."""
 
-    # None if it has changed within the period.
+    # None if it has changed within the period, or if the counts cannot be trusted.
     interval: float | None
     spans: list[Span]
     is_complete: bool = False
@@ -54,7 +54,7 @@ def target_of(labels: Mapping[str, str]) -> Target:
     return tuple(labels.get(name, "") for name in _TARGET_LABELS)
 
 
-async def read_scrapes(queries: Queries, counts: Mapping[Labels, Mapping[int, float]]) -> Scrapes:
+async def read_scrapes(queries: Queries, counts: ByPeriod) -> Scrapes:
     """counts: those of the samples of gpuslice_gpu_info, which is in every scrape.
 
     Raw samples are read only for a target's first period, and where its count is not as expected.
@@ -67,17 +67,21 @@ async def read_scrapes(queries: Queries, counts: Mapping[Labels, Mapping[int, fl
             seen[period].setdefault(target, []).append((count, place))
     scrapes, known = Scrapes(defaultdict(dict), []), dict[Target, float]()
     for period in sorted(seen):
-        whole = [(periods.start_of(period), periods.end_of(period))]
-        odd, places = set(), set()
+        whole: list[Span] = [(periods.start_of(period), periods.end_of(period))]
+        seconds, odd, places = periods.seconds_of(period), set(), set()
         for target, series in seen[period].items():
             most, place = max(series)
-            if (interval := known.get(target)) and abs(most - periods.seconds / interval) < 0.99:
+            if (interval := known.get(target)) and abs(most - seconds / interval) < 0.99:
                 scrapes.targets[target[0], period][target] = Scraped(interval, whole, True)
             else:
                 odd.add(target)
                 places |= {place} if most == min(series)[0] else {each for _, each in series}
         times: dict[Target, set[float]] = defaultdict(set)
+        miscounted = set[Target]()
         for raw in await queries.samples(INFO, places, period):
+            # A rule's count can come from a replica that has missed some scrapes.
+            if abs(counts.get(labels_of(raw), {}).get(period, 0) - len(raw.values)) > 1:
+                miscounted.add(target_of(raw.metric))
             times[target_of(raw.metric)].update(at for at, _ in raw.values)
         # The longest first, so that a target with one sample can take the interval of others.
         for target in sorted(odd & times.keys(), key=lambda each: -len(times[each])):
@@ -87,7 +91,9 @@ async def read_scrapes(queries: Queries, counts: Mapping[Labels, Mapping[int, fl
             scrapes.intervals.append(usual)
             spans = joined((at, at + length) for at, length in zip(ordered, lengths, strict=True))
             is_even = abs(sum(lengths) / len(lengths) - usual) < usual / 200
-            is_complete = abs(len(ordered) - periods.seconds / usual) < 0.99
-            scraped = Scraped(usual if is_even else None, spans, is_complete)
+            is_complete = abs(len(ordered) - seconds / usual) < 0.99
+            scraped = Scraped(
+                usual if is_even and target not in miscounted else None, spans, is_complete
+            )
             scrapes.targets[target[0], period][target] = scraped
     return scrapes

@@ -12,7 +12,16 @@ from typing import NamedTuple
 
 from gpuslice_cli.advice.history import Key
 from gpuslice_cli.prometheus import Series
-from gpuslice_cli.report.queries import CORES, LOAD, MEMORY, Labels, Place, Queries, labels_of
+from gpuslice_cli.report.queries import (
+    CORES,
+    LOAD,
+    MEMORY,
+    ByPeriod,
+    Labels,
+    Place,
+    Queries,
+    labels_of,
+)
 from gpuslice_cli.report.scrapes import Scrapes, target_of
 from gpuslice_cli.report.spans import lengths_of
 
@@ -21,7 +30,6 @@ from gpuslice_cli.report.spans import lengths_of
 MOST_FETCHED = 200_000
 _MOST_LOOKED_AT = 5_000_000
 
-ByPeriod = Mapping[Labels, Mapping[int, float]]
 _NONE: Mapping[int, float] = {}
 
 
@@ -60,7 +68,7 @@ async def read_sums(queries: Queries) -> Sums:
         f"count_over_time({LOAD}[RANGE])",
         f"sum_over_time({LOAD}[RANGE]) > 0",
     )
-    return Sums(*await asyncio.gather(*map(queries.by_period, asked)))
+    return Sums(*await asyncio.gather(*map(queries.by_period, Sums._fields, asked)))
 
 
 def key_of(labels: Mapping[str, str]) -> Key:
@@ -139,7 +147,7 @@ async def _busy_parts(queries: Queries, sums: Sums, scrapes: Scrapes) -> ByPerio
     step = round(stride * scrapes.usual_interval * 1000)
     # A range of its own, since Prometheus would repeat an ended series for five minutes.
     recent = f"last_over_time({LOAD}[{round(max(scrapes.intervals) * 1000)}ms])"
-    return await queries.by_period(f"avg_over_time(ceil({recent})[RANGE:{step}ms]) < 1")
+    return await queries.by_period("busy", f"avg_over_time(ceil({recent})[RANGE:{step}ms]) < 1")
 
 
 def _timed(

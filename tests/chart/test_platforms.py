@@ -53,6 +53,8 @@ async def test_k3s(helm):
     assert "'nvidia.com/gpu'," in conditions_of(rendered)
     assert "--manage-whole-gpu-pods" in rendered.arguments
     assert {"ServiceMonitor", "PrometheusRule"} <= rendered.kinds
+    groups = rendered["PrometheusRule", "gpuslice"]["spec"]["groups"]
+    assert [group["name"] for group in groups] == ["gpuslice", "gpuslice-report"]
     assert rendered.scheduler["containers"][1]["image"].endswith("/kube-scheduler:v1.34.1")
 
 

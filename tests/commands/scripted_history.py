@@ -23,6 +23,8 @@ class Share(NamedTuple):
     team: str = ""
     # False for one whose room the next container has taken.
     counts: bool = True
+    # The part of it that is borrowed.
+    borrowed: Callable = lambda _: 0
 
 
 class Scraper(NamedTuple):
@@ -35,7 +37,7 @@ class Scraper(NamedTuple):
     honours: bool = True
 
 
-def lines_of(origin, models, shares, scrapers, leaders):
+def lines_of(origin, models, shares, scrapers, leaders, department_of):
     """models: by node, that of its one GPU and its GiB. leaders: the extender's scrapers."""
     series = defaultdict(list)
 
@@ -64,19 +66,31 @@ def lines_of(origin, models, shares, scrapers, leaders):
             for node, (_, gib) in models.items():
                 labels = {"node": node, "gpu": "gpu-0", "instance": leader.instance}
                 add("gpu_memory_capacity_bytes", labels, at, gib * GIB)
+            for namespace in {each.namespace for each in shares}:
+                labels = {"namespace": namespace, "department": department_of(namespace, at)}
+                labels["instance"], held, borrowed = leader.instance, Counter(), Counter()
+                add("team_weight", labels, at, 1)
+                for each in shares:
+                    if each.namespace == namespace and each.start <= at < each.end:
+                        held[models[each.node][0]] += each.part(at)
+                        borrowed[models[each.node][0]] += each.part(at) * each.borrowed(at)
+                for model in held:
+                    add("namespace_allocated_ratio", labels | {"model": model}, at, held[model])
+                    add("namespace_borrowed_ratio", labels | {"model": model}, at, borrowed[model])
     return (f"{name} {value} {at}\n" for name in sorted(series) for at, value in series[name])
 
 
-def true_hours(shares, scrapers, group_of):
+def true_hours(shares, scrapers, group_of, start=0, end=24 * HOUR):
     """Minute by minute, wherever anything scraped the node."""
     totals = defaultdict(Counter)
     for each in (each for each in shares if each.counts):
-        total = totals[group_of(each)]
-        for at in range(int(each.start), int(each.end), 60):
+        for at in range(max(each.start, start), min(each.end, end), 60):
             if any(one.node == each.node and one.start <= at < one.end for one in scrapers):
+                total = totals[group_of(each, at)]
                 hours, load = max(each.part(at), each.cores) / 60, each.load(at)
                 total["allocated"] += hours
                 total["used"] += (load or 0) / 60
                 total["idle"] += hours * (load == 0)
                 total["unmeasured"] += hours * (load is None)
+                total["borrowed"] += hours * each.borrowed(at)
     return totals

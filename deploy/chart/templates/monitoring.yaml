@@ -46,7 +46,10 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 {{ include "gpuslice.metadata" (list . "gpuslice" $monitoring.labels) }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+  groups:
+    {{- range list "files/alerts.yaml" "files/report-rules.yaml" }}
+    {{- ($.Files.Get . | fromYaml).groups | toYaml | nindent 4 }}
+    {{- end }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 ---
