@@ -1,6 +1,7 @@
 """Ends pods through the Eviction API, which honours disruption budgets, or else past it."""
 
 import enum
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from gpuslice.kube import paths
@@ -66,6 +67,8 @@ async def delete_past_budgets(api: Api, pod: Metadata, *, dry_run: bool = False)
     """Marks the pod as an eviction would, so that a Job's podFailurePolicy can tell."""
     path, query = paths.pod(pod.namespace, pod.name), {"timeout": "10s"}
     condition = {"type": "DisruptionTarget", "status": "True", "reason": "ReclaimedByGpuslice"}
+    # With no time, the disruption controller takes it for stale, and sets it to False at once.
+    condition["lastTransitionTime"] = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
     marked = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
     options = {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] if dry_run else []}
     try:

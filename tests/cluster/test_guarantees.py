@@ -111,8 +111,13 @@ async def test_a_budget_that_allows_nothing_only_delays_a_reclaim(env, other):
     await protect(other, {"app": "kept"}, pods=2, allowed=0)
     await env.create("owner", gpus=1)
     (victim,) = await evicted(other, 1)
-    conditions = {c["type"]: c["status"] for c in (await other.get(victim))["status"]["conditions"]}
-    assert (conditions["DisruptionTarget"], conditions["PodScheduled"]) == ("True", "True")
+    pod = await other.get(victim)
+    conditions = {condition["type"]: condition for condition in pod["status"]["conditions"]}
+    assert (
+        conditions["DisruptionTarget"]["status"] == conditions["PodScheduled"]["status"] == "True"
+    )
+    marked = conditions["DisruptionTarget"]["lastTransitionTime"]
+    assert marked >= pod["metadata"]["creationTimestamp"]
     await let_go(other, 1)
     await env.bound("owner")
     assert await leaving(other) == set()
