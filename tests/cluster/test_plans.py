@@ -247,7 +247,7 @@ async def test_an_owner_reclaims_from_a_node_that_a_borrower_has_reserved(env, b
 async def test_an_owner_reclaims_a_pod_that_its_siblings_growth_has_made_a_borrower(env):
     await env.add_nodes(a=gpus(), b=gpus())
     await guarantee(env, WHOLE)
-    await guarantee(team := await new_team(env), 12000)
+    await guarantee(team := await new_team(env), 16000)
     await team.running("growing", gpumem=8000, spec=only_on("a"))
     await team.running("sibling", gpumem=8000, spec=only_on("b"), finalizer=True)
     await pending(env, "owner", gpus=1, spec=only_on("b"))
