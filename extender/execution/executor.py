@@ -68,6 +68,8 @@ class Executor:
             # 1. Nobody goes unless the scheduler still offers the room, and every write would pass.
             if plan.victims and not plan.begun:
                 await self._await_a_fresh_offer(plan.stale, stands)
+                while stands() and self._counts_on_another_plan(plan):
+                    await asyncio.sleep(_LOOK_SECONDS)
                 async with self._turn:
                     if failure := await self._dry_run(plan, stands):
                         return failure
@@ -94,6 +96,12 @@ class Executor:
 
     def _holds_all(self, plan: Commitment) -> bool:
         return all(self._placer.holds.by_key.get(hold.key) is hold for hold in plan.holds)
+
+    def _counts_on_another_plan(self, plan: Commitment) -> bool:
+        """That one may yet be called off, and then its victims stay."""
+        placer, awaited = self._placer, plan.holds[0].awaited if plan.holds else ()
+        others = {pod.uid for pod in awaited} - _uids(plan) - placer.allocated_pods.leaving
+        return any(uid in placer.evictions.victims and uid in placer.ledger.uids for uid in others)
 
     async def _await_a_fresh_offer(
         self, pod: PendingPod | None, stands: Callable[[], bool]

@@ -90,3 +90,14 @@ def test_cleared_room_is_kept_while_the_scheduler_still_counts_the_victims_cpu(c
     cluster.settle()
 
     assert (cluster.evicted, len(urgent.running)) == (["low-0"], 1)
+
+
+def test_a_plan_that_counts_on_anothers_victim_evicts_nobody_before_that_one_has_gone(cluster):
+    cluster.add_nodes()
+    cluster.run("small", gpumem=4000)
+    cluster.run("large", gpumem=12000)
+    cluster.network.planned_faults["large-0", "eviction"] = "lost"
+    cluster.deploy("first", gpumem=8000, priority=100)
+    cluster.deploy("second", gpumem=8000, priority=100)
+    cluster.wait(60)
+    assert cluster.evicted == ["large-0", "small-0"]
