@@ -33,6 +33,8 @@ _GPU_BYTES = 80 << 30
 _BORROWED_PART = 0.25
 # Every agent restarts, and every workload gets a new pod, this often.
 _AGENT_SECONDS, _POD_SECONDS = 10 * DAY, 7 * DAY
+# Prometheus would merge the backfilled blocks, and that would count as the report's CPU time.
+_UNMERGED = "--storage.tsdb.max-block-duration=2h"
 
 
 class History:
@@ -142,11 +144,11 @@ async def _measure(workloads: int, days: int, interval: int, folder: Path) -> No
         flush=True,
     )
     with contextlib.closing(Ports()) as ports:
-        async with prometheus(folder, ports.take(), {}) as server:
+        async with prometheus(folder, ports.take(), {}, _UNMERGED) as server:
             time_report(server.url, history, "without the rules", TURNS)
             first = history.start - history.start % (6 * HOUR) + 1000
             await record(folder, server, first, history.end, every=6 * HOUR)
-        async with prometheus(folder, ports.take(), {}) as server:
+        async with prometheus(folder, ports.take(), {}, _UNMERGED) as server:
             time_report(server.url, history, "with the rules", TURNS)
 
 

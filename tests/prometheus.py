@@ -70,12 +70,13 @@ class Prometheus:
 
 
 @contextlib.asynccontextmanager
-async def prometheus(folder, port, settings):
+async def prometheus(folder, port, settings, *flags):
     (folder / "prometheus.json").write_text(json.dumps(settings, default=str))
     command = (
         *(program("prometheus"), f"--config.file={folder}/prometheus.json"),
         *(f"--storage.tsdb.path={folder}/tsdb", f"--web.listen-address=127.0.0.1:{port}"),
         "--storage.tsdb.retention.time=1y",
+        *flags,
     )
     server = Prometheus(f"http://127.0.0.1:{port}")
     async with Process("prometheus", command, folder / "prometheus.log") as process:
