@@ -116,7 +116,7 @@ async def measure(
         await cluster.extender_ready()
         await prefill.fill(api, full)
         pending = await _create(api, pods, node_names, await _create_teams(api, teams))
-        async with progress_of(api) as progress:
+        async with progress_of(api, paths.PODS) as progress:
             scheduler.start()
             if not await until(lambda: len(progress.refused) == pods, _FIRST_TRY_SECONDS):
                 raise Failure(f"the scheduler has refused {len(progress.refused)} of {pods} pods")

@@ -1,4 +1,4 @@
-"""What has become of the pods of the namespace default, and when."""
+"""What has become of some pods, and when."""
 
 import asyncio
 import contextlib
@@ -42,8 +42,8 @@ async def until(condition: Callable[[], object], seconds: float) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def progress_of(api: Api) -> AsyncIterator[Progress]:
+async def progress_of(api: Api, pods: str = PODS) -> AsyncIterator[Progress]:
     progress = Progress()
-    async with running(list_and_watch(api, PODS, PodDetails, progress)):
+    async with running(list_and_watch(api, pods, PodDetails, progress)):
         await until(lambda: progress.is_listed, 60)
         yield progress
