@@ -6,6 +6,7 @@ and what one team does not want goes to its siblings.
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -202,8 +203,10 @@ class FairShares:
             # If it has always had just its part, its weight is halved, and so is each sibling's.
             borrowed = max(child.past - child.guarantee, 0) / (each_unit * child.stated_weight)
             child.weight = child.stated_weight / (1 + borrowed)
-        weights = sum(child.weight for child in children)
-        for child in sorted(children, key=lambda child: (child.wants - child.floor) / child.weight):
-            more = min(child.wants - child.floor, left * child.weight / max(weights, child.weight))
-            left, weights = left - more, weights - child.weight
+        children = sorted(children, key=lambda child: (child.wants - child.floor) / child.weight)
+        # Summed from the end, since subtracting a large weight would lose the tiny ones.
+        remaining = [*itertools.accumulate(child.weight for child in reversed(children))]
+        for child in children:
+            more = min(child.wants - child.floor, left * (child.weight / remaining.pop()))
+            left -= more
             self._divide(child, child.floor * kept + more)

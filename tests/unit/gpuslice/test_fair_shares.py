@@ -12,7 +12,6 @@ from gpuslice.teams.history import KEY, History, HistoryConfigMap
 from gpuslice.teams.registry import Teams
 from gpuslice.teams.tree import MOST_LEVELS
 from tests.builders import inventory, quota
-from tests.seeds import seeds
 
 FLEET_MIB = 100_000
 
@@ -78,7 +77,7 @@ def test_a_departments_guarantee_is_not_counted_twice_against_outsiders():
     assert {limit.model: left for limit, left in limits} == {"": 60_000, "a10": 96_000}
 
 
-@pytest.mark.parametrize("seed", seeds(200, quick=20))
+@pytest.mark.parametrize("seed", range(200))
 def test_the_shares_use_the_fleet_and_keep_every_guarantee_and_ceiling(seed):
     chance, quotas, guarantees, ceilings = random.Random(seed), [], {}, {}
     for name in "abcdefgh":
