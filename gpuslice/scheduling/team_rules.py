@@ -12,6 +12,7 @@ from gpuslice.scheduling.transaction import Snapshot
 from gpuslice.scheduling.victim_rules import Objection, RuleMaker, VictimRule
 from gpuslice.teams.accounts import Account, GpuType, Use
 from gpuslice.teams.entitlements import GUARANTEE_KEYS
+from gpuslice.teams.fair_shares import FairShares
 from gpuslice.teams.guarantees import Guarantee
 from gpuslice.teams.quota import Allowance, Limit
 
@@ -25,6 +26,19 @@ class TeamRule(VictimRule):
     def allowance(self, account: Account) -> Allowance:
         """A department's limits are left out, since evicting its other teams' pods makes room."""
         return Allowance([pair for pair in super().allowance(account).limits if not pair[0].holder])
+
+    def weight(self, pod: AllocatedPod) -> int:
+        """A team that would fall below its own share gives last, or it would evict in its turn."""
+        share = pod.namespace in self._tree.weighted and self._shares.of_pods.get(pod.namespace)
+        stays_above = not share or share.has - self._part_of(pod) >= share.fair
+        return pod.priority if stays_above else pod.priority + _LAST_RESORT
+
+    @property
+    def _shares(self) -> FairShares:
+        return self._cluster.fair_shares[0]
+
+    def _part_of(self, pod: AllocatedPod) -> float:
+        return self._shares.part(self._cluster.ledger.use_by(pod.uid))
 
     def _taken_by(self, plan: Plan, model: str = "") -> Use:
         charges = (self._cluster.ledger.charges_of(room) for _, room, _ in plan.placements)
@@ -143,7 +157,7 @@ class FairShareRule(TeamRule):
 
     def __init__(self, cluster: Snapshot, workload: Workload) -> None:
         super().__init__(cluster, workload)
-        self._shares, discounted = cluster.fair_shares
+        _, discounted = cluster.fair_shares
         self._earlier = [pod for uid, pod in cluster.leaving.items() if uid not in discounted]
         self._size = self._shares.part(workload.demand.on_gpus_of(self._shares.gpu_mib))
         self._gives: dict[str, bool] = {}
@@ -161,12 +175,6 @@ class FairShareRule(TeamRule):
         cluster = self._cluster
         age = cluster.unix_time - unix_time_of(pod.started) - 1 if pod.started else 0
         return pod.uid not in cluster.unbound and max(age, 0) >= cluster.rules.min_run_seconds
-
-    def weight(self, pod: AllocatedPod) -> int:
-        """A team that would fall below its own share gives last, or it would evict in its turn."""
-        share = self._shares.of_pods.get(pod.namespace)
-        stays_above = not share or share.has - self._part_of(pod) >= share.fair
-        return pod.priority if stays_above else pod.priority + _LAST_RESORT
 
     def objection(self, victims: Sequence[AllocatedPod]) -> Objection | None:
         is_fair = not victims or self._evens_out(self._size, victims)
@@ -187,6 +195,3 @@ class FairShareRule(TeamRule):
         for pod in (*self._earlier, *victims):
             lost[pod.namespace] = lost.get(pod.namespace, 0) + self._part_of(pod)
         return self._shares.evens_out(self._workload.namespace, taken, lost)
-
-    def _part_of(self, pod: AllocatedPod) -> float:
-        return self._shares.part(self._cluster.ledger.use_by(pod.uid))

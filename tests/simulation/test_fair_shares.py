@@ -212,7 +212,7 @@ def fair_gpus(gpus, children, stated):
     return shares
 
 
-@pytest.mark.parametrize("seed", seeds(24, quick=3))
+@pytest.mark.parametrize("seed", seeds(24, quick=4))
 def test_saturated_teams_end_within_one_pod_of_their_shares_and_never_evict_in_turn(seed):
     chance, children, stated = random.Random(seed), {}, {}
     for name in "abcdefg"[: chance.randint(2, 7)]:

@@ -5,7 +5,7 @@ import pytest
 from gpuslice.allocations.moves import MovesConfigMap
 from gpuslice.objects.pod import Pod
 from gpuslice.scheduling.placement.node_check import NodeCheck
-from gpuslice.scheduling.ranker import Ranker
+from gpuslice.scheduling.team_rules import OverdueGuaranteeRule
 from gpuslice.scheduling.victim_rules import VictimRule
 from tests.simulation.mix import run_mix
 
@@ -20,7 +20,7 @@ FAULTS = {
     "plans ignore affinity and spread": (
         (NodeCheck, "has_rules_about_pods", False),
         ["priorities", "gangs", "rules"],
-        "evicted in vain|still waits",
+        "evicted in vain|still waits|no end to evictions",
     ),
     "plans ignore the CPU of other plans": (
         (NodeCheck, "lacking", lambda *_: set()),
@@ -32,9 +32,9 @@ FAULTS = {
         ["priorities", "gangs", "crashes"],
         "split gang|evicted in vain",
     ),
-    "a guarantee frees no CPU": (
-        (Ranker, "crowded_nodes", lambda *_: frozenset()),
-        ["guarantees", "cpu"],
+    "a budget blocks a guarantee for ever": (
+        (OverdueGuaranteeRule, "overrides_budgets", False),
+        ["guarantees", "budgets"],
         "waits within its guarantee",
     ),
     "a victim goes without its gang": (
@@ -47,9 +47,11 @@ FAULTS = {
 
 @pytest.mark.parametrize(("planted", "features", "finding"), FAULTS.values(), ids=FAULTS)
 def test_the_mix_finds_it(monkeypatch, planted, features, finding):
-    monkeypatch.setattr(*planted)
-    failures = (run_mix(seed, 20, features).failure for seed in range(150))
-    failure = next(filter(None, failures), None)
+    with monkeypatch.context() as patch:
+        patch.setattr(*planted)
+        failures = ((seed, run_mix(seed, 20, features).failure) for seed in range(150))
+        seed, failure = next((each for each in failures if each[1]), (None, None))
     assert failure
     with pytest.raises(AssertionError, match=finding):
         raise failure
+    assert not run_mix(seed, 20, features).failure

@@ -152,7 +152,9 @@ def test_teams_and_gangs_come_to_rest_with_nothing_overbooked_leaked_or_split(se
     # A long reservation can leave a seed with no eviction to check. The simulation has both.
     cluster = TeamCluster(rules=Rules(reserve_after_seconds=0), **nodes)
     cluster.guarantee(**GUARANTEES)
-    for step in range(25):
+    for step in range(100):
+        if step >= 25 and cluster.evicted:
+            break
         owner = {
             "namespace": chance.choice([*GUARANTEES, "outside"]),
             "priority": chance.choice([0, 0, 5]),
