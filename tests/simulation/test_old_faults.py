@@ -1,11 +1,11 @@
-"""The mix finds each of these faults, which the product once had, when it is put back."""
+"""The mix finds each of these faults when it is planted."""
 
 import pytest
 
 from gpuslice.allocations.moves import MovesConfigMap
 from gpuslice.objects.pod import Pod
+from gpuslice.scheduling.actions.reclaim import Reclaimer
 from gpuslice.scheduling.placement.node_check import NodeCheck
-from gpuslice.scheduling.team_rules import OverdueGuaranteeRule
 from gpuslice.scheduling.victim_rules import VictimRule
 from tests.simulation.mix import run_mix
 
@@ -32,9 +32,9 @@ FAULTS = {
         ["priorities", "gangs", "crashes"],
         "split gang|evicted in vain",
     ),
-    "a budget blocks a guarantee for ever": (
-        (OverdueGuaranteeRule, "overrides_budgets", False),
-        ["guarantees", "budgets"],
+    "a guarantee reclaims nothing": (
+        (Reclaimer, "rules_for", lambda *_: ()),
+        ["guarantees"],
         "waits within its guarantee",
     ),
     "a victim goes without its gang": (
