@@ -13,9 +13,9 @@ from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.teams.accounts import Charges, Use, plain_account
 from gpuslice.teams.demand import Demand
 from gpuslice.teams.fair_shares import FairShares
-from gpuslice.teams.quota import CORES, MEMORY, OUTSIDERS, is_ceiling
+from gpuslice.teams.quota import CORES, MEMORY, OUTSIDERS, ceiling_of, is_ceiling
 from gpuslice.teams.registry import Teams
-from gpuslice.teams.standing import Amounts, OtherLimit, Queue, Standings, Team, Turn, ceiling_of
+from gpuslice.teams.standing import Amounts, OtherLimit, Queue, Standings, Team, Turn
 
 _HELD = "room is held for it"
 _NOT_IN_LINE = "it is not in line; gpuslice why tells the cause"

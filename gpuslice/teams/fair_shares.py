@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuslice.teams.accounts import Use
-from gpuslice.teams.quota import CORES, MEMORY, OUTSIDERS, is_ceiling
+from gpuslice.teams.quota import CORES, MEMORY, OUTSIDERS, ceiling_of
 from gpuslice.teams.registry import Teams
 
 # Amounts that differ by less count as the same, so that a trace of history evicts nobody.
@@ -179,9 +179,8 @@ class FairShares:
 
     def _ceiling_of(self, holder: str) -> float:
         """A ceiling on cores alone does not keep a team from taking more memory."""
-        limits = (limit for limit in self._teams.limits_on(holder) if is_ceiling(limit))
-        most = min((limit.most for limit in limits if limit.amount == MEMORY), default=math.inf)
-        return self.part((most, 0))
+        ceiling = ceiling_of(self._teams.limits_on(holder), MEMORY)
+        return self.part((ceiling.most, 0)) if ceiling else math.inf
 
     def _sum_up(self, share: Share) -> None:
         for child in share.children:

@@ -1,7 +1,7 @@
 """The GPU limits of ResourceQuota objects, and what they leave for one more pod."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -186,3 +186,8 @@ UNLIMITED = Allowance()
 def is_ceiling(limit: Limit) -> bool:
     """Tells whether it caps the memory or the cores of all the namespace's shares."""
     return limit.amount in (MEMORY, CORES) and not (limit.vendor or limit.model or limit.scopes)
+
+
+def ceiling_of(limits: Iterable[Limit], amount: int) -> Limit | None:
+    ceilings = (limit for limit in limits if limit.amount == amount and is_ceiling(limit))
+    return min(ceilings, key=lambda limit: limit.most, default=None)

@@ -1,11 +1,9 @@
 """What the commands and the page show of the teams and of the queue."""
 
-from collections.abc import Iterable
-
 import msgspec
 
 from gpuslice.teams.demand import Demand
-from gpuslice.teams.quota import Limit, is_ceiling
+from gpuslice.teams.quota import Limit
 
 
 class Amounts(msgspec.Struct, rename="camel"):
@@ -76,8 +74,3 @@ class Queue(msgspec.Struct):
 
     def within(self, namespace: str) -> "Queue":
         return Queue([turn for turn in self.items if turn.namespace == namespace], self.length)
-
-
-def ceiling_of(limits: Iterable[Limit], amount: int) -> Limit | None:
-    ceilings = (limit for limit in limits if limit.amount == amount and is_ceiling(limit))
-    return min(ceilings, key=lambda limit: limit.most, default=None)

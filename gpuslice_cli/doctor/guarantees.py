@@ -6,9 +6,8 @@ from gpuslice.objects import names
 from gpuslice.teams.accounts import plain_account
 from gpuslice.teams.entitlements import GUARANTEE_KEYS, by_namespace
 from gpuslice.teams.guarantees import in_words
-from gpuslice.teams.quota import OUTSIDERS, ResourceQuota
+from gpuslice.teams.quota import OUTSIDERS, ResourceQuota, ceiling_of
 from gpuslice.teams.registry import Teams
-from gpuslice.teams.standing import ceiling_of
 from gpuslice_cli.doctor.findings import Finding, finding
 
 
