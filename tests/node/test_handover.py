@@ -62,6 +62,8 @@ async def test_a_burst_across_an_agent_kill_and_a_kubelet_restart(env, route, po
     plain = await env.report("p1", "plain")
     assert (plain.devices, plain.libraries, "GPUSLICE_GPUS" in plain.env) == (set(), set(), False)
 
+    # A new agent needs the API server, which is paused while the kubelet starts.
+    await eventually(env.agent_is_ready)
     before = {pod["metadata"]["name"]: pod["status"] for pod in await env.all()}
     await env.restart_kubelet()
     await env.has_slots(256)
