@@ -14,10 +14,12 @@ from extender.execution.binder import can_be_bound
 from extender.execution.journal import Journal, is_final
 from extender.execution.requeue import Requeuer
 from gpuslice.allocations.disruption import AllocatedPod
-from gpuslice.allocations.moves import StoredPlan, StoredRoom
+from gpuslice.allocations.moves import NOT_MOVABLE, StoredPlan, StoredRoom, stated_movable
+from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.eviction import Eviction, Outcome, delete_past_budgets, evict
-from gpuslice.objects.pod import Metadata
+from gpuslice.kube.watch import list_all
+from gpuslice.objects.pod import Metadata, Object
 from gpuslice.scheduling.commit import Commitment, stop_counting_on
 from gpuslice.scheduling.placer import CannotPlace, Placer
 from gpuslice.scheduling.state.evictions import SPARED_SECONDS
@@ -128,6 +130,10 @@ class Executor:
                 stands() and await can_be_bound(self._api, self._placer, hold.pod, hold.node, gpus)
             ):
                 return _NOT_NEEDED
+        for move in plan.moves:
+            if await self._has_opted_out(move.about):
+                self._placer.evictions.spared[move.stored.uid] = time.monotonic() + SPARED_SECONDS
+                return NOT_MOVABLE
         for victim in plan.victims if len(plan.victims) > 1 else ():
             result = await self._evict(victim, plan, dry_run=True)
             if result.outcome is Outcome.UNKNOWN:
@@ -135,6 +141,15 @@ class Executor:
             if not result.is_done:
                 return _failure_in(result)
         return ""
+
+    async def _has_opted_out(self, about: Metadata) -> bool:
+        """Asks the API server, since a watch may lag."""
+        pod = await self._api.find(paths.pod(about.namespace, about.name), Object)
+        if (stated := stated_movable(pod.metadata) if pod else True) is not None:
+            return not stated
+        query = {"fieldSelector": f"metadata.name={about.namespace}"}
+        namespaces = await list_all(self._api, paths.NAMESPACES, Object, query)
+        return not any(stated_movable(namespace.metadata) for namespace in namespaces)
 
     async def _record(self, plan: Commitment, entry: StoredPlan) -> None:
         if plan.holds and not plan.entry:

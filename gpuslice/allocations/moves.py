@@ -31,6 +31,7 @@ REQUEST, PROGRESS, PLANS = "request", "progress", "plans"
 
 # Why a pod is not moved.
 PROTECTED = "its disruption budget allows no eviction"
+NOT_MOVABLE = "it is not movable"
 RESTING = "it has replaced a moved pod within the last hour"
 
 # Their pods come back on the same node, or not at all.

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.simulation.api_server import OWN_NAMESPACE
 from tests.simulation.manifests import GPU_MIB, HOST, on_nodes
 from tests.simulation.single_pods import SLOW, gpu_of
@@ -65,3 +67,27 @@ def test_a_replacement_waits_for_the_quota_of_a_pod_that_is_slow_to_end(cluster,
 
     cluster.wait_until(lambda: has_moved(cluster, old))
     assert (pods.bound, gpu_of(pods["web-1"])) == ({"bare", "web-1"}, gpu_of(pods["bare"]))
+
+
+@pytest.mark.parametrize("kind", ["pods", "namespaces"])
+def test_an_opt_out_counts_although_the_watch_has_not_shown_it(cluster, pods, kind):
+    def state(key, value):
+        cluster.store.patch(kind, key, {"metadata": {"labels": {"gpuslice.io/movable": value}}})
+
+    cluster.add_nodes(gpus=2)
+    web = cluster.run("web", 2, gpumem=GPU_MIB // 4, policy="spread")
+    keys = [("default", "web-0"), ("default", "web-1")] if kind == "pods" else [("", "default")]
+    for key in keys:
+        state(key, "true")
+    cluster.wait(5)
+
+    cluster.disturb_watches(stall=20)
+    for key in keys:
+        state(key, "false")
+    pods.create("whole", gpumem=GPU_MIB)
+    cluster.wait(60)
+    assert (cluster.evicted, len(web.running)) == ([], 2)
+
+    for key in keys:
+        state(key, "true")
+    cluster.wait_until(lambda: "whole" in pods.bound, within=300)

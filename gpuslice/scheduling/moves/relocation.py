@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuslice.allocations.disruption import AllocatedPod
-from gpuslice.allocations.moves import RESTING, StoredMove, request_as_allocated
+from gpuslice.allocations.moves import NOT_MOVABLE, RESTING, StoredMove, request_as_allocated
 from gpuslice.gpus.allocation import Allocation, peak_loads
 from gpuslice.objects.node_rules import PodWithRules
 from gpuslice.objects.resources import NOTHING, footprint_of
@@ -28,7 +28,7 @@ def obstacle_to_moving(placer: Placer, pod: AllocatedPod, unix_time: float) -> s
     if not (
         pod.namespace in moves.movable_namespaces if pod.is_movable is None else pod.is_movable
     ):
-        return "it is not movable"
+        return NOT_MOVABLE
     is_going = pod.is_leaving or uid in placer.evictions.victims or uid in moves.by_uid
     if is_going or uid in placer.records.by_uid:
         return "it is being moved, or is terminating"
