@@ -54,7 +54,7 @@ class Checker:
         self.gangs = GangChecker()
         self._largest_gang = 0
         self.most_reserved = 0
-        # Set at the end of a run.
+        # Set after each round.
         self.reservations = self.reclaimed = self.moved = self.nodes_asked_for = 0
         self.rule_cases = 0
 

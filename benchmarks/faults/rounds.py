@@ -82,6 +82,7 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
             # The pause in which the racks are watched is no part of the recovery.
             mended = time.monotonic() + QUIET_SECONDS
             checker.findings |= await racks.judge()
+            await _count_events(api, checker)
             if checker.findings:
                 return checker
             waiting = await checker.await_placement(_PATIENCE_SECONDS)
@@ -93,7 +94,6 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
             names = ", ".join(trouble.__name__.replace("_", " ") for trouble in troubles)
             print(f"{time.monotonic() - mended:5.1f} s, {waiting:2} wait: {names}", flush=True)
             if checker.findings:
-                checker.reservations = await count_announced(api)
                 return checker
             await churn.give_the_rest_back()
             if number % _ROUNDS_BETWEEN_LOOP_CHECKS == 0:
@@ -107,11 +107,7 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
         await checker.await_placement(_PATIENCE_SECONDS)
         await churn.withdraw_all()
         await _check_placeholders(api, checker)
-        checker.reservations = await count_announced(api)
-        reclaimed = await reclaimed_from(api)
-        checker.reclaimed = len(reclaimed)
-        for namespace in set(reclaimed) - await namespaces_with_a_guarantee(api):
-            checker.findings.add(f"a pod of {namespace} was evicted for a guarantee")
+        await _count_events(api, checker)
         if not checker.reservations:
             checker.findings.add("no reservation was announced")
         if not checker.most_reserved:
@@ -119,6 +115,14 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
         if not checker.nodes_asked_for:
             checker.findings.add("no node was ever asked for")
         return checker
+
+
+async def _count_events(api: Api, checker: Checker) -> None:
+    checker.reservations = await count_announced(api)
+    reclaimed = await reclaimed_from(api)
+    checker.reclaimed = len(reclaimed)
+    for namespace in set(reclaimed) - await namespaces_with_a_guarantee(api):
+        checker.findings.add(f"a pod of {namespace} was evicted for a guarantee")
 
 
 async def _check_placeholders(api: Api, checker: Checker) -> None:
