@@ -1,6 +1,7 @@
 PYTHON ?= python3
 WORKERS ?= 4
 BIN := .venv/bin
+HARDWARE_PACKAGES = $(CURDIR)/build/hardware
 INSTALLED := .venv/installed
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest \
 	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
@@ -65,11 +66,11 @@ test-vendors: $(INSTALLED)
 	GPUSLICE_LARGE_DOWNLOADS=1 $(BIN)/pytest tests/vendors $(ARGS)
 
 # With the machine's own Python, which has the GPU frameworks. What that lacks goes into build/.
-test-hardware: export PYTHONPATH := $(if $(PYTHONPATH),$(PYTHONPATH):)$(CURDIR)/build/hardware
+test-hardware: export PYTHONPATH := $(if $(PYTHONPATH),$(PYTHONPATH):)$(HARDWARE_PACKAGES)
 test-hardware: export GPUSLICE_HARDWARE = 1
 test-hardware:
 	-@$(PYTHON) -c 'import msgspec, pynvml, pytest' 2>/dev/null || $(PYTHON) -m pip install --quiet \
-		--retries 0 --timeout 5 --target build/hardware -c constraints.txt msgspec nvidia-ml-py pytest
+		--retries 0 --timeout 5 --target $(HARDWARE_PACKAGES) -c constraints.txt msgspec nvidia-ml-py pytest
 	$(PYTHON) -m pytest tests/hardware --confcutdir tests/hardware -rPs $(ARGS)
 
 lint: $(INSTALLED)

@@ -50,7 +50,7 @@ def make(tmp_path):
         for each in (*PYTEST, *about, *packages):
             (installed / each).symlink_to(PACKAGES / each)
         options = f"PYTHON={tmp_path}/python/bin/python", f"ARGS=-p no:cacheprovider {arguments}"
-        command = ["make", "test-hardware", *options]
+        command = ["make", "test-hardware", f"HARDWARE_PACKAGES={tmp_path}/packages", *options]
         return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
     return run
