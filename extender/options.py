@@ -18,6 +18,7 @@ from gpuslice.allocations.moves import MOST_MOVES_A_MINUTE
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube import paths
 from gpuslice.objects import names
+from gpuslice.objects.labels import LABEL_KEY, LONGEST_KEY
 from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.options import (
     DAY,
@@ -70,6 +71,15 @@ def _taint_key(text: str) -> str:
     if not re.fullmatch(r"([a-z0-9.-]+/)?[A-Za-z0-9][A-Za-z0-9._-]*", text.strip()):
         raise typer.BadParameter(f"{text!r} is not a taint's key, such as nvidia.com/gpu")
     return text.strip()
+
+
+def _label_keys(text: str) -> tuple[str, ...]:
+    keys = tuple(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
+    for key in keys:
+        if len(key) > LONGEST_KEY or not re.fullmatch(LABEL_KEY, key):
+            message = f"{key[:80]!r} is not a label's key, such as {names.TOPOLOGY[0]}"
+            raise typer.BadParameter(message, param_hint="--topology")
+    return keys
 
 
 def _pools(path: Path | None, manages_whole_gpus: bool) -> FollowedFile[Pools] | None:
@@ -237,6 +247,13 @@ class Options:
         ),
     ] = Rules.reclaim_past_budgets_after_seconds
 
+    topology: Annotated[
+        str,
+        typer.Option(
+            metavar="LABEL,...", help="The node labels that gangs keep close by, the widest first."
+        ),
+    ] = ",".join(names.TOPOLOGY)
+
     def __post_init__(self) -> None:
         """Checks and combines them, so that a bad one is refused before anything starts."""
         self.verbs_address = parse_address("--listen", self.listen)
@@ -259,6 +276,7 @@ class Options:
             half_life_seconds=self.usage_half_life,
             min_run_seconds=self.min_run_seconds,
             reclaim_past_budgets_after_seconds=self.reclaim_past_budgets_after_seconds,
+            topology=_label_keys(self.topology),
         )
         files = self.tls_cert, self.tls_key, self.client_ca
         self.client_auth = client_auth_for(

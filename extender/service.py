@@ -5,11 +5,11 @@ from datetime import timedelta
 
 from extender.admission.certificate import CertificateKeeper
 from extender.admission.credentials import CredentialKeeper
-from extender.admission.job_webhook import job_route
 from extender.admission.pass_webhook import pass_route
 from extender.admission.rules.jobs import PriorityClass
 from extender.admission.validating_webhook import ValidatingWebhook
 from extender.admission.webhook import PodWebhook
+from extender.admission.workload_webhooks import job_route, workload_route
 from extender.execution.tickets import TicketOffice
 from extender.leader.policy_refresh import keep_refreshing, refresh_policy
 from extender.leader.tasks import NOT_READY, LeaderTasks
@@ -79,10 +79,11 @@ async def run_extender(options: Options) -> None:
         webhook = PodWebhook(
             api, options, placer, leader_tasks, limit_ranges, office, keeper, reads
         )
-        validating = ValidatingWebhook(api, options, leader_tasks.claims.ticket_holders)
+        validating = ValidatingWebhook(api, options, leader_tasks.claims.ticket_holders, placer)
         reviews = webhook.routes(metrics) + validating.routes(metrics, reads)
         classes = Store(PriorityClass)
         reviews += [pass_route(gate.key, metrics), job_route(placer, classes, metrics)]
+        reviews.append(workload_route(options.conventions.taken_over_schedulers, metrics))
         shutdown = GracefulShutdown(options.linger_seconds or 0)
         # In this order, so that binds in progress finish before the watches stop.
         for part in (

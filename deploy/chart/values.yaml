@@ -32,6 +32,8 @@ usageHalfLife: 7d
 minRunSeconds: 1800
 # How long a borrower's disruption budget delays the reclaim of a guarantee. 0: for ever.
 reclaimPastBudgetsAfterSeconds: 600
+# The node labels of the domains that keep a gang close together, from the widest to the narrowest.
+topology: [topology.kubernetes.io/zone, nvidia.com/gpu.clique]
 # Once a pod has been pending this long, the GPUs nearest to fitting it are reserved. 0: never.
 reserveAfterSeconds: 600
 # With a long backlog, the extender itself binds the next pending pod to a node that the scheduler
@@ -60,8 +62,8 @@ sidecarContainers:
 takeOverSchedulers:
 # Other names for GPU resources, as HAMi can be given: {nvidia.com/vgpu: nvidia.com/gpu}
 resourceAliases: {}
-# Warn at kubectl apply about what looks like a GPU request and is not honoured, and about a
-# Job that evictions would fail.
+# Warn at kubectl apply about what looks like a GPU request and is not honoured, about a gang
+# that can never be complete, and about a Job that evictions would fail.
 warnings: true
 # Given to each GPU pod at admission.
 gpuPods:

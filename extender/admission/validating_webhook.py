@@ -20,6 +20,7 @@ from gpuslice.kube.client import Api
 from gpuslice.objects import names
 from gpuslice.objects.pod import Fields, Object, Pod
 from gpuslice.objects.words import counted
+from gpuslice.scheduling.state.cluster_state import ClusterState
 
 _EXTRA = "authentication.kubernetes.io/"
 
@@ -53,6 +54,7 @@ class ValidatingWebhook:
     api: Api
     options: Options
     ticket_holders: Sized
+    state: ClusterState
 
     def routes(self, metrics: Metrics, reads: ReviewReads) -> list[web.RouteDef]:
         async def pace_eviction(address: str, _: Review[_Request]) -> None:
@@ -74,14 +76,20 @@ class ValidatingWebhook:
         # One answer for both, or anyone could try out which pods exist and where they run.
         if not pod or request.object.delete_options.preconditions.get("uid") != pod.metadata.uid:
             return refused(404, "the eviction must name the uid of a pod that has this name now")
-        if not await self._is_on(request.user_info, pod.spec.node_name):
-            return refused(403, "a gpuslice agent may evict only the pods of its own node")
+        # An idle gang goes whole, so the agent of any member may evict the others.
+        gang, bound = self.state.gangs.of_pod.get(pod.metadata.uid), self.state.facts.pods.by_uid
+        members = filter(None, map(bound.get, gang.bound if gang else ()))
+        nodes = {pod.spec.node_name, *(member.node for member in members)}
+        if await self._node_of(request.user_info) not in nodes - {""}:
+            return refused(
+                403, "a gpuslice agent may evict only the pods of its own node and their gangs"
+            )
         return allowed()
 
     async def _write(self, request: _Request) -> Verdict:
         new, old = request.object.metadata, (request.old_object or _Written()).metadata
         if request.object.kind == "GPUNode":
-            if not await self._is_on(request.user_info, new.name):
+            if not new.name or await self._node_of(request.user_info) != new.name:
                 return refused(
                     403, "a gpuslice agent may write only the GPUNode of the node that it is on"
                 )
@@ -113,15 +121,14 @@ class ValidatingWebhook:
         )
         return refused(403, message) if self.ticket_holders else allowed()
 
-    async def _is_on(self, agent: _User, node: str) -> bool:
+    async def _node_of(self, agent: _User) -> str:
         if named := agent.claim("node-name"):
-            return named == node
+            return named
         # Before 1.30 a token names only its pod.
         if not (name := agent.claim("pod-name")):
-            return False
+            return ""
         pod = await self.api.find(paths.pod(self.options.namespace, name), Pod) or Pod()
-        is_its_pod = pod.metadata.uid == agent.claim("pod-uid")
-        return bool(node) and is_its_pod and pod.spec.node_name == node
+        return pod.spec.node_name if pod.metadata.uid == agent.claim("pod-uid") else ""
 
 
 async def _escapes_charge(request: _Request) -> Verdict:

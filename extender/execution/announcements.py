@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from extender.metrics.registry import Metrics
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.kube.events import Events
+from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.words import counted
 from gpuslice.scheduling.actions.reserve import Notice, Outcome
@@ -32,6 +33,12 @@ class Announcer:
             return
         if plan.moves:
             self._moved(plan, {victim.uid for victim in victims})
+            return
+        if plan.cause is Cause.GANG_TIMEOUT:
+            for victim in victims:
+                about = Metadata(victim.name, victim.namespace, victim.uid)
+                message = f"Evicted, as its gang has lacked members for its {names.GANG_TIMEOUT}"
+                self._events.record("Pod", about, "GangTimedOut", message)
             return
         reclaims = plan.cause in _RIGHTS
         (self._metrics.reclaimed if reclaims else self._metrics.preemptions).inc(len(victims))

@@ -152,7 +152,7 @@ class Executor:
         return not any(stated_movable(namespace.metadata) for namespace in namespaces)
 
     async def _record(self, plan: Commitment, entry: StoredPlan) -> None:
-        if plan.holds and not plan.entry:
+        if (plan.holds or plan.gangs) and not plan.entry:
             self._journal.plans.append(entry)
         try:
             await self._journal.save()

@@ -12,10 +12,12 @@ from extender.execution.tickets import issue_ticket
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.gangs import path_of_pod_groups, successes_in_run_of
 from gpuslice.kube.mirror import Mirror
-from gpuslice.kube.watch import list_all, list_and_watch
-from gpuslice.objects.pod import Metadata, Object, Pod
-from gpuslice.requests.gangs import GangName, PodGroup, run_of
+from gpuslice.kube.watch import list_and_watch
+from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.requests.gangs import GangName, Terms, run_of
+from gpuslice.requests.pod_groups import API_GROUPS, PodGroup, group_of
 from gpuslice.runtime.program import for_each, running
 from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.placer import CannotPlace, FilterResult, Placer
@@ -37,9 +39,11 @@ class GangScheduler:
         self._decided: dict[tuple[Gang, Attempt], asyncio.Event] = {}
         # By gang, its members when its Job's finished pods were last counted.
         self._counted: dict[Gang, tuple[int, frozenset[str]]] = {}
+        self._groups = {api_group: PodGroupHandler(self._gangs) for api_group in API_GROUPS}
 
     async def run(self) -> NoReturn:
-        async with running(self._watch_pod_groups(), self._look_after_the_incomplete()):
+        watches = map(self._watch_pod_groups, API_GROUPS)
+        async with running(*watches, self._look_after_the_incomplete()):
             while True:
                 await asyncio.sleep(_LOOK_SECONDS if self._gangs.by_name else 4 * _LOOK_SECONDS)
                 self.expire(time.monotonic())
@@ -92,39 +96,52 @@ class GangScheduler:
             if attempt.is_binding or gang.attempt is not attempt:
                 self._decided.pop((gang, attempt)).set()
 
-    async def _watch_pod_groups(self) -> NoReturn:
+    async def _watch_pod_groups(self, api_group: str) -> NoReturn:
         """Only once a pod names one, since most clusters do not have the type."""
-        handler = PodGroupHandler(self._gangs)
         while True:
             await asyncio.sleep(_SLOW_LOOK_SECONDS / 2)
-            unsized = (gang for gang in self._gangs.by_name.values() if gang.size is None)
-            if any(unsized):
+            pods = (
+                next(iter(g.pending.values())).pod
+                for g in self._gangs.by_name.values()
+                if g.pending
+            )
+            if any(
+                group.api_group == api_group
+                for group in filter(None, (group_of(pod.metadata) for pod in pods))
+            ):
                 with contextlib.suppress(ApiError):
-                    await self._api.call("GET", paths.POD_GROUPS, query={"limit": "1"})
-                    await list_and_watch(self._api, paths.POD_GROUPS, PodGroup, handler)
+                    if path := await path_of_pod_groups(self._api, api_group):
+                        await list_and_watch(self._api, path, PodGroup, self._groups[api_group])
 
     async def _look_after_the_incomplete(self) -> NoReturn:
+        """The watch shows no finished pod, and a Job's last pods may be fewer than the gang."""
+        vacancies = self._placer.vacancies
+        vacancies.unchecked = vacancies.unchecked or []
         while True:
             await asyncio.sleep(_SLOW_LOOK_SECONDS)
             attempts.drop_the_unseen(self._placer, time.monotonic())
+            lost, vacancies.unchecked = vacancies.unchecked, []
             short = [g for g in self._gangs.by_name.values() if g.pending and not g.is_complete]
             self._counted = {gang: self._counted[gang] for gang in short if gang in self._counted}
+            by_run = {(gang, run_of(pod) or pod.uid): pod for gang, pod in lost or ()}
             for gang in short:
-                with contextlib.suppress(ApiError):
-                    await self._count_succeeded(gang)
+                runs = {run_of(m.pod.metadata): m.pod.metadata for m in gang.pending.values()}
+                if self._counted.get(gang) != (members := (len(gang.bound), frozenset(runs))):
+                    self._counted[gang] = members
+                    by_run |= {(gang, run): pod for run, pod in runs.items() if run}
+            for (gang, run), pod in by_run.items():
+                try:
+                    if gang.needed and self._gangs.by_name.get(gang.name) is gang:
+                        self._gangs.count_successes(gang, run, await self._successes(pod))
+                except ApiError:
+                    vacancies.unchecked.append((gang, pod))
 
-    async def _count_succeeded(self, gang: Gang) -> None:
-        """A Job's last pods may be fewer than the gang, and the watch shows no finished pod."""
-        runs = frozenset(run_of(each.pod.metadata) for each in gang.pending.values()) - {""}
-        members = len(gang.bound), runs
-        if not runs or self._counted.get(gang) == members:
-            return
-        pods, count = paths.namespaced(gang.name.namespace, "pods"), 0
-        for run in runs:
-            query = {"labelSelector": run, "fieldSelector": "status.phase=Succeeded"}
-            count += len(await list_all(self._api, pods, Object, query))
-        self._gangs.set_succeeded(gang, runs, count)
-        self._counted[gang] = members
+    async def _successes(self, pod: Metadata) -> int:
+        if run_of(pod):
+            return await successes_in_run_of(self._api, pod)
+        last = await self._api.find(paths.pod(pod.namespace, pod.name), Pod) or Pod()
+        is_its_own_end = last.metadata.uid == pod.uid and not last.metadata.deletion_timestamp
+        return int(is_its_own_end and last.status.phase == "Succeeded")
 
 
 class PodGroupHandler(Mirror[PodGroup]):
@@ -134,7 +151,7 @@ class PodGroupHandler(Mirror[PodGroup]):
 
     def put(self, group: PodGroup) -> None:
         about = group.metadata
-        self._gangs.set_group_size(GangName(about.namespace, about.name), group.spec.min_member)
+        self._gangs.set_group(GangName(about.namespace, about.name), Terms.of_group(group))
 
     def remove(self, about: Metadata) -> None:
-        self._gangs.set_group_size(GangName(about.namespace, about.name), None)
+        self._gangs.set_group(GangName(about.namespace, about.name), None)

@@ -16,7 +16,7 @@ from extender.page.views.summaries import NodeSummary
 from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import Explanation, Inquiry, nearest_explanation
-from gpuslice.explain.gangs import GangStatus, lack_of_members
+from gpuslice.explain.gangs import GangStatus, lack_of_a_domain, lack_of_members
 from gpuslice.explain.trial import Trial
 from gpuslice.explain.wanted import Wanted, wanted_or_cause
 from gpuslice.gpus.request import Request
@@ -28,9 +28,12 @@ from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.resources import requests_of
 from gpuslice.requests import reasons
+from gpuslice.requests.gangs import gang_of
 from gpuslice.runtime.program import for_each
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.transaction import Snapshot
+from gpuslice.scheduling.workloads import workload_of
 from gpuslice.teams.accounts import account_of
 
 # A small fleet is weighed whole. Of a larger one, the emptiest nodes that the pod could go to.
@@ -103,6 +106,7 @@ class Adviser:
     ) -> None:
         self._placer, self._fleet, self._view_of, self._reader = placer, fleet, view_of, reader
         self._explained: dict[str, Explanation] = {}
+        self._domains: dict[Gang, Explanation | None] = {}
 
     def rows(self, pods: Sequence[Pod]) -> Generator[None, None, list[PendingRow]]:
         rows = []
@@ -143,12 +147,15 @@ class Adviser:
                 answer.blame(
                     Explanation.of("gang", text, "make room for all of its members at once")
                 )
+                if gang not in self._domains:
+                    self._domains[gang] = lack_of_a_domain(self._cluster, workload_of(placer, gang))
+                if cause := self._domains[gang]:
+                    answer.blame(cause)
             elif gang.size:
                 answer.blame(lack_of_members(status, pod.metadata))
             else:
-                answer.blame(
-                    Explanation.of("gang", reasons.no_pod_group(status.name), "create the PodGroup")
-                )
+                remedy = "edit the PodGroup" if gang.group else "create the PodGroup"
+                answer.blame(Explanation.of("gang", gang.why_no_size, remedy))
         elif answer.fits_on and reasons.RESERVED in pod.refusal:
             answer.blame(Explanation.of("reservation", reasons.RESERVED))
         return answer
@@ -197,7 +204,7 @@ def _rules_of(pod: PodDetails) -> object:
     spec = pod.spec
     where = NodeConstraints.of(pod).key, spec.affinity, spec.topology_spread_constraints
     needs = requests_of(pod), pod.host_ports, pod.volume_claims
-    return where, needs, pod.metadata.labels, spec.priority, account_of(pod)
+    return where, needs, pod.metadata.labels, gang_of(pod.metadata), spec.priority, account_of(pod)
 
 
 def _spelling_of(pod: PodDetails) -> object:

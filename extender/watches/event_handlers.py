@@ -5,6 +5,7 @@ import contextlib
 import heapq
 import itertools
 import logging
+import time
 from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
@@ -78,8 +79,7 @@ class PodHandler:
 
     def deleted(self, pod: Pod) -> None:
         self.unbound.pop(pod.metadata.uid, None)
-        self._placer.forget(pod.metadata.uid)
-        self._placer.gangs.remove(pod.metadata.uid)
+        self._placer.remove(pod.metadata, time.monotonic())
         self.agents.deleted(pod)
 
     def listed(self, uids: set[str]) -> None:

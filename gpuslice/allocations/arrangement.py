@@ -1,7 +1,7 @@
 """Fits several containers on one node's GPUs at once."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.gpus.allocation import Allocation, Grant, peak_loads
@@ -35,8 +35,8 @@ class ContainerDemand(NamedTuple):
     phases: Sequence[int]
     # Whether it prefers the GPUs that the pod already uses, or avoids them.
     joins: bool
-    # By GPU, if all of its GPUs must have the same.
-    numa_nodes: Sequence[int | None] = ()
+    # By GPU, if all of its GPUs must have the same: their NUMA node, their links, or both.
+    sets: Sequence[Hashable] = ()
 
 
 def largest_first(request: Request) -> list[ContainerRequest]:
@@ -64,8 +64,14 @@ def demand_of(
         options=options,
         phases=[n for n, phase in enumerate(request.phases) if container.name in phase],
         joins=together or container.name not in request.phases[-1],
-        numa_nodes=[gpu.numa_node for gpu in cards] if container.one_numa_node else (),
+        sets=[set_of(container, gpu) for gpu in cards] if container.needs_one_set else (),
     )
+
+
+def set_of(container: ContainerRequest, gpu: Gpu) -> Hashable:
+    """Returns the same for all the GPUs that the container could have together."""
+    links = (gpu.fabric or (gpu.id,)) if container.is_linked else ""
+    return gpu.numa_node if container.one_numa_node else None, links
 
 
 def options_of(container: ContainerRequest, gpus: Sequence[Gpu]) -> Options:
@@ -135,8 +141,9 @@ def arrange(
     used = (in_all - search.steps_left) * cost
     if chosen:
         return Arrangement(allocation(chosen), used, True)
-    is_numa = len(demands) == 1 and (not extents or containers[0].one_numa_node)
-    misfit = reasons.NO_NUMA_NODE if is_numa else reasons.NOT_TOGETHER
+    misfit = reasons.NOT_TOGETHER
+    if len(demands) == 1 and (not extents or containers[0].needs_one_set):
+        misfit = reasons.NO_LINKED_SET if containers[0].is_linked else reasons.NO_NUMA_NODE
     return Arrangement(objection or misfit, used, search.steps_left > 0)
 
 
@@ -232,8 +239,11 @@ class Search:
     def _kinds(self) -> list[int]:
         """By GPU, a number that is the same for GPUs that every demand treats alike."""
         numbers: dict[object, int] = {}
+        sets = [demand.sets for demand in self._demands if demand.sets]
         return [
-            numbers.setdefault((vendor, *(each.options.get(gpu) for each in self._demands)), gpu)
+            numbers.setdefault(
+                (vendor, *(d.options.get(gpu) for d in self._demands), *(s[gpu] for s in sets)), gpu
+            )
             for gpu, vendor in enumerate(self._vendors)
         ]
 
@@ -242,9 +252,9 @@ class Search:
         if self._chosen:
             used = set().union(*self._chosen)
             open_gpus.sort(key=lambda gpu: (gpu in used) != demand.joins)
-        sets: dict[int | None, list[int]] = {}
+        sets: dict[Hashable, list[int]] = {}
         for gpu in open_gpus:
-            sets.setdefault(demand.numa_nodes[gpu] if demand.numa_nodes else None, []).append(gpu)
+            sets.setdefault(demand.sets[gpu] if demand.sets else None, []).append(gpu)
         for gpus in sets.values():
             for choice in self._choices_among(demand, gpus):
                 if self.steps_left <= 0:

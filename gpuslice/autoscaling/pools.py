@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from gpuslice.gpus.inventory import Gpu
+from gpuslice.objects.labels import DNS_NAME
 from gpuslice.objects.node import Taint
 from gpuslice.objects.resources import (
     CPU,
@@ -21,7 +22,6 @@ from gpuslice.objects.resources import (
 from gpuslice.objects.units import MIB
 from gpuslice.objects.vendors import VENDORS
 from gpuslice.simulation.fleet import (
-    DNS_NAME,
     DYNAMIC_MIG,
     MAX_NODES,
     GpuGroup,

@@ -204,9 +204,10 @@ class Inquiry:
             found.obstacles.append(Blocker("cards", text if models else f"no node offers {how}"))
         elif open_to_it and all(len(each.gaps) < each.container.gpus for each in open_to_it):
             most = max(len(each.gaps) for each in open_to_it)
-            found.obstacles.append(
-                Blocker("cards", f"no node has more than {counted(most, 'such GPU')}")
-            )
+            text = f"no node has more than {counted(most, 'such GPU')}"
+            if open_to_it[0].container.is_linked:
+                text += " joined by NVLink or XGMI"
+            found.obstacles.append(Blocker("cards", text))
 
     def _changes(self, open_to_it: Sequence[Candidate], trial: Trial) -> list[str]:
         """Only those that have been tried. Of each kind, the smallest."""

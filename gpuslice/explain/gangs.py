@@ -8,20 +8,26 @@ from gpuslice.explain.explanation import Explanation
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ignoring
+from gpuslice.kube.gangs import path_of_pod_groups
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.words import counted
 from gpuslice.requests.gangs import (
     KUEUE_COUNT,
-    POD_GROUP,
+    LEADER_WORKER_SET,
     GangName,
-    PodGroup,
+    Terms,
     checked_size,
     gang_of,
     stated_size,
 )
+from gpuslice.requests.pod_groups import COSCHEDULING_LABEL, GroupName, PodGroup, group_of
+from gpuslice.scheduling.placement.counting import RoomCount
+from gpuslice.scheduling.plan import Workload
+from gpuslice.scheduling.scopes import Scopes
 from gpuslice.scheduling.state.gangs import Gang
+from gpuslice.scheduling.transaction import Snapshot
 
 
 class GangStatus(msgspec.Struct, rename="camel"):
@@ -56,39 +62,75 @@ def gang_holding(pod: PodDetails) -> GangName | None:
     return None if pod.uses_claims and not pod.has_slot else gang_of(pod.metadata)
 
 
-async def size_of(api: Api, members: Sequence[Metadata], written: Iterable[PodGroup] = ()) -> int:
-    """written: PodGroups of the members' namespace that are about to be applied."""
+async def terms_for(
+    api: Api, members: Sequence[Metadata], written: Iterable[PodGroup] = ()
+) -> Terms:
+    """Returns the gang's size, and all that its PodGroup says. That may be yet to be applied."""
     try:
         if sizes := list(filter(None, map(stated_size, members))):
-            return max(sizes)
+            return Terms(max(sizes))
     except RequestError as cause:
         raise UnknownSize(f"its gang's size is unclear: {cause}", "correct the size") from None
-    name = members[0].labels[POD_GROUP]
+    named = group_of(members[0])
+    assert named
+    name = named.name
     group = next((each for each in written if each.metadata.name == name), None)
-    if not (group := group or await _stored_group(api, members[0].namespace, name)):
-        remedy = f"create the PodGroup {name}, or remove the label {POD_GROUP}"
+    if not (group := group or await _stored_group(api, members[0].namespace, named)):
+        remedy = f"create the PodGroup {name}"
+        if COSCHEDULING_LABEL in members[0].labels:
+            remedy += f", or remove the label {COSCHEDULING_LABEL}"
         raise UnknownSize(f"its PodGroup {name} does not exist", remedy)
+    if group.unsupported:
+        text = f"its PodGroup {name} requires {group.unsupported}, which gpuslice does not support"
+        raise UnknownSize(text, f"remove that, and give the pods {names.GANG_WITHIN}")
     try:
-        return checked_size(max(group.spec.min_member, 1))
+        checked_size(group.size)
     except ValueError as cause:
-        remedy = f"lower minMember of the PodGroup {name}"
+        remedy = f"lower {named.size_field} of the PodGroup {name}"
         raise UnknownSize(f"its PodGroup {name} is too large: {cause}", remedy) from None
+    return Terms.of_group(group)
 
 
-async def _stored_group(api: Api, namespace: str, name: str) -> PodGroup | None:
+async def _stored_group(api: Api, namespace: str, group: GroupName) -> PodGroup | None:
     with ignoring(403):
-        return await api.find(
-            paths.named(paths.within(namespace, paths.POD_GROUPS), name), PodGroup
+        path = await path_of_pod_groups(api, group.api_group)
+        return (
+            await api.find(paths.named(paths.within(namespace, path), group.name), PodGroup)
+            if path
+            else None
         )
-    raise UnknownSize(f"Its gang is not checked, since you may not read the PodGroup {name}")
+    raise UnknownSize(f"Its gang is not checked, since you may not read the PodGroup {group.name}")
 
 
 def smaller_size(member: Metadata, size: int) -> str:
     """In the spelling that the member uses."""
-    for key in (names.GANG_SIZE, KUEUE_COUNT):
-        if key in member.annotations:
-            return f'give every member {key}: "{size}"'
-    return f"lower minMember of the PodGroup {member.labels[POD_GROUP]} to {size}"
+    key = next((key for key in (names.GANG_SIZE, KUEUE_COUNT) if key in member.annotations), "")
+    if not key and (group := group_of(member)):
+        return f"lower {group.size_field} of the PodGroup {group.name} to {size}"
+    return f'give every member {key}: "{size}"'
+
+
+def lack_of_a_domain(cluster: Snapshot, workload: Workload) -> Explanation | None:
+    """Names the domain that comes closest to holding a gang which requires one."""
+    gang = workload.gang
+    if not (gang and (keys := gang.within)):
+        return None
+    scopes = Scopes(cluster.without(workload), workload, workload.members)
+    text, remedy = f"its members must share one {' and '.join(keys)}", f"remove {names.GANG_WITHIN}"
+    if not (closest := scopes.closest()):
+        text += ", and no node has that label"
+        return Explanation.of("domain", text, f"label the nodes with {' and '.join(keys)}", remedy)
+    node, fitting = closest
+    name = ", ".join(f"{key}={cluster.facts.labels[node].get(key, '')}" for key in keys)
+    which = f"The others are in {name}" if gang.staying else f"The closest is {name}"
+    if fitting >= workload.needed:
+        return Explanation.of("domain", f"{text}. {which}")
+    lacking = counted(workload.needed - fitting, "member")
+    text += f". {which}, which has room for {fitting} and lacks it for {lacking}"
+    remedies = [f"make room for {lacking} in {name}"]
+    if RoomCount(cluster.ledger, workload.members).on() >= workload.needed:
+        remedies.append(remedy)
+    return Explanation.of("domain", text, *remedies)
 
 
 def lack_of_members(status: GangStatus, member: Metadata, gated: int = 0) -> Explanation:
@@ -98,6 +140,11 @@ def lack_of_members(status: GangStatus, member: Metadata, gated: int = 0) -> Exp
         text += f", not counting {counted(gated, 'pod')} with a scheduling gate"
     if gated >= lacking:
         remedies = ["wait for the scheduling gates to be removed, as Kueue does when it admits"]
+    elif _is_made_one_by_one(status, member):
+        remedies = [
+            "create the StatefulSet with podManagementPolicy: Parallel and enough replicas, since "
+            "it otherwise makes each pod only once the last is ready"
+        ]
     else:
         remedies = [
             f"create {counted(lacking - gated, 'more member')}, by raising the workload's "
@@ -106,6 +153,17 @@ def lack_of_members(status: GangStatus, member: Metadata, gated: int = 0) -> Exp
     if status.members:
         remedies.append(smaller_size(member, status.members))
     return Explanation.of("gang", text, *remedies)
+
+
+def _is_made_one_by_one(status: GangStatus, member: Metadata) -> bool:
+    owner = member.controller
+    is_alone = (status.members or 0) - status.bound == 1
+    return bool(
+        owner
+        and owner.kind == "StatefulSet"
+        and is_alone
+        and f"{LEADER_WORKER_SET}name" not in member.labels
+    )
 
 
 def lack_of_room(gang: GangStatus, member: Metadata, short: Explanation) -> Explanation:

@@ -1,10 +1,11 @@
 """How far each GPU is from taking a request."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuslice.allocations.arrangement import largest_first
+from gpuslice.allocations.arrangement import largest_first, set_of
 from gpuslice.allocations.overview import GpuView, NodeView
 from gpuslice.explain.trial import priority_as_newcomer
 from gpuslice.gpus.fit import Room, excess, need_by_claim, need_of
@@ -65,7 +66,8 @@ class Gaps:
                 shown = replace(gpu, outside_mib=gpu.outside_mib + unusable)
                 gap = Gap(distance + (lack - memory) / size, shown, lack, cores, "", lacks_ram=True)
             found.append(gap)
-        return sorted(found, key=lambda each: each.distance)
+        found.sort(key=lambda gap: gap.distance)
+        return _in_the_nearest_set(container, found) if container.is_linked else found
 
     def distance(self, node: NodeView) -> tuple[float, ContainerRequest, list[Gap]] | None:
         """With the container that is worst off, and the nearest GPUs that it would need."""
@@ -97,3 +99,16 @@ class Gaps:
         if key not in self._needs:
             self._needs[key] = need_of(container, gpu)
         return self._needs[key]
+
+
+def _in_the_nearest_set(container: ContainerRequest, gaps: list[Gap]) -> list[Gap]:
+    sets: dict[Hashable, list[Gap]] = {}
+    for gap in gaps:
+        sets.setdefault(set_of(container, gap.card), []).append(gap)
+
+    def distance(linked: list[Gap]) -> tuple[int, float]:
+        return max(container.gpus - len(linked), 0), sum(
+            g.distance for g in linked[: container.gpus]
+        )
+
+    return min(sets.values(), key=distance, default=[])

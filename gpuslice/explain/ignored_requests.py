@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from gpuslice.gpus.request import RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Pod
-from gpuslice.requests.gangs import KUEUE_COUNT, POD_GROUP, stated_size
+from gpuslice.requests.gangs import KUEUE_COUNT, stated_size
+from gpuslice.requests.pod_groups import COSCHEDULING_LABEL
 from gpuslice.requests.statements import EXAMPLES, MAX_WARNINGS, value_of
 from gpuslice.teams.entitlements import GUARANTEE_KEYS
 from gpuslice.teams.kueue import QUEUE_NAME
@@ -20,7 +21,10 @@ from gpuslice.teams.quota import meaning_of, split_model
 _AMOUNT = (
     r"v?gpu[-_.]?(mem(ory)?|ram|cores?|fraction)([-_.]?(limit|percent(age)?|ratio|num-devices))?"
 )
-_OPTIONS = "vendor|model|exclude-model|gpu-id|isolation|policy|limiter|container|gang|gang-size"
+_OPTIONS = (
+    "vendor|model|exclude-model|gpu-id|isolation|policy|limiter|container|links"
+    "|gang|gang-size|gang-within|gang-near|gang-timeout"
+)
 # Of an annotation or a label, in lower case.
 _LIKE_A_KEY = re.compile(
     rf"(.*[/.])?{_AMOUNT}|(nvidia|amd)[.]com/v?gpus?"
@@ -177,7 +181,7 @@ def _faults_of_gang(template: Metadata) -> list[str]:
         except RequestError:
             return [_unclear(names.GANG_SIZE, f'{names.GANG_SIZE}: "6"')]
     elif names.GANG in annotations and not (
-        KUEUE_COUNT in annotations or POD_GROUP in template.labels
+        KUEUE_COUNT in annotations or COSCHEDULING_LABEL in template.labels
     ):
         return [f"the gang has no size, so the pod is refused. Add {names.GANG_SIZE}"]
     return []

@@ -30,6 +30,9 @@ _OF_RULES = {
         "podAffinity", "the required affinity to other pods", "loosen that affinity"
     ),
     PodRule.SPREAD: Obstacle("spread", "a spread constraint", "loosen that spread constraint"),
+    PodRule.DOMAIN: Obstacle(
+        "domain", "the domain that its gang requires", f"remove {names.GANG_WITHIN}"
+    ),
 }
 
 

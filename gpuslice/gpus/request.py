@@ -119,8 +119,14 @@ class ContainerRequest(msgspec.Struct, frozen=True, cache_hash=True):
     cores: int | None = None
     selector: Selector = ANY_GPU
     one_numa_node: bool = False
+    # Whether its GPUs must be joined by NVLink or XGMI.
+    is_linked: bool = False
     # Whether it must get no more than it states, because Kueue charges only that.
     is_exact: bool = False
+
+    @property
+    def needs_one_set(self) -> bool:
+        return self.one_numa_node or self.is_linked
 
 
 class Request(msgspec.Struct, frozen=True, cache_hash=True):

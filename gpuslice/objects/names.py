@@ -35,9 +35,16 @@ SELECTORS = (VENDOR, MODEL, EXCLUDE_MODEL, GPU_ID)
 POLICY = PREFIX + "policy"
 ISOLATION = PREFIX + "isolation"
 LIMITER = PREFIX + "limiter"
+LINKS = PREFIX + "links"
 
 GANG = PREFIX + "gang"
 GANG_SIZE = PREFIX + "gang-size"
+GANG_WITHIN = PREFIX + "gang-within"
+GANG_NEAR = PREFIX + "gang-near"
+GANG_TIMEOUT = PREFIX + "gang-timeout"
+GANG_OPTIONS = (GANG_WITHIN, GANG_NEAR, GANG_TIMEOUT)
+# The node labels whose values are domains, from the widest to the narrowest.
+TOPOLOGY = ("topology.kubernetes.io/zone", "nvidia.com/gpu.clique")
 
 # Of a pod or its namespace, as an annotation or a label.
 MOVABLE_POD = PREFIX + "movable"
@@ -57,6 +64,8 @@ WOKEN = PREFIX + "woken"
 WRITTEN = (ALLOCATION, MOVED_LIMITS, WOKEN)
 # Not under PREFIX, where an unknown key counts as a misspelt request.
 ADMISSION = "admission.gpuslice.io/record"
+# API_GROUP/NAME of the PodGroup that another tool's mark names.
+POD_GROUP = "admission.gpuslice.io/pod-group"
 # Admission gives each edit of a bound pod's amounts a token. The second has the last that is done.
 RESIZE = "admission.gpuslice.io/resize"
 RESIZED = "admission.gpuslice.io/resized"

@@ -69,7 +69,6 @@ class _Volume(Volume):
 
 class _Spec(SpecDetails):
     volumes: Sequence[_Volume] = ()
-    workload_ref: Any = None
 
 
 class PodWithRules(PodDetails):
@@ -82,6 +81,7 @@ class PodWithRules(PodDetails):
         return bool(
             self.uses_claims
             or spec.workload_ref
+            or spec.scheduling_group
             or self.host_ports
             or not all(volume.is_plain for volume in spec.volumes)
             or any(

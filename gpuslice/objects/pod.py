@@ -187,6 +187,9 @@ class PodSpec(Fields):
     topology_spread_constraints: list[SpreadConstraint] = []
     resource_claims: Sequence[PodClaim] = ()
     scheduling_gates: Sequence[dict[str, str]] = ()
+    # Kubernetes' own gangs: 1.35 has the first, and later versions the second.
+    workload_ref: Any = None
+    scheduling_group: dict[str, Any] | None = None
 
 
 class _Mapping(Fields):

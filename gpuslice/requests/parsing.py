@@ -124,7 +124,7 @@ def merge(
         warn(f"the pod states no {names.GPUMEM}, so it allocates a whole GPU")
         stated[main] = []
     if not stated:
-        for key in (names.POLICY, names.CONTAINER):
+        for key in (names.POLICY, names.CONTAINER, names.LINKS):
             if annotations.get(key, "").strip():
                 warn(f"{key} has no effect: the pod asks for no GPU")
         return None
@@ -139,7 +139,9 @@ def merge(
     for name in [each.name for each in pod.all_containers if each.name in stated]:
         agreed = _agreed(name, stated[name], warn)
         narrowed = selector_of(filters, isolated, _vendor(selector, stated[name]))
-        requests.append(_container_request(name, agreed, narrowed, from_hami.binds_numa, warn))
+        request = _container_request(name, agreed, narrowed, from_hami.binds_numa, warn)
+        is_linked = own.requires_links and request.gpus > 1
+        requests.append(replace(request, is_linked=True) if is_linked else request)
     if len(requests) < len(stated):
         raise RequestError(f"{names.ADMISSION} names no container of the pod. Create the pod anew")
     return Request(

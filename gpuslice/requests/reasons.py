@@ -14,11 +14,13 @@ AGENT_IS_AWAY = "its agent is down or is being replaced"
 NO_TICKETS = "takes no pod with a ticket claim"
 NOT_TOGETHER = "the pod's containers fit on the GPUs one by one, but not together"
 NO_NUMA_NODE = "no NUMA node has enough GPUs with room"
+NO_LINKED_SET = "not enough GPUs with room are joined by NVLink or XGMI"
 NO_ROOM = "not enough GPU room is free, and many pods are pending"
 PROMISED = "room is kept here for a pod that this one cannot run beside"
 RESERVED = "the GPUs with room are reserved for a pod that is ahead in the queue"
 BIND_UNSETTLED = "an earlier bind of this pod is being settled"
 REPLACES_A_MOVED_POD = "room is reserved for it, and the moved pod that it replaces has yet to end"
+OUTSIDE_THE_DOMAIN = "not in the domain to which the pod's gang must keep"
 GANG_HAS_NO_ROOM = "the pod's gang does not fit as a whole"
 
 
@@ -32,6 +34,10 @@ def gang_is_too_large(most: int) -> str:
 
 def no_pod_group(name: str) -> str:
     return f"the pod's PodGroup {name} does not exist"
+
+
+def unsupported_pod_group(requirement: str) -> str:
+    return f"the pod's PodGroup requires {requirement}, which gpuslice does not support"
 
 
 def node_problem(problem: str) -> str:

@@ -35,6 +35,10 @@ EXAMPLES = {
     names.LIMITER: '"off" or "on"',
     names.GANG: '"train"',
     names.GANG_SIZE: '"6"',
+    names.GANG_WITHIN: '"nvidia.com/gpu.clique", which is the key of a node label',
+    names.GANG_NEAR: '"nvidia.com/gpu.clique", which is the key of a node label',
+    names.GANG_TIMEOUT: '"10m" or "2h"',
+    names.LINKS: '"required" or "preferred"',
     names.MOVABLE_POD: '"true" or "false"',
     names.IDLE_TIMEOUT: '"2h", "30m" or "1d"',
 }
@@ -84,6 +88,7 @@ class Options(NamedTuple):
     policy: str | None = None
     node_policy: str = ""
     binds_numa: bool = False
+    requires_links: bool = False
 
 
 def quote(key: str, text: str) -> str:

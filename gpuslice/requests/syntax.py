@@ -81,7 +81,8 @@ def options(annotations: dict[str, str]) -> Options:
         for key, field in _FILTERS.items()
         if key in annotations
     ]
-    return Options(tuple(filters), _isolated(annotations), _policy(annotations))
+    isolated, policy = _isolated(annotations), _policy(annotations)
+    return Options(tuple(filters), isolated, policy, requires_links=_requires_links(annotations))
 
 
 def named_container(pod: Pod) -> str:
@@ -145,6 +146,15 @@ def _isolated(annotations: dict[str, str]) -> bool | None:
     if word:
         raise unclear(names.ISOLATION, text, "neither required nor excluded", names.ISOLATION)
     return None
+
+
+def _requires_links(annotations: dict[str, str]) -> bool:
+    text = annotations.get(names.LINKS, "")
+    if (word := text.strip().lower()) in ("required", "require", "true", "yes", "on"):
+        return True
+    if word not in ("", "preferred", "prefer", "false", "no", "off"):
+        raise unclear(names.LINKS, text, "neither required nor preferred", names.LINKS)
+    return False
 
 
 def _policy(annotations: dict[str, str]) -> str | None:

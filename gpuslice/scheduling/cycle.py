@@ -9,6 +9,7 @@ from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.actions.move import Mover
 from gpuslice.scheduling.actions.reclaim import Reclaimer
 from gpuslice.scheduling.actions.reserve import Notice, Reserver
+from gpuslice.scheduling.actions.time_out import time_out_gangs
 from gpuslice.scheduling.commit import Commitment, commit, reserves_room_of
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Plan, Workload
@@ -69,9 +70,12 @@ class Cycle:
         yield Ask.PLACE
         # 2. Where something has changed, those that may evict try the mildest way first.
         if scan := self._those_that_may_evict_now():
-            yield from self._walk(scan, [self._move, self._reclaim, self._preempt])
+            actions = self._take_vacancies, self._move, self._reclaim, self._preempt
+            yield from self._walk(scan, actions)
         # 3. Time alone can allow a move, evening out or a reservation, so all pods get a turn.
         yield from self._sweep_further()
+        # 4. A gang that has lacked members for too long gives up the rest, if it has opted in.
+        yield from time_out_gangs(self._placer, self._clock.monotonic())
 
     def _those_that_may_evict_now(self) -> QueueScan | None:
         placer = self._placer
@@ -157,7 +161,7 @@ class Cycle:
         return workload if is_vouched_for(workload) else None
 
     def _move(self, workload: Workload) -> Generator[Step, None, bool]:
-        if workload.members[0].uid in self._placer.gangs.of_pod:
+        if workload.gang and not attempts.may_evict_for(self._placer, workload.gang):
             return False
         if not (yield from self.mover.find_candidates(self._clock)):
             return False
@@ -181,7 +185,7 @@ class Cycle:
 
     def _evict(self, make_rule: RuleMaker, workload: Workload) -> Generator[Step, None, bool]:
         placer, gang = self._placer, workload.gang
-        if gang and (gang.has_evicted_in_vain or gang in placer.gangs.resting):
+        if gang and not attempts.may_evict_for(placer, gang):
             return False
         cluster = self._cluster()
         solver = Solver(cluster, workload, self._known)
@@ -207,6 +211,29 @@ class Cycle:
         # The room was free when the snapshot was taken, but another pod may get it first.
         self._try_again(workload)
         return True
+
+    def _take_vacancies(self, workload: Workload) -> Generator[Step, None, bool]:
+        """The room that a less important gang keeps for a lost member costs no eviction."""
+        placer = self._placer
+        keys = [
+            key
+            for key, gang in placer.vacancies.gangs.items()
+            if all(pod.priority < workload.priority for pod in gang.bound.values())
+        ]
+        if not keys:
+            return False
+        cluster = self._cluster().fork()
+        for key in keys:
+            cluster.release(key)
+        plan = yield from Solver(cluster, workload).on_free_room()
+        nodes = {room.node for _, room, _ in plan.placements} if plan else set()
+        taken = [
+            k for k in keys if k in placer.vacancies.gangs and placer.holds.by_key[k].node in nodes
+        ]
+        for key in taken:
+            placer.vacancies.release(key)
+            self._try_again(workload)
+        return bool(taken)
 
     def _reserve(self, workload: Workload) -> Generator[Step, None, bool]:
         if any(member.uid in self._placer.reservations for member in workload.members):

@@ -19,7 +19,7 @@ from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Metadata, Pod, PodSpec
 from gpuslice.objects.resources import CPU, MEMORY, PODS
 from gpuslice.objects.units import MIB
-from gpuslice.requests.gangs import GangName
+from gpuslice.requests.gangs import GangName, Terms
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import Rules
 from gpuslice.scheduling.state.pending import PendingPod
@@ -101,7 +101,9 @@ def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None
                 ledger.teams.set_entitlement(BORROWERS, _BORROWS_ALL)
             if occupant.gang:
                 # A pod that was read does not tell the size in its PodGroup.
-                placer.gangs.set_group_size(GangName(namespace, occupant.gang), occupant.gang_size)
+                placer.gangs.set_group(
+                    GangName(namespace, occupant.gang), Terms(occupant.gang_size)
+                )
             if not (is_read or occupant.gang or counts_all):
                 continue
             if (namespace, name) in known and not is_claim:

@@ -54,8 +54,12 @@ class Placer(Ranker):
         except RequestError as cause:
             self.forget(uid)
             return FilterResult([], dict.fromkeys(nodes, reasons.unclear_request(str(cause))))
+        inside = self.in_its_domain(pod, nodes)
+        outside = dict.fromkeys(
+            () if inside is nodes else {*nodes} - {*inside}, reasons.OUTSIDE_THE_DOMAIN
+        )
         if not asking:
-            return FilterResult(self._filter_without_gpu(pod, nodes, now), {})
+            return FilterResult(self._filter_without_gpu(pod, inside, now), outside)
         if (reserved := hold_as_replacement(self, asking, nodes, now)) is not None:
             refused = () if reserved else nodes
             return FilterResult(reserved, dict.fromkeys(refused, reasons.REPLACES_A_MOVED_POD))
@@ -64,16 +68,16 @@ class Placer(Ranker):
         is_retry = before and before.request is asking.request and uid not in self.grants
         budget = self.search_budget(_STEPS_FOR_A_RETRY if is_retry else STEPS_PER_NODE)
         with self.ledger.set_aside(uid):
-            ranking = self.rank_nodes_for(asking, nodes, budget)
+            ranking = self.rank_nodes_for(asking, inside, budget)
             verdict = self._verdict(asking, ranking, now)
-            if promised := self._promised_to_others(pod, verdict.nodes, nodes):
+            if promised := self._promised_to_others(pod, verdict.nodes, inside):
                 ranking = self.rank_nodes_for(
-                    asking, [n for n in nodes if n not in promised], budget
+                    asking, [n for n in inside if n not in promised], budget
                 )
                 verdict = self._verdict(asking, ranking, now)
                 verdict.refusals.update(dict.fromkeys(promised, reasons.PROMISED))
             allocation = ranking.allocation(verdict.nodes[0]) if verdict.nodes else None
-        if not allocation and (granted := self._granted(asking, nodes)):
+        if not allocation and (granted := self._granted(asking, inside)):
             verdict, allocation = FilterResult([granted[0]], {}), granted[1]
         if allocation:
             self.choose(pod, assignment_for(asking, verdict.nodes[0], allocation), allocation, now)
@@ -86,6 +90,7 @@ class Placer(Ranker):
             self.queue.unfinished[uid] = None
         if promised:
             self.queue.held_back.add(uid)
+        verdict.refusals.update(outside)
         return verdict
 
     def refuse(self, asking: PendingPod) -> None:
@@ -122,6 +127,9 @@ class Placer(Ranker):
         uid, write = pod.metadata.uid, Write(pod.metadata, now)
         if self.is_fixed(uid):
             raise CannotPlace(reasons.BIND_UNSETTLED)
+        if not self.in_its_domain(pod, [node]):
+            self.forget(uid)
+            raise CannotPlace(reasons.OUTSIDE_THE_DOMAIN)
         if allocation := self._still_held(pod, node):
             self.records.send(write, self.ledger.assignment(uid))
             return allocation

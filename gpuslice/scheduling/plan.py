@@ -1,7 +1,7 @@
 """What the engine plans for, and what it comes up with."""
 
 import enum
-from collections.abc import Container, Sequence
+from collections.abc import Container, Sequence, Set
 from typing import NamedTuple
 
 from gpuslice.allocations.assignment import Assignment
@@ -23,6 +23,7 @@ class Cause(enum.StrEnum):
     PREEMPTION = "preemption"
     FAIR_SHARE = "fair share"
     DEFRAG = "defrag"
+    GANG_TIMEOUT = "gang timeout"
 
 
 class Workload(NamedTuple):
@@ -37,6 +38,8 @@ class Workload(NamedTuple):
     followers: Container[str] = ()
     # If set, the one member is a running pod, and asks for what it is to have in all.
     growth: Resize | None = None
+    # The nodes on which victims are making room for the members that have a GPU.
+    cleared: Set[str] = frozenset()
 
     @classmethod
     def of(cls, pod: PendingPod) -> "Workload":

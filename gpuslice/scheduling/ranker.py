@@ -12,7 +12,14 @@ from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.scheduling.placement.node_check import NodeCheck, Surroundings
 from gpuslice.scheduling.placement.node_ranking import STEPS_PER_NODE, NodeRanking, SearchBudget
 from gpuslice.scheduling.placement.packed.policy import Packed
-from gpuslice.scheduling.placement.policies import Binpack, ByNode, Policy, Spread, Steering
+from gpuslice.scheduling.placement.policies import (
+    Binpack,
+    ByNode,
+    FillsDomains,
+    Policy,
+    Spread,
+    Steering,
+)
 from gpuslice.scheduling.state.cluster_state import ClusterState, Rules
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.pending import PendingPod, QueuePosition
@@ -48,6 +55,8 @@ class Ranker(ClusterState):
         policy = self.policies[request.policy or self.rules.default_policy]
         if request.node_policy:
             policy = ByNode(request.node_policy, policy)
+        elif policy.keeps_pod_together and ledger.has_domains:
+            policy = FillsDomains(policy)
         allowance = ledger.teams.allowance(account)
         ahead = self.queue.ahead_of(position) if position and ledger.reserved_gpus else None
         budget = budget or self.search_budget()
@@ -104,13 +113,23 @@ class Ranker(ClusterState):
         but_for: Container[str] = (),
     ) -> NodeCheck:
         """Judges nodes for the pod, with the holds that the scheduler cannot see."""
-        around = Surroundings(self.facts, self.ledger, self.facts.pods, self.holds.coming, gone)
+        around = Surroundings(
+            self.facts, self.ledger, self.facts.pods, self.holds.coming, self.gangs.of_pod, gone
+        )
         return NodeCheck(around, pod, is_offered=is_offered, but_for=but_for)
+
+    def in_its_domain(self, pod: Pod, nodes: Sequence[str]) -> Sequence[str]:
+        """Leaves out the nodes outside the domain to which the pod's gang must keep."""
+        gang = self.gangs.of_pod.get(pod.metadata.uid)
+        if not (gang and gang.within):
+            return nodes
+        return list(filter(self.check(pod).is_in_domain, nodes))
 
     def skip_equivalent_pods(self, scan: QueueScan, failed: PendingPod) -> None:
         """That pod got nothing, and so will those that are like it and ask for no less."""
         spec = failed.pod.spec
-        states_rules = spec.affinity or spec.topology_spread_constraints
+        is_member = failed.pod.metadata.uid in self.gangs.of_pod
+        states_rules = (spec.affinity or spec.topology_spread_constraints) and not is_member
         # Another pod's anti-affinity may select this one and not its likes.
         if states_rules or not self.check(failed.pod).has_rules_about_pods:
             barred = self.facts.tainted_or_cordoned_since(failed.since)

@@ -1,6 +1,6 @@
 """Finds room for all the pods that a workload needs, or for none. Every action calls it."""
 
-import itertools
+import math
 from collections.abc import Generator, Iterator, Sequence, Set
 from typing import NamedTuple
 
@@ -9,23 +9,22 @@ from msgspec.structs import replace
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.gpus.allocation import peak_loads
-from gpuslice.scheduling.placement.counting import RoomCount
 from gpuslice.scheduling.placement.node_check import best_admitted
 from gpuslice.scheduling.plan import Placement, Plan, Workload
+from gpuslice.scheduling.scopes import Scope, Scopes
 from gpuslice.scheduling.state.cluster_state import PROMPT_SECONDS
 from gpuslice.scheduling.state.gangs import Member
 from gpuslice.scheduling.transaction import Snapshot, Transaction
-from gpuslice.scheduling.victim_rules import RuleMaker
+from gpuslice.scheduling.victim_rules import RuleMaker, VictimRule
 from gpuslice.scheduling.victim_search import MOST_PLANS, Occupancy, VictimSearch
-from gpuslice.scheduling.workloads import domains_of
 from gpuslice.teams.accounts import account_of
 
 Search = Generator[None, None, Plan | None]
 
 # For a gang, how many nodes are compared for each member, and how many domains for the whole.
 _PLANS_FOR_A_GANG = 4
-# The scheduler's calls wait while free room is given out.
-_MOST_FREE_DOMAINS = 16
+# Of each level. The scheduler's calls wait while free room is given out.
+_MOST_DOMAINS = 16
 
 
 class _Way(NamedTuple):
@@ -34,9 +33,9 @@ class _Way(NamedTuple):
     members: Sequence[Member]
     policy: str = ""
     avoided: Set[str] = frozenset()
-    # The uids of some members, and the only nodes that those may have.
-    confined: Set[str] = frozenset()
-    domain: Set[str] = frozenset()
+    scope: Scope = Scope()
+    # The uids of the members that must stay within the scope's required nodes.
+    tied: Set[str] = frozenset()
     takes_crowded_nodes: bool = True
 
 
@@ -53,20 +52,42 @@ class Solver:
 
     def on_free_room(self, avoided: Set[str] = frozenset()) -> Search:
         """Does without the avoided nodes if it can."""
-        members, needed = self._workload.members, self._workload.needed
-        ways = [_Way(members, avoided=avoided)] if avoided else []
-        ways.append(_Way(members))
+        scopes = Scopes(self._cluster, self._workload, self._workload.members)
+        for shunned in (avoided, frozenset[str]()) if avoided else (avoided,):
+            for scope in self._free_scopes(scopes):
+                for way in self._ways(
+                    _Way(self._workload.members, "", shunned, scope, scopes.tied)
+                ):
+                    if plan := (yield from self._try(self._cluster, way, None, 0)):
+                        return plan
+        return None
+
+    def _free_scopes(self, scopes: Scopes) -> Iterator[Scope]:
+        """Yields those of the narrowest level first, and of a level the fullest."""
+        workload, cleared = self._workload, self._workload.cleared
+        if not workload.gang:
+            yield Scope()
+            return
+        for level in (*scopes.preferred(), scopes.required()):
+            roomy, half = scopes.with_room(level), _MOST_DOMAINS // 2
+            # The count knows nothing of rules such as anti-affinity, so the roomiest get a try too.
+            for scope in roomy[:half] + roomy[half:][::-1][:half]:
+                yield from filter(None, [scopes.in_fewest_racks(scope), scope])
+            # Its victims go so that it can have that domain.
+            if cleared and any(scope.nodes and cleared <= scope.nodes for scope in level):
+                return
+        if scopes.keys and not workload.gang.within:
+            # Their affinity may also be met by pods that are no members.
+            yield Scope()
+
+    def _ways(self, way: _Way) -> Iterator[_Way]:
+        yield way
+        members = way.members
         # What the policy likes best may leave no room for the last member.
         if len({m.request for m in members}) > 1 or any(any(m.footprint) for m in members):
-            ways.append(_Way(members, "binpack"))
-        if len(members) > needed:
-            ways.append(_Way(self._workload.smallest, "binpack"))
-        for way in itertools.chain(
-            ways, itertools.islice(self._roomy_domains(), _MOST_FREE_DOMAINS)
-        ):
-            if plan := (yield from self._try(self._cluster, way, None, 0)):
-                return plan
-        return None
+            yield way._replace(policy="binpack")
+        if len(members) > self._workload.needed:
+            yield way._replace(members=self._workload.smallest, policy="binpack")
 
     def with_victims(self, make_rule: RuleMaker, compared: int = MOST_PLANS) -> Search:
         """Returns the least harmful plan of about that many. It may need no victims."""
@@ -95,38 +116,39 @@ class Solver:
 
     def _least_harmful(self, cluster: Snapshot, make_rule: RuleMaker, compared: int) -> Search:
         members, rule = self._workload.smallest, make_rule(cluster, self._workload)
-        if self._workload.gang:
-            compared = _PLANS_FOR_A_GANG
-        plans: list[Plan] = []
-        for way in [way for _, way in self._domains(members)] or [_Way(members)]:
-            uids = (uid for node in way.domain for uid in cluster.ledger.assignments_on(node))
-            pods = filter(None, map(cluster.pods.get, uids))
-            if way.domain and not any(
-                pod.uid in cluster.leaving or rule.may_go(pod) for pod in pods
-            ):
-                continue
-            # For the other causes, kube-scheduler's own preemption frees CPU and RAM.
-            way = way._replace(takes_crowded_nodes=rule.takes_crowded_nodes)
+        # For the other causes, kube-scheduler's own preemption frees CPU and RAM.
+        way = _Way(members, takes_crowded_nodes=rule.takes_crowded_nodes)
+        if not self._workload.gang:
             plan = yield from self._try(cluster, way, make_rule, compared)
+            return plan if plan and rule.accepts(plan) else None
+        scopes = Scopes(cluster, self._workload, members)
+        widest = yield from self._cheapest(cluster, way, make_rule, scopes, scopes.required())
+        # Nobody is evicted only so that a gang can be closer together.
+        for level in scopes.preferred() if widest and widest.victims else ():
+            if plan := (yield from self._cheapest(cluster, way, make_rule, scopes, level)):
+                return plan
+        return widest
+
+    def _cheapest(
+        self, cluster: Snapshot, way: _Way, make_rule: RuleMaker, scopes: Scopes, level: list[Scope]
+    ) -> Search:
+        """Compares the domains that have the least important pods, and of those the emptiest."""
+        rule, hopeful, plans = make_rule(cluster, self._workload), [], list[Plan]()
+        for place, scope in enumerate(scopes.with_room(level, when_empty=True)):
+            if (weight := _least_weight(cluster, rule, scopes.nodes_of(scope))) < math.inf:
+                hopeful.append((weight, -place, scope))
+            yield
+        for _, _, scope in sorted(hopeful)[
+            : _MOST_DOMAINS if level[:1] and level[0].nodes else None
+        ]:
+            policy = "" if scope == Scope() else "binpack"
+            inside = way._replace(policy=policy, scope=scope, tied=scopes.tied)
+            plan = yield from self._try(cluster, inside, make_rule, _PLANS_FOR_A_GANG)
             if plan and rule.accepts(plan):
                 plans.append(plan)
             if len(plans) == _PLANS_FOR_A_GANG:
                 break
         return min(plans, key=lambda plan: rule.harm(plan.victims), default=None)
-
-    def _roomy_domains(self) -> Iterator[_Way]:
-        counted = self._domains(self._workload.members)
-        yield from (way for count, way in counted if count >= self._workload.needed)
-
-    def _domains(self, members: Sequence[Member]) -> list[tuple[int, _Way]]:
-        """Returns a way for each domain with how many members could fit now, the most first."""
-        confined, domains = domains_of(self._workload, self._cluster.facts)
-        if not domains:
-            return []
-        count = RoomCount(self._cluster.ledger, [m for m in members if m.uid in confined])
-        others = sum(member.uid not in confined for member in members)
-        ways = (_Way(members, "binpack", confined=confined, domain=nodes) for nodes in domains)
-        return sorted(((others + count.on(way.domain), way) for way in ways), key=lambda w: -w[0])
 
     def _try(
         self, cluster: Snapshot, way: _Way, make_rule: RuleMaker | None, compared: int
@@ -163,11 +185,23 @@ class Solver:
         if member.crowded and not way.takes_crowded_nodes:
             offer -= member.crowded
         barred = self._cluster.facts.tainted_or_cordoned_since(asked_at) if asked_at else {}
-        if member.uid in way.confined:
-            return sorted(node for node in way.domain if node in offer and node not in barred)
-        if (key := (offer, bool(way.avoided), len(barred))) not in self._nodes:
-            self._nodes[key] = [n for n in offer if n not in way.avoided and n not in barred]
+        nodes = way.scope.nodes if member.request else None
+        if nodes is None and member.uid in way.tied:
+            nodes = way.scope.required
+        if (key := (offer, nodes, bool(way.avoided), len(barred))) not in self._nodes:
+            among = offer if nodes is None else filter(offer.__contains__, sorted(nodes))
+            self._nodes[key] = [n for n in among if n not in way.avoided and n not in barred]
         return self._nodes[key]
+
+
+def _least_weight(cluster: Snapshot, rule: VictimRule, nodes: Set[str] | None) -> float:
+    """Returns that of the first victim there. Infinite if no pod there could make room."""
+    if nodes is None:
+        return 0
+    uids = (uid for node in nodes for uid in cluster.ledger.assignments_on(node))
+    pods = filter(None, map(cluster.pods.get, uids))
+    going = (pod for pod in pods if pod.uid in cluster.leaving or rule.may_go(pod))
+    return min(map(rule.weight, going), default=math.inf)
 
 
 def _on_free_room(

@@ -106,9 +106,12 @@ class Snapshot:
         gang = self.gang_of.get(uid)
         return self.pods.get(uid) or (self.members[gang].get(uid) if gang else None)
 
-    def check(self, member: Member, *, can_wait: bool) -> NodeCheck:
+    def surroundings(self, *, can_wait: bool = False) -> Surroundings:
         gone = self.gone if can_wait else ()
-        around = Surroundings(self.facts, self.ledger, self.bound, self.coming, gone)
+        return Surroundings(self.facts, self.ledger, self.bound, self.coming, self.gang_of, gone)
+
+    def check(self, member: Member, *, can_wait: bool) -> NodeCheck:
+        around = self.surroundings(can_wait=can_wait)
         return NodeCheck(
             around, member.pod, is_offered=not member.is_guessed, but_for=member.crowded
         )

@@ -1,9 +1,8 @@
-"""Makes a workload of a gang or a growth, and finds the domains within which a gang must stay."""
+"""Makes a workload of a gang or a growth."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence, Set
-from typing import NamedTuple
+from collections.abc import Iterable, Set
 
 from msgspec.structs import replace
 
@@ -18,13 +17,6 @@ from gpuslice.scheduling.state.cluster_state import ClusterState
 from gpuslice.scheduling.state.gangs import Gang, Member
 from gpuslice.scheduling.state.node_facts import NodeFacts
 from gpuslice.scheduling.state.resizes import Resize
-
-
-class Domains(NamedTuple):
-    """The members that must share one value of a node label, and the nodes with each value."""
-
-    uids: Set[str] = frozenset()
-    nodes: Sequence[Set[str]] = ()
 
 
 def workload_of(state: ClusterState, gang: Gang) -> Workload:
@@ -46,7 +38,9 @@ def workload_of(state: ClusterState, gang: Gang) -> Workload:
             nodes = every_node = every_node or _every_node(state)
         members.append(dataclasses.replace(member, nodes=nodes, is_guessed=is_guessed))
     members.sort(key=lambda member: (member.uid in followers, _difficulty(member)))
-    return Workload(members, gang.needed, gang.position, gang, followers)
+    clearings = (state.clearings.get(member.uid) for member in members if member.request)
+    cleared = {hold.node for hold in clearings if hold}
+    return Workload(members, gang.needed, gang.position, gang, followers, cleared=cleared)
 
 
 def workload_of_growth(state: ClusterState, resize: Resize) -> Workload:
@@ -85,23 +79,6 @@ def is_vouched_for(workload: Workload) -> bool:
     )
 
 
-def domains_of(workload: Workload, facts: NodeFacts) -> Domains:
-    """Follows the narrowest required affinity between the members. Bound ones have settled that."""
-    narrowest, members = Domains(), workload.members
-    if not workload.gang or workload.gang.bound:
-        return narrowest
-    for term in dict.fromkeys(term for member in members for term in affinity_of(member.pod)):
-        if uids := {member.uid for member in members if _selects([term], member, facts)}:
-            by_value: dict[str, set[str]] = {}
-            for node, labels in facts.labels.items():
-                if term.key in labels:
-                    by_value.setdefault(labels[term.key], set()).add(node)
-            if len(by_value) > len(narrowest.nodes):
-                uids.update(member.uid for member in members if term in affinity_of(member.pod))
-                narrowest = Domains(uids, list(by_value.values()))
-    return narrowest
-
-
 def _every_node(state: ClusterState) -> Set[str]:
     return state.queue.node_numbers.set_of(sorted({*state.facts.limits, *state.ledger.inventories}))
 
@@ -110,17 +87,17 @@ def _followers(gang: Gang, facts: NodeFacts) -> set[str]:
     """Returns the members for which the scheduler has no node until another member has one."""
     followers, is_led = set(), dict[tuple[Term, ...], bool]()
     for member in gang.pending.values():
-        if (terms := affinity_of(member.pod)) and not _selects(terms, member, facts):
+        if (terms := affinity_of(member.pod)) and not is_selected(terms, member, facts):
             if terms not in is_led:
                 is_led[terms] = any(
-                    _selects(terms, other, facts) for other in gang.pending.values()
+                    is_selected(terms, other, facts) for other in gang.pending.values()
                 )
             if is_led[terms]:
                 followers.add(member.uid)
     return followers
 
 
-def _selects(terms: Iterable[Term], member: Member, facts: NodeFacts) -> bool:
+def is_selected(terms: Iterable[Term], member: Member, facts: NodeFacts) -> bool:
     about = member.pod.metadata
     return all(term.selects(about.namespace, about.labels, facts.namespaces) for term in terms)
 

@@ -11,11 +11,10 @@ from msgspec.structs import replace
 from gpuslice.gpus.inventory import MAX_GPUS, MAX_PLACEMENTS, Gpu, Isolation, Mode, Vendor
 from gpuslice.gpus.mig import placement_id
 from gpuslice.objects import names
+from gpuslice.objects.labels import DNS_NAME, LABEL_KEY, LABEL_VALUE
 from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import MIB
 
-DNS_NAME = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
-_LABEL = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
 MAX_NODES = 20_000
 DYNAMIC_MIG = "dynamic-mig"
 _LONGEST_NAME = 253
@@ -45,8 +44,8 @@ def require(field: str, text: str, pattern: str, wanted: str) -> None:
 
 def require_labels(whose: str, labels: Mapping[str, str]) -> None:
     for key, value in labels.items():
-        require(f"{whose} key", key, f"({DNS_NAME}/)?{_LABEL}", "a key such as example.com/zone")
-        require(f"label {key}", value, f"({_LABEL})?", "up to 63 letters, digits, - _ or .")
+        require(f"{whose} key", key, LABEL_KEY, "a key such as example.com/zone")
+        require(f"label {key}", value, f"({LABEL_VALUE})?", "up to 63 letters, digits, - _ or .")
 
 
 def _choice(field: str, text: str, choices: Sequence[str]) -> str:
@@ -76,6 +75,8 @@ class GpuGroup(msgspec.Struct, forbid_unknown_fields=True):
     isolation: str = ""
     # Whether its memory is part of the node's RAM.
     unified: bool = False
+    # How many of these GPUs each NVLink or XGMI set joins.
+    links: Count = 0
 
     def __post_init__(self) -> None:
         self.model = " ".join(self.model.split())
@@ -88,15 +89,22 @@ class GpuGroup(msgspec.Struct, forbid_unknown_fields=True):
             )
         if self.unified and self.isolation in ("mig", DYNAMIC_MIG):
             raise ValueError("a GPU with unified memory has no MIG; remove unified or isolation")
+        if self.links and (self.links < 2 or self.count % self.links):
+            raise ValueError(
+                f"links is {self.links} and count is {self.count}; write how many GPUs are joined, "
+                "which is at least 2 and divides count"
+            )
+        if self.links and self.isolation:
+            raise ValueError("a part of a GPU has no links; remove links or isolation")
 
 
 def simulated_gpus(groups: Sequence[GpuGroup]) -> tuple[Gpu, ...]:
     if sum(group.count for group in groups) > MAX_GPUS:
         raise ValueError(f"a node has at most {MAX_GPUS} GPUs")
-    each_gpu = (group for group in groups for _ in range(group.count))
+    each_gpu = ((group, place) for group in groups for place in range(group.count))
     gpus: list[Gpu] = []
     placements: list[Gpu] = []
-    for index, group in enumerate(each_gpu):
+    for index, (group, place) in enumerate(each_gpu):
         gpu = Gpu(
             id=f"gpu-{index}",
             vendor=cast(Vendor, group.vendor),
@@ -105,6 +113,7 @@ def simulated_gpus(groups: Sequence[GpuGroup]) -> tuple[Gpu, ...]:
             architecture=group.architecture,
             driver_version=group.driver_version,
             unified=group.unified,
+            fabric=f"gpu-{index - place % group.links}" if group.links else "",
         )
         if group.isolation == DYNAMIC_MIG:
             placements += _simulated_placements(gpu)

@@ -1,5 +1,6 @@
 """gpuslice fit"""
 
+import contextlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ import msgspec
 import typer
 
 from gpuslice.explain.answer import MOST_REPLICAS, Answer
+from gpuslice.explain.controllers import Controller, why_never_complete
 from gpuslice.explain.explanation import Explanation
 from gpuslice.kube.client import Api
 from gpuslice.objects.words import counted
@@ -19,7 +21,13 @@ from gpuslice_cli.explain.printing import headline, show_answer
 from gpuslice_cli.explain.templates import tree_at
 from gpuslice_cli.explain.together import judge_together
 from gpuslice_cli.explain.workloads import OVER_QUOTA, Contents, contents_of, label_of
-from gpuslice_cli.explain.written_gangs import Admitted, admit, judge_gangs, running_together
+from gpuslice_cli.explain.written_gangs import (
+    Admitted,
+    admit,
+    judge_gangs,
+    required_label,
+    running_together,
+)
 from gpuslice_cli.fleet.source import Source, resource_aliases
 from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import console
@@ -77,7 +85,7 @@ async def _judge(
 ) -> list[Answer]:
     source = Source(api, group[0].pod.metadata.namespace)
     pods = [(each.pod, each.workload.replicas) for each in group]
-    answers = await judge_together(source, pods, contents.objects)
+    answers = await judge_together(source, pods, contents.objects, required_label(group))
     for each, answer in zip(group, answers, strict=True):
         note = each.note
         answer.remarks += [*each.workload.remarks, *[note] * bool(note)]
@@ -93,6 +101,9 @@ def _warnings(contents: Contents, aliases: Collection[str]) -> list[str]:
     for each in contents.objects:
         label = label_of(each.get("kind", ""), tree_at(each, "metadata").get("name", ""))
         found += [f"{label}: {warning}" for warning in ignored_requests_in(each, aliases)]
+        with contextlib.suppress(msgspec.ValidationError):
+            never = why_never_complete(msgspec.convert(each, Controller))
+            found += [f"{label}: {warning}" for warning in never]
     return found
 
 

@@ -9,17 +9,19 @@ from gpuslice.explain.gangs import (
     GangStatus,
     UnknownSize,
     gang_holding,
+    lack_of_a_domain,
     lack_of_members,
     lack_of_room,
-    size_of,
+    terms_for,
 )
 from gpuslice.explain.wanted import wanted_or_cause
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
+from gpuslice.kube.gangs import successes_in_run_of
 from gpuslice.kube.watch import FROM_CACHE
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests import reasons
-from gpuslice.requests.gangs import GangName, gang_of, run_of
+from gpuslice.requests.gangs import GangName, Terms, gang_of, run_of
 from gpuslice.scheduling.blocked import most_that_fit
 from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.workloads import workload_of
@@ -38,6 +40,7 @@ class PendingGang:
     pending: list[PodDetails] = field(default_factory=list)
     bound: list[PodDetails] = field(default_factory=list)
     gated: int = 0
+    terms: Terms = field(default_factory=Terms)
     unknown: UnknownSize | None = None
 
     @property
@@ -68,15 +71,19 @@ async def read_gang(api: Api, pod: PodDetails) -> PendingGang | None:
     named = [pod, *(each for each in others if gang_of(each.metadata) == name)]
     living = [each for each in named if not (each.finished or each.metadata.deletion_timestamp)]
     members = [each for each in living if not each.spec.scheduling_gates]
-    runs = {run_of(each.metadata) for each in living} - {""}
-    done = sum(each.finished and run_of(each.metadata) in runs for each in named)
     gang.pending = [each for each in members if not each.spec.node_name]
     gang.bound = [member for member in members if member.spec.node_name]
+    runs = {run_of(member.metadata): member.metadata for member in living}
+    done = sum([await successes_in_run_of(api, about) for run, about in runs.items() if run])
+    if gang.bound:
+        ended = (m.metadata for m in named if m.finished and not m.metadata.deletion_timestamp)
+        done += sum(not run_of(about) for about in ended)
     gang.gated = len(living) - len(members)
     gang.status.members = len(members) + done
     gang.status.bound = gang.status.members - len(gang.pending)
     try:
-        gang.status.size = await size_of(api, [each.metadata for each in members or [pod]])
+        gang.terms = await terms_for(api, [each.metadata for each in members or [pod]])
+        gang.status.size = gang.terms.size
     except UnknownSize as unknown:
         gang.unknown = unknown
     return gang
@@ -107,6 +114,7 @@ async def _blame_room(
 ) -> bool:
     """Returns whether the members that the gang needs lack room."""
     name = GangName(pod.metadata.namespace, gang.status.name)
+    forecast.state.gangs.set_group(name, gang.terms)
     known = forecast.state.gangs.by_name.get(name) or Gang(name)
     workload = workload_of(forecast.state, known)._replace(needed=gang.needed)
     placements = most_that_fit(forecast.cluster, workload)
@@ -131,6 +139,8 @@ async def _blame_room(
             f"for one member like {subject.pod.metadata.name}, {each}" for each in short.changes
         ]
     answer.take(cause)
+    if domain := lack_of_a_domain(forecast.cluster, workload):
+        answer.blame(domain)
     if len(workload.members) >= workload.needed:
         blame_restrictions(forecast, workload, answer)
     return True

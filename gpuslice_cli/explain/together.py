@@ -20,7 +20,10 @@ _TYPICAL_GPU_MIB = 40_000
 
 
 async def judge_together(
-    source: Source, pods: Sequence[tuple[PodDetails, int]], unapplied: Sequence[dict[str, Any]]
+    source: Source,
+    pods: Sequence[tuple[PodDetails, int]],
+    unapplied: Sequence[dict[str, Any]],
+    within: str = "",
 ) -> list[Answer]:
     """pods: of one namespace, each with its replicas. Each is counted beside all the others."""
     api = source.api
@@ -35,7 +38,8 @@ async def judge_together(
             start.created.append((pod, {key: n * replicas for key, n in usage_of(pod).items()}))
     judged.sort(key=lambda index: -_size_for_sorting(subjects[index]))
     groups = [(subjects[index], pods[index][1]) for index in judged]
-    for index, (count, explanation) in zip(judged, _counted(start, groups), strict=True):
+    counted = _counted_within(within, start, groups) if within else _counted(start, groups)
+    for index, (count, explanation) in zip(judged, counted, strict=True):
         answers[index].take(explanation)
         answers[index].replicas_that_fit = count
         answers[index].remarks += start.remarks
@@ -45,6 +49,31 @@ async def judge_together(
 def _size_for_sorting(subject: Subject) -> int:
     request = subject.wanted.request
     return sum(c.gpus * c.memory.on(_TYPICAL_GPU_MIB) for c in request.containers) if request else 0
+
+
+def _counted_within(
+    label: str, start: Forecast, groups: Sequence[tuple[Subject, int]]
+) -> list[tuple[int, Explanation]]:
+    """Counts in the domain that takes the most."""
+    best, most = (
+        [(0, Explanation.of("domain", f"no node has the label {label}")) for _ in groups],
+        -1,
+    )
+    for (value,), nodes in start.cluster.facts.domains.by((label,)).items():
+        inside = start.copy()
+        inside.views = {name: view for name, view in start.views.items() if name in nodes}
+        found = _counted(inside, groups)
+        fitting = sum(
+            min(count, wanted) for (count, _), (_, wanted) in zip(found, groups, strict=True)
+        )
+        if fitting == sum(wanted for _, wanted in groups):
+            return found
+        if fitting > most:
+            best, most = found, fitting
+            text = f"its members must share one {label}. The closest is {label}={value}"
+            for _, explanation in found:
+                explanation.obstacles.insert(0, Blocker("domain", text))
+    return best
 
 
 def _counted(

@@ -13,6 +13,7 @@ from gpuslice.objects import names
 from gpuslice.objects.node import DEFAULT_TOLERATIONS
 from gpuslice.objects.pod import Fields
 from gpuslice.objects.pod_details import PodDetails
+from gpuslice.requests.pod_groups import API_GROUPS
 from gpuslice.runtime.errors import Failure
 from gpuslice_cli.explain.kinds import Reader, Unread, reader_for
 from gpuslice_cli.explain.templates import (
@@ -108,7 +109,7 @@ def label_of(kind: str, name: str, part: str = "") -> str:
 
 def is_pod_group(manifest: Tree) -> bool:
     group = str(manifest.get("apiVersion")).partition("/")[0]
-    return (group, manifest.get("kind")) == ("scheduling.x-k8s.io", "PodGroup")
+    return group in API_GROUPS and manifest.get("kind") == "PodGroup"
 
 
 def _check_size(path: Path, documents: list[Any]) -> None:

@@ -12,14 +12,15 @@ from gpuslice.explain.gangs import (
     UnknownSize,
     gang_holding,
     lack_of_room,
-    size_of,
     smaller_size,
+    terms_for,
 )
 from gpuslice.kube.client import Api
 from gpuslice.objects import names
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.words import counted
-from gpuslice.requests.gangs import KUEUE_GROUP, POD_GROUP, PodGroup
+from gpuslice.requests.gangs import KUEUE_GROUP
+from gpuslice.requests.pod_groups import COSCHEDULING_LABEL, PodGroup
 from gpuslice.runtime.errors import Failure
 from gpuslice_cli.explain.templates import Tree, merged_metadata, tree_at
 from gpuslice_cli.explain.workloads import Workload, as_admitted, is_pod_group, label_of
@@ -58,7 +59,7 @@ async def admit(api: Api, workload: Workload, group: int, namespace: str) -> Adm
     about = merged_metadata(tree_at(workload.template, "metadata"))
     marks = about["annotations"] | about["labels"]
     is_unnamed = names.GANG_SIZE in marks and not any(
-        map(marks.get, (names.GANG, KUEUE_GROUP, POD_GROUP))
+        map(marks.get, (names.GANG, KUEUE_GROUP, COSCHEDULING_LABEL))
     )
     if is_by_controller := is_unnamed and workload.kind != "Pod":
         about["annotations"][names.GANG] = _BY_CONTROLLER
@@ -74,6 +75,18 @@ async def admit(api: Api, workload: Workload, group: int, namespace: str) -> Adm
     part = workload.part * (workload.per_controller is not None)
     label = label_of(workload.kind, workload.name, part)
     return Admitted(workload, pod, note, group, _GangKey(name.namespace, label, group))
+
+
+def required_label(templates: Sequence[Admitted]) -> str:
+    """Returns the node label within which they must stay, if they are all one gang."""
+    is_one = len({each.gang for each in templates}) == 1
+    if not (
+        is_one and all(each.gang and each.members == each.workload.replicas for each in templates)
+    ):
+        return ""
+    return max(
+        each.pod.metadata.annotations.get(names.GANG_WITHIN, "").strip() for each in templates
+    )
 
 
 def running_together(templates: Sequence[Admitted]) -> list[list[int]]:
@@ -104,8 +117,9 @@ async def judge_gangs(
             g for g in map(_read, written) if (g.metadata.namespace or namespace) == key.namespace
         ]
         try:
-            status.size = await size_of(api, [each.pod.metadata for each, _ in members], groups)
-            cause = _cause(status, status.size, members)
+            terms = await terms_for(api, [each.pod.metadata for each, _ in members], groups)
+            status.size = terms.size
+            cause = _cause(status, terms.size or 1, members)
         except UnknownSize as unknown:
             if not unknown.remedy:
                 raise Failure(f"cannot tell whether the gang {key.name} fits. {unknown}") from None

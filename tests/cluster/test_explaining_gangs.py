@@ -3,7 +3,7 @@
 import json
 
 from gpuslice.kube import paths
-from gpuslice.requests.gangs import POD_GROUP
+from gpuslice.requests.pod_groups import COSCHEDULING_LABEL
 from tests.builders import manifest
 from tests.cluster.environment import gpus
 from tests.cluster.fleets import change_node, extender_knows_all
@@ -73,7 +73,7 @@ async def test_why_knows_members_with_no_gpu_and_missing_pod_groups(env):
         assert (answer["fitsOn"], answer["gang"]["membersThatFit"]) == ([], 2)
         assert said(answer)[1] == "for a member like launcher, the cpu request keeps it off 1 node"
 
-    await env.create("orphan", gpumem=4000, labels={POD_GROUP: "lost"})
+    await env.create("orphan", gpumem=4000, labels={COSCHEDULING_LABEL: "lost"})
     await env.refusal("orphan", "PodGroup")
     answer = await env.answer("why", "orphan")
     assert (answer["fitsOn"], said(answer)) == ([], ["its PodGroup lost does not exist"])
@@ -140,7 +140,7 @@ async def test_fit_joins_the_objects_that_name_one_gang(env):
     assert room(await fit(env, manifest(**gang, spec=with_cpus(30)), workers)) == [1, 3]
 
     members = job("members", 2, gpumem=4000)
-    members["spec"]["template"]["metadata"]["labels"][POD_GROUP] = "train"
+    members["spec"]["template"]["metadata"]["labels"][COSCHEDULING_LABEL] = "train"
     (item,) = (await fit(env, members, status=3))["items"]
     assert said(item) == ["its PodGroup train does not exist"]
     group = {"apiVersion": "scheduling.x-k8s.io/v1alpha1", "kind": "PodGroup"}

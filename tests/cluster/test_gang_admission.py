@@ -6,7 +6,8 @@ import pytest
 
 from gpuslice.kube.client import ApiError
 from gpuslice.objects import names
-from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP, POD_GROUP
+from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP
+from gpuslice.requests.pod_groups import COSCHEDULING_LABEL
 from tests.builders import manifest, on_claim
 
 HELD = {"schedulingGates": [{"name": "example.com/held"}]}
@@ -18,7 +19,7 @@ HELD = {"schedulingGates": [{"name": "example.com/held"}]}
         {"gang": "a", "gang_size": 2},
         {"annotations": {KUEUE_COUNT: 2}, "labels": {KUEUE_GROUP: "a"}},
         {"annotations": {KUEUE_COUNT: 2, KUEUE_GROUP: "a"}},
-        {"labels": {POD_GROUP: "a"}},
+        {"labels": {COSCHEDULING_LABEL: "a"}},
     ],
     ids=str,
 )

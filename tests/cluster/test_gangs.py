@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from gpuslice.kube import paths
-from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP, POD_GROUP
+from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP
+from gpuslice.requests.pod_groups import COSCHEDULING_LABEL
 from gpuslice_cli.localcluster import manifests
 from tests.builders import container, manifest
 from tests.chart.test_api_server import any_content
@@ -110,7 +111,7 @@ async def test_kueue_s_marks_and_a_pod_group_make_gangs_too(env):
     of_kueue = {"labels": {KUEUE_GROUP: "k"}, "annotations": {KUEUE_COUNT: 2}, "gpus": 1}
     await env.create("k-0", **of_kueue)
     await env.refusal("k-0", "fewer than its 2 members")
-    await env.create("p-0", labels={POD_GROUP: "p"}, gpus=1)
+    await env.create("p-0", labels={COSCHEDULING_LABEL: "p"}, gpus=1)
     await env.refusal("p-0", "the pod's PodGroup p does not exist")
 
     kind = any_content("scheduling.x-k8s.io", "v1alpha1", "PodGroup", "Namespaced")
@@ -122,7 +123,7 @@ async def test_kueue_s_marks_and_a_pod_group_make_gangs_too(env):
     await env.create("k-1", **of_kueue)
     await all_bound(env, ["k-0", "k-1"])
     assert await bound_names(env) == {"k-0", "k-1"}
-    await env.create("p-1", labels={POD_GROUP: "p"}, gpus=1)
+    await env.create("p-1", labels={COSCHEDULING_LABEL: "p"}, gpus=1)
     await all_bound(env, ["p-0", "p-1"])
 
     await env.api.patch(f"{env.pods}/k-0/status", {"status": {"phase": "Succeeded"}})

@@ -50,7 +50,10 @@ class EvictionAudit:
                     yield f"evicted in vain: {victims} {purpose}, {outcome}"
 
     def _unannounced(self):
-        told = {uid_of(event.pod) for event in self._history.events("Preempted", "GPUMoving")}
+        told = {
+            uid_of(event.pod)
+            for event in self._history.events("Preempted", "GPUMoving", "GangTimedOut")
+        }
         for uid, (at, pod, _) in self._evictions.items():
             # Events wait in memory, and one is sent only for an eviction that was answered.
             start, end = at - _EVENT_SECONDS, at + _EVENT_SECONDS

@@ -4,10 +4,38 @@ import collections
 
 from benchmarks.recount import count, overlap
 from tests.simulation.node_filters import Layout, Needs
-from tests.simulation.store import annotations_of, gang_of, is_leaving, is_waiting, node_of
+from tests.simulation.store import (
+    annotations_of,
+    gang_of,
+    is_leaving,
+    is_waiting,
+    labels_of,
+    node_of,
+)
 from tests.simulation.teams import Teams, allocated_mib
 
+WITHIN = "gpuslice.io/gang-within"
 _ALL_CORES = 100
+
+
+def domains_of_gang(store, pod, key):
+    """Returns that label's values on the nodes of the members that stay."""
+    members = (p for p in store.all("pods") if node_of(p) and gang_of(p) == gang_of(pod))
+    nodes = {node_of(member) for member in members if not is_leaving(member)}
+    return {labels_of(store.get("nodes", ("", node))).get(key) for node in nodes}
+
+
+def nodes_for_all(store, group):
+    """Returns a node for each of those pods, or nothing if they do not fit together."""
+    domains = [{}]
+    if key := annotations_of(group[0]).get(WITHIN):
+        every = {labels_of(node).get(key) for node in store.all("nodes")} - {None}
+        domains = [{key: value} for value in domains_of_gang(store, group[0], key) or every]
+    for labels in domains:
+        room = FreeRoom(store, labels)
+        if all(nodes := [room.take(pod) for pod in group]):
+            return nodes
+    return []
 
 
 def waiting_groups(store):
@@ -29,7 +57,9 @@ def waiting_groups(store):
 
 
 class FreeRoom:
-    def __init__(self, store):
+    def __init__(self, store, labels=None):
+        """It uses only the nodes that have those labels."""
+        self._labels = (labels or {}).items()
         self._store, self._layout, self._teams = store, Layout.of(store), Teams(store)
         self._count = count(store.all("gpunodes"), store.all("pods"))
         self.mib_taken = 0
@@ -38,6 +68,8 @@ class FreeRoom:
         """Puts the pod on the first node that has room, and returns that node or nothing."""
         needs = Needs(pod, self._store)
         for node, refusal in self._layout.refusals(needs, self._layout.nodes).items():
+            if not self._labels <= labels_of(self._store.get("nodes", ("", node))).items():
+                continue
             if refusal or (shares := self._shares_on(node, annotations_of(pod))) is None:
                 continue
             if not self._charge(needs.namespace, sum(mib for mib, _ in shares.values())):

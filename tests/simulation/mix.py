@@ -23,7 +23,7 @@ FEATURES = (
     *("gangs", "priorities", "guarantees", "quotas", "budgets", "reservations", "moves"),
     *("resizes", "idle", "mig", "pools", "rules", "cpu", "cordons", "containers"),
     *("crashes", "failed-calls", "broken-watches", "stray-calls"),
-    *("weights", "departments"),
+    *("weights", "departments", "domains"),
 )
 _PLACEMENTS_BETWEEN_RUSHES = 200
 _LONGEST_SECONDS = 3600
@@ -166,6 +166,7 @@ class Mix:
             default_policy=chance.choice(["packed", "binpack", "binpack", "spread"]),
             reserve_after_seconds=chance.choice([3, 10]) if self._has("reservations") else 0,
         )
+        cluster.configure(topology=(ZONE, RACK) if self._has("domains") else ())
         if self._has("pools"):
             pool = {"gpus": [A10 | {"count": 2}], "cpu": "24", "memory": "512Gi", "maxNodes": 3}
             cluster.configure(pools={"grown": pool | {"nodeSelector": {"pool": "grown"}}})

@@ -29,6 +29,10 @@ class RandomJobs:
         if self._has("gangs", 0.5 if is_demanding else 0.2):
             has_launcher = chance.random() < 0.25
             gang = {"gang": name, "gang_size": replicas + 1}
+            if self._has("domains", 0.5):
+                gang["gang_within"] = chance.choice([RACK, RACK, ZONE])
+            if self._has("domains", 0.2):
+                gang["gang_timeout"] = f"{self._lifetime // 2}s"
             workers = cluster.deploy(name, replicas + (not has_launcher), **pod, **gang)
             if has_launcher:
                 return [workers, cluster.deploy(f"{name}-launcher", **common, **gang, cpu=1)]

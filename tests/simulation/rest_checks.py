@@ -2,7 +2,7 @@
 
 from benchmarks.recount import count
 from tests.simulation.evictions import EvictionAudit
-from tests.simulation.free_room import FreeRoom, waiting_groups
+from tests.simulation.free_room import nodes_for_all, waiting_groups
 from tests.simulation.guarantees import broken_guarantees
 from tests.simulation.nodes import RESIZE, RESIZED
 from tests.simulation.split_gangs import split_gangs
@@ -51,8 +51,7 @@ def _pods_that_fit(cluster):
         others = [pod for pod in holders if uid_of(pod) not in map(uid_of, group)]
         if any(holder["spec"]["priority"] >= priority for holder in others):
             continue
-        room = FreeRoom(store)
-        if all(nodes := [room.take(pod) for pod in group]):
+        if nodes := nodes_for_all(store, group):
             yield f"waits although it fits: {name_of(group[0])} on {', '.join(nodes)}"
 
 

@@ -5,6 +5,7 @@ import collections
 import re
 
 from benchmarks.recount import count
+from tests.simulation.free_room import WITHIN, domains_of_gang
 from tests.simulation.history import ALLOCATION
 from tests.simulation.node_filters import AFFINITY, ANTI_AFFINITY, NODE, SPREAD, Layout, Needs
 from tests.simulation.split_gangs import split_gangs
@@ -33,6 +34,7 @@ class StepChecks:
             self._pods_on[node][uid] = new
             if not node_of(old):
                 self._check_node(new, node, had_binding=bool(old))
+                self._check_domain(new)
             had = annotations_of(old).get(ALLOCATION) if old else None
             if annotations_of(new).get(ALLOCATION) != had:
                 self._check_gpus(new, node)
@@ -52,6 +54,12 @@ class StepChecks:
             cause = ""
         assert cause in ("", NODE, AFFINITY, SPREAD), f"{name_of(pod)} breaks {cause} on {node}"
         self._layout.add(needs, node)
+
+    def _check_domain(self, pod):
+        if key := annotations_of(pod).get(WITHIN):
+            values = domains_of_gang(self._store, pod, key)
+            assert len(values) == 1, f"{name_of(pod)} spreads its gang over {values}"
+            assert None not in values, f"{name_of(pod)} is on a node with no {key}"
 
     def _check_gpus(self, pod, node):
         gpus = _physical_gpus(pod)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gpuslice.scheduling.state.vacancies import VACANCY_SECONDS
 from tests.simulation.history import ALLOCATION
 from tests.simulation.manifests import GPU_MIB, on_nodes
 from tests.simulation.single_pods import SLOW
@@ -35,6 +36,7 @@ def test_a_member_keeps_its_priority_after_a_restart_and_a_replacement(cluster):
     cluster.delete(gang.running[0])
     cluster.wait_until_running(gang)
     gang.scale(1)
+    cluster.wait(VACANCY_SECONDS)
     cluster.run("low", 2, gpus=1)
 
     gang.scale(2)
@@ -48,6 +50,7 @@ def test_two_gangs_that_each_lack_a_member_do_not_take_turns_at_reserving(cluste
     gangs = [cluster.run(name, 2, gang=True, gpus=1) for name in ("one", "two")]
     for gang in gangs:
         gang.scale(1)
+    cluster.wait(VACANCY_SECONDS)
     cluster.run("other", 2, gpus=1)
 
     for gang in gangs:

@@ -138,3 +138,4 @@ def test_a_gang_evicts_only_once_for_a_rule_that_the_extender_cannot_judge(clust
 
     cluster.add_nodes()
     cluster.wait_until_running(urgent, within=200)
+    assert len(cluster.evicted) == 3

@@ -23,8 +23,11 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get]}
   # To allocate tickets. Kubernetes asks for resourceclaims/binding from 1.36 on.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
-  # For the size of a gang.
-  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [get, list, watch]}
+  # For the size of a gang, and how many of its members have succeeded.
+  - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]
+    resources: [podgroups]
+    verbs: [list, watch]
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   # To preempt.
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
@@ -97,6 +100,8 @@ rules:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [gpuslice.io], resources: [gpunodes], verbs: [get, list, watch, create, patch]}
+  # To tell whether all of an idle gang may go.
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   # For the idle timeouts of its own pods' namespaces.
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   # To check who calls.

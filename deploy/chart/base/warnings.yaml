@@ -106,7 +106,7 @@ spec:
       expression: variables.resourcesOf.map(each, each.limits.join(' ')).join(' ').split(' ')
 
     - name: options
-      expression: "'vendor|model|exclude-model|gpu-id|isolation|policy|limiter|container|gang|gang-size'"
+      expression: "'vendor|model|exclude-model|gpu-id|isolation|policy|limiter|container|links|gang|gang-size|gang-within|gang-near|gang-timeout'"
     - name: amount
       expression: "'v?gpu[-_.]?(mem(ory)?|ram|cores?|fraction)([-_.]?(limit|percent(age)?|ratio|num-devices))?'"
     - name: likeAKey

@@ -34,11 +34,16 @@ webhooks:
     matchConditions:
       # With --no-manage-whole-gpu-pods, take 'nvidia.com/gpu' and 'amd.com/gpu' out of the second
       # list. Add the names in --resource-aliases to it.
-      # With --scheduler-name, put that name in the first line.
+      # With --scheduler-name, put that name in the first line. The pattern of other schedulers
+      # stands for those in --take-over-schedulers.
       - name: asks-for-a-gpu
         expression: >-
           object.spec.?schedulerName.orValue('') == 'gpuslice' ||
           object.metadata.?labels[?'scheduling.x-k8s.io/pod-group'].hasValue() ||
+          object.spec.?schedulingGroup.hasValue() ||
+          (object.spec.?schedulerName.orValue('').matches('^(volcano|kai-scheduler)$') &&
+            object.metadata.?annotations.orValue({}).exists(key,
+              key.matches('(^pod-|[.](k8s[.]io|volcano[.]sh)/)group-name$|-min-member$'))) ||
           object.metadata.?annotations.orValue({}).exists(key,
             key.lowerAscii().startsWith('gpuslice.io/') ||
             key in ['gpumem', 'gpucores', 'nvidia.com/gpumem', 'nvidia.com/gpucores',
@@ -66,7 +71,8 @@ webhooks:
           'gpuslice.io/moved-limits' in oldObject.metadata.?annotations.orValue({}) &&
           (object.spec.containers + object.spec.?initContainers.orValue([])).map(each, each.?resources) !=
           (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([])).map(each, each.?resources)
-  # Keeps each agent to its own node's pods. It changes nothing; it is here for the certificate.
+  # Keeps each agent to its own node's pods and their gangs. It changes nothing, and is here for
+  # the certificate.
   - name: evictions.gpuslice.io
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -131,6 +137,29 @@ webhooks:
           authorizer.group('').resource('pods').namespace(
             object.metadata.?annotations[?'gpuslice.io/namespace'].orValue('')).check('list').allowed() ||
           authorizer.group('gpuslice.io').resource('fleet').check('get').allowed())
+  # Warns if a controller can never make enough members for its gang. It changes and refuses nothing.
+  - name: gangs.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    clientConfig:
+      service: {name: gpuslice-webhook, namespace: gpuslice-system, path: /admit-workload}
+    rules:
+      - {apiGroups: [apps], apiVersions: [v1], resources: [deployments, replicasets, statefulsets], operations: [CREATE, UPDATE]}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs], operations: [CREATE, UPDATE]}
+      - apiGroups: [jobset.x-k8s.io, leaderworkerset.x-k8s.io]
+        apiVersions: ["*"]
+        resources: [jobsets, leaderworkersets]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: may-be-a-gang
+        expression: >-
+          !object.metadata.?ownerReferences.orValue([]).exists(owner, owner.?controller.orValue(false)) &&
+          (object.kind in ['JobSet', 'LeaderWorkerSet'] ||
+            [object, object.spec.?jobTemplate.orValue(object).spec.template].exists(each,
+              each.?metadata.?annotations.orValue({}).exists(key,
+                key.matches('^gpuslice[.]io/gang-size$|-min-member$|^kai[.]scheduler/topology-'))))
   # Warns if evictions would use up a Job's backoffLimit. It changes and refuses nothing.
   - name: jobs.gpuslice.io
     admissionReviewVersions: [v1]

@@ -69,6 +69,9 @@ spec:
             - --{{ kebabcase $value }}={{ get $.Values $value | toJson }}
             {{- end }}
             {{- end }}
+            {{- if hasKey .Values "topology" }}
+            - {{ printf "--topology=%s" (join "," .Values.topology) | quote }}
+            {{- end }}
             - --policy={{ .Values.policy }}
             {{- if kindIs "bool" .Values.manageWholeGpuPods }}
             - --{{ ternary "" "no-" .Values.manageWholeGpuPods }}manage-whole-gpu-pods

@@ -10,19 +10,25 @@
 {{- $resources = concat $resources (keys . | sortAlpha) }}
 {{- $_ := set $object.metadata "annotations" (dict "gpuslice.io/resource-aliases" (toJson .)) }}
 {{- end }}
-{{- /* The first is for new pods, and the last for Jobs. */}}
-{{- range $webhook := list (first .webhooks) (last .webhooks) }}
+{{- /* The first is for new pods, and the last two warn of gangs and of Jobs. */}}
+{{- range $webhook := list (first .webhooks) (initial .webhooks | last) (last .webhooks) }}
 {{- $asks := first .matchConditions }}
 {{- $_ := replace "gpuslice.io/share" (join "', '" $resources) $asks.expression | set $asks "expression" }}
 {{- if eq (toString $.Values.manageWholeGpuPods) "false" }}
 {{- $_ := replace "'nvidia.com/gpu', 'amd.com/gpu', " "" $asks.expression | set $asks "expression" }}
 {{- end }}
+{{- $others := include "gpuslice.items" $.Values.takeOverSchedulers | fromJsonArray | join "|" | lower | nospace }}
+{{- $others = $others | replace "," "|" | replace "." "[.]" | replace "*" ".*" }}
+{{- $_ := replace "volcano|kai-scheduler" $others $asks.expression | set $asks "expression" }}
 {{- with include "gpuslice.keys" $.Values.ignoredNamespaces | fromJsonArray }}
 {{- $ignoring := dict "name" "is-not-ignored" "expression" (printf "!(request.namespace in %s)" (toJson .)) }}
 {{- $_ := append $webhook.matchConditions $ignoring | set $webhook "matchConditions" }}
 {{- end }}
 {{- end }}
 {{- if not (and (dig "preemption" true $.Values.AsMap) (dig "warnings" true $.Values.AsMap)) }}
+{{- $_ := initial .webhooks | set . "webhooks" }}
+{{- end }}
+{{- if not (dig "warnings" true $.Values.AsMap) }}
 {{- $_ := initial .webhooks | set . "webhooks" }}
 {{- end }}
 {{- if not (include "gpuslice.hasPolicies" $) }}

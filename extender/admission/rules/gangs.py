@@ -4,7 +4,8 @@ from gpuslice.gpus.request import RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Owner, Pod
 from gpuslice.requests.admission_record import admission_record
-from gpuslice.requests.gangs import MAX_GANG_NAME, gang_of, stated_size
+from gpuslice.requests.gangs import MAX_GANG_NAME, gang_of, stated_size, terms_of
+from gpuslice.requests.other_gangs import NEEDS_A_GANG
 from gpuslice.requests.statements import Warn, quote, unclear
 
 _UID_CHARACTERS = 8
@@ -17,6 +18,7 @@ def has_own_marks(pod: Metadata) -> bool:
 def name_gang(pod: Pod, annotations: dict[str, str], controller: Owner | None) -> str:
     """Writes a name into those annotations if the pod has only a size, and gives that name."""
     if not has_own_marks(pod.metadata):
+        _check_options(pod.metadata)
         return ""
     earlier = ""
     if (written := admission_record(pod).gang) and annotations.get(names.GANG) == written:
@@ -58,12 +60,12 @@ def cannot_hold_back(pod: Metadata, having: str, warn: Warn) -> None:
 
 def judge_gang_edit(pod: Metadata, before: Metadata) -> list[str]:
     """Of a pending pod. The extender reads the marks anew each time that it tries the pod."""
-    keys = names.GANG, names.GANG_SIZE
+    keys = names.GANG, names.GANG_SIZE, *names.GANG_OPTIONS
     if all(pod.annotations.get(key) == before.annotations.get(key) for key in keys):
         return []
     if gang_of(pod):
         try:
-            stated_size(pod)
+            terms_of(pod)
         except RequestError as cause:
             return [f"the pod will not be placed: {cause}"]
     elif has_own_marks(pod):
@@ -71,9 +73,16 @@ def judge_gang_edit(pod: Metadata, before: Metadata) -> list[str]:
     return []
 
 
+def _check_options(pod: Metadata) -> None:
+    for key in names.GANG_OPTIONS:
+        if text := pod.annotations.get(key, "").strip():
+            if not gang_of(pod):
+                raise RequestError(f"{quote(key, text)}: {NEEDS_A_GANG}")
+            terms_of(pod)
+
+
 def _check(pod: Metadata) -> None:
-    if names.GANG_SIZE in pod.annotations:
-        stated_size(pod)
+    terms_of(pod)
     if (text := pod.annotations.get(names.GANG)) is None:
         return
     if not 0 < len(text.strip()) <= MAX_GANG_NAME:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from extender.admission.rules.gangs import cannot_hold_back, has_own_marks, is_member, name_gang
 from extender.admission.rules.queues import with_charge
@@ -18,6 +19,7 @@ from gpuslice.objects.pod_details import ContainerWithEnv, PodDetails
 from gpuslice.objects.resources import footprint_of, number_in
 from gpuslice.requests.admission_record import moved_limits
 from gpuslice.requests.main_container import matches
+from gpuslice.requests.other_gangs import restated, restated_topology
 from gpuslice.requests.parsing import is_for_gpuslice
 from gpuslice.requests.statements import MAX_WARNINGS, Warn
 
@@ -77,14 +79,18 @@ def admit(
     ticket: a name for its ticket, if it can have one.
     """
     warnings: list[str] = []
+    own, written = pod.spec.scheduler_name, pod.metadata.annotations
+    goes_to_us = own in (scheduler, scheduler + names.TICKET_PROFILE) or _is_replaced(own, context)
+    is_taken_over = goes_to_us and own not in (*_DEFAULT_SCHEDULERS, scheduler)
+    if goes_to_us and (marks := restated(pod, is_taken_over=is_taken_over)):
+        pod = replace(pod, metadata=replace(pod.metadata, annotations=written | marks))
     annotations = dict(pod.metadata.annotations)
     annotations.pop(names.WOKEN, None)
     if annotations.pop(names.ALLOCATION, None) is not None:
         warnings.append(f"{names.ALLOCATION} was dropped: gpuslice writes it when it places a pod")
 
     patch: Patch = []
-    request, own, has_alias = None, pod.spec.scheduler_name, _has_alias(pod, context)
-    goes_to_us = own in (scheduler, scheduler + names.TICKET_PROFILE) or _is_replaced(own, context)
+    request, has_alias = None, _has_alias(pod, context)
     has_ticket = False
     if is_for_gpuslice(pod, manage_whole_gpus or has_alias):
         new = NewPod(pod, context)
@@ -103,6 +109,10 @@ def admit(
             warnings += in_new_pod(pod, context.conventions.aliases, asks=bool(request))
 
     in_gang = is_member(pod.metadata, asks=bool(request))
+    if goes_to_us and (request or in_gang):
+        annotations |= restated_topology(
+            pod, replace(pod.metadata, annotations=annotations), warnings.append
+        )
     if request:
         if pod.spec.node_name:
             raise RequestError(
@@ -129,7 +139,7 @@ def admit(
         patch += _have_steered(pod, patch)
     elif own == scheduler and not pod.spec.node_name and any(footprint_of(pod)):
         patch += _have_steered(pod, patch)
-    if annotations != pod.metadata.annotations:
+    if annotations != written:
         patch.append(_add("/metadata/annotations", annotations))
     asking = tuple(container.name for container in request.containers) if request else ()
     return Admitted(patch, list(dict.fromkeys(warnings))[:MAX_WARNINGS], asking)

@@ -107,14 +107,17 @@ class Neighbours:
     def _around(self) -> Surroundings:
         facts = self._placer.facts
         nobody = Presences(facts.labels, facts.namespaces)
-        return Surroundings(facts, self._placer.ledger, facts.pods.copy(), nobody)
+        return Surroundings(
+            facts, self._placer.ledger, facts.pods.copy(), nobody, self._placer.gangs.of_pod
+        )
 
 
 class _DomainCheck(NodeCheck):
     def rules(self) -> object:
         """Returns the same for all pods whose requirements are the same."""
         spread = [(term, self._is_in(term), msgspec.json.encode(c)) for term, c in self._spread]
-        return frozenset(self._repelling), self._affinity, *spread, self._constraints.key
+        own = frozenset(self._repelling), self._affinity, tuple(self.domain.items())
+        return *own, *spread, self._constraints.key
 
     def requirements(self) -> list[Requirement]:
         bound, barred = self._around.bound, dict[str, set[str]]()
@@ -127,6 +130,7 @@ class _DomainCheck(NodeCheck):
         # A pod that must be on the same node may be a DaemonSet's, which a new node gets too.
         keys = {term.key for term in self._affinity} - {HOSTNAME}
         near = {key: {*bound.by_domain(Group(key, self._affinity))} for key in keys}
+        near |= {key: {value} for key, value in self.domain.items() if value is not None}
         return [
             Requirement(operator, key, values=sorted(by_key[key]))
             for operator, by_key in (("In", near), ("NotIn", barred))

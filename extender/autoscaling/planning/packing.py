@@ -179,9 +179,16 @@ class Packing:
         return refusals[0]
 
     def add_all(
-        self, members: Sequence[tuple[Demand, Choice]], *, may_use_existing: bool
-    ) -> Generator[None, None, Refusal | None]:
-        """All of them or none. Room on settled nodes counts only if it is not enough."""
+        self,
+        members: Sequence[tuple[Demand, Choice]],
+        *,
+        may_use_existing: bool,
+        is_trial: bool = False,
+    ) -> Generator[None, None, Refusal | int]:
+        """Adds all of them or none, and returns how many more nodes that takes.
+
+        Room on settled nodes counts only if it is not enough. A trial leaves no trace.
+        """
         before = list(self.wanted), self.nodes_left.copy(), self._spent.copy()
         self._undo = changed = list[tuple[PlannedNode, PlannedNode]]()
         refusal = None
@@ -193,14 +200,15 @@ class Packing:
         # They are pending, so if all seem to fit, something that we do not judge is in the way.
         existing = set(self.existing)
         is_doubtful = len(changed) == len(members) and all(n in existing for n, _ in changed)
-        if refusal or is_doubtful:
+        added = len(self.wanted) - len(before[0])
+        if refusal or is_doubtful or is_trial:
             for node, earlier in reversed(changed):
                 vars(node).update(vars(earlier))
             self.wanted, self.nodes_left, self._spent = before
             self._full.clear()
         if is_doubtful:
-            return (yield from self.add_all(members, may_use_existing=False))
-        return refusal
+            return (yield from self.add_all(members, may_use_existing=False, is_trial=is_trial))
+        return refusal or added
 
     def tighten(self) -> Iterator[None]:
         """The queue's order has decided who gets a node. The largest first may need fewer."""

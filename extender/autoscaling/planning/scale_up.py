@@ -9,6 +9,7 @@ from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from extender.autoscaling.planning.demand import Demand
+from extender.autoscaling.planning.gang_domains import pack_gang
 from extender.autoscaling.planning.new_nodes import Neighbours
 from extender.autoscaling.planning.packing import Choice, Packing, PlannedNode, Refusal
 from extender.autoscaling.planning.pool_nodes import STARTUP_SECONDS, PoolNodes
@@ -197,7 +198,8 @@ class ScaleUp:
         if not gang.is_complete or len(members) < self._needed(gang):
             return next(filter(None, map(plan.refusals.get, gang.pending)), _INCOMPLETE)
         is_trusted = not any(self._setbacks.had_useless_node(each.owner) for each, _ in members)
-        return (yield from packing.add_all(members, may_use_existing=is_trusted))
+        facts = self._placer.facts
+        return (yield from pack_gang(gang, members, packing, facts, may_use_existing=is_trusted))
 
     def _choice_for(self, demand: Demand, now: float) -> Choice | Refusal:
         if demand.pod.spec.priority < LEAST_PRIORITY:

@@ -78,6 +78,8 @@ def gangs(placer: Placer, query: Query) -> list[PendingGang]:
 
 
 def _awaited_by(gang: Gang) -> str:
+    if gang.size is None and gang.group:
+        return f"another PodGroup: {gang.why_no_size}"
     if gang.size is None:
         return f"its PodGroup {gang.name.name}, which does not exist"
     if gang.size > MAX_GANG_SIZE:
@@ -86,7 +88,9 @@ def _awaited_by(gang: Gang) -> str:
         return counted(gang.needed - len(gang.pending), "more member")
     if gang.attempt:
         return "the scheduler to bind its members, whose room is reserved"
-    return f"room for {counted(gang.needed, 'member')} at once"
+    return f"room for {counted(gang.needed, 'member')} at once" + "".join(
+        f" within one {key}" for key in gang.within
+    )
 
 
 def reservations(placer: Placer, query: Query) -> list[Reservation]:

@@ -56,6 +56,7 @@ def note_offer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Ga
         if len(attempt.offers) == 1 or member.nodes is None:
             member.nodes, member.crowded = offer, frozenset()
         if (kept := placer.ledger.assignment(uid)) and kept.node not in offer:
+            attempt.is_refused = True
             placer.forget(uid)
             gangs.changed[gang] = None
         return gang
@@ -68,7 +69,6 @@ def note_offer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Ga
         # A node has come that no attempt has tried.
         gang.ever_offered.update(nodes)
         gangs.resting.pop(gang, None)
-        gang.has_evicted_in_vain = False
     if pending_pod := Workload([member], 1, gang.position).pending_pod(member):
         placer.refuse(pending_pod)
     return gang
@@ -139,6 +139,7 @@ def review(placer: Placer, now: float) -> Iterator[None]:
     """Comes before the queue is served, so that no other pod takes what an attempt has lost."""
     gangs = placer.gangs
     changed, gangs.changed = gangs.changed, {}
+    placer.vacancies.review()
     for gang in list(gangs.attempting):
         yield from _repair(placer, gang, now)
     for gang in changed:
@@ -147,7 +148,7 @@ def review(placer: Placer, now: float) -> Iterator[None]:
         queued = {uid for uid in gang.pending if uid in placer.queue.numbers}
         if not gang.is_waiting:
             gang.failures, gang.avoided, gang.ever_offered = 0, set(), set()
-            gang.has_evicted = gang.has_evicted_in_vain = False
+            gang.has_evicted, gang.in_vain_on = False, None
             for uid, member in gang.pending.items():
                 if not member.request and member.asked_at and uid not in placer.records.by_uid:
                     gangs.to_requeue[uid], member.asked_at = member, 0
@@ -186,6 +187,17 @@ def start(placer: Placer, gang: Gang, now: float) -> Iterator[None]:
         rest_after(placer, gang, search.steps, now)
 
 
+def may_evict_for(placer: Placer, gang: Gang) -> bool:
+    """After evictions in vain it takes a node that was not there before."""
+    is_futile = gang.in_vain_on is not None and _gpu_nodes_of(placer, gang) <= gang.in_vain_on
+    return not (is_futile or gang in placer.gangs.resting)
+
+
+def _gpu_nodes_of(placer: Placer, gang: Gang) -> set[str]:
+    offers = {member.nodes for member in gang.pending.values() if member.nodes}
+    return placer.ledger.inventories.keys() & gang.ever_offered.union(*offers)
+
+
 def rest_after(placer: Placer, gang: Gang, steps: int, now: float) -> None:
     """A plan that fails after many steps is not made again at once: it would take all our time."""
     if steps > _FREE_STEPS and placer.gangs.by_name.get(gang.name) is gang:
@@ -194,14 +206,14 @@ def rest_after(placer: Placer, gang: Gang, steps: int, now: float) -> None:
 
 def expire(placer: Placer, now: float) -> None:
     gangs = placer.gangs
+    placer.vacancies.review()
     for gang in [gang for gang, until in gangs.resting.items() if until <= now]:
         del gangs.resting[gang]
         gangs.changed[gang] = None
     for gang in list(gangs.attempting):
         if (attempt := gang.attempt) and now > _deadline(placer, gang, attempt):
             for uid in (attempt.uids - attempt.offers.keys()) & gang.pending.keys():
-                gang.pending[uid].is_absent = True
-                gang.has_evicted_in_vain |= gang.has_evicted
+                gang.pending[uid].is_absent = attempt.is_refused = True
             _abandon(placer, gang, now)
         elif attempt and _lost(placer, gang, attempt):
             gangs.changed[gang] = None
@@ -235,7 +247,7 @@ def _is_sent(placer: Placer, uid: str) -> bool:
 
 def _why_waiting(gang: Gang) -> str:
     if gang.size is None:
-        return reasons.no_pod_group(gang.name.name)
+        return gang.why_no_size
     if gang.size > MAX_GANG_SIZE:
         return reasons.gang_is_too_large(MAX_GANG_SIZE)
     return reasons.GANG_HAS_NO_ROOM if gang.is_complete else reasons.gang_is_incomplete(gang.size)
@@ -306,7 +318,9 @@ def _keep(placer: Placer, workload: Workload, attempt: Attempt, plan: Plan, now:
 def _hold(placer: Placer, member: Member, nodes: Sequence[str], now: float) -> FilterResult:
     if member.request:
         return placer.filter(member.pod, nodes, now)
-    kept = placer.ledger.assignment(member.uid)
+    if not (inside := placer.in_its_domain(member.pod, nodes)):
+        return FilterResult([], dict.fromkeys(nodes, reasons.OUTSIDE_THE_DOMAIN))
+    kept, nodes = placer.ledger.assignment(member.uid), inside
     node = kept.node if kept and kept.node in nodes else nodes[0]
     placer.choose(member.pod, Assignment(node, {}, "", member.footprint), None, now)
     return FilterResult(list(nodes), {})
@@ -402,6 +416,8 @@ def _abandon(placer: Placer, gang: Gang, now: float) -> None:
         _give_up_room(placer, gang, member)
     for offer in {each.nodes for each in gang.pending.values() if each.nodes}:
         gang.ever_offered.update(offer)
+    if gang.has_evicted and attempt.is_refused:
+        gang.in_vain_on = _gpu_nodes_of(placer, gang)
 
 
 def _give_up_room(placer: Placer, gang: Gang, member: Member) -> None:

@@ -1,4 +1,4 @@
-"""The fewest moves that let a pending pod fit."""
+"""The fewest moves that let a pending pod or gang fit."""
 
 import dataclasses
 import functools
@@ -70,12 +70,8 @@ class Mover:
 
     def plan(self, cluster: Snapshot, workload: Workload, known: dict[str, Occupancy]) -> Search:
         """Leaves out one pod after another that has nowhere to go."""
-        (member,), movable = workload.members, set(self._candidates)
-        # Nobody is moved for a pod that need only wait for others to leave.
-        leavers = filter(None, map(cluster.ledger.assignment, cluster.gone))
-        hopeful = self._nodes.union(assignment.node for assignment in leavers)
-        nodes = frozenset(filter((member.nodes or ()).__contains__, hopeful))
-        nearby = workload._replace(members=[dataclasses.replace(member, nodes=nodes)])
+        movable = set(self._candidates)
+        nearby = workload if workload.gang else self._near_movable_pods(cluster, workload)
         for _ in range(_MOST_TRIES):
             solver = Solver(cluster, nearby, known)
             plan = yield from solver.with_victims(functools.partial(MoveRule, movable))
@@ -88,6 +84,14 @@ class Mover:
                 return plan._replace(moves=moves)
             movable.discard(moves)
         return None
+
+    def _near_movable_pods(self, cluster: Snapshot, workload: Workload) -> Workload:
+        (member,) = workload.members
+        # Nobody is moved for a pod that need only wait for others to leave.
+        leavers = filter(None, map(cluster.ledger.assignment, cluster.gone))
+        hopeful = self._nodes.union(assignment.node for assignment in leavers)
+        nodes = frozenset(filter((member.nodes or ()).__contains__, hopeful))
+        return workload._replace(members=[dataclasses.replace(member, nodes=nodes)])
 
     def is_within_rate(self, plan: Plan, clock: Clock) -> bool:
         is_within = len(plan.moves) <= self._placer.moves_left(clock.unix())

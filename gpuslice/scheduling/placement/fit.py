@@ -9,7 +9,7 @@ from gpuslice.gpus.request import ContainerRequest, Selector
 from gpuslice.gpus.sizing import amounts_on_kind
 from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM
 from gpuslice.objects.units import ALL_CORES
-from gpuslice.requests.reasons import NO_ROOM, RESERVED, Shortfalls
+from gpuslice.requests.reasons import NO_LINKED_SET, NO_ROOM, RESERVED, Shortfalls
 from gpuslice.scheduling.placement.topology import LEVELS
 from gpuslice.scheduling.state.table import Bools, Floats, GpuArrays, Ints
 from gpuslice.teams.kueue import NO_EXACT_INSTANCE
@@ -82,6 +82,8 @@ class Fit:
         if limits.unreserved is not None:
             self.on_gpu = self.on_gpu & limits.unreserved
         self.on_node: Bools = cards.count_by_node(self.on_gpu) >= container.gpus
+        if container.is_linked:
+            self.on_node &= self.distance() == 0
 
     def when_empty(self) -> Bools:
         """Tells by node whether it would fit if all pods had ended."""
@@ -102,10 +104,10 @@ class Fit:
         lists = ([a] * count if isinstance(a, int) else a[span].tolist() for a in amounts)
         return list(zip(*lists, strict=True))
 
-    def distance(self) -> Floats:
+    def distance(self, fits: Bools | None = None) -> Floats:
         """By node, how many levels of topology lack a set with enough GPUs that fit."""
         gpus = self._gpus
-        fitting = np.flatnonzero(self.on_gpu)
+        fitting = np.flatnonzero(self.on_gpu if fits is None else fits)
         firsts = gpus.starts.take(gpus.node.take(fitting))
         distance = np.full(len(gpus.starts), float(LEVELS))
         for level in reversed(range(LEVELS)):
@@ -148,6 +150,8 @@ class Fit:
             if not failures or not passes.all():
                 passing &= passes
                 failures.append((reason, gpus.count_by_node(passing) < container.gpus))
+        if container.is_linked and not is_brief:
+            failures.append((NO_LINKED_SET, self.distance(passing) > 0))
         return [*failures, (NO_ROOM if is_brief else RESERVED, ~self.on_node)]
 
     def _unless(self, by_kind: list[bool]) -> Bools:

@@ -15,6 +15,7 @@ from gpuslice.objects.pod_terms import Term, affinity_of, anti_affinity_of, spre
 from gpuslice.objects.resources import CPU, MEMORY, Quantities
 from gpuslice.objects.units import MIB
 from gpuslice.scheduling.placement.node_ranking import NodeRanking
+from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.node_facts import NodeFacts
 from gpuslice.scheduling.state.presences import Group, Presence, Presences
@@ -27,6 +28,7 @@ class PodRule(enum.Enum):
     ANTI_AFFINITY = enum.auto()
     AFFINITY = enum.auto()
     SPREAD = enum.auto()
+    DOMAIN = enum.auto()
 
 
 class Surroundings(NamedTuple):
@@ -35,8 +37,17 @@ class Surroundings(NamedTuple):
     bound: Presences
     # The pods for which room is held.
     coming: Presences
+    # By the uid of each member.
+    gangs: Mapping[str, Gang]
     # The uids of the pods that count as having left.
     gone: Container[str] = ()
+
+    def nodes_of(self, gang: Gang, but_for: str = "") -> Iterator[str]:
+        """Yields the node of each member that stays bound, or for which room is held."""
+        for uid in itertools.chain(gang.bound, gang.pending):
+            pod = self.bound.by_uid.get(uid) or self.coming.by_uid.get(uid)
+            if pod and uid != but_for and uid not in gang.victims and pod.node in self.facts.labels:
+                yield pod.node
 
 
 class NodeCheck:
@@ -62,10 +73,15 @@ class NodeCheck:
             *(Group(term.key, (term,), is_stated=True) for term in stated),
         ]
         self._groups: dict[Group, list[Mapping[str, set[str]]]] = {}
+        # The labels that its gang requires of a node. Any value will do while no member has one.
+        self.domain: dict[str, str | None] = {}
+        if (gang := around.gangs.get(self._uid)) and (keys := gang.within):
+            labels = around.facts.labels.get(next(around.nodes_of(gang, self._uid), ""), {})
+            self.domain = {key: labels.get(key) for key in keys}
 
     @property
     def has_rules_about_pods(self) -> bool:
-        return bool(self._affinity or self._spread or self._repelling)
+        return bool(self._affinity or self._spread or self._repelling or self.domain)
 
     def admits(self, node: str, without: Collection[str] = ()) -> bool:
         return self.suits(node, without) and not self.lacking(node, without)
@@ -85,6 +101,8 @@ class NodeCheck:
             return PodRule.PORTS
         if not self.has_rules_about_pods:
             return None
+        if not self.is_in_domain(node):
+            return PodRule.DOMAIN
         labels = self._around.facts.labels.get(node, {})
         if any(self._has(group, labels.get(group.key), without) for group in self._repelling):
             return PodRule.ANTI_AFFINITY
@@ -92,6 +110,12 @@ class NodeCheck:
             return PodRule.AFFINITY
         is_spread = all(self._is_spread(*rule, labels, without) for rule in self._spread_counts)
         return None if is_spread else PodRule.SPREAD
+
+    def is_in_domain(self, node: str) -> bool:
+        labels = self._around.facts.labels.get(node, {})
+        return all(
+            key in labels and value in (None, labels[key]) for key, value in self.domain.items()
+        )
 
     def lacking(self, node: str, without: Collection[str] = ()) -> set[str]:
         """Returns the resources of which the node has too little left."""

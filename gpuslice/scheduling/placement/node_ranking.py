@@ -79,7 +79,7 @@ class NodeRanking:
             _on_mixed_nodes(gpus) if can_mix else None,
             _with_ram_for(request, footprint, gpus) if ledger.unified_nodes else None,
         )
-        self._needs_search = len(request.containers) > 1 or first.one_numa_node or can_mix
+        self._needs_search = len(request.containers) > 1 or first.needs_one_set or can_mix
         # Placements that are all free may yet overlap one another.
         self._needs_search |= first.gpus > 1 and gpus.table.has_placements
         fits = {each.name: Fit(gpus, each, objections, limits) for each in request.containers}
@@ -269,7 +269,7 @@ def _fingerprints_of(gpus: GpuArrays, usable: Sequence[Bools], request: int) -> 
     if gpus.table.has_placements:
         # It matters which placements are free, and not only how many of each kind.
         mixed += (np.arange(len(mixed)) - gpus.starts.take(gpus.node)).astype(np.uint64) * _ODD
-    for column in (*room, gpus.kind, gpus.healthy, gpus.groups[-1], *usable):
+    for column in (*room, gpus.kind, gpus.healthy, *gpus.groups[::2], *usable):
         mixed += column.astype(np.uint64)
         mixed *= _ODD
         mixed ^= mixed >> np.uint64(29)

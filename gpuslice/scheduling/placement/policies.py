@@ -13,6 +13,7 @@ from gpuslice.scheduling.state.table import Floats, GpuArrays
 # Each of these only breaks the ties of the term before it.
 _INTACT_WEIGHT = 1e-3
 _NODE_WEIGHT = 1e-4
+_DOMAIN_WEIGHT = 1e-6
 _NODE_SIZE_WEIGHT = 1e-10
 _GPU_SIZE_WEIGHT = _NODE_SIZE_WEIGHT / MAX_MEMORY_MIB
 
@@ -85,3 +86,18 @@ class Binpack:
     def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
         breaking = _INTACT_WEIGHT * cards.intact if fit.container.gpus == 1 else 0
         return by_best_gpu(cards, fit, breaking - _fullness(cards))
+
+
+class FillsDomains:
+    """Fills the racks that are in use, which leaves whole ones to gangs."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.keeps_pod_together = policy.keeps_pod_together
+
+    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        ranking, free = self._policy.rank(cards, fit, footprint), cards.table.untouched_by_domain()
+        # A node that is in no domain spoils none.
+        free[0] = 0
+        costs = free * (_DOMAIN_WEIGHT / max(free.max(), 1))
+        return ranking._replace(nodes=ranking.nodes + costs.take(cards.domain))

@@ -28,6 +28,7 @@ from gpuslice.scheduling.state.presences import Presences
 from gpuslice.scheduling.state.queue_scan import QueueScan
 from gpuslice.scheduling.state.records import Records, Stage, Write
 from gpuslice.scheduling.state.resizes import Resizes
+from gpuslice.scheduling.state.vacancies import Vacancies
 from gpuslice.teams.accounts import Use
 from gpuslice.teams.fair_shares import FairShares
 
@@ -57,6 +58,7 @@ class Rules:
     min_run_seconds: float = 1800
     # 0: never.
     reclaim_past_budgets_after_seconds: float = 600
+    topology: tuple[str, ...] = names.TOPOLOGY
 
     def is_our_profile(self, pod: Pod) -> bool:
         return pod.spec.scheduler_name.removesuffix(names.TICKET_PROFILE) == self.scheduler_name
@@ -70,10 +72,11 @@ class ClusterState:
         self.own_namespace = ""
         # The pods that are bound or have victims.
         self.allocated_pods = AllocatedPods()
-        self.facts = NodeFacts()
+        self.facts = NodeFacts(rules.topology, self.ledger.set_domain)
         self.queue = PendingQueue(is_fair=rules.is_fair)
         self.holds = holds = Holds(self.ledger, Presences(self.facts.labels, self.facts.namespaces))
         self.gangs = Gangs(self.request_of, self.queue)
+        self.vacancies = Vacancies(holds)
         self.moves = ActiveMoves(self.ledger, holds)
         self.resizes = Resizes(self.ledger, holds, self.queue)
         self.records = Records(self.ledger, holds, self.allocated_pods, self.queue)
@@ -138,10 +141,10 @@ class ClusterState:
         return self.entries_without_a_pod().get(uid)
 
     def entries_without_a_pod(self) -> dict[str, Metadata]:
-        """Returns by key the names under which the room for moves and growths is shown."""
+        """Returns by key the names under which the room for moves, growths and gangs is shown."""
         return {
             hold.key: Metadata(f"{kind.value} of {hold.owner.name}", hold.owner.namespace)
-            for kind in (HoldKind.REPLACEMENT, HoldKind.GROWTH)
+            for kind in (HoldKind.REPLACEMENT, HoldKind.GROWTH, HoldKind.VACANCY)
             for hold in self.holds.of_kind[kind].values()
         }
 
@@ -193,6 +196,7 @@ class ClusterState:
         for uid in self.records.by_uid.keys() - self.writes.keys():
             self.forget(uid)
         self.gangs.step_down()
+        self.vacancies.step_down()
         self.evictions.victims.clear()
         for move in list(self.moves.by_uid.values()):
             self.moves.end(move)
@@ -254,6 +258,13 @@ class ClusterState:
         elif pod.metadata.deletion_timestamp and (uid in self.waiting or uid in self.clearings):
             self.forget(uid)
 
+    def remove(self, pod: Metadata, now: float) -> None:
+        """The pod has finished, or has been deleted."""
+        room = self.ledger.assignment(pod.uid)
+        self.forget(pod.uid)
+        if gang := self.gangs.take_loss(pod):
+            self.vacancies.keep(gang, pod, room, now)
+
     def _note_victim(self, pod: Pod) -> None:
         """A pod that has come or changed may be a victim now, or make borrowers of others."""
         if self.queue:
@@ -290,7 +301,9 @@ class ClusterState:
             is_free = not any(pod.uid in self.ledger.uids for pod in hold.awaited)
             if is_free and (hold.clearing or hold).is_guessed:
                 self.misjudged.add(hold.owner.uid)
-            if hold.kind in (HoldKind.CLEARING, HoldKind.GROWTH):
+            if hold.kind is HoldKind.VACANCY:
+                self.vacancies.release(hold.key)
+            elif hold.kind in (HoldKind.CLEARING, HoldKind.GROWTH):
                 self.stop_clearing(hold.owner.uid)
                 for pod in hold.awaited:
                     self.evictions.give_up_on(pod.uid)

@@ -7,9 +7,19 @@ from dataclasses import dataclass, field
 
 from gpuslice.allocations.disruption import AllocatedPod, allocated_pod_of
 from gpuslice.gpus.request import Request, RequestError
-from gpuslice.objects.pod import Pod
+from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.objects.resources import Footprint, footprint_of
-from gpuslice.requests.gangs import MAX_GANG_SIZE, GangName, gang_of, run_of, stated_size
+from gpuslice.requests import reasons
+from gpuslice.requests.gangs import (
+    MAX_GANG_SIZE,
+    ROLLED,
+    GangName,
+    Terms,
+    gang_of,
+    run_of,
+    stated_size,
+    terms_of,
+)
 from gpuslice.scheduling.state.pending import PendingQueue, QueuePosition, unix_time_of
 
 
@@ -52,6 +62,8 @@ class Attempt:
     offers: dict[str, Set[str]] = field(default_factory=dict)
     # For each bind that waits, its one node.
     chosen: dict[str, Set[str]] = field(default_factory=dict)
+    # The scheduler has not taken some member to the room that was kept for it.
+    is_refused: bool = False
     # The Bindings are being sent.
     is_binding: bool = False
 
@@ -64,12 +76,15 @@ class Gang:
     bound: dict[str, AllocatedPod] = field(default_factory=dict)
     # Those of them that a plan evicts. No replacement may count on them, however the watch lags.
     victims: set[str] = field(default_factory=set)
-    # Pods that have done their work, and the runs that they were counted for.
-    succeeded: int = 0
-    runs: frozenset[str] = frozenset()
-    stated_sizes: Counter[int] = field(default_factory=Counter)
+    # By run, or by uid for a pod that has none, how many members have done their work.
+    successes: Counter[str] = field(default_factory=Counter)
+    # What its members state, and what the last to come did.
+    stated: Counter[Terms] = field(default_factory=Counter)
+    newest: Terms = field(default_factory=Terms)
     # What its PodGroup says.
-    group_size: int | None = None
+    group: Terms | None = None
+    # Since when some members have run without the others.
+    broken_since: float | None = None
     # When its oldest member came into the queue, and the priorities of its pending members.
     birth: int = 0
     team: str = ""
@@ -80,20 +95,54 @@ class Gang:
     avoided: set[str] = field(default_factory=set)
     ever_offered: set[str] = field(default_factory=set)
     has_evicted: bool = False
-    # The scheduler refused the room that it had cleared, by a rule that we cannot judge.
-    has_evicted_in_vain: bool = False
+    # Set if the scheduler has refused the room that it had cleared, by a rule that we cannot
+    # judge: the GPU nodes that it could choose from then.
+    in_vain_on: Set[str] | None = None
 
     @property
     def size(self) -> int | None:
-        return max(
-            self.stated_sizes, default=None if self.group_size is None else max(self.group_size, 1)
-        )
+        """None: it waits for a PodGroup that it can follow."""
+        if self.group and self.group.unsupported:
+            return None
+        # A rollout may lower the size, and would never make enough pods for the old one.
+        if self.newest.size and self.name.name.startswith(ROLLED):
+            return self.newest.size
+        sizes = (terms.size for terms in self.stated if terms.size)
+        return max(sizes, default=self.group.size if self.group else None)
+
+    @property
+    def why_no_size(self) -> str:
+        if self.group:
+            return reasons.unsupported_pod_group(self.group.unsupported)
+        return reasons.no_pod_group(self.name.name)
+
+    @property
+    def within(self) -> list[str]:
+        """Returns the node labels of which all members must have the same value."""
+        return sorted({terms.within for terms in (*self.stated, self.group) if terms} - {""})
+
+    @property
+    def near(self) -> str:
+        return max((terms.near for terms in (*self.stated, self.group) if terms), default="")
+
+    @property
+    def timeout(self) -> float:
+        """Every member must have opted in."""
+        return max((terms.timeout or math.inf for terms in self.stated), default=math.inf)
+
+    @property
+    def succeeded(self) -> int:
+        return self.successes.total()
+
+    @property
+    def staying(self) -> int:
+        return len(self.bound) - len(self.victims)
 
     @property
     def needed(self) -> int:
         """How many more must be bound together. None, once enough are: the rest go one by one."""
-        size, staying = self.size or 0, len(self.bound) - len(self.victims)
-        return 0 if size < 2 else max(size - staying - self.succeeded, 0)
+        size = self.size or 0
+        return 0 if size < 2 else max(size - self.staying - self.succeeded, 0)
 
     @property
     def is_waiting(self) -> bool:
@@ -121,8 +170,10 @@ class Gangs:
         self._request_of, self._queue = request_of, queue
         self.by_name: dict[GangName, Gang] = {}
         self.of_pod: dict[str, Gang] = {}
-        self._stated: dict[str, int] = {}
-        self._group_sizes: dict[GangName, int] = {}
+        self._stated: dict[str, Terms] = {}
+        self._groups: dict[GangName, Terms] = {}
+        # By uid, the gangs of the members that are terminating, though no plan evicts them.
+        self.departing: dict[str, Gang] = {}
         # Those to look at before the next pod is placed.
         self.changed: dict[Gang, None] = {}
         self.attempting: dict[Gang, None] = {}
@@ -143,6 +194,8 @@ class Gangs:
             return
         try:
             if not name or pod.finished or about.deletion_timestamp:
+                if known and name and about.uid in known.bound and about.uid not in known.victims:
+                    self.departing[about.uid] = known
                 self.remove(about.uid)
             elif not pod.spec.node_name:
                 self.put_pending(pod, name).is_unseen = False
@@ -165,13 +218,14 @@ class Gangs:
             _, birth, gang.team = self._queue.position_at(pod, created)
             gang.birth = min(gang.birth, birth) if gang.birth else birth
             gang.priorities[pod.spec.priority] += 1
-            gang.has_evicted_in_vain = False
-            if run_of(pod.metadata) not in gang.runs:
+            gang.in_vain_on = None
+            gang.newest = self._stated[uid]
+            if not gang.bound and run_of(pod.metadata) not in gang.successes:
                 # The next run under the same name.
-                gang.runs, gang.succeeded = frozenset(), 0
+                gang.successes.clear()
             self.changed[gang] = None
         elif member.request != request:
-            member.request, gang.has_evicted_in_vain = request, False
+            member.request, gang.in_vain_on = request, None
             self.changed[gang] = None
         member.pod = pod
         return member
@@ -183,12 +237,20 @@ class Gangs:
         gang.bound.pop(uid, None)
         gang.victims.discard(uid)
         self.to_requeue.pop(uid, None)
-        self._state_size(gang, uid, None)
+        self._state(gang, uid, None)
         self.changed[gang] = None
         if not (gang.pending or gang.bound):
             del self.by_name[gang.name], self.changed[gang]
             self.resting.pop(gang, None)
             self.end_attempt(gang)
+
+    def take_loss(self, pod: Metadata) -> Gang | None:
+        """Removes a pod that has gone. Returns its gang, if other members of that run on."""
+        uid, gang = pod.uid, self.of_pod.get(pod.uid)
+        if not gang or uid not in gang.bound or uid in gang.victims:
+            gang = self.departing.pop(uid, None)
+        self.remove(uid)
+        return gang if gang and gang.staying else None
 
     def set_victim(self, uid: str, is_victim: bool) -> None:
         if (gang := self.of_pod.get(uid)) and uid in gang.bound:
@@ -196,22 +258,24 @@ class Gangs:
             self.changed[gang] = None
 
     def keep_only(self, uids: set[str]) -> None:
+        self.departing = {uid: gang for uid, gang in self.departing.items() if uid in uids}
         for uid in self.of_pod.keys() - uids:
             member = self.of_pod[uid].pending.get(uid)
             if not (member and member.is_unseen):
                 self.remove(uid)
 
-    def set_group_size(self, name: GangName, size: int | None) -> None:
-        self._group_sizes.pop(name, None)
-        if size is not None:
-            self._group_sizes[name] = size
+    def set_group(self, name: GangName, terms: Terms | None) -> None:
+        self._groups.pop(name, None)
+        if terms:
+            self._groups[name] = terms
         if gang := self.by_name.get(name):
-            gang.group_size = size
+            gang.group = terms
             self.changed[gang] = None
 
-    def set_succeeded(self, gang: Gang, runs: frozenset[str], count: int) -> None:
-        if self.by_name.get(gang.name) is gang:
-            gang.runs, gang.succeeded = runs, count
+    def count_successes(self, gang: Gang, run: str, count: int) -> None:
+        """A count never falls, since the Pods that it stands for may be deleted."""
+        if self.by_name.get(gang.name) is gang and count > gang.successes[run]:
+            gang.successes[run] = count
             self.changed[gang] = None
 
     def end_attempt(self, gang: Gang) -> None:
@@ -225,25 +289,35 @@ class Gangs:
         for gang in self.by_name.values():
             self.end_attempt(gang)
             gang.victims.clear()
+            gang.broken_since = None
             self.changed[gang] = None
             for member in gang.pending.values():
                 member.nodes, member.asked_at, member.is_absent = None, 0, False
 
     def _join(self, pod: Pod, name: GangName) -> Gang:
-        uid, size = pod.metadata.uid, stated_size(pod.metadata)
+        uid = pod.metadata.uid
+        try:
+            terms = terms_of(pod.metadata)
+        except RequestError:
+            if not pod.spec.node_name:
+                raise
+            # A slip in an edit must not take a running member out of its gang.
+            terms = self._stated.get(uid, Terms(stated_size(pod.metadata)))
         if uid in self.of_pod and self.of_pod[uid].name != name:
             self.remove(uid)
         if not (gang := self.by_name.get(name)):
-            gang = self.by_name[name] = Gang(name, group_size=self._group_sizes.get(name))
+            gang = self.by_name[name] = Gang(name, group=self._groups.get(name))
         self.of_pod[uid] = gang
-        if size != self._stated.get(uid):
-            self._state_size(gang, uid, size)
+        if terms != self._stated.get(uid):
+            self._state(gang, uid, terms)
             self.changed[gang] = None
         return gang
 
-    def _state_size(self, gang: Gang, uid: str, size: int | None) -> None:
+    def _state(self, gang: Gang, uid: str, terms: Terms | None) -> None:
         if before := self._stated.pop(uid, None):
-            gang.stated_sizes -= Counter([before])
-        if size:
-            self._stated[uid] = size
-            gang.stated_sizes[size] += 1
+            gang.stated -= Counter([before])
+            if terms and gang.newest == before:
+                gang.newest = terms
+        if terms:
+            self._stated[uid] = terms
+            gang.stated[terms] += 1

@@ -30,6 +30,8 @@ class HoldKind(enum.Enum):
     # The owners of these two are running pods.
     REPLACEMENT = "replacement"
     GROWTH = "growth"
+    # The owner was a member of a gang, and has gone.
+    VACANCY = "vacancy"
 
 
 # A pod has at most one of these, under its own uid, so that its share takes that hold's place.

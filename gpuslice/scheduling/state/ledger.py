@@ -58,6 +58,8 @@ class Ledger:
         # Those that offer shares, and take no pod with a ticket.
         self.nodes_without_tickets: set[str] = set()
         self._agents_away: set[str] = set()
+        # The number of each node's narrowest domain, if it is in one.
+        self._domains: dict[str, int] = {}
         # Those with a GPU whose memory is the node's RAM.
         self.unified_nodes: set[str] = set()
         self._assignments: dict[str, Assignment] = {}
@@ -90,6 +92,10 @@ class Ledger:
     @property
     def uids(self) -> KeysView[str]:
         return self._assignments.keys()
+
+    @property
+    def has_domains(self) -> bool:
+        return bool(self._domains)
 
     def assignment(self, uid: str) -> Assignment | None:
         return self._assignments.get(uid)
@@ -212,6 +218,13 @@ class Ledger:
             self._stale.add(node)
             self.note_room(node)
 
+    def set_domain(self, node: str, number: int) -> None:
+        if number != self._domains.pop(node, 0):
+            self._stale.add(node)
+            self.note_room(node)
+        if number:
+            self._domains[node] = number
+
     def is_valid(self, assignment: Assignment) -> bool:
         """Whether an assignment that is in the ledger is on open GPUs, and overdraws nothing."""
         limits = self.teams.allowance(assignment.account).limits
@@ -287,6 +300,7 @@ class Ledger:
                 gpus, loads, numbers = state.cards, state.promised, self.reserved_gpus.get(node)
                 reserved = [numbers.get(gpu.id, 0) for gpu in gpus] if numbers else ()
                 self._table.put(node, gpus, loads, state.allocatable, state.requested, reserved)
+                self._table.set_domain(node, self._domains.get(node, 0))
 
     def _sum_up(self, node: str) -> NodeState:
         inventory = self.inventories[node]

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpuslice.objects.affinity_terms import AffinityTerms
@@ -11,6 +11,7 @@ from gpuslice.objects.node_rules import required_terms
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import PODS, Quantities, total_of
 from gpuslice.objects.volumes import Volumes
+from gpuslice.scheduling.state.domains import NodeDomains
 from gpuslice.scheduling.state.presences import Presence, Presences
 
 # The scheduler's watches and ours are taken to be no further apart than this.
@@ -27,7 +28,7 @@ class _Known(NamedTuple):
 
 
 class NodeFacts:
-    def __init__(self) -> None:
+    def __init__(self, topology: Sequence[str], tell_domain: Callable[[str, int], None]) -> None:
         self._nodes: dict[str, _Known] = {}
         # When each was last given a taint or a cordon that it still has.
         self._barred_at: dict[str, float] = {}
@@ -36,6 +37,7 @@ class NodeFacts:
         self.created: dict[str, str] = {}
         self.namespaces: dict[str, dict[str, str]] = {}
         self.pods = Presences(self.labels, self.namespaces)
+        self.domains = NodeDomains(self.labels, topology, tell_domain)
         self.volumes = Volumes()
         self._scoring = AffinityTerms()
         self._repelling = AffinityTerms()
@@ -54,6 +56,7 @@ class NodeFacts:
         self.limits[name] = node.limits()
         # Thousands of nodes have nearly the same.
         self.labels[name] = {sys.intern(k): sys.intern(v) for k, v in node.metadata.labels.items()}
+        self.domains.note_change(name)
         self.created[name] = node.metadata.creation_timestamp or ""
         most_pods = self.limits[name].allocatable.get(PODS, 0)
         self._nodes[name] = _Known(content, now, barring, len(barring) < len(taints), most_pods)
@@ -62,6 +65,7 @@ class NodeFacts:
         self._nodes.pop(name, None)
         self.limits.pop(name, None)
         self.labels.pop(name, None)
+        self.domains.note_change(name)
         self.created.pop(name, None)
         self._barred_at.pop(name, None)
 

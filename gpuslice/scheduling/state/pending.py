@@ -245,7 +245,7 @@ def _row(pending_pod: PendingPod) -> dict[str, float]:
     shape: object = request
     if len(request.containers) == 1:
         is_whole = largest.cores is None, largest.cores == ALL_CORES
-        shape = largest.selector, largest.one_numa_node, is_whole
+        shape = largest.selector, largest.one_numa_node, largest.is_linked, is_whole
     demand, rules = Demand.of(pending_pod.pod, request), _rules_of(pending_pod.pod)
     if pending_pod.crowded:
         # The scheduler has not judged those nodes by their labels.

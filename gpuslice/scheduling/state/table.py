@@ -34,7 +34,7 @@ _CHANGING = 6
 _GPU_FIELDS = _CHANGING + LEVELS + 6
 # The last two, the node and the id, only name a GPU.
 _NODE = -2
-_NODE_FIELDS = 7
+_NODE_FIELDS = 8
 # Looking up more names than this takes longer than judging their nodes.
 _MANY = 256
 
@@ -55,6 +55,8 @@ class GpuArrays:
     free_cpu: Ints
     free_ram: Ints
     cpu: Ints
+    # The number of its narrowest domain, or 0.
+    domain: Ints
     # By GPU.
     node: Ints
     size: Ints
@@ -223,9 +225,16 @@ class Table:
             for has, asked in zip(allocatable, requested, strict=True)
         )
         self.untouched += sum(is_untouched) - int(self._nodes[3, row])
-        self._nodes[2:, row] = True, sum(is_untouched), cpu, ram, allocatable.cpu_milli
+        self._nodes[2:-1, row] = True, sum(is_untouched), cpu, ram, allocatable.cpu_milli
         self.equivalent.put(row, (cells[:_NODE].tobytes(), cpu, ram, allocatable.cpu_milli))
         self._versions[row] = self.version = self.version + 1
+
+    def set_domain(self, node: str, number: int) -> None:
+        self._nodes[-1, self.rows[node]] = number
+
+    def untouched_by_domain(self) -> Floats:
+        _, _, is_open, untouched, *_, domain = self._nodes[:, : len(self.names)]
+        return np.bincount(domain, untouched * is_open).astype(np.float64, copy=False)
 
     def remove(self, node: str) -> None:
         if node in self.rows:

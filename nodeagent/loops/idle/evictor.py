@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from typing import NoReturn
 
 from gpuslice.kube import paths
@@ -10,11 +11,11 @@ from gpuslice.kube.events import Events
 from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects import names
 from gpuslice.objects.durations import written_duration
-from gpuslice.objects.pod import Metadata, Object
+from gpuslice.objects.pod import Metadata, Object, Pod
 from gpuslice.requests.idle_timeout import stated_timeout
 from gpuslice.runtime.program import running
 from nodeagent.core.idle_clock import notice_seconds
-from nodeagent.loops.idle.gangs import least_idle_seconds
+from nodeagent.loops.idle.gangs import least_idle_seconds, other_members, why_not_all
 from nodeagent.loops.idle.timers import IdleTimers, Timer
 from nodeagent.metrics import IdleCounters
 
@@ -62,9 +63,11 @@ class IdleEvictor:
 
     async def _act_on(self, timer: Timer) -> bool:
         """False if it is to be tried again later."""
-        clock = timer.clock
-        if timer.gang:
-            others = await least_idle_seconds(self._api, timer.pod.metadata, timer.gang)
+        clock, own = timer.clock, timer.pod.metadata
+        members = await other_members(self._api, own, timer.gang) if timer.gang else []
+        if members:
+            shortest = min(self._timers.timeouts_of(own), default=0)
+            others = await least_idle_seconds(self._api, own, shortest, members)
             if others is None:
                 log.warning("%s stays, as the use of its gang is unknown", timer.pod.full_name)
                 return False
@@ -80,7 +83,7 @@ class IdleEvictor:
         if not self._is_idle(timer):
             return True
         if timeout := clock.expired(sources):
-            return await self._evict(timer, _cause(timer, timeout, sources[timeout]))
+            return await self._evict_all(timer, members, _cause(timer, timeout, sources[timeout]))
         if not (unwarned := clock.unwarned(sources)):
             return sources.keys() == self._timers.timeouts_of(timer.pod.metadata)
         timeout, left = min(unwarned), written_duration(max(clock.seconds_left(unwarned), 1))
@@ -94,23 +97,35 @@ class IdleEvictor:
         self._counters.warnings.inc()
         return True
 
-    async def _evict(self, timer: Timer, cause: str) -> bool:
-        about, now = timer.pod.metadata, time.monotonic()
-        grace = min(timer.pod.spec.termination_grace_period_seconds, _LONGEST_GRACE_SECONDS)
-        eviction = await evict(
-            self._api, about, grace_seconds=grace, timeout_seconds=self._timers.stale_seconds
-        )
-        timer.is_evicted = eviction.is_done
-        if eviction.outcome is Outcome.EVICTED:
-            self._counters.evictions.labels("evicted").inc()
-            self._events.record("Pod", about, "GPUIdleEvicted", f"{cause}. It is evicted")
-        elif not eviction.is_done:
+    async def _evict_all(self, timer: Timer, members: Sequence[Pod], cause: str) -> bool:
+        """The pod itself goes last, so that its timer finishes what a failure has cut short."""
+        refusal = await why_not_all(self._api, [*members, timer.pod]) if members else ""
+        for member in members:
+            refusal = refusal or await self._evict(
+                member, "The pod's gang has been idle for its timeout"
+            )
+        refusal = refusal or await self._evict(timer.pod, cause)
+        timer.is_evicted, now = not refusal, time.monotonic()
+        if refusal:
             self._counters.evictions.labels("refused").inc()
             if timer.refusal_said_at is None or now - timer.refusal_said_at > _QUIET_SECONDS:
                 timer.refusal_said_at = now
-                message = f"{cause}. But it cannot be evicted: {eviction.cause}"
-                self._events.record("Pod", about, "GPUEvictionRefused", message)
-        return eviction.is_done
+                message = f"{cause}. But it cannot be evicted: {refusal}"
+                self._events.record("Pod", timer.pod.metadata, "GPUEvictionRefused", message)
+        return not refusal
+
+    async def _evict(self, pod: Pod, cause: str) -> str:
+        """Returns why the pod stays, or nothing."""
+        grace = min(pod.spec.termination_grace_period_seconds, _LONGEST_GRACE_SECONDS)
+        eviction = await evict(
+            self._api, pod.metadata, grace_seconds=grace, timeout_seconds=self._timers.stale_seconds
+        )
+        if eviction.outcome is Outcome.EVICTED:
+            self._counters.evictions.labels("evicted").inc()
+            self._events.record("Pod", pod.metadata, "GPUIdleEvicted", f"{cause}. It is evicted")
+            if timer := self._timers.by_uid.get(pod.metadata.uid):
+                timer.is_evicted = True
+        return "" if eviction.is_done else eviction.cause
 
     def _is_idle(self, timer: Timer) -> bool:
         return self._timers.by_uid.get(timer.pod.metadata.uid) is timer and timer.clock.is_idle_at(

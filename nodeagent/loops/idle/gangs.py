@@ -1,14 +1,18 @@
-"""Asks the agents of a gang's other members how long those have been idle."""
+"""Finds the rest of an idle pod's gang, how long that has been idle, and whether all may go."""
 
 import math
+from collections.abc import Sequence
 
 from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
+from gpuslice.allocations.disruption import Budget, Budgets, allocated_pod_of
 from gpuslice.allocations.records import record_of
+from gpuslice.gpus.readings import ContainerReading
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api
+from gpuslice.kube.eviction import evict
 from gpuslice.kube.watch import FROM_CACHE, list_all
-from gpuslice.objects.pod import Fields, Metadata, Object
+from gpuslice.objects.pod import Fields, Metadata, Object, Pod
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.gangs import gang_of
 
@@ -23,15 +27,41 @@ class _GpuNode(Object):
     spec: _Spec | None = None
 
 
-async def least_idle_seconds(api: Api, pod: Metadata, gang: str) -> float | None:
-    """Infinite if no other member runs on a GPU, and None if the use of one is unknown."""
-    query = {"fieldSelector": "status.phase=Running", **FROM_CACHE}
+async def other_members(api: Api, pod: Metadata, gang: str) -> list[PodDetails]:
+    """Returns those that have a node and are not ending."""
+    query = {"fieldSelector": f"spec.nodeName!=,{paths.UNFINISHED}", **FROM_CACHE}
+    pods = await list_all(api, paths.namespaced(pod.namespace, "pods"), PodDetails, query)
+    return [
+        other
+        for other in pods
+        if other.metadata.uid != pod.uid
+        and not other.metadata.deletion_timestamp
+        and gang_of(other.metadata) == (pod.namespace, gang)
+    ]
+
+
+async def why_not_all(api: Api, members: Sequence[Pod]) -> str:
+    """Returns what would refuse the eviction of some member, or nothing."""
+    path = paths.within(members[0].metadata.namespace, paths.DISRUPTION_BUDGETS)
+    if not Budgets(await list_all(api, path, Budget)).allow(map(allocated_pod_of, members)):
+        return "a disruption budget does not allow all of its gang to go"
+    for member in members:
+        if not (trial := await evict(api, member.metadata, dry_run=True)).is_done:
+            return f"of {member.metadata.name} in its gang, {trial.cause}"
+    return ""
+
+
+async def least_idle_seconds(
+    api: Api, pod: Metadata, timeout: int, others: Sequence[PodDetails]
+) -> float | None:
+    """Infinite if no other member runs on a GPU, and None if the use of one is unknown.
+
+    A member with a longer timeout counts for that much less, and one with none as busy.
+    """
     members: dict[str, set[str]] = {}
-    for other in await list_all(api, paths.namespaced(pod.namespace, "pods"), PodDetails, query):
-        about = other.metadata
-        is_member = about.uid != pod.uid and gang_of(about) == (pod.namespace, gang)
-        if is_member and (record_of(other) or other.uses_claims):
-            members.setdefault(other.spec.node_name, set()).add(about.name)
+    for other in others:
+        if other.status.phase == "Running" and (record_of(other) or other.uses_claims):
+            members.setdefault(other.spec.node_name, set()).add(other.metadata.name)
     least, nodes, key = math.inf, sorted(members), AccessKey(api)
     for first in range(0, len(nodes), _AT_ONCE):
         agents = {}
@@ -41,7 +71,7 @@ async def least_idle_seconds(api: Api, pod: Metadata, gang: str) -> float | None
                 agents[node] = found.spec.agent
         readings = await relay.readings(api, agents, await key.issue(passes.USAGE))
         times = [
-            each.idle_seconds
+            _counted(each, timeout)
             for node, gpus in readings.items()
             for gpu in gpus.values()
             for each in gpu.containers
@@ -55,3 +85,11 @@ async def least_idle_seconds(api: Api, pod: Metadata, gang: str) -> float | None
             return None
         least = min([least, *filter(None, times)])
     return least
+
+
+def _counted(reading: ContainerReading, timeout: int) -> float | None:
+    if not reading.idle_seconds:
+        return reading.idle_seconds
+    return max(
+        reading.idle_seconds - max((reading.idle_timeout_seconds or math.inf) - timeout, 0), 0
+    )

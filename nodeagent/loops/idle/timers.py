@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from gpuslice.kube.named_watches import NamedWatches
 from gpuslice.objects.pod import Metadata, Pod
-from gpuslice.requests.gangs import gang_of
+from gpuslice.requests.gangs import gang_of, widened
 from gpuslice.requests.idle_timeout import stated_timeout
 from nodeagent.core.idle_clock import Activity, IdleClock
 from nodeagent.core.report import Idleness
@@ -81,7 +81,8 @@ class IdleTimers:
 
     def _new_timer(self, pod: Pod) -> Timer:
         if saved := self._saved.get(pod.metadata.uid):
-            return Timer(pod, saved.gang, IdleClock(saved.seconds), is_saved=True)
+            name = widened(saved.gang, pod.metadata)
+            return Timer(pod, name, IdleClock(saved.seconds), is_saved=True)
         gang = gang_of(pod.metadata)
         return Timer(pod, gang.name if gang else "", IdleClock())
 

@@ -12,15 +12,15 @@ from gpuslice.requests.gangs import (
     KUEUE_GROUP,
     MAX_GANG_NAME,
     MAX_GANG_SIZE,
-    POD_GROUP,
     gang_of,
 )
+from gpuslice.requests.pod_groups import COSCHEDULING_LABEL
 from tests.builders import manifest
 from tests.unit.extender.admitting import admitted
 
 JOB = Context(controller=Owner("Job", "train", "3f9a01bc-0000"))
 OURS = {names.GANG: "a", names.GANG_SIZE: "2"}, {}
-FOREIGN = [({KUEUE_COUNT: "2"}, {KUEUE_GROUP: "a"}), ({}, {POD_GROUP: "a"})]
+FOREIGN = [({KUEUE_COUNT: "2"}, {KUEUE_GROUP: "a"}), ({}, {COSCHEDULING_LABEL: "a"})]
 
 
 def member(marks, **fields):
@@ -73,7 +73,7 @@ def test_a_long_name_keeps_the_uid():
 
 def test_a_group_that_a_later_webhook_names_wins_over_the_controller():
     stored, _ = admitted(manifest(gang_size=2), JOB)
-    stored["metadata"]["labels"] = {POD_GROUP: "group"}
+    stored["metadata"]["labels"] = {COSCHEDULING_LABEL: "group"}
     assert gang_name(admitted(stored, JOB)[0]) == "group"
 
 

@@ -4,7 +4,14 @@ import pytest
 
 from gpuslice.objects.names import GPUMEM
 from gpuslice.requests import reasons
-from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP, MAX_GANG_SIZE, POD_GROUP, GangName
+from gpuslice.requests.gangs import (
+    KUEUE_COUNT,
+    KUEUE_GROUP,
+    MAX_GANG_SIZE,
+    POD_GROUP,
+    GangName,
+    Terms,
+)
 from tests.builders import inventory
 from tests.unit.extender.teams import TeamCluster, bound
 from tests.unit.extender.test_quota import limits
@@ -163,9 +170,9 @@ def test_kueue_s_marks_and_a_pod_group_mean_the_same():
         each.metadata.labels = {POD_GROUP: "p"}
     assert cluster.try_pod(of_kueue[0]) == {reasons.gang_is_incomplete(2)}
     assert cluster.try_pod(of_group[0]) == {reasons.no_pod_group("p")}
-    cluster.placer.gangs.set_group_size(GangName("test", "p"), MAX_GANG_SIZE + 1)
+    cluster.placer.gangs.set_group(GangName("test", "p"), Terms(MAX_GANG_SIZE + 1))
     assert cluster.try_pod(of_group[0]) == {reasons.gang_is_too_large(MAX_GANG_SIZE)}
-    cluster.placer.gangs.set_group_size(GangName("test", "p"), 2)
+    cluster.placer.gangs.set_group(GangName("test", "p"), Terms(2))
     cluster.schedule()
     assert (bound(of_kueue), bound(of_group)) == (0, 2)
 

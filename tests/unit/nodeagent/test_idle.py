@@ -10,7 +10,7 @@ from gpuslice.gpus.request import RequestError
 from gpuslice.kube.client import ApiError
 from gpuslice.kube.events import Events
 from gpuslice.objects import names
-from gpuslice.objects.pod import Metadata, Object
+from gpuslice.objects.pod import Metadata, Object, Pod
 from gpuslice.requests.idle_timeout import stated_timeout
 from gpuslice.requests.parsing import read_request
 from nodeagent.core.device import Gauges, Process
@@ -188,11 +188,24 @@ async def test_a_restart_keeps_the_clock_and_counts_none_of_the_time_between(nod
     assert node.seconds == 1
 
 
+async def test_a_record_that_names_a_replica_set_stands_for_its_deployment(node):
+    node = node(idle_timeout="100s", gang="replicaset-web-5d-12345678", gang_size=2)
+    await node.read(False, 11)
+    node.pod.metadata.labels = {"pod-template-hash": "5d"}
+    node.restart()
+    await node.read(False)
+    assert [timer.gang for timer in node.timers.by_uid.values()] == ["deployment-web"]
+
+
 async def test_a_pod_cannot_join_a_gang_later_even_across_a_restart(node, monkeypatch):
     async def is_busy(*_):
         return 0
 
+    async def one_other(*_):
+        return [Pod()]
+
     monkeypatch.setattr(evictor, "least_idle_seconds", is_busy)
+    monkeypatch.setattr(evictor, "other_members", one_other)
     member = node(idle_timeout="4s", gang="busy", gang_size=2)
     await member.read(False, 20)
     assert (member.warnings, member.evictions) == ([], [])

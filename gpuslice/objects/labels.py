@@ -1,0 +1,6 @@
+"""What Kubernetes accepts as the key and the value of a label."""
+
+DNS_NAME = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
+LABEL_VALUE = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
+LABEL_KEY = f"({DNS_NAME}/)?{LABEL_VALUE}"
+LONGEST_KEY = 317
