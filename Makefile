@@ -5,11 +5,12 @@ HARDWARE_PACKAGES = $(CURDIR)/build/hardware
 INSTALLED := .venv/installed
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest \
 	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
-NEED_A_BINARY := --ignore tests/kueue --ignore tests/karpenter --ignore tests/nvml
+NEED_A_BINARY := --ignore tests/kueue --ignore tests/karpenter --ignore tests/nvml \
+	--ignore tests/controllers
 
 .PHONY: demo test test-system lint test-node test-install test-limiter test-vendors test-hardware
 .PHONY: test-unit test-slow test-cgroup-v2 test-selinux test-kueue test-karpenter test-nvml
-.PHONY: test-simulation format protos constraints compiled clean
+.PHONY: test-controllers test-simulation format protos constraints compiled clean
 
 demo: $(INSTALLED)
 	@$(BIN)/gpuslice demo $(ARGS)
@@ -57,6 +58,11 @@ test-karpenter: $(INSTALLED)
 	$(BIN)/python -c 'import asyncio, gpuslice_cli.localcluster.programs as p; asyncio.run(p.find_programs(None, print))'
 	KARPENTER='$(KARPENTER)' KARPENTER_SOURCE='$(KARPENTER_SOURCE)' unshare --map-root-user --net \
 		sh -c 'ip link set lo up && $(BIN)/pytest tests/karpenter $(ARGS)'
+
+# The same for JobSet and LeaderWorkerSet.
+test-controllers: $(INSTALLED)
+	JOBSET='$(JOBSET)' JOBSET_SOURCE='$(JOBSET_SOURCE)' LWS='$(LWS)' LWS_SOURCE='$(LWS_SOURCE)' \
+		$(BIN)/pytest tests/controllers $(ARGS)
 
 # MOCK_NVML is pkg/gpu/mocknvml in a checkout of NVIDIA/k8s-test-infra, after make has run there.
 test-nvml: $(INSTALLED)
