@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 
 from gpuslice.kube.client import Api
 from gpuslice.objects import names
@@ -34,9 +35,21 @@ def group(nodes: int) -> NodeGroup:
 
 
 @contextlib.asynccontextmanager
-async def cluster_of(nodes: int, options: Sequence[str] = ()) -> AsyncIterator[LocalCluster]:
+async def cluster_of(
+    nodes: int, options: Sequence[str] = (), nodes_a_rack: int = 0
+) -> AsyncIterator[LocalCluster]:
+    groups = [
+        replace(
+            group(min(nodes_a_rack, nodes - first)),
+            name=f"rack-{first}",
+            labels={names.TOPOLOGY[-1]: f"rack-{first}"},
+        )
+        for first in (range(0, nodes, nodes_a_rack) if nodes_a_rack else ())
+    ]
     with tempfile.TemporaryDirectory(prefix="gpuslice-") as folder:
-        starting = local_cluster(Fleet([group(nodes)]), Path(folder), extender_options=options)
+        starting = local_cluster(
+            Fleet(groups or [group(nodes)]), Path(folder), extender_options=options
+        )
         async with starting as cluster:
             yield cluster
 

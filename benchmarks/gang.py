@@ -12,6 +12,7 @@ from benchmarks.processes import settle
 from benchmarks.progress import progress_of, until
 from benchmarks.recount import recount
 from benchmarks.spread import TURNS, ratios, spread
+from benchmarks.topology import NODES_A_RACK, RACK
 from gpuslice.objects import names
 from gpuslice.requests.gangs import MAX_GANG_SIZE
 from gpuslice.runtime.errors import Failure
@@ -26,11 +27,11 @@ class Turn(NamedTuple):
     allocated_mib: int
 
 
-async def _turn(cluster: LocalCluster, name: str, count: int, *, is_gang: bool) -> Turn:
+async def _turn(cluster: LocalCluster, name: str, count: int, marks: dict[str, str]) -> Turn:
     api, chance = cluster.api, random.Random(1)
     pods = [fleet.pod(f"{name}-{number}", chance, fleet.share(chance)) for number in range(count)]
-    for pod in pods if is_gang else ():
-        pod["metadata"]["annotations"] |= {names.GANG: name, names.GANG_SIZE: str(count)}
+    for pod in pods:
+        pod["metadata"]["annotations"] |= marks
     async with progress_of(api) as progress:
         await settle(cluster)
         started = time.monotonic()
@@ -46,19 +47,22 @@ async def _turn(cluster: LocalCluster, name: str, count: int, *, is_gang: bool) 
     return Turn(seconds, allocated.memory.total())
 
 
-async def measure(nodes: int, pods: int, turns: int) -> list[tuple[Turn, Turn]]:
-    """Returns each turn's single pods and its gang."""
-    pairs = []
-    async with fleet.cluster_of(nodes) as cluster:
+async def measure(nodes: int, pods: int, turns: int) -> list[tuple[Turn, ...]]:
+    """Returns each turn's single pods, its gang, and its gang that requires a rack."""
+    results = []
+    async with fleet.cluster_of(nodes, nodes_a_rack=NODES_A_RACK) as cluster:
         for turn in range(turns):
-            singly = await _turn(cluster, f"single-{turn}", pods, is_gang=False)
-            pairs.append((singly, await _turn(cluster, f"gang-{turn}", pods, is_gang=True)))
-    singles, gangs = [singly.seconds for singly, _ in pairs], [whole.seconds for _, whole in pairs]
-    print(
-        f"{pods} pods on {nodes} nodes: singly {spread(singles, 1)} s, a gang {spread(gangs, 1)} s"
-    )
-    print(f"the gang over single pods: {spread(ratios(gangs, singles))}")
-    return pairs
+            gang = {names.GANG: f"gang-{turn}", names.GANG_SIZE: str(pods)}
+            within = gang | {names.GANG: f"within-{turn}", names.GANG_WITHIN: RACK}
+            kinds = {"single": {}, "gang": gang, "within": within}.items()
+            results.append(
+                tuple([await _turn(cluster, f"{k}-{turn}", pods, marks) for k, marks in kinds])
+            )
+    singles, *gangs = ([turn.seconds for turn in kind] for kind in zip(*results, strict=True))
+    print(f"{pods} pods on {nodes} nodes: singly {spread(singles, 1)} s")
+    for label, times in zip(("a gang", "one that requires a rack"), gangs, strict=True):
+        print(f"{label}: {spread(times, 1)} s, or {spread(ratios(times, singles))} of single pods")
+    return results
 
 
 def main(

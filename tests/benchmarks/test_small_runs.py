@@ -16,6 +16,7 @@ from benchmarks import (
     preemption,
     scale,
     throughput,
+    topology,
 )
 from benchmarks.backlog import Pending
 from benchmarks.node_hours.days import Trial, outcome
@@ -29,6 +30,7 @@ from tests.benchmarks.workload import write_trace
 from tests.cluster.pages import needs_chromium
 
 BY_LABEL = {case.label: case for case in CASES}
+from gpuslice.simulation.trace import TracePod
 
 
 def test_a_ratio_is_taken_turn_by_turn():
@@ -109,8 +111,19 @@ async def test_backlog(teams):
 
 @pytest.mark.slow
 async def test_gang():
-    ((singly, together),) = await gang.measure(nodes=2, pods=8, turns=1)
-    assert together.allocated_mib == singly.allocated_mib > 0
+    ((singly, together, within),) = await gang.measure(nodes=2, pods=8, turns=1)
+    assert within.allocated_mib == together.allocated_mib == singly.allocated_mib > 0
+
+
+@pytest.mark.slow
+def test_topology():
+    shares = [TracePod("share", 4000, 8192, 1, milli) for milli in (250, 500, 1000)]
+    without, with_it = (
+        topology.outcome(shares, rules, racks=4, turnovers=3, seed=0)
+        for rules in (Rules(topology=()), Rules())
+    )
+    assert without.came == with_it.came
+    assert with_it.percent(with_it.in_one_rack) > 2 * without.percent(without.in_one_rack)
 
 
 @pytest.mark.slow
