@@ -26,11 +26,11 @@ from benchmarks.worst_pods import turns
 from benchmarks.worst_pods.cases import CASES, LIST_CHARACTERS
 from gpuslice.objects import names
 from gpuslice.scheduling.state.cluster_state import Rules
+from gpuslice.simulation.trace import TracePod
 from tests.benchmarks.workload import write_trace
 from tests.cluster.pages import needs_chromium
 
 BY_LABEL = {case.label: case for case in CASES}
-from gpuslice.simulation.trace import TracePod
 
 
 def test_a_ratio_is_taken_turn_by_turn():
