@@ -66,9 +66,10 @@ class Scopes:
 
     def in_fewest_racks(self, scope: Scope) -> Scope | None:
         """Narrows a scope to its roomiest domains of the narrowest level, if it takes several."""
-        topology, count = self._domains.topology, self._free
-        outer = self.nodes_of(scope)
-        racks = self._domains.by(topology).values() if topology else ()
+        topology = self._domains.topology
+        if len(racks := self._domains.by(topology).values() if topology else ()) < 2:
+            return None
+        outer, count = self.nodes_of(scope), self._free
         inside = [rack if outer is None else rack & outer for rack in racks]
         inside.sort(key=lambda rack: (self._taken.isdisjoint(rack), -count.room_on(rack)))
         nodes = set[str]()

@@ -203,6 +203,12 @@ def test_single_pods_fill_the_rack_that_is_in_use(cluster, policy):
     assert places(cluster, cluster.run("small", 4, gpumem="50%", policy=policy)) == {"b"}
 
 
+def test_binpack_still_keeps_a_large_node_whole(cluster):
+    add_racks(cluster, gpus=2, a=1)
+    add_racks(cluster, b=3)
+    assert places(cluster, cluster.run("small", gpumem="50%", policy="binpack")) == {"b"}
+
+
 def test_linked_gpus_are_waited_for_and_cleared(cluster, pods):
     cluster.add_nodes(gpus=2)
     (node,) = cluster.add_nodes(gpus=4, gpu=A10 | {"links": 2})

@@ -13,7 +13,6 @@ from gpuslice.scheduling.state.table import Floats, GpuArrays
 # Each of these only breaks the ties of the term before it.
 _INTACT_WEIGHT = 1e-3
 _NODE_WEIGHT = 1e-4
-_DOMAIN_WEIGHT = 1e-6
 _NODE_SIZE_WEIGHT = 1e-10
 _GPU_SIZE_WEIGHT = _NODE_SIZE_WEIGHT / MAX_MEMORY_MIB
 
@@ -94,10 +93,12 @@ class FillsDomains:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.keeps_pod_together = policy.keeps_pod_together
+        # It only breaks ties, and binpack tells empty nodes apart by far smaller costs.
+        self._weight = _GPU_SIZE_WEIGHT if isinstance(policy, Binpack) else _NODE_SIZE_WEIGHT
 
     def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
         ranking, free = self._policy.rank(cards, fit, footprint), cards.table.untouched_by_domain()
         # A node that is in no domain spoils none.
         free[0] = 0
-        costs = free * (_DOMAIN_WEIGHT / max(free.max(), 1))
+        costs = free * (self._weight / max(free.max(), 1))
         return ranking._replace(nodes=ranking.nodes + costs.take(cards.domain))
