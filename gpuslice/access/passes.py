@@ -27,8 +27,8 @@ NODE_PATH = rf"/api/v1/nodes(/(?P<name>{_NAME}))?"
 _COLLECTIONS = {
     "/api/v1": "resourcequotas|limitranges",
     "/apis/policy/v1": "poddisruptionbudgets",
-    "/apis/scheduling.x-k8s.io/v1alpha1": f"podgroups/{_NAME}",
-    "/apis/resource.k8s.io/v1": f"resourceclaims|(resourceclaims|resourceclaimtemplates)/{_NAME}",
+    r"/apis/scheduling\.(k8s\.io|x-k8s\.io|volcano\.sh|run\.ai)/v[a-z0-9]+": f"podgroups/{_NAME}",
+    r"/apis/resource\.k8s\.io/v1": f"resourceclaims|(resourceclaims|resourceclaimtemplates)/{_NAME}",
 }
 
 
@@ -66,7 +66,7 @@ def namespace_in(path: str) -> str:
     """Returns the namespace of an API path that a pass opens, and nothing for any other."""
     for group, resources in _COLLECTIONS.items():
         if match := re.fullmatch(
-            rf"{re.escape(group)}/namespaces/([a-z0-9-]+)/({resources})", path
+            rf"{group}/namespaces/(?P<namespace>[a-z0-9-]+)/({resources})", path
         ):
-            return match[1]
+            return match["namespace"]
     return ""

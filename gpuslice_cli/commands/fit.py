@@ -1,6 +1,5 @@
 """gpuslice fit"""
 
-import contextlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,6 @@ import msgspec
 import typer
 
 from gpuslice.explain.answer import MOST_REPLICAS, Answer
-from gpuslice.explain.controllers import Controller, why_never_complete
 from gpuslice.explain.explanation import Explanation
 from gpuslice.kube.client import Api
 from gpuslice.objects.words import counted
@@ -101,9 +99,6 @@ def _warnings(contents: Contents, aliases: Collection[str]) -> list[str]:
     for each in contents.objects:
         label = label_of(each.get("kind", ""), tree_at(each, "metadata").get("name", ""))
         found += [f"{label}: {warning}" for warning in ignored_requests_in(each, aliases)]
-        with contextlib.suppress(msgspec.ValidationError):
-            never = why_never_complete(msgspec.convert(each, Controller))
-            found += [f"{label}: {warning}" for warning in never]
     return found
 
 

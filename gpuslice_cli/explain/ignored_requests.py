@@ -1,10 +1,12 @@
 """What a manifest has that looks like a GPU request and is not honoured."""
 
+import contextlib
 from collections.abc import Collection
 
 import msgspec
 
 from gpuslice.explain import ignored_requests
+from gpuslice.explain.controllers import Controller, why_never_complete
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice_cli.explain.kinds import reader_for
 from gpuslice_cli.explain.templates import (
@@ -36,7 +38,10 @@ def ignored_requests_in(manifest: Tree, aliases: Collection[str] = ()) -> list[s
         return []
     if not templates and kind != "Namespace":
         return []
-    return ignored_requests.in_workload(kind, outer, templates, aliases)
+    warnings = ignored_requests.in_workload(kind, outer, templates, aliases)
+    with contextlib.suppress(msgspec.ValidationError):
+        warnings += why_never_complete(msgspec.convert(manifest, Controller))
+    return warnings
 
 
 def _metadata(holder: Tree) -> Metadata:

@@ -24,9 +24,9 @@ def pod(*args, **kwargs):
     return made("v1", "Pod", inner["spec"], inner["metadata"])
 
 
-def deployment(*args, about=None, kind="Deployment", **kwargs):
+def deployment(*args, about=None, kind="Deployment", replicas=None, **kwargs):
     spec = {"selector": {"matchLabels": LABELS}, "template": template(*args, **kwargs)}
-    return made("apps/v1", kind, spec, about)
+    return made("apps/v1", kind, spec | ({"replicas": replicas} if replicas else {}), about)
 
 
 def cron_job(*args, job=None, **kwargs):
@@ -149,6 +149,7 @@ WARNED = [
     (deployment({"gpuslice.io/gang-name": "a"}), 'Write gpuslice.io/gang: "train"'),
     (deployment({"gpuslice.io/gang": "a"}), "the gang has no size"),
     *((deployment(dict.fromkeys(GANG, size)), "unclear") for size in (0, MAX_GANG_SIZE + 1)),
+    (deployment(GANG, replicas=5), "spec.replicas is 5"),
     (pod(GANG, labels={"hami.io/webhook": "ignore"}), "did not admit the pod"),
     *(
         (misplaced, "A guarantee belongs on a ResourceQuota")
@@ -216,7 +217,7 @@ QUIET = [
     ),
     made("v1", "Namespace", {}, {"annotations": {"hnc.x-k8s.io/parent": "a", "weight": "2"}}),
     deployment({"gpuslice.io/gpumem.weights": "4Gi"}),
-    deployment(dict.fromkeys(GANG, MAX_GANG_SIZE)),
+    deployment(dict.fromkeys(GANG, MAX_GANG_SIZE), replicas=MAX_GANG_SIZE),
     deployment({"gpuslice.io/gang": "a"}, labels={"scheduling.x-k8s.io/pod-group": "a"}),
     pod(GANG | {"gpuslice.io/gang": "a"}),
     pod(ASKS["annotations"], labels=QUEUED["labels"]),

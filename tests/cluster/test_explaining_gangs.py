@@ -9,7 +9,7 @@ from tests.cluster.environment import gpus
 from tests.cluster.fleets import change_node, extender_knows_all
 from tests.cluster.test_fit import fit, roles, template
 from tests.cluster.test_gangs import gang as create_gang
-from tests.cluster.test_gangs import with_cpus
+from tests.cluster.test_gangs import serve_pod_groups, with_cpus
 
 
 def job(name, parallelism, **asks):
@@ -73,6 +73,7 @@ async def test_why_knows_members_with_no_gpu_and_missing_pod_groups(env):
         assert (answer["fitsOn"], answer["gang"]["membersThatFit"]) == ([], 2)
         assert said(answer)[1] == "for a member like launcher, the cpu request keeps it off 1 node"
 
+    await serve_pod_groups(env)
     await env.create("orphan", gpumem=4000, labels={COSCHEDULING_LABEL: "lost"})
     await env.refusal("orphan", "PodGroup")
     answer = await env.answer("why", "orphan")

@@ -4,12 +4,10 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.objects import names
-from gpuslice_cli.localcluster import manifests
-from tests.chart.test_api_server import any_content
 from tests.cluster.environment import gpus
 from tests.cluster.test_explaining_gangs import job as written_job
 from tests.cluster.test_fit import builtin, template
-from tests.cluster.test_gangs import all_bound, gang, job
+from tests.cluster.test_gangs import all_bound, gang, job, serve_pod_groups
 from tests.cluster.test_idle import IS_IDLE, idle_for, only_these_stay
 from tests.cluster.test_order import bound_names
 from tests.waiting import eventually
@@ -148,10 +146,7 @@ async def test_an_idle_gang_goes_whole_or_not_at_all(env):
 async def test_the_groups_of_a_scheduler_that_is_taken_over_are_gangs(env, scheduler, key, version):
     await env.restart_extender(f"--take-over-schedulers={scheduler}")
     await env.add_nodes(a=gpus(2))
-    await manifests.create(env.api, [any_content(*version.split("/"), "PodGroup", "Namespaced")])
-    await eventually(
-        lambda: env.api.find(paths.namespaced(env.namespace, "podgroups", f"/apis/{version}"), dict)
-    )
+    await serve_pod_groups(env, version)
     await env.add(version, "PodGroup", "train", spec={"minMember": 4})
     members, spec = ["launcher", "one", "two", "three"], {"schedulerName": scheduler}
     for name in members:
@@ -159,8 +154,10 @@ async def test_the_groups_of_a_scheduler_that_is_taken_over_are_gangs(env, sched
             name, {key: "train"}, spec=spec, **({} if name == "launcher" else {"gpus": 1})
         )
 
+    tenant = await env.user()
+
     async def does_not_fit():
-        return (await env.answer("why", "three"))["gang"] == {
+        return (await env.answer("why", "three", kubeconfig=tenant))["gang"] == {
             "name": "train",
             "size": 4,
             "members": 4,

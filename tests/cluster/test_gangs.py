@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from gpuslice.kube import paths
+from gpuslice.kube.gangs import path_of_pod_groups
 from gpuslice.requests.gangs import KUEUE_COUNT, KUEUE_GROUP
 from gpuslice.requests.pod_groups import COSCHEDULING_LABEL
 from gpuslice_cli.localcluster import manifests
@@ -35,6 +36,17 @@ async def job(env, name, pods, size, **fields):
     spec = {"parallelism": pods, "completions": pods, "template": template} | fields
     path = await env.add("batch/v1", "Job", name, spec=spec)
     env.stack.push_async_callback(env.api.call, "DELETE", path, {"propagationPolicy": "Background"})
+
+
+async def serve_pod_groups(env, version="scheduling.x-k8s.io/v1alpha1"):
+    """Another test may have added the type already."""
+    kind = any_content(*version.split("/"), "PodGroup", "Namespaced")
+    if version.partition("/")[0].endswith("k8s.io"):
+        kind["metadata"]["annotations"] = {"api-approved.kubernetes.io": "unapproved, for a test"}
+    if not await path_of_pod_groups(env.api, kind["spec"]["group"]):
+        await manifests.create(env.api, [kind])
+    path = await eventually(lambda: path_of_pod_groups(env.api, kind["spec"]["group"]))
+    await eventually(lambda: env.api.find(path, dict))
 
 
 def with_cpus(count):
@@ -114,11 +126,7 @@ async def test_kueue_s_marks_and_a_pod_group_make_gangs_too(env):
     await env.create("p-0", labels={COSCHEDULING_LABEL: "p"}, gpus=1)
     await env.refusal("p-0", "the pod's PodGroup p does not exist")
 
-    kind = any_content("scheduling.x-k8s.io", "v1alpha1", "PodGroup", "Namespaced")
-    kind["metadata"]["annotations"] = {"api-approved.kubernetes.io": "unapproved, for a test"}
-    await manifests.create(env.api, [kind])
-    groups = paths.namespaced(env.namespace, "podgroups", "/apis/scheduling.x-k8s.io/v1alpha1")
-    await eventually(lambda: env.api.find(groups, dict))
+    await serve_pod_groups(env)
     await env.add("scheduling.x-k8s.io/v1alpha1", "PodGroup", "p", spec={"minMember": 2})
     await env.create("k-1", **of_kueue)
     await all_bound(env, ["k-0", "k-1"])

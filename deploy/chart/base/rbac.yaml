@@ -26,7 +26,7 @@ rules:
   # For the size of a gang, and how many of its members have succeeded.
   - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]
     resources: [podgroups]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   # To preempt.
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
@@ -144,6 +144,8 @@ rules:
   - {apiGroups: [gpuslice.io], resources: [fleet], verbs: [get]}
   # To tell which namespaces borrow, and how large a gang is.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
-  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [get]}
+  - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]
+    resources: [podgroups]
+    verbs: [get]
   # To tell whether a claim is for a GPU.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get]}

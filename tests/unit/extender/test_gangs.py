@@ -8,10 +8,10 @@ from gpuslice.requests.gangs import (
     KUEUE_COUNT,
     KUEUE_GROUP,
     MAX_GANG_SIZE,
-    POD_GROUP,
     GangName,
     Terms,
 )
+from gpuslice.requests.pod_groups import COSCHEDULING_LABEL
 from tests.builders import inventory
 from tests.unit.extender.teams import TeamCluster, bound
 from tests.unit.extender.test_quota import limits
@@ -167,7 +167,7 @@ def test_kueue_s_marks_and_a_pod_group_mean_the_same():
     of_kueue = [cluster.add(gpus=1, annotations={KUEUE_GROUP: "k", KUEUE_COUNT: 2})]
     of_group = [cluster.add(gpus=1) for _ in range(2)]
     for each in of_group:
-        each.metadata.labels = {POD_GROUP: "p"}
+        each.metadata.labels = {COSCHEDULING_LABEL: "p"}
     assert cluster.try_pod(of_kueue[0]) == {reasons.gang_is_incomplete(2)}
     assert cluster.try_pod(of_group[0]) == {reasons.no_pod_group("p")}
     cluster.placer.gangs.set_group(GangName("test", "p"), Terms(MAX_GANG_SIZE + 1))
