@@ -28,7 +28,7 @@ _COLLECTIONS = {
     "/api/v1": "resourcequotas|limitranges",
     "/apis/policy/v1": "poddisruptionbudgets",
     r"/apis/scheduling\.(k8s\.io|x-k8s\.io|volcano\.sh|run\.ai)/v[a-z0-9]+": f"podgroups/{_NAME}",
-    r"/apis/resource\.k8s\.io/v1": f"resourceclaims|(resourceclaims|resourceclaimtemplates)/{_NAME}",
+    r"/apis/resource\.k8s\.io/v1": f"resourceclaims|resourceclaim(template)?s/{_NAME}",
 }
 
 
