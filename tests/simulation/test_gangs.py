@@ -167,3 +167,14 @@ def test_a_gang_with_no_cores_starts_beside_a_victim_whose_cores_are_promised(cl
     cluster.wait_until(lambda: cluster.evicted)
 
     cluster.wait_until_running(cluster.deploy("gang", 2, gang=True, gpumem=1000), within=20)
+
+
+def test_a_gang_takes_the_very_room_that_was_cleared_for_it(cluster, pods):
+    """Three pairs of halves fit on three GPUs only if no two members take the same pair."""
+    cluster.add_nodes(gpus=3)
+    for gpu, mib, priority in (("gpu-0", 8000, 1), ("gpu-0", 8000, 9), ("gpu-2", 8000, 5)):
+        pods.run(f"low-{priority}", gpumem=mib, gpu_id=gpu, priority=priority, grace=1)
+    gang = cluster.deploy(
+        "gang", 3, gang=True, gpus=2, gpumem="50%", priority=URGENT, policy="binpack"
+    )
+    cluster.wait_until_running(gang, within=30)

@@ -18,7 +18,7 @@ from gpuslice.requests.gangs import MAX_GANG_SIZE, gang_of
 from gpuslice.scheduling.commit import fits_now
 from gpuslice.scheduling.placement.counting import RoomCount
 from gpuslice.scheduling.placer import FilterResult, Placer
-from gpuslice.scheduling.plan import Plan, Workload
+from gpuslice.scheduling.plan import Placement, Plan, Workload
 from gpuslice.scheduling.solver import Search, Solver
 from gpuslice.scheduling.state.gangs import Attempt, Gang, Member
 from gpuslice.scheduling.state.holds import Hold, HoldKind
@@ -287,12 +287,30 @@ def _plan(placer: Placer, workload: Workload, avoided: Set[str] = frozenset()) -
         return None
     snapshot = Snapshot(placer)
     plan = yield from Solver(snapshot, workload).on_free_room(avoided)
+    if not plan and workload.cleared:
+        return _as_cleared(placer, workload)
     if plan and not fits_now(Transaction(placer), workload, plan, can_wait=False):
         # Only a change during the search is a cause to try again, or dispatch might never end.
         if fits_now(snapshot.fork(), workload, plan, can_wait=False):
             placer.queue.note(Changes(uids={member.uid for member in members}))
         return None
     return plan
+
+
+def _as_cleared(placer: Placer, workload: Workload) -> Plan | None:
+    """The search for victims may have found an arrangement that one for free room does not."""
+    holds = ((member, placer.clearings.get(member.uid)) for member in workload.members)
+    plan = Plan(
+        [
+            Placement(member, hold.assignment)
+            for member, hold in holds
+            if hold and hold.assignment and hold.node in (member.nodes or ())
+        ]
+    )
+    is_whole = len(plan.placements) >= workload.needed
+    return (
+        plan if is_whole and fits_now(Transaction(placer), workload, plan, can_wait=False) else None
+    )
 
 
 def _keep(placer: Placer, workload: Workload, attempt: Attempt, plan: Plan, now: float) -> None:
