@@ -275,7 +275,8 @@ class Placer(Ranker):
         before = self.waiting.get(pod.metadata.uid)
         if not (own and hold and hold.has_evicted and hold.node == own.node):
             return None
-        if hold.node in asking.nodes or not before or before.request != asking.request:
+        is_offered = hold.node in asking.nodes and hold.node not in asking.crowded
+        if is_offered or not before or before.request != asking.request:
             return None
         if not self.check(pod, self.leaving, is_offered=False).admits(hold.node):
             return None

@@ -101,3 +101,25 @@ def test_a_plan_that_counts_on_anothers_victim_evicts_nobody_before_that_one_has
     cluster.deploy("second", gpumem=8000, priority=100)
     cluster.wait(60)
     assert cluster.evicted == ["large-0", "small-0"]
+
+
+def test_cleared_room_is_kept_while_a_leaving_pod_has_its_cpu(cluster, pods):
+    (node,) = cluster.add_nodes(gpus=2, cpu=4)
+    here = {"rules": [on_nodes({HOST: node}), never_preempting], "priority": 200}
+    pods.run("victim", gpus=1)
+    pods.run("leaver", namespace="others", gpumem=1000, cpu=2, **here)
+    cluster.add_nodes()
+    pods.run("spared", gpus=1, priority=1)
+    pods.create("urgent", gpus=1, cpu=2, priority=100)
+    cluster.wait_until(lambda: cluster.evicted)
+    cluster.delete(pods["leaver"])
+    cluster.wait(1)
+
+    cluster.scheduler.pause(2)
+    pods.release("victim")
+    pods.create("newcomer", namespace="others", gpumem=1000, cpu=2, **here)
+    cluster.wait(10)
+    pods.release("leaver")
+
+    pods.wait_until_bound("urgent", "newcomer")
+    assert cluster.evicted == ["victim"]
