@@ -8,6 +8,7 @@ import asyncio
 import pytest
 
 from gpuslice.kube import paths
+from gpuslice.scheduling.state.vacancies import VACANCY_SECONDS
 from tests.builders import container
 from tests.cluster.environment import gpus
 from tests.cluster.teams import new_team
@@ -151,6 +152,13 @@ async def test_replicas_evict_only_for_as_many_as_the_cpus_can_run(env):
     assert await leaving(env) == set()
 
 
+async def vacancies_end(env):
+    async def have_ended():
+        return "vacancy" not in await env.gpuslice("nodes", "-ojson")
+
+    await eventually(have_ended, 2 * VACANCY_SECONDS, least_pause=5)
+
+
 @slow
 async def test_a_member_keeps_its_priority_after_a_restart_and_a_replacement(env):
     await env.add_nodes(a=gpus(3))
@@ -160,6 +168,7 @@ async def test_a_member_keeps_its_priority_after_a_restart_and_a_replacement(env
     await env.delete("g-0")
     await env.run("again", gang="g", gang_size=2, **asks)
     await env.delete("again")
+    await vacancies_end(env)
     await take(env, ["a"], each=2)
     await env.create("once-more", gang="g", gang_size=2, **asks)
     await all_victims(env, 1)
@@ -173,6 +182,7 @@ async def test_gangs_reserve_once_each_and_not_at_all_if_a_member_fits_no_node(e
     for name in ("one", "two"):
         await all_bound(env, await gang(env, name, 2, gpus=1, model="A10"))
         await env.delete(f"{name}-1")
+    await vacancies_end(env)
     await take(env, ["a"], each=2)
     await env.create("launcher", gang="job", gang_size=2, spec=only_on("nowhere"))
     await pending(env, "worker", gang="job", gang_size=2, gpus=1, model="A10")
