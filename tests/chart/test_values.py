@@ -75,6 +75,18 @@ async def test_the_webhook_for_jobs_follows_the_one_for_pods(helm):
     assert ("'a.io/b'" in text, "drivers" in text, "'amd.com/gpu'" in text) == (True, True, False)
 
 
+async def test_only_the_groups_of_a_scheduler_that_is_taken_over_reach_the_webhook(helm):
+    for names, pattern in ((None, "^()$"), (["volcano", "my.*"], "^(volcano|my[.].*)$")):
+        rendered = await helm.render(None, {"takeOverSchedulers": names})
+        assert f"matches('{pattern}')" in rendered.webhooks[0]["matchConditions"][0]["expression"]
+
+
+async def test_the_webhook_for_gangs_goes_with_the_other_warnings(helm):
+    for values, is_there in (({"preemption": False}, True), ({"warnings": False}, False)):
+        names = {hook["name"] for hook in (await helm.render(None, values)).webhooks}
+        assert ("gangs.gpuslice.io" in names, PASSES in names) == (is_there, True)
+
+
 async def test_the_defaults(helm):
     rendered = await helm.render()
     assert "'amd.com/gpu'" in json.dumps(rendered.webhooks[0])

@@ -13,6 +13,7 @@ from gpuslice.kube.client import ApiError, connect
 from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects.pod import Metadata
 from tests.cluster.environment import gpus
+from tests.waiting import eventually
 
 # By namespace. The first has everything that is not tied to one.
 RIGHTS = {
@@ -128,6 +129,23 @@ async def test_an_agent_evicts_only_its_own_nodes_pods(env):
     assert (await evict(agent, own)).outcome is Outcome.EVICTED
     leaving = [pod for pod in await env.all() if "deletionTimestamp" in pod["metadata"]]
     assert [pod["metadata"]["name"] for pod in leaving] == ["on-a"]
+
+
+async def test_an_agent_evicts_the_rest_of_its_own_pods_gangs(env):
+    await env.add_nodes(a=gpus(), b=gpus(), c=gpus())
+    for node in "ab":
+        spec = {"nodeSelector": {"kubernetes.io/hostname": node}}
+        await env.create(node, gpumem=4000, gang="pair", gang_size=2, spec=spec)
+    await env.bound("a")
+    member = Metadata("b", env.namespace, (await env.bound("b"))["metadata"]["uid"])
+    stranger, mate = await agent_of(env, "c"), await agent_of(env, "a")
+
+    async def is_allowed():
+        return (await evict(mate, member, dry_run=True)).is_done
+
+    await eventually(is_allowed)
+    assert (await evict(stranger, member)).outcome is Outcome.REFUSED
+    assert (await evict(mate, member)).outcome is Outcome.EVICTED
 
 
 async def test_with_certificates_only_the_scheduler_calls_the_verbs(env, tmp_path):

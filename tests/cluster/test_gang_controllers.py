@@ -169,3 +169,12 @@ async def test_the_groups_of_a_scheduler_that_is_taken_over_are_gangs(env, sched
     await env.settled(bound=0, waiting=4)
     await env.add_nodes(b=gpus(1))
     await all_bound(env, members)
+
+
+async def test_a_mark_on_the_workload_alone_draws_a_warning(env):
+    await env.restart_extender("--take-over-schedulers=volcano")
+    for scheduler, is_warned in (("volcano", True), ("another", False)):
+        content = builtin("Deployment", 2, template(gpus=1, spec={"schedulerName": scheduler}))
+        content["metadata"]["annotations"] = {"scheduling.volcano.sh/group-min-member": "2"}
+        _, said = await env.kubectl("apply", "--dry-run=server", "-f-", stdin=content)
+        assert ("Put it on the pod template" in said) == is_warned

@@ -80,8 +80,9 @@ def admit(
     """
     warnings: list[str] = []
     own, written = pod.spec.scheduler_name, pod.metadata.annotations
-    goes_to_us = own in (scheduler, scheduler + names.TICKET_PROFILE) or _is_replaced(own, context)
-    is_taken_over = goes_to_us and own not in (*_DEFAULT_SCHEDULERS, scheduler)
+    is_ours = own in (scheduler, scheduler + names.TICKET_PROFILE)
+    goes_to_us = is_ours or _is_replaced(own, context)
+    is_taken_over = goes_to_us and not is_ours and own not in _DEFAULT_SCHEDULERS
     if goes_to_us and (marks := restated(pod, is_taken_over=is_taken_over)):
         pod = replace(pod, metadata=replace(pod.metadata, annotations=written | marks))
     annotations = dict(pod.metadata.annotations)

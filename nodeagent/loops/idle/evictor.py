@@ -83,7 +83,9 @@ class IdleEvictor:
         if not self._is_idle(timer):
             return True
         if timeout := clock.expired(sources):
-            return await self._evict_all(timer, members, _cause(timer, timeout, sources[timeout]))
+            # One that is terminating has left its gang already.
+            rest = [] if own.deletion_timestamp else members
+            return await self._evict_all(timer, rest, _cause(timer, timeout, sources[timeout]))
         if not (unwarned := clock.unwarned(sources)):
             return sources.keys() == self._timers.timeouts_of(timer.pod.metadata)
         timeout, left = min(unwarned), written_duration(max(clock.seconds_left(unwarned), 1))

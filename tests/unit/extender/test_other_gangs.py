@@ -52,7 +52,7 @@ def test_a_mark_is_restated(annotations, spec, added):
     assert (added.items() <= stored.items(), warnings) == (True, [])
 
 
-@pytest.mark.parametrize("scheduler", ["default-scheduler", "another"])
+@pytest.mark.parametrize("scheduler", ["default-scheduler", "gpuslice-tickets", "another"])
 def test_volcano_s_marks_count_only_when_it_is_taken_over(scheduler):
     marks = {MIN_MEMBER: "3", "scheduling.k8s.io/group-name": "g"}
     assert not gang_of(Metadata(annotations=admitted(marks, schedulerName=scheduler)[0]))
