@@ -157,7 +157,7 @@ class QueueScan:
                 line_up(namespace)
 
     def _keep_those_offered_a_node(self) -> None:
-        numbers = np.flatnonzero(self._left & ~self._everywhere)
+        numbers = np.flatnonzero(self._left & self["is_served"] & ~self._everywhere)
         _, firsts, inverse = np.unique(
             self["nodes"].take(numbers), return_index=True, return_inverse=True
         )

@@ -10,7 +10,7 @@ from gpuslice.requests import reasons
 from gpuslice.scheduling.actions.place import dispatch
 from gpuslice.scheduling.commit import Commitment
 from gpuslice.scheduling.state.cluster_state import Rules
-from gpuslice.scheduling.state.pending import LONG_QUEUE
+from gpuslice.scheduling.state.pending import LONG_QUEUE, Changes
 from gpuslice.scheduling.state.records import DENIED_SECONDS, Stage, Write
 from tests.builders import container, inventory, make_gpu, pod
 from tests.seeds import seeds
@@ -37,6 +37,15 @@ def test_the_scheduler_may_retry_in_any_order():
         for other in [*others, pod(gpumem=6000, spec={"priority": -1})]:
             cluster.pending(other)
         assert cluster.run(next_in_turn)
+
+
+def test_a_pod_may_leave_the_queue_before_a_scan_has_taken_its_first():
+    cluster = ServedCluster(a=inventory(10000))
+    cluster.run(pod(gpus=1))
+    gone, stays = (cluster.pending(pod(gpus=1)) for _ in range(2))
+    scan = cluster.placer.scan(Changes(nodes={"a"}))
+    cluster.placer.forget(gone.metadata.uid)
+    assert [pending.pod.metadata.uid for pending in scan] == [stays.metadata.uid]
 
 
 def test_a_younger_pod_gets_what_no_older_one_can_use():
