@@ -178,7 +178,10 @@ class Executor:
                 continue
             if move:
                 move.is_evicted = True
-            result = await self._evict_for_sure(victim, plan, insists_until if gang in begun else 0)
+            # What becomes of a gang's other members, or of a move's room, depends on the outcome.
+            is_needed = (lambda: True) if gang or move else stands
+            until = insists_until if gang in begun else 0
+            result = await self._evict_for_sure(victim, plan, until, is_needed)
             if not result.is_done:
                 failure = failure or _failure_in(result)
                 continue
@@ -189,7 +192,11 @@ class Executor:
         return failure
 
     async def _evict_for_sure(
-        self, victim: AllocatedPod, plan: Commitment, insists_until: float
+        self,
+        victim: AllocatedPod,
+        plan: Commitment,
+        insists_until: float,
+        is_needed: Callable[[], bool],
     ) -> Eviction:
         """Tries until the outcome is known. Before that time, a refusal is no outcome either."""
         while not (result := await self._evict(victim, plan)).is_done:
@@ -198,6 +205,8 @@ class Executor:
             await asyncio.sleep(_REST_SECONDS)
             with contextlib.suppress(ApiError):
                 await self._confirm()
+            if not is_needed():
+                break
         return result
 
     async def _evict(

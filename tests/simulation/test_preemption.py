@@ -123,3 +123,14 @@ def test_cleared_room_is_kept_while_a_leaving_pod_has_its_cpu(cluster, pods):
 
     pods.wait_until_bound("urgent", "newcomer")
     assert cluster.evicted == ["victim"]
+
+
+def test_a_lost_eviction_is_not_sent_again_once_its_pod_has_gone(cluster, pods):
+    cluster.add_nodes()
+    pods.run("low", gpus=1)
+    cluster.network.planned_faults["low", "eviction"] = "lost"
+    pods.create("urgent", gpus=1, priority=100)
+    cluster.wait_until(lambda: not cluster.network.planned_faults)
+    pods.release("urgent")
+    cluster.wait(60)
+    assert cluster.evicted == []
