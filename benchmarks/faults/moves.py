@@ -64,7 +64,9 @@ class Movers:
             await self._move_one(await self._pods())
             self.moved += 1
         except Lost as finding:
-            self.findings.add(str(finding))
+            record = (await self._api.get(_RECORD, Json))["data"]
+            places = sorted(filter(None, map(gpu_of, await self._pods())))
+            self.findings.add(f"{finding}. The pods are on {places}, and the record is {record}")
             return
         await self._api.call("DELETE", _SETS)
 
