@@ -121,6 +121,9 @@ class DefragRequests:
             return "moves are turned off"
         if is_pointless:
             return "another pod stays on the GPU or node that was to be emptied"
+        if wanted.uid in placer.writes:
+            # The watch has yet to show that it is bound.
+            return None
         if not (victim := placer.allocated_pods.by_uid.get(wanted.uid)):
             # That empties its GPU as well as a move would.
             return ""

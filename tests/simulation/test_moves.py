@@ -1,5 +1,6 @@
 """A moved pod's room and quota are kept for its replacement."""
 
+import asyncio
 import json
 
 import pytest
@@ -91,3 +92,24 @@ def test_an_opt_out_counts_although_the_watch_has_not_shown_it(cluster, pods, ki
     for key in keys:
         state(key, "true")
     cluster.wait_until(lambda: "whole" in pods.bound, within=300)
+
+
+def test_a_pod_that_is_not_yet_seen_bound_does_not_count_as_moved(cluster, pods):
+    cluster.add_nodes(gpus=2)
+    pods.run("bare", gpumem=GPU_MIB // 2)
+    lines = cluster.leader.connection.lines
+
+    async def with_late_pods(path, query, silence):
+        async for line in lines(path, query, silence):
+            if b'"web-0"' in line and b'"nodeName"' in line:
+                await asyncio.sleep(2)
+            yield line
+
+    cluster.leader.connection.lines = with_late_pods
+    cluster.disturb_watches(status=0)
+    cluster.wait(5)
+    web = cluster.deploy("web", **SCATTERED)
+    cluster.wait_until(lambda: web.running)
+
+    move_beside(cluster, web.running[0], pods["bare"])
+    assert cluster.evicted == ["web-0"]
