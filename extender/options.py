@@ -18,7 +18,7 @@ from gpuslice.allocations.moves import MOST_MOVES_A_MINUTE
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube import paths
 from gpuslice.objects import names
-from gpuslice.objects.labels import LABEL_KEY, LONGEST_KEY
+from gpuslice.objects.labels import is_label_key
 from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.options import (
     DAY,
@@ -76,7 +76,7 @@ def _taint_key(text: str) -> str:
 def _label_keys(text: str) -> tuple[str, ...]:
     keys = tuple(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
     for key in keys:
-        if len(key) > LONGEST_KEY or not re.fullmatch(LABEL_KEY, key):
+        if not is_label_key(key):
             message = f"{key[:80]!r} is not a label's key, such as {names.TOPOLOGY[0]}"
             raise typer.BadParameter(message, param_hint="--topology")
     return keys

@@ -1,12 +1,11 @@
 """Which gang a pod belongs to, and what it states about that gang."""
 
-import re
 from typing import NamedTuple
 
 from gpuslice.gpus.request import RequestError
 from gpuslice.objects import names
 from gpuslice.objects.durations import parse_duration
-from gpuslice.objects.labels import LABEL_KEY, LONGEST_KEY
+from gpuslice.objects.labels import is_label_key
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.units import parse_count
 from gpuslice.requests.pod_groups import PodGroup, group_of
@@ -104,7 +103,7 @@ def terms_of(pod: Metadata) -> Terms:
 def label_key_in(key: str, text: str) -> str:
     """Returns the value of that annotation, which may be empty. Raises RequestError."""
     label = text.strip()
-    if label and (len(label) > LONGEST_KEY or not re.fullmatch(LABEL_KEY, label)):
+    if label and not is_label_key(label):
         raise unclear(key, text, "not the key of one label", names.GANG_WITHIN)
     return label
 
