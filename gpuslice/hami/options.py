@@ -46,7 +46,7 @@ _OWN_PREFIXES = ("hami.io/", *{key.partition("-")[0] + "-" for key in SELECTOR_K
 VARIABLES = {
     "CUDA_DISABLE_CONTROL": f'write the annotation {names.LIMITER}: "off"',
     "GPU_CORE_UTILIZATION_POLICY": "cores are throttled only while a neighbour wants them",
-    "CUDA_TASK_PRIORITY": f"state {names.GPUCORES}",
+    "CUDA_TASK_PRIORITY": f"state {names.COMPUTE_PRIORITY}",
     "CUDA_OVERSUBSCRIBE": f"state {names.GPUMEM_LIMIT}",
     "CUDA_DEVICE_MEMORY_LIMIT": f"state {names.GPUMEM}",
     "CUDA_DEVICE_SM_LIMIT": f"state {names.GPUCORES}",

@@ -36,6 +36,8 @@ POLICY = PREFIX + "policy"
 ISOLATION = PREFIX + "isolation"
 LIMITER = PREFIX + "limiter"
 LINKS = PREFIX + "links"
+SPARE = PREFIX + "spare"
+COMPUTE_PRIORITY = PREFIX + "compute-priority"
 
 GANG = PREFIX + "gang"
 GANG_SIZE = PREFIX + "gang-size"

@@ -33,6 +33,8 @@ EXAMPLES = {
     names.POLICY: '"binpack", "spread" or "packed"',
     names.ISOLATION: '"required" or "excluded"',
     names.LIMITER: '"off" or "on"',
+    names.SPARE: '"true" or "false"',
+    names.COMPUTE_PRIORITY: '"high", "normal" or "low"',
     names.GANG: '"train"',
     names.GANG_SIZE: '"6"',
     names.GANG_WITHIN: '"nvidia.com/gpu.clique", which is the key of a node label',

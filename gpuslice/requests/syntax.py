@@ -9,6 +9,7 @@ from gpuslice.gpus.request import MAX_GPU_CONTAINERS, RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.units import truth_in
+from gpuslice.requests.compute_priority import stated_priority
 from gpuslice.requests.idle_timeout import stated_timeout
 from gpuslice.requests.statements import (
     EXAMPLES,
@@ -74,6 +75,7 @@ def limit_amounts(container: str, limits: Mapping[str, str], warn: Warn) -> list
 
 def options(annotations: dict[str, str]) -> Options:
     wants_limiter(annotations)
+    stated_priority(annotations)
     if (text := annotations.get(names.MOVABLE_POD, "")).strip() and truth_in(text) is None:
         raise unclear(names.MOVABLE_POD, text, "neither true nor false", names.MOVABLE_POD)
     filters = [

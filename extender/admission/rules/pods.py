@@ -252,11 +252,6 @@ def _hami_cautions(pod: Pod, scheduler: str, variables: Iterable[str]) -> list[s
         if name.startswith(_VARIABLE_PREFIXES)
         and (instead := hami_options.VARIABLES.get(name.rstrip("_0123456789")))
     ]
-    if any(names.HAMI_PRIORITY in each.resources.limits for each in pod.all_containers):
-        cautions.append(
-            f"{names.HAMI_PRIORITY} is not supported by gpuslice, and has no effect: "
-            f"state {names.GPUCORES}, or a priorityClassName"
-        )
     if pod.spec.scheduler_name == hami_options.SCHEDULER != scheduler:
         cautions.append(f"the pod goes to the scheduler {scheduler}, not {hami_options.SCHEDULER}")
     return cautions
