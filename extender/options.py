@@ -29,6 +29,7 @@ from gpuslice.runtime.options import (
     parse_name,
     parse_patterns,
     parse_seconds,
+    parse_seconds_or_never,
     parse_time,
 )
 from gpuslice.runtime.program import LogLevel
@@ -57,10 +58,6 @@ def _lease_path(text: str) -> str:
             f"{text!r} is not NAMESPACE/NAME, such as kube-system/kube-scheduler"
         )
     return paths.lease(parse_name(namespace), parse_name(name))
-
-
-def _seconds_or_never(text: str) -> float:
-    return 0 if re.fullmatch(r"\s*0+(\.0+)?\s*", str(text)) else parse_seconds(text)
 
 
 def _time_or_never(text: str) -> float:
@@ -188,7 +185,7 @@ class Options:
     reserve_after_seconds: Annotated[
         float,
         typer.Option(
-            parser=_seconds_or_never,
+            parser=parse_seconds_or_never,
             metavar="N",
             help="How long a pod is pending before GPUs are reserved for it. 0: never.",
         ),
@@ -233,7 +230,7 @@ class Options:
     min_run_seconds: Annotated[
         float,
         typer.Option(
-            parser=_seconds_or_never,
+            parser=parse_seconds_or_never,
             metavar="N",
             help="How long a pod runs before it may be evicted for another team's fair share.",
         ),
@@ -241,7 +238,7 @@ class Options:
     reclaim_past_budgets_after_seconds: Annotated[
         float,
         typer.Option(
-            parser=_seconds_or_never,
+            parser=parse_seconds_or_never,
             metavar="N",
             help="How long a borrower's disruption budget delays a reclaim. 0: for ever.",
         ),

@@ -27,7 +27,7 @@ from nodeagent.loops.adviser import Adviser
 from nodeagent.loops.claims import Claims
 from nodeagent.loops.context import AgentContext
 from nodeagent.loops.discovery import Discovery
-from nodeagent.loops.enforcer import Enforcer
+from nodeagent.loops.enforcer import Enforcer, Scene
 from nodeagent.loops.gpu_count import GpuCountAdvertiser
 from nodeagent.loops.handover import Handover, Tickets
 from nodeagent.loops.limit_injection import LimitInjector
@@ -59,7 +59,7 @@ class Runner:
         self._sampler = Sampler(host.path(settings.proc_dir), settings, pod_cache, files)
         self._resizing = Resizing(files, pod_cache, stale)
         self._adviser = Adviser(files, settings, stale, counters.drop)
-        self._enforcer = Enforcer(agent, settings)
+        self._enforcer = Enforcer(agent.api, agent.events, counters, settings, stale)
         self._maintenance = Maintenance(agent, settings, discovery)
         self._handover = Handover(agent, settings, discovery, injector)
         self._plugin = agent.registration
@@ -176,6 +176,8 @@ class Runner:
         inventory = replace(
             found,
             cards=self._measured(found.cards),
+            expected_mib=agent.expected_use.mib,
+            idle=agent.timers.offered(),
             shrunk=self._resizing.shrunk,
             mode=mode,
             agent=agent.address,
@@ -198,7 +200,7 @@ class Runner:
         self._resizing.update(gpus, sampler.usages)
         self._discovery.set_caps(self._resizing.with_own_caps(sampler.caps()))
         usages = {gpu: with_pools_divided(usage) for gpu, usage in sampler.usages.items()}
-        self._enforcer.consider(usages, self._adviser.advise(usages.values()))
+        starved = self._adviser.advise(usages.values())
         gpus = tuple(
             replace(
                 device,
@@ -209,6 +211,13 @@ class Runner:
             )
             for device in self._maintenance.cordoned(gpus)
         )
+        shares_on, now = agent.pod_cache.shares_on, time.monotonic()
+        scenes = [Scene(gpu, usages[gpu.id], shares_on(gpu.id), gpu.id in starved) for gpu in gpus]
+        self._enforcer.consider(scenes)
+        # Without both, no owner could wait for its memory, and no spare pod would keep its limit.
+        can_lend = self._injector._has_limiter and self._settings.watchdog == "evict"
+        fresh = (each for each in scenes if can_lend and now - each.usage.at <= agent.stale_seconds)
+        agent.expected_use.update(((each.usage, each.shares) for each in fresh), now)
         in_use = {
             gpu.id
             for gpu in gpus

@@ -18,14 +18,17 @@ from gpuslice.kube.faults import report_faults_to
 from gpuslice.kube.named_watches import NamedWatches
 from gpuslice.runtime.metricchoice import ChosenMetrics
 from gpuslice.runtime.options import (
+    SPARE_WINDOW_SECONDS,
     HamiMetrics,
     MetricsConfig,
     OpenMetrics,
+    SpareWindow,
     parse_name,
     parse_seconds,
 )
 from gpuslice.runtime.program import LogLevel, running
 from gpuslice.runtime.serving import parse_address, serve, status_routes
+from nodeagent.core.expected_use import ExpectedUse
 from nodeagent.core.idle_clock import activity_of
 from nodeagent.core.report import report
 from nodeagent.host.files import Host
@@ -72,6 +75,7 @@ class Options:
     pod: Annotated[
         str, typer.Option(metavar="NAMESPACE/NAME", help="Its own, by which readings are fetched.")
     ] = ""
+    spare_window_seconds: SpareWindow = SPARE_WINDOW_SECONDS
     hami_metrics: HamiMetrics = False
     metrics_config: MetricsConfig = None
     open_metrics: OpenMetrics = False
@@ -135,6 +139,8 @@ async def run_agent(options: Options) -> None:
             host=Host(options.host_root.resolve()),
             round_seconds=options.read_seconds,
             stale_seconds=stale_seconds,
+            expected_use=ExpectedUse(options.spare_window_seconds),
+            timers=timers,
             api=api,
             configuration=configuration,
             pod_cache=pod_cache,

@@ -32,6 +32,8 @@ usageHalfLife: 7d
 minRunSeconds: 1800
 # How long a borrower's disruption budget delays the reclaim of a guarantee. 0: for ever.
 reclaimPastBudgetsAfterSeconds: 600
+# How long a share is measured before spare pods may use what it leaves. 0: no spare pods.
+spareWindowSeconds: 600
 # The node labels of the domains that keep a gang close together, from the widest to the narrowest.
 topology: [topology.kubernetes.io/zone, nvidia.com/gpu.clique]
 # Once a pod has been pending this long, the GPUs nearest to fitting it are reserved. 0: never.

@@ -19,6 +19,16 @@ _RIGHTS = {
     Cause.RECLAIM: ("above its guarantee", "within its guarantee"),
     Cause.FAIR_SHARE: ("above its fair share", "below its fair share"),
 }
+# The Event for a pod that has agreed to be evicted for that cause.
+_AGREED = {
+    Cause.GANG_TIMEOUT: (
+        "GangTimedOut",
+        f"its gang has lacked members for its {names.GANG_TIMEOUT}",
+    ),
+    Cause.IDLE: ("GPUIdleEvicted", "it is past its idle timeout, and another pod needs its room"),
+    Cause.SPARE: ("GPUSpareEvicted", "it is a spare pod, and a share needs its CPU or RAM"),
+}
+_PAST_A_CEILING = "it is a spare pod, and its team's shares need its part of a ResourceQuota"
 
 
 class Announcer:
@@ -34,11 +44,16 @@ class Announcer:
         if plan.moves:
             self._moved(plan, {victim.uid for victim in victims})
             return
-        if plan.cause is Cause.GANG_TIMEOUT:
+        if plan.cause in _AGREED:
             for victim in victims:
+                reason, why = _AGREED[Cause.SPARE if victim.is_spare else plan.cause]
+                why = why if plan.holds or not victim.is_spare else _PAST_A_CEILING
                 about = Metadata(victim.name, victim.namespace, victim.uid)
-                message = f"Evicted, as its gang has lacked members for its {names.GANG_TIMEOUT}"
-                self._events.record("Pod", about, "GangTimedOut", message)
+                self._events.record("Pod", about, reason, f"Evicted, as {why}")
+                self._metrics.agreed_evictions.labels(reason).inc()
+            for hold in plan.holds:
+                count = counted(len(victims), "spare or idle pod")
+                self._tell(hold.owner, "GPUMakingRoom", f"Waiting for {count} to end")
             return
         reclaims = plan.cause in _RIGHTS
         (self._metrics.reclaimed if reclaims else self._metrics.preemptions).inc(len(victims))

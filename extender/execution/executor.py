@@ -20,8 +20,10 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.eviction import Eviction, Outcome, delete_past_budgets, evict
 from gpuslice.kube.watch import list_all
 from gpuslice.objects.pod import Metadata, Object
+from gpuslice.requests.idle_timeout import LONGEST_GRACE_SECONDS
 from gpuslice.scheduling.commit import Commitment, stop_counting_on
 from gpuslice.scheduling.placer import CannotPlace, Placer
+from gpuslice.scheduling.plan import Cause
 from gpuslice.scheduling.state.evictions import SPARED_SECONDS
 from gpuslice.scheduling.state.pending import PendingPod
 
@@ -216,7 +218,9 @@ class Executor:
             Metadata(victim.name, victim.namespace, victim.uid),
             self._placer.allocated_pods,
         )
-        result = await evict(self._api, about, dry_run=dry_run)
+        is_slow = plan.cause is Cause.IDLE and victim.grace_seconds > LONGEST_GRACE_SECONDS
+        grace = LONGEST_GRACE_SECONDS if is_slow else None
+        result = await evict(self._api, about, dry_run=dry_run, grace_seconds=grace)
         if plan.overrides_budgets and result.is_for_a_budget:
             result = await delete_past_budgets(self._api, about, dry_run=dry_run)
         if not result.is_done:

@@ -19,12 +19,11 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects.node_rules import PodWithRules
 from gpuslice.objects.pod import Metadata
 from gpuslice.scheduling.actions.move import Mover
-from gpuslice.scheduling.commit import hold_room
+from gpuslice.scheduling.commit import evict_for_nobody
 from gpuslice.scheduling.moves.outcomes import finished_moves
 from gpuslice.scheduling.moves.relocation import Relocation, obstacle_to_moving
 from gpuslice.scheduling.placer import CannotPlace, Placer
-from gpuslice.scheduling.plan import Cause, Plan, Workload
-from gpuslice.scheduling.state.pending import QueuePosition
+from gpuslice.scheduling.plan import Cause
 from gpuslice.scheduling.transaction import Snapshot
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.5
@@ -141,9 +140,8 @@ class DefragRequests:
             return obstacle
         if not (move := Relocation(Snapshot(placer), pod).to(wanted.node, wanted.gpus)):
             return f"its replacement no longer fits on node {wanted.node}"
-        plan = Plan((), [victim], moves=[replace(move, is_requested=True)])
-        nobody = Workload((), 0, QueuePosition())
-        held = hold_room(placer, Cause.DEFRAG, nobody, plan, time.monotonic())
+        moves = [replace(move, is_requested=True)]
+        held = evict_for_nobody(placer, Cause.DEFRAG, [victim], time.monotonic(), moves)
         failure = await self._executor.carry_out(
             held, lambda: wanted in self._journal.request.moves
         )

@@ -7,6 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from extender.metrics.autoscaling import AutoscalingMetrics
 from extender.metrics.hami import hami_families
+from extender.metrics.spare import SpareMetrics
 from extender.metrics.teams import TeamMetrics
 from gpuslice.gpus.mig import is_placement
 from gpuslice.objects.units import ALL_CORES, MIB
@@ -27,11 +28,12 @@ class Metrics:
         self._placer = placer
         self._states: dict[str, NodeState] = {}
         self._reserved: list[tuple[str, str]] = []
-        self._teams = TeamMetrics(placer)
+        self._teams, self._spare = TeamMetrics(placer), SpareMetrics(placer.ledger)
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(self)
         registry.register(self._teams)
+        registry.register(self._spare)
         self.autoscaling = AutoscalingMetrics()
         registry.register(self.autoscaling)
 
@@ -53,6 +55,8 @@ class Metrics:
         self.reclaimed = counter(
             "reclaimed_pods", "Borrowers evicted for a guarantee or a fair share"
         )
+        meaning = "Spare pods, idle pods and timed-out gangs evicted, by the reason of their Event"
+        self.agreed_evictions = counter("agreed_evictions", meaning, "reason")
         self.moves = counter("moves", "Moves that have ended", "cause", "result")
         self.resizes = counter("resizes", "Resizes that are done")
         self.direct_binds = counter(
@@ -61,11 +65,7 @@ class Metrics:
         leader = Gauge("gpuslice_leader", "Whether this replica places pods", registry=registry)
         leader.set_function(lambda: self.leads())
         for name, meaning, pods in (
-            (
-                "pods_booked",
-                "Pods that are bound to a share or have one reserved",
-                placer.allocated_pods.by_uid,
-            ),
+            ("pods_spare", "Spare pods that have memory", placer.ledger.spare_uids),
             ("reservations", "Pods that wait for their victims to end", placer.clearings),
             ("pods_waiting", "Pods for which no GPU had room", placer.waiting),
             ("moves_active", "Moves for whose replacement room is reserved", placer.moves.by_uid),
@@ -74,6 +74,9 @@ class Metrics:
             ("binds_unconfirmed", "Bindings that the watch has not shown yet", placer.writes),
         ):
             Gauge(f"gpuslice_{name}", meaning, registry=registry).set_function(pods.__len__)
+        meaning = "Pods that are bound to a share or have one reserved"
+        booked = Gauge("gpuslice_pods_booked", meaning, registry=registry)
+        booked.set_function(lambda: placer.allocated_pods.with_a_share)
 
     def snapshot(self) -> None:
         """Call on the event loop. collect() runs in a thread, and must not touch the ledger."""
@@ -85,6 +88,7 @@ class Metrics:
         ]
         self._quotas = list(ledger.teams.uses()) if leads else []
         self._teams.snapshot(leads=leads)
+        self._spare.snapshot(leads=leads)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         def by_gpu(name: str, meaning: str) -> GaugeMetricFamily:

@@ -113,7 +113,7 @@ class PodHandler:
         about, node, ledger = pod.metadata, pod.spec.node_name, self._placer.ledger
         if node and names.ALLOCATION in about.annotations:
             known = ledger.assignment(about.uid)
-            if not known or known.node != node or not known.loads:
+            if not known or known.node != node or not (known.loads or known.is_spare):
                 fault = reasons.unreadable_allocation(about.uid, "see its Events")
                 ledger.allocate(about.uid, Assignment(node, {}, fault))
 

@@ -140,7 +140,8 @@ def arrange(
         chosen = search.run()
     used = (in_all - search.steps_left) * cost
     if chosen:
-        return Arrangement(allocation(chosen), used, True)
+        found = allocation(chosen)
+        return Arrangement(found.as_spare() if request.is_spare else found, used, True)
     misfit = reasons.NOT_TOGETHER
     if len(demands) == 1 and (not extents or containers[0].needs_one_set):
         misfit = reasons.NO_LINKED_SET if containers[0].is_linked else reasons.NO_NUMA_NODE

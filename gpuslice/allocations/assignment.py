@@ -5,8 +5,16 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuslice.allocations.records import counted_record
-from gpuslice.gpus.allocation import Load, UnreadableAllocation, pod_loads
+from gpuslice.gpus.allocation import (
+    Allocation,
+    Load,
+    UnreadableAllocation,
+    borrowable_loads,
+    peak_loads,
+    pod_loads,
+)
 from gpuslice.gpus.inventory import Gpu, GPUNode, Inventory, UnreadableInventory
+from gpuslice.gpus.request import Request
 from gpuslice.hami.allocation import HamiAllocation
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import NOTHING, Footprint, footprint_of
@@ -33,6 +41,31 @@ class Assignment(msgspec.Struct, frozen=True, gc=False):
     from_plugin: Charges = ()
     # Set if HAMi placed the pod. Only loads_by_gpu then gives the node's own ids and amounts.
     from_hami: HamiAllocation | None = None
+    # What its limits let it take beyond its loads. None of that is allocated.
+    borrowable: dict[str, Load] = {}
+
+    @property
+    def is_spare(self) -> bool:
+        return bool(self.borrowable) and not self.loads
+
+    @property
+    def spare_loads(self) -> dict[str, Load]:
+        return {} if self.loads else self.borrowable
+
+    @classmethod
+    def planned(
+        cls,
+        node: str,
+        allocation: Allocation,
+        request: Request,
+        footprint: Footprint,
+        account: Account | None = None,
+        *,
+        is_reserved: bool = False,
+    ) -> "Assignment":
+        loads, beyond = peak_loads(allocation, request.phases), allocation.beyond_shares()
+        borrowable = peak_loads(beyond, request.phases) if beyond else {}
+        return cls(node, loads, "", footprint, account, is_reserved, borrowable=borrowable)
 
 
 def assignment_of(pod: Pod) -> Assignment | None:
@@ -45,7 +78,15 @@ def assignment_of(pod: Pod) -> Assignment | None:
     if record:
         loads = pod_loads(record.allocation, pod)
         from_hami = record if isinstance(record, HamiAllocation) else None
-        return Assignment(node, loads, "", footprint, account_of(pod), from_hami=from_hami)
+        return Assignment(
+            node,
+            loads,
+            "",
+            footprint,
+            account_of(pod),
+            from_hami=from_hami,
+            borrowable=borrowable_loads(record.allocation, pod),
+        )
     if charges := plugin_charges(pod):
         return Assignment(node, {}, "", footprint, account_of(pod), from_plugin=charges)
     return Assignment(node, {}, "", footprint) if any(footprint) else None

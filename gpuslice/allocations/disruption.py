@@ -31,10 +31,12 @@ class AllocatedPod(msgspec.Struct, frozen=True, gc=False):
     deadline: str = ""
     # When the kubelet took it up.
     started: str = ""
+    is_spare: bool = False
 
 
-def allocated_pod_of(pod: Pod) -> AllocatedPod:
+def allocated_pod_of(pod: Pod, *, is_spare: bool = False) -> AllocatedPod:
     about, controller = pod.metadata, pod.metadata.controller
+    could_move = controller and not is_spare and not lasting_obstacle(pod)
     return AllocatedPod(
         uid=about.uid,
         namespace=about.namespace,
@@ -46,10 +48,11 @@ def allocated_pod_of(pod: Pod) -> AllocatedPod:
         has_started=pod.status.phase not in ("", "Pending"),
         is_leaving=bool(about.deletion_timestamp),
         controller=sys.intern(controller.uid) if controller else "",
-        is_movable=stated_movable(about) if controller and not lasting_obstacle(pod) else False,
+        is_movable=stated_movable(about) if could_move else False,
         is_ready=pod.is_ready,
         started=pod.status.start_time or "",
         deadline=about.deletion_timestamp or "",
+        is_spare=is_spare,
     )
 
 

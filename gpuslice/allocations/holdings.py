@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuslice.allocations.claims import ResourceClaim, portions
 from gpuslice.allocations.records import counted_record
-from gpuslice.gpus.allocation import Load, UnreadableAllocation, pod_loads
+from gpuslice.gpus.allocation import IDLE, Load, UnreadableAllocation, borrowable_loads, pod_loads
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.hami.allocation import HamiAllocation
 from gpuslice.objects.pod_details import PodDetails
@@ -26,6 +26,8 @@ class Holding(NamedTuple):
     is_unreadable: bool = False
     # The name, MiB and cores of each of the pod's containers that have a part of it.
     containers: Sequence[tuple[str, int, int]] = ()
+    # The limit of a spare pod, whose load is nothing.
+    spare_mib: int = 0
 
 
 def holdings(
@@ -59,11 +61,20 @@ def _of_record(pod: PodDetails, gpus: Sequence[Gpu]) -> Iterator[Holding]:
     if isinstance(record, HamiAllocation) and (matched := record.loads_on(loads, gpus)):
         allocation, loads = record.allocation_on(gpus), matched
     grants = [(name, grant) for name, own in allocation.containers.items() for grant in own]
-    for gpu, load in loads.items():
+    spare = borrowable_loads(allocation, pod) if allocation.is_spare else {}
+    for gpu, load in (loads | dict.fromkeys(spare, IDLE)).items():
         parts = [
             (name, grant.memory_mib, grant.cores) for name, grant in grants if grant.gpu == gpu
         ]
-        yield Holding(node, gpu, about.namespace, about.name, load, containers=parts)
+        yield Holding(
+            node,
+            gpu,
+            about.namespace,
+            about.name,
+            load,
+            containers=parts,
+            spare_mib=spare.get(gpu, IDLE).memory_mib,
+        )
 
 
 def _of_claim(

@@ -41,6 +41,8 @@ class Occupant(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, 
     awaits_borrowers: int = 0
     gang: str = ""
     gang_size: int = 0
+    # The limit of a spare pod, which is allocated nothing.
+    spare_mib: int = msgspec.field(name="spareMiB", default=0)
 
     @classmethod
     def of(cls, namespace: str, name: str, load: Load, is_claim: bool = False) -> "Occupant":
@@ -50,10 +52,11 @@ class Occupant(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, 
 
     @classmethod
     def sum_of(
-        cls, others: Iterable["Occupant"], namespace: str = OTHERS, name: str = ""
+        cls, others: Sequence["Occupant"], namespace: str = OTHERS, name: str = ""
     ) -> "Occupant":
         """Returns what a tenant may know of other namespaces' occupants of one GPU."""
-        return cls.of(namespace, name, sum((each.load for each in others), IDLE))
+        total = cls.of(namespace, name, sum((each.load for each in others), IDLE))
+        return replace(total, spare_mib=sum(each.spare_mib for each in others))
 
     @property
     def load(self) -> Load:
@@ -71,6 +74,8 @@ class GpuView(Gpu, frozen=True, kw_only=True, omit_defaults=True):
     reserved_at: int | None = None
     # Whether it is a MIG placement that overlaps an allocated one.
     is_overlapped: bool = msgspec.field(name="overlapped", default=False)
+    # What another spare pod could have. None if the GPU takes no spare pods.
+    spare_mib: int | None = msgspec.field(name="spareMiB", default=None)
 
     def is_reserved_against(self, priority: int | None) -> bool:
         """Judges a pod that is created now. With no priority, it heeds no reservation."""
@@ -148,6 +153,16 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
         gpus = tuple(gpus)
         return replace(self, cards=_with_overlaps(gpus, (gpu.id for gpu in gpus if gpu.tenants)))
 
+    def for_spare_pods(self) -> "NodeView":
+        """Returns a view in which only the spare memory is free."""
+
+        def as_seen(gpu: GpuView) -> GpuView:
+            rest = gpu.memory_mib - gpu.outside_mib - (gpu.spare_mib or 0)
+            taken = Occupant(OTHERS, "", rest, containers=0)
+            return replace(gpu, tenants=(taken,), reserved_at=None)
+
+        return replace(self, cards=tuple(map(as_seen, self.cards)))
+
     def laid_out(self) -> "NodeView":
         """To be shown or added up. What fits must be judged on the full view."""
         if not has_placements(self.cards):
@@ -166,12 +181,17 @@ def node_view(
     occupants: Mapping[str, Iterable[Occupant]],
     requested: Footprint,
     fault: str = "",
+    spare_mib: Mapping[str, int] = {},
 ) -> NodeView:
-    """occupants: by GPU id. fault: why a pod's record blocks the node."""
+    """occupants and spare_mib: by GPU id. fault: why a pod's record blocks the node."""
     if isinstance(inventory, str):
         return NodeView(name, problem=inventory)
     gpus = tuple(
-        GpuView(**asdict(gpu), tenants=tuple(sorted(occupants.get(gpu.id, ()), key=_by_name)))
+        GpuView(
+            **asdict(gpu),
+            tenants=tuple(sorted(occupants.get(gpu.id, ()), key=_by_name)),
+            spare_mib=spare_mib.get(gpu.id),
+        )
         for gpu in inventory.cards
     )
     return NodeView(

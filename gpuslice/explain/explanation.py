@@ -28,6 +28,10 @@ _CAUSES_SHOWN = 6
 # Nodes on which smaller requests are tried.
 _TRIED = 32
 _NOT_TOGETHER = "the containers fit one by one, but not together, or not on one NUMA node"
+_NOTHING_TO_SPARE = (
+    "it is a spare pod, so only memory that nobody uses counts as free. "
+    "A share counts in full until it has been measured, and if it runs without the limiter"
+)
 
 
 class NearGpu(msgspec.Struct, rename="camel"):
@@ -73,6 +77,7 @@ class Inquiry:
     def __init__(
         self, pod: PodDetails, request: Request, mode: Mode, fleet: Sequence[NodeView]
     ) -> None:
+        fleet = [view.for_spare_pods() for view in fleet] if request.is_spare else fleet
         self._pod, self.request, self._mode, self._fleet = pod, request, mode, fleet
         self._gaps = Gaps(pod, request, mode)
         found = ((self._gaps.distance(view), view) for view in fleet)
@@ -108,6 +113,8 @@ class Inquiry:
         )
         remedies = self._blame_nodes(trial, found, is_hopeless=not open_to_it)
         self._blame_gpus(open_to_it, found)
+        if self.request.is_spare and open_to_it and open_to_it[0].distance:
+            found.obstacles.append(Blocker("spare", _NOTHING_TO_SPARE))
         if any(gap.lacks_ram for each in open_to_it for gap in each.gaps):
             found.obstacles.append(Blocker("memory", TOO_LITTLE_RAM))
         if open_to_it and not open_to_it[0].distance:
@@ -153,7 +160,8 @@ class Inquiry:
 
     def _blame_quotas(self, trial: Trial, found: Explanation) -> bool:
         """Returns whether the pod would fit if it had no quota."""
-        limits = trial.cluster.ledger.teams.allowance(account_of(self._pod)).limits
+        teams, is_spare = trial.cluster.ledger.teams, self.request.is_spare
+        limits = teams.allowance(account_of(self._pod), is_spare=is_spare).limits
         if not (limits and self.roomy and self._mode == "shares"):
             return False
         unlimited, nodes = trial.cluster.fork(), filter(trial.is_open, self.roomy)
@@ -162,7 +170,9 @@ class Inquiry:
             placed := Trial(unlimited, self._pod, trial.wanted).assignment(self.request, nodes)
         ):
             return False
-        charges = charges_of(placed.loads, unlimited.ledger.states()[placed.node].cards)
+        charges = charges_of(
+            placed.loads or placed.borrowable, unlimited.ledger.states()[placed.node].cards
+        )
         remedies, smaller = [], []
         for limit, left in limits:
             if (needed := limit.part_of(charges)) > max(left, 0):

@@ -1,6 +1,6 @@
 """The record of which GPUs a pod holds, and what that comes to on each GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Literal
 
 import msgspec
@@ -14,7 +14,8 @@ class Grant(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """One container's share of one GPU."""
 
     gpu: Annotated[str, msgspec.Meta(min_length=1)]
-    memory_mib: Annotated[int, msgspec.Meta(ge=1, le=MAX_MEMORY_MIB)] = msgspec.field(
+    # 0 for a spare pod, which has only a limit.
+    memory_mib: Annotated[int, msgspec.Meta(ge=0, le=MAX_MEMORY_MIB)] = msgspec.field(
         name="memoryMiB"
     )
     cores: Annotated[int, msgspec.Meta(ge=0, le=ALL_CORES)]
@@ -30,6 +31,27 @@ class Allocation(msgspec.Struct, frozen=True):
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
+
+    @property
+    def grants(self) -> list[Grant]:
+        return [grant for own in self.containers.values() for grant in own]
+
+    @property
+    def is_spare(self) -> bool:
+        return not any(grant.memory_mib for grant in self.grants)
+
+    def as_spare(self) -> "Allocation":
+        """Makes a limit of each share."""
+        return self._with(lambda grant: Grant(grant.gpu, 0, 0, grant.memory_mib))
+
+    def beyond_shares(self) -> "Allocation | None":
+        """Makes a share of what each container may borrow. None if none may."""
+        if not any(grant.limit_mib for grant in self.grants):
+            return None
+        return self._with(lambda g: Grant(g.gpu, max(g.limit_mib - g.memory_mib, 0), 0))
+
+    def _with(self, change: Callable[[Grant], Grant]) -> "Allocation":
+        return Allocation(1, {name: [*map(change, own)] for name, own in self.containers.items()})
 
 
 class Load(msgspec.Struct, frozen=True, gc=False):
@@ -78,6 +100,11 @@ def read_allocation(pod: Pod) -> Allocation | None:
         raise UnreadableAllocation("it names no GPU")
     if not allocation.containers.keys() <= {each.name for each in pod.all_containers}:
         raise UnreadableAllocation("it names a container that the pod does not have")
+    grants = allocation.grants
+    if not all(grant.memory_mib for grant in grants) and any(
+        grant.memory_mib or grant.cores or not grant.limit_mib for grant in grants
+    ):
+        raise UnreadableAllocation("it has a share of no memory, and is not that of a spare pod")
     return allocation
 
 
@@ -108,10 +135,17 @@ def pod_loads(allocation: Allocation, pod: Pod) -> dict[str, Load]:
     return lasting
 
 
+def borrowable_loads(allocation: Allocation, pod: Pod) -> dict[str, Load]:
+    """The same for what the limits allow beyond the shares."""
+    return pod_loads(beyond, pod) if (beyond := allocation.beyond_shares()) else {}
+
+
 def _added(loads: dict[str, Load], grants: Iterable[Grant]) -> dict[str, Load]:
     """The new totals of the GPUs that the grants are on."""
     totals: dict[str, Load] = {}
     for grant in grants:
+        if not grant.memory_mib:
+            continue
         load = Load(grant.memory_mib, grant.cores, 1, grant.cores == ALL_CORES)
         before = totals.get(grant.gpu) or loads.get(grant.gpu)
         totals[grant.gpu] = before + load if before else load

@@ -76,6 +76,11 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
     drained: str = ""
     # The pods whose limits have fallen for a resize, so that their room can be freed.
     shrunk: tuple[str, ...] = ()
+    # By GPU id and pod uid, the MiB that a pod is expected to use. A pod that is left out counts
+    # with its whole share, and a GPU that is left out takes no spare pods.
+    expected_mib: dict[str, dict[str, _Allocatable]] = msgspec.field(name="expectedMiB", default={})
+    # The uids of the pods that are past their idle timeout, and may go for a pending pod.
+    idle: tuple[str, ...] = ()
     # Where it tells its readings: NAMESPACE/pods/NAME:PORT.
     agent: str = ""
     # Whether its kubelet has taken the agent's driver for tickets.

@@ -136,6 +136,8 @@ class Request(msgspec.Struct, frozen=True, cache_hash=True):
     policy: str | None = None
     # If set, this chooses the node, and the policy only the GPUs on it.
     node_policy: str = ""
+    # Whether the containers' memory is only a limit, on memory that nobody uses.
+    is_spare: bool = False
 
 
 class RequestError(ValueError):

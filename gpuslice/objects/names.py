@@ -51,7 +51,8 @@ TOPOLOGY = ("topology.kubernetes.io/zone", "nvidia.com/gpu.clique")
 # Of a pod or its namespace, as an annotation or a label.
 MOVABLE_POD = PREFIX + "movable"
 IDLE_TIMEOUT = PREFIX + "idle-timeout"
-FOR_NAMESPACES_TOO = (MOVABLE_POD, IDLE_TIMEOUT)
+IDLE_ACTION = PREFIX + "idle-action"
+FOR_NAMESPACES_TOO = (MOVABLE_POD, IDLE_TIMEOUT, IDLE_ACTION)
 
 # Annotations of a ResourceQuota.
 GUARANTEED_GPUMEM = PREFIX + "guaranteed-gpumem"
@@ -88,6 +89,8 @@ NODE_REQUESTED = PREFIX + "NodeRequested"
 AUTOSCALING_CONFIG_MAP = "gpuslice-autoscaling"
 MOVES_CONFIG_MAP = "gpuslice-moves"
 HISTORY_CONFIG_MAP = "gpuslice-history"
+# The PriorityClass that admission gives every spare pod.
+SPARE_CLASS = "gpuslice-spare"
 # How the name of a self-test's PriorityClass begins.
 SELFTEST = "gpuslice-selftest-"
 

@@ -23,6 +23,7 @@ from gpuslice.objects.units import WHOLE_GPU, Memory
 from gpuslice.requests import syntax as request_syntax
 from gpuslice.requests.admission_record import NO_RECORD, MovedLimits, admission_record, gpu_limits
 from gpuslice.requests.main_container import app_containers, main_container
+from gpuslice.requests.spare import as_spare, is_spare
 from gpuslice.requests.statements import Statement, Warn, quote, selector_of
 
 # No GPU program starts in less, so the writer probably meant GiB.
@@ -124,7 +125,13 @@ def merge(
         warn(f"the pod states no {names.GPUMEM}, so it allocates a whole GPU")
         stated[main] = []
     if not stated:
-        for key in (names.POLICY, names.CONTAINER, names.LINKS):
+        for key in (
+            names.POLICY,
+            names.CONTAINER,
+            names.LINKS,
+            names.SPARE,
+            names.COMPUTE_PRIORITY,
+        ):
             if annotations.get(key, "").strip():
                 warn(f"{key} has no effect: the pod asks for no GPU")
         return None
@@ -144,9 +151,9 @@ def merge(
         requests.append(replace(request, is_linked=True) if is_linked else request)
     if len(requests) < len(stated):
         raise RequestError(f"{names.ADMISSION} names no container of the pod. Create the pod anew")
-    return Request(
-        tuple(requests), tuple(pod.phases(stated)), from_hami.policy, from_hami.node_policy
-    )
+    phases = tuple(pod.phases(stated))
+    whole = Request(tuple(requests), phases, from_hami.policy, from_hami.node_policy)
+    return as_spare(whole, warn) if is_spare(annotations) else whole
 
 
 def _agreed(name: str, stated: list[Statement], warn: Warn) -> dict[str, Statement]:

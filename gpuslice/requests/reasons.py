@@ -96,5 +96,7 @@ class Shortfalls:
             if memory == WHOLE_GPU
             else f"{subject} {has} {memory} of memory free{suffix}"
         )
+        if request.is_spare:
+            self.memory = f"{subject} {has} {memory} of memory to spare{suffix}"
         self.cores = f"{subject} with enough memory {has} {container.cores}% of cores free{suffix}"
         self.slots = f"{subject} with room can take another container (full or exclusive){suffix}"

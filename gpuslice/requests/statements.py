@@ -43,6 +43,7 @@ EXAMPLES = {
     names.LINKS: '"required" or "preferred"',
     names.MOVABLE_POD: '"true" or "false"',
     names.IDLE_TIMEOUT: '"2h", "30m" or "1d"',
+    names.IDLE_ACTION: '"evict" or "when-needed"',
 }
 
 _NO_LETTER_OR_DIGIT = re.compile(r",(?:[^\w,]|_)++,")

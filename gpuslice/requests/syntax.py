@@ -10,7 +10,7 @@ from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.units import truth_in
 from gpuslice.requests.compute_priority import stated_priority
-from gpuslice.requests.idle_timeout import stated_timeout
+from gpuslice.requests.idle_timeout import IDLE_KEYS, stated_timeout
 from gpuslice.requests.statements import (
     EXAMPLES,
     MAX_CONTAINERS_WITH_LIMITS,
@@ -38,7 +38,9 @@ class NoSuchContainer(RequestError):
 
 
 def annotated_amounts(pod: Pod) -> Iterator[Statement]:
-    if names.IDLE_TIMEOUT in pod.metadata.annotations or names.IDLE_TIMEOUT in pod.metadata.labels:
+    if not (
+        IDLE_KEYS.isdisjoint(pod.metadata.annotations) and IDLE_KEYS.isdisjoint(pod.metadata.labels)
+    ):
         _check_idle_timeout(pod)
     containers: dict[str, None] = {}
     named: set[str] = set()

@@ -12,6 +12,7 @@ from gpuslice.objects import names
 from gpuslice.objects.durations import parse_duration
 
 DAY = 24 * 3600
+SPARE_WINDOW_SECONDS = 600
 
 
 def parse_name(text: str) -> str:
@@ -25,6 +26,10 @@ def parse_seconds(text: str) -> float:
     if not 0 < seconds <= 3650 * DAY:
         raise typer.BadParameter(f"{text!r} is not a number of seconds above 0, such as 30")
     return seconds
+
+
+def parse_seconds_or_never(text: str) -> float:
+    return 0 if re.fullmatch(r"\s*0+(\.0+)?\s*", str(text)) else parse_seconds(text)
 
 
 def parse_time(text: str) -> int:
@@ -75,4 +80,12 @@ HamiMetrics = Annotated[
 ]
 OpenMetrics = Annotated[
     bool, typer.Option(help="Serve all that names pods and quotas to anyone, with no check.")
+]
+SpareWindow = Annotated[
+    float,
+    typer.Option(
+        parser=parse_seconds_or_never,
+        metavar="N",
+        help="How long a share is measured before spare pods may use it. 0: take no spare pods.",
+    ),
 ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.allocations.disruption import AllocatedPod
-from gpuslice.allocations.moves import StoredPlan
+from gpuslice.allocations.moves import StoredMove, StoredPlan
 from gpuslice.gpus.fit import Amounts
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.scheduling.placer import Placer
@@ -13,7 +13,7 @@ from gpuslice.scheduling.plan import Cause, Placement, Plan, Workload
 from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.moves import Move
-from gpuslice.scheduling.state.pending import PendingPod
+from gpuslice.scheduling.state.pending import PendingPod, QueuePosition
 from gpuslice.scheduling.state.records import Stage
 from gpuslice.scheduling.transaction import Snapshot, Transaction
 from gpuslice.scheduling.victim_rules import RuleMaker
@@ -131,6 +131,17 @@ def hold_room(
         placer.gangs.set_victim(uid, True)
     moves = [placer.moves.begin(move, now) for move in plan.moves]
     return Commitment(cause, holds, plan.victims, gangs, moves, stale)
+
+
+def evict_for_nobody(
+    placer: Placer,
+    cause: Cause,
+    victims: Sequence[AllocatedPod],
+    now: float,
+    moves: Sequence[StoredMove] = (),
+) -> Commitment:
+    nobody = Workload((), 0, QueuePosition())
+    return hold_room(placer, cause, nobody, Plan((), victims, moves=moves), now)
 
 
 def stop_counting_on(placer: Placer, staying: Set[str]) -> None:

@@ -9,6 +9,7 @@ from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.actions.move import Mover
 from gpuslice.scheduling.actions.reclaim import Reclaimer
 from gpuslice.scheduling.actions.reserve import Notice, Reserver
+from gpuslice.scheduling.actions.shed import shed_spare_pods
 from gpuslice.scheduling.actions.time_out import time_out_gangs
 from gpuslice.scheduling.commit import Commitment, commit, reserves_room_of
 from gpuslice.scheduling.placer import Placer
@@ -20,7 +21,7 @@ from gpuslice.scheduling.state.records import Stage
 from gpuslice.scheduling.steps import Clock, SteppedSearch
 from gpuslice.scheduling.team_rules import FairShareRule
 from gpuslice.scheduling.transaction import Snapshot, Transaction
-from gpuslice.scheduling.victim_rules import PriorityRule, RuleMaker
+from gpuslice.scheduling.victim_rules import IdleRule, PriorityRule, RuleMaker, SpareRule
 from gpuslice.scheduling.victim_search import MOST_PLANS, Occupancy
 from gpuslice.scheduling.workloads import (
     is_vouched_for,
@@ -70,12 +71,14 @@ class Cycle:
         yield Ask.PLACE
         # 2. Where something has changed, those that may evict try the mildest way first.
         if scan := self._those_that_may_evict_now():
-            actions = self._take_vacancies, self._move, self._reclaim, self._preempt
-            yield from self._walk(scan, actions)
+            mild = self._take_vacancies, self._evict_the_unneeded, self._move
+            yield from self._walk(scan, (*mild, self._reclaim, self._preempt))
         # 3. Time alone can allow a move, evening out or a reservation, so all pods get a turn.
         yield from self._sweep_further()
         # 4. A gang that has lacked members for too long gives up the rest, if it has opted in.
         yield from time_out_gangs(self._placer, self._clock.monotonic())
+        # 5. Spare pods give up their part of a ceiling to their team's shares.
+        yield from shed_spare_pods(self._placer, self._clock.monotonic())
 
     def _those_that_may_evict_now(self) -> QueueScan | None:
         placer = self._placer
@@ -116,10 +119,14 @@ class Cycle:
     def _evict_for_any(self) -> Iterator[Step]:
         placer, queue, rules = self._placer, self._placer.queue, self._placer.rules
         self.mover.is_short_of_moves = False
+        if queue and (placer.ledger.idle or placer.ledger.spare_uids):
+            yield from self._walk(placer.scan(), [self._evict_the_unneeded])
         if queue and (yield from self.mover.find_candidates(self._clock)):
             yield from self._walk(placer.scan(), [self._move])
         for resize in placer.resizes.in_need_of_room() if rules.preempts else ():
-            yield from self._reclaim(workload_of_growth(placer, resize))
+            growth = workload_of_growth(placer, resize)
+            if not (yield from self._evict_the_unneeded(growth)):
+                yield from self._reclaim(growth)
         weighted = placer.ledger.teams.tree.weighted
         if queue and len(weighted) > 1 and rules.preempts:
             scan = placer.scan()
@@ -160,6 +167,13 @@ class Cycle:
         workload = workload_of(placer, gang)
         return workload if is_vouched_for(workload) else None
 
+    def _evict_the_unneeded(self, workload: Workload) -> Generator[Step, None, bool]:
+        """Spare and idle pods have agreed to go for any pod."""
+        ledger, is_crowded = self._placer.ledger, any(m.crowded for m in workload.members)
+        if ledger.spare_uids and is_crowded and (yield from self._evict(SpareRule, workload)):
+            return True
+        return bool(ledger.idle) and (yield from self._evict(IdleRule, workload))
+
     def _move(self, workload: Workload) -> Generator[Step, None, bool]:
         if workload.gang and not attempts.may_evict_for(self._placer, workload.gang):
             return False
@@ -193,6 +207,9 @@ class Cycle:
         if not (plan := search.result):
             if gang and make_rule is PriorityRule:
                 attempts.rest_after(placer, gang, search.steps, self._clock.monotonic())
+            return False
+        if make_rule in (SpareRule, IdleRule) and not plan.victims:
+            # It would only claim a leaving pod's room out of turn.
             return False
         if any(room.node in member.crowded for member, room, _ in plan.placements):
             # No fresh offer will come, so the scheduler may not have tried a node that has room.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuslice.allocations.assignment import Assignment, inventory_of
 from gpuslice.allocations.claims import ResourceClaim
 from gpuslice.allocations.disruption import allocated_pod_of
-from gpuslice.allocations.overview import BORROWERS, OTHERS, NodeView, Occupant
+from gpuslice.allocations.overview import BORROWERS, OTHERS, GpuView, NodeView, Occupant
 from gpuslice.gpus.allocation import IDLE, Load
 from gpuslice.gpus.inventory import GPUNode, Inventory
 from gpuslice.gpus.request import RequestError
@@ -134,7 +134,7 @@ def add_holds(placer: Placer, fleet: Iterable[NodeView]) -> None:
             if gpu.reserved_at is not None:
                 placer.ledger.reserve_gpus(view.name, [gpu.id], 1)
             for held in (one for one in gpu.tenants if one.is_held or one.is_reserved):
-                if (held.namespace, held.name) not in known:
+                if not held.spare_mib and (held.namespace, held.name) not in known:
                     uid = stand_in_uid(view.name, held.namespace, held.name, is_claim=False)
                     room = Assignment(view.name, {gpu.id: held.load})
                     placer.ledger.allocate(f"{uid}/{gpu.id}", room)
@@ -183,4 +183,24 @@ def _inventory_of(placer: Placer, view: NodeView, priority: int | None) -> Inven
         replace(gpu, cordoned=True) if gpu.is_reserved_against(priority) else gpu
         for gpu in view.cards
     )
-    return Inventory(cards=gpus, mode=view.mode, problem=view.problem, cpu_milli=cpu, ram_mib=ram)
+    expected = {
+        gpu.id: _expected_mib(gpu, placer.ledger.assignments_on(view.name))
+        for gpu in view.cards
+        if gpu.spare_mib is not None
+    }
+    return Inventory(
+        cards=gpus,
+        mode=view.mode,
+        problem=view.problem,
+        cpu_milli=cpu,
+        ram_mib=ram,
+        expected_mib=expected,
+    )
+
+
+def _expected_mib(gpu: GpuView, assignments: Mapping[str, Assignment]) -> dict[str, int]:
+    """A view has only the sum, so one pod stands for the use of all."""
+    spare = sum(room.spare_loads.get(gpu.id, IDLE).memory_mib for room in assignments.values())
+    used = gpu.memory_mib - gpu.outside_mib - (gpu.spare_mib or 0) - spare
+    owners = [uid for uid, room in assignments.items() if gpu.id in room.loads]
+    return dict.fromkeys(owners, 0) | dict.fromkeys(owners[:1], used)

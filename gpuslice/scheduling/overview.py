@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuslice.allocations.assignment import loads_by_gpu
 from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.overview import NodeView, Occupant, node_view
+from gpuslice.allocations.unused_memory import spare_mib_on
 from gpuslice.objects.pod import Metadata
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.plan import Cause
@@ -60,11 +61,16 @@ def _views(
                 for gpu, load in loads_by_gpu(assignment, state.cards).items():
                     occupant = Occupant.of(pod.namespace, pod.name, load)
                     by_gpu[gpu].append(replace(occupant, **details.get(uid, {})))
+                for gpu, load in assignment.spare_loads.items():
+                    spare = Occupant(pod.namespace, pod.name, 0, 0, 0, spare_mib=load.memory_mib)
+                    by_gpu[gpu].append(replace(spare, **details.get(uid, {})))
         for claim in claims.get(node, ()):
             for gpu, occupant in claim.occupants(state.cards):
                 by_gpu[gpu].append(occupant)
         fault = state.closed if state.unreadable else ""
-        found = node_view(node, inventories[node], by_gpu, state.requested, fault)
+        inventory, is_open = inventories[node], not state.closed
+        left = spare_mib_on(inventory, state.promised, assignments[node], is_open=is_open)
+        found = node_view(node, inventory, by_gpu, state.requested, fault, left)
         if priorities := reserved.get(node):
             gpus = (
                 replace(device, reserved_at=priorities.get(device.id)) for device in found.cards

@@ -24,6 +24,8 @@ class Cause(enum.StrEnum):
     FAIR_SHARE = "fair share"
     DEFRAG = "defrag"
     GANG_TIMEOUT = "gang timeout"
+    IDLE = "idle timeout"
+    SPARE = "removal of spare pods"
 
 
 class Workload(NamedTuple):

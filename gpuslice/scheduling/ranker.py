@@ -5,7 +5,6 @@ import math
 from collections.abc import Container, Iterator, Sequence, Set
 
 from gpuslice.allocations.assignment import Assignment
-from gpuslice.gpus.allocation import peak_loads
 from gpuslice.gpus.request import Request
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import NOTHING, Footprint
@@ -57,7 +56,7 @@ class Ranker(ClusterState):
             policy = ByNode(request.node_policy, policy)
         elif policy.keeps_pod_together and ledger.has_domains:
             policy = FillsDomains(policy)
-        allowance = ledger.teams.allowance(account)
+        allowance = ledger.teams.allowance(account, is_spare=request.is_spare)
         ahead = self.queue.ahead_of(position) if position and ledger.reserved_gpus else None
         budget = budget or self.search_budget()
         return NodeRanking(ledger, request, nodes, policy, footprint, allowance, ahead, budget)
@@ -86,11 +85,13 @@ class Ranker(ClusterState):
         """Returns the other nodes that lack the CPU or RAM for the pod.
 
         When such a node gains room, the scheduler would give it to the pod that it tries first,
-        whatever the teams' shares are. And it offers no node whose CPU the borrowers have taken.
+        whatever the teams' shares are. And it offers no node whose CPU the borrowers or the spare
+        pods have taken.
         """
         teams, about = self.ledger.teams, pod.metadata
         has_rivals = self.rules.is_fair and not teams.own.by_holder.keys() <= {about.namespace}
-        if not (any(footprint) and (has_rivals or about.namespace in teams.tree.owners)):
+        may_take = about.namespace in teams.tree.owners or self.ledger.spare_uids
+        if not (any(footprint) and (has_rivals or may_take)):
             return frozenset()
         # With a nomination, the scheduler is making room by itself.
         if about.uid in self.misjudged or pod.status.nominated_node_name or pod.uses_claims:
@@ -154,8 +155,10 @@ class Ranker(ClusterState):
         self.packed.history.see(uid, request, footprint)
         ranking = self.rank_nodes(request, nodes, footprint, account)
         if best := list(ranking.best(most)):
-            loads = peak_loads(ranking.allocation(best[0]), request.phases)
-            self.ledger.allocate(uid, Assignment(best[0], loads, "", footprint, account))
+            gpus = ranking.allocation(best[0])
+            self.ledger.allocate(
+                uid, Assignment.planned(best[0], gpus, request, footprint, account)
+            )
         return best, ranking
 
     def steer(

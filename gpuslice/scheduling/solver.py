@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.allocations.disruption import AllocatedPod
-from gpuslice.gpus.allocation import peak_loads
 from gpuslice.scheduling.placement.node_check import best_admitted
 from gpuslice.scheduling.plan import Placement, Plan, Workload
 from gpuslice.scheduling.scopes import Scope, Scopes
@@ -225,6 +224,5 @@ def _on_free_room(
     if not node:
         return None
     allocation = ranking.allocation(node)
-    loads = peak_loads(allocation, request.phases)
-    assignment = Assignment(node, loads, "", footprint, account, is_reserved=True)
+    assignment = Assignment.planned(node, allocation, request, footprint, account, is_reserved=True)
     return Plan([Placement(member, assignment, allocation)])

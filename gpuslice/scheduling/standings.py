@@ -112,10 +112,11 @@ def order_of_service(
 
     for uid in [*state.grants, *state.clearings]:
         take(uid, _HELD)
-    scan = state.scan()
-    for count, pending_pod in enumerate(scan):
+    lined_up = ((each, pod) for each in (state.scan(), state.spare_scan()) for pod in each)
+    for count, (scan, pending_pod) in enumerate(lined_up):
         uid = pending_pod.pod.metadata.uid
-        turn = take(uid, "GPUs are reserved for it" if uid in state.reservations else "")
+        note = "it waits for spare memory" if pending_pod.request.is_spare else ""
+        turn = take(uid, "GPUs are reserved for it" if uid in state.reservations else note)
         if turn and turn.namespace in scan.shares.of_pods:
             asks = turn.asks.on_gpus_of(scan.shares.gpu_mib)
             scan.shares.add(turn.namespace, scan.shares.part(asks))

@@ -96,7 +96,7 @@ class VictimRule:
     def keeps_guarantees(self, victims: Sequence[AllocatedPod]) -> bool:
         """This binds a higher priority too, or two namespaces would evict each other in turn."""
         losses: dict[tuple[str, str], dict[str, Use]] = {}
-        for victim in victims:
+        for victim in (pod for pod in victims if not pod.is_spare):
             for holder, model in self._guarantees_of(victim):
                 lost = self._cluster.ledger.use_by(victim.uid, model)
                 losses.setdefault((holder, model), {})[victim.uid] = lost
@@ -164,6 +164,40 @@ class MoveRule(VictimRule):
 
     def weight(self, pod: AllocatedPod) -> int:
         return 0
+
+    def keeps_guarantees(self, victims: Sequence[AllocatedPod]) -> bool:
+        return True
+
+
+class SpareRule(VictimRule):
+    """Spare pods go for their CPU and RAM. Their GPU memory is in no share's way."""
+
+    cause = Cause.SPARE
+    takes_crowded_nodes = overrides_budgets = True
+
+    def applies(self) -> bool:
+        return True
+
+    def may_go(self, pod: AllocatedPod) -> bool:
+        return pod.is_spare
+
+
+class IdleRule(VictimRule):
+    """The pods go that their agents have found to be past their idle timeout, whoever owns them."""
+
+    cause = Cause.IDLE
+    takes_crowded_nodes = True
+
+    def applies(self) -> bool:
+        return True
+
+    def may_go(self, pod: AllocatedPod) -> bool:
+        if pod.uid not in self._cluster.pods:
+            # It has no GPU, and goes with its gang.
+            return True
+        ledger = self._cluster.ledger
+        room = ledger.assignment(pod.uid)
+        return pod.is_spare or bool(room and pod.uid in ledger.idle.get(room.node, ()))
 
     def keeps_guarantees(self, victims: Sequence[AllocatedPod]) -> bool:
         return True

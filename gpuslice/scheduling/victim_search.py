@@ -48,7 +48,7 @@ class Occupancy(NamedTuple):
     def of(cls, cluster: Snapshot, node: str, state: NodeState) -> "Occupancy":
         taken, created = {}, {}
         for uid, assignment in cluster.ledger.assignments_on(node).items():
-            if assignment.loads:
+            if assignment.loads or assignment.is_spare:
                 taken[uid] = rooms_taken(loads_by_gpu(assignment, state.cards), state)
             if pod := cluster.pods.get(uid):
                 created[uid] = unix_time_of(pod.created)

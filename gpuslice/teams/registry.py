@@ -30,6 +30,8 @@ class Teams:
         # The same for each department with all beneath it, and for the outsiders.
         self._joint = Accounts()
         self._fleet = Accounts()
+        # By namespace, the limits of its spare pods. They count only against its ceilings.
+        self.spare = Accounts()
         # By namespace, the fading mean of the MiB and the cores that it has had.
         self.past: Mapping[str, tuple[float, float]] = {}
         # The namespaces, departments and outsiders that may be allowed more than they were.
@@ -43,6 +45,15 @@ class Teams:
         other.limits, other._entitlements = self.limits.copy(), self._entitlements.copy()
         other.own, other._joint = self.own.copy(), self._joint.copy()
         other._fleet, other.eased = self._fleet.copy(), set()
+        other.spare = self.spare.copy()
+        return other
+
+    def of_spare_pods(self) -> "Teams":
+        """Returns the teams as they divide spare memory: by weight, with no guarantee or past."""
+        other = Teams()
+        other.own, other.limits, other._fleet = self.spare, self.limits, self._fleet
+        for namespace, stated in self._entitlements.items():
+            other.set_entitlement(namespace, stated._replace(guarantees={}))
         return other
 
     @functools.cached_property
@@ -156,9 +167,18 @@ class Teams:
             return [limit._replace(holder=holder) for limit in limits]
         return limits
 
-    def allowance(self, account: Account | None) -> Allowance:
+    def allowance(self, account: Account | None, *, is_spare: bool = False) -> Allowance:
         if not account or not (self._entitlements or account.namespace in self.limits):
             return UNLIMITED
+        if is_spare:
+            # It gives way to a guarantee, so it need not keep out of one.
+            ceilings = (p for p in self.allowance(account).limits if p[0].holder != OUTSIDERS)
+            return Allowance(
+                [
+                    (limit, left - self.spare_used(limit.holder or account.namespace, limit))
+                    for limit, left in ceilings
+                ]
+            )
         return Allowance(
             [
                 (limit, limit.most - self.used(holder, limit))
@@ -180,6 +200,12 @@ class Teams:
 
     def used(self, holder: str, limit: Limit) -> int:
         totals = self._accounts_of(holder).of(holder).items()
+        return limit.part_of([(gpu, c) for (account, gpu), c in totals if limit.covers(account)])
+
+    def spare_used(self, holder: str, limit: Limit) -> int:
+        namespaces = self.spare.by_holder if holder in self.tree.departments else (holder,)
+        beneath = (self.spare.of(each) for each in namespaces if holder in self.tree.line_of(each))
+        totals = (total for own in beneath for total in own.items())
         return limit.part_of([(gpu, c) for (account, gpu), c in totals if limit.covers(account)])
 
     def _accounts_of(self, holder: str) -> Accounts:

@@ -13,7 +13,19 @@ from gpuslice_cli.fleet.quotas import read_bounds
 from gpuslice_cli.fleet.source import Source, remark_on_use
 from gpuslice_cli.tables import Cell, print_table, remark, short_id
 
-_HEADING = ("NODE", "GPU", "MODEL", "SIZE", "ALLOCATED", "USED", "FREE", "FITS", "HEALTH", "PODS")
+_HEADING = (
+    "NODE",
+    "GPU",
+    "MODEL",
+    "SIZE",
+    "ALLOCATED",
+    "USED",
+    "FREE",
+    "SPARE",
+    "FITS",
+    "HEALTH",
+    "PODS",
+)
 _NAMED_PODS = 3
 _NOTHING = {"memoryMiB": 0, "cores": 0}
 
@@ -45,7 +57,7 @@ async def nodes(
     elif not fleet:
         remark("No agent has reported a GPU. gpuslice doctor says why.")
     else:
-        print_table([_HEADING, *_rows(fleet, own, bool(wanted), bounds)], _HEADING[3:7])
+        print_table([_HEADING, *_rows(fleet, own, bool(wanted), bounds)], _HEADING[3:8])
         remark(_summary(fleet))
         if bounds.allowance.limits or bounds.ranges:
             kinds = "quotas" if bounds.allowance.limits else "LimitRanges"
@@ -57,18 +69,20 @@ def _rows(
     fleet: Sequence[NodeView], namespace: str, in_full: bool, bounds: Bounds
 ) -> Iterator[list[Cell]]:
     def name_of(occupant: Occupant) -> str:
+        spare = f"spare {mib(occupant.spare_mib)}" * bool(occupant.spare_mib)
         if occupant.is_sum:
-            return f"{occupant.namespace.strip('()')}({mib(occupant.memory_mib)})"
+            amounts = filter(None, (mib(occupant.memory_mib) * bool(occupant.memory_mib), spare))
+            return f"{occupant.namespace.strip('()')}({'+'.join(amounts)})"
         name = (
             occupant.name
             if occupant.namespace == namespace
             else f"{occupant.namespace}/{occupant.name}"
         )
-        return f"{name}(claim)" if occupant.is_claim else name
+        return f"{name}(claim)" if occupant.is_claim else f"{name}({spare})" if spare else name
 
     for node in fleet:
         if not node.cards:
-            yield [node.name, *"-" * 7, (node.problem, "red"), ""]
+            yield [node.name, *"-" * 8, (node.problem, "red"), ""]
         for gpu in node.cards:
             (memory, cores), room = bounds.largest_on(node, gpu), gpu.room
             state, names = node.why_closed(gpu), list(map(name_of, gpu.tenants))
@@ -84,6 +98,7 @@ def _rows(
                 mib(gpu.allocated_mib),
                 mib(gpu.used_mib),
                 mib(room.memory_mib),
+                mib(gpu.spare_mib),
                 (f"{mib(memory)}, {cores}%{how}", "green") if memory else ("nothing", "dim"),
                 (state if in_full else state.partition(":")[0], "yellow" if gpu.healthy else "red")
                 if state
@@ -116,6 +131,7 @@ def _as_json(node: NodeView, bounds: Bounds) -> dict[str, object]:
             "usedMiB": gpu.used_mib,
             "outsideMiB": gpu.outside_mib,
             "freeMiB": room.memory_mib,
+            "spareMiB": gpu.spare_mib,
             "bookedCores": ALL_CORES - room.cores,
             "reserved": gpu.reserved_at is not None,
             "fits": largest if node.mode == "shares" else _NOTHING,
@@ -127,6 +143,7 @@ def _as_json(node: NodeView, bounds: Bounds) -> dict[str, object]:
                     "memoryMiB": t.memory_mib,
                     "cores": t.cores,
                     "usedMiB": t.used_mib,
+                    **({"spareMiB": t.spare_mib} if t.spare_mib else {}),
                 }
                 for t in gpu.tenants
             ],

@@ -74,7 +74,8 @@ def _rows(pod: PodDetails, gpus: list[PodGpu]) -> Iterator[list[Cell]]:
     asking = [ContainerShare(name=name) for name in gpu_containers_of(pod, gpus)]
     for gpu in gpus or [PodGpu(gpu="-", containers=asking)]:
         for each in gpu.by_container():
-            amounts = mib(each.memory_mib), mib(each.used_mib), percent(each.cores)
+            allocated = "spare" if gpu.is_spare else mib(each.memory_mib)
+            amounts = allocated, mib(each.used_mib), percent(each.cores)
             named = pod.metadata.namespace, pod.metadata.name, each.name
             yield [*named, *where, short_id(gpu.gpu), gpu.model or "-", *amounts, gpu.claim]
 

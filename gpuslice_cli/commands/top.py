@@ -47,7 +47,9 @@ class _Row(NamedTuple):
 
     @property
     def fullness(self) -> float:
-        return (self.reading.used_mib or 0) / max(self.reading.share_mib, 1)
+        return (self.reading.used_mib or 0) / max(
+            self.reading.share_mib or self.reading.limit_mib, 1
+        )
 
 
 @kubectl.command
@@ -118,7 +120,8 @@ class _View:
 def _cells(row: _Row) -> Sequence[Cell]:
     each = row.reading
     is_over = each.is_over_limit
-    marks = ["over its limit" if is_over else "borrowing"] * each.is_borrowing
+    marks = ["spare"] * each.is_spare
+    marks += ["over its limit"] if is_over else ["borrowing"] * each.is_borrowing
     marks += ["throttled"] * each.is_throttled
     filled = min(round(row.fullness * _BAR), _BAR)
     colour = "red" if is_over else "yellow" if each.is_borrowing else "cyan"

@@ -34,6 +34,7 @@ class PodGpu(msgspec.Struct, kw_only=True, rename="camel"):
     used_mib: int | None = msgspec.field(name="usedMiB", default=None)
     cores: int | None = None
     is_whole: bool = msgspec.field(name="whole", default=False)
+    is_spare: bool = msgspec.field(name="spare", default=False)
     enforcement: str = ""
     containers: list[ContainerShare] = []
 
@@ -76,6 +77,8 @@ async def gpus_of(
         own = PodGpu(
             gpu=held.gpu, claim=held.claim, memory_mib=held.load.memory_mib, cores=held.load.cores
         )
+        if held.spare_mib:
+            own.is_spare, own.limit_mib = True, held.spare_mib
         for gpu in gpus.get(held.node, ()):
             if gpu.id == held.gpu:
                 own.model, own.enforcement = gpu.model, gpu.enforcement

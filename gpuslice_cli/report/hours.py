@@ -30,6 +30,8 @@ class Hours(NamedTuple):
     idle: float
     unmeasured: float
     borrowed: float
+    # The limits of spare pods, which are not part of what is allocated.
+    spare: float
 
 
 class Report(msgspec.Struct):
@@ -113,6 +115,7 @@ def _rows(
                 total[2] += tally.idle * part
                 total[3] += unmeasured * part
                 total[4] += allocated * borrowed
+                total[5] += tally.spare * part
                 if not department:
                     without_teams += allocated
     rows = {row: Hours(*(each / 3600 for each in total)) for row, total in totals.items()}

@@ -12,6 +12,7 @@ from gpuslice_cli.prometheus import Ask, Series, quoted, series_of
 INFO = "gpuslice_gpu_info"
 CAPACITY = "gpuslice_gpu_memory_capacity_bytes"
 MEMORY = "gpuslice_container_memory_share_bytes"
+LIMIT = "gpuslice_container_memory_limit_bytes"
 CORES = "gpuslice_container_cores_share_ratio"
 LOAD = "gpuslice_container_utilization_ratio"
 WEIGHT = "gpuslice_team_weight"

@@ -14,6 +14,7 @@ from gpuslice_cli.advice.history import Key
 from gpuslice_cli.prometheus import Series
 from gpuslice_cli.report.queries import (
     CORES,
+    LIMIT,
     LOAD,
     MEMORY,
     ByPeriod,
@@ -43,6 +44,7 @@ class Tally(NamedTuple):
     measured: float
     used: float
     idle: float
+    spare: float
 
 
 Tallies = dict[tuple[Key, int], list[Tally]]
@@ -56,6 +58,8 @@ class Sums(NamedTuple):
     cores_changes: ByPeriod
     readings: ByPeriod
     loads: ByPeriod
+    # The limit of a container that had no share, which is one of a spare pod.
+    spare: ByPeriod
 
 
 async def read_sums(queries: Queries) -> Sums:
@@ -67,6 +71,7 @@ async def read_sums(queries: Queries) -> Sums:
         f"changes({CORES}[RANGE]) > 0",
         f"count_over_time({LOAD}[RANGE])",
         f"sum_over_time({LOAD}[RANGE]) > 0",
+        f"max_over_time({LIMIT}[RANGE]) and min_over_time({MEMORY}[RANGE]) == 0",
     )
     return Sums(*await asyncio.gather(*map(queries.by_period, Sums._fields, asked)))
 
@@ -97,7 +102,9 @@ async def read_tallies(
         used = sums.loads.get(labels, _NONE).get(period, 0) * interval
         idle = 1 - busy_parts.get(labels, _NONE).get(period, 1) if used else 1
         allocated, measured = part * sums.counts[labels][period] * interval, part * seconds
-        tally = Tally(labels, seconds, allocated, measured, used, measured * idle)
+        limit = sums.spare.get(labels, _NONE).get(period, 0)
+        spare = _part(limit, 0, sizes.get(key[3:])) * sums.counts[labels][period] * interval
+        tally = Tally(labels, seconds, allocated, measured, used, measured * idle, spare)
         tallies[key, period].append(tally)
     keys: dict[int, set[Key]] = defaultdict(set)
     for key, period in to_fetch:
@@ -108,7 +115,8 @@ async def read_tallies(
             *(queries.samples(metric, places, period) for metric in (MEMORY, CORES, LOAD))
         )
         timed = _timed(raw[0], own, scrapes, period)
-        for key, found in _from_samples(timed, raw[1], raw[2], sizes):
+        limits = {labels: own[period] for labels, own in sums.spare.items() if period in own}
+        for key, found in _from_samples(timed, raw[1], raw[2], limits, sizes):
             tallies[key, period] = found
     return tallies
 
@@ -170,6 +178,7 @@ def _from_samples(
     memory: Iterable[tuple[Key, Series, list[float]]],
     cores: list[Series],
     loads: list[Series],
+    spare_limits: Mapping[Labels, float],
     sizes: Mapping[Place, float],
 ) -> Iterator[tuple[Key, list[Tally]]]:
     cores_of, loads_of = ({labels_of(s): dict(s.values) for s in each} for each in (cores, loads))
@@ -182,7 +191,7 @@ def _from_samples(
             for (at, amount), length in zip(series.values, lengths, strict=True)
         )
     for key, own in samples.items():
-        totals: dict[Labels, list[float]] = defaultdict(lambda: [0.0] * 5)
+        totals: dict[Labels, list[float]] = defaultdict(lambda: [0.0] * 6)
         reached = -math.inf
         for at, length, part, load, labels in sorted(own, key=lambda each: each[0]):
             # Time that another series has covered does not count again.
@@ -190,6 +199,8 @@ def _from_samples(
                 continue
             reached, total = at + length, totals[labels]
             total[1] += part * seconds
+            if not part:
+                total[5] += _part(spare_limits.get(labels, 0), 0, sizes.get(key[3:])) * seconds
             if load is not None:
                 total[0] += seconds
                 total[2] += part * seconds

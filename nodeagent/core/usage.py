@@ -57,6 +57,9 @@ class Usage(NamedTuple):
     free: int | None
     # By uid, whether a pod with a share has used compute. One whose use is unknown is left out.
     busy: Mapping[str, bool] = {}
+    # By container id, what its limiter has counted, with any allocation that waits. A container
+    # whose limiter has never seen an allocation is left out: its program may bypass that.
+    counted: Mapping[str, int] = {}
 
     def is_whole(self, share: Share) -> bool:
         return share.memory >= self.card.memory_mib * MIB

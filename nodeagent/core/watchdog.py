@@ -14,6 +14,7 @@ _HEADROOM = 0.05
 
 OVER_LIMIT = "over_limit"
 BORROWING = "borrowing"
+SPARE = "spare"
 
 
 class Excess(NamedTuple):
@@ -96,8 +97,9 @@ class Watchdog:
         self._spared_until = {uid: end for uid, end in self._spared_until.items() if end > now}
         over = excesses(usage, tolerance)
         staying = [each for each in over if not self._is_leaving(each.pod)]
-        # What a leaving pod gives back may be enough.
-        if len(staying) < len(over) or not (is_starved or is_short(usage)):
+        # What a leaving pod gives back may be enough, and spare pods go before any borrower.
+        can_wait = len(staying) < len(over) or any(use.share.is_spare for use in usage.uses)
+        if can_wait or not (is_starved or is_short(usage)):
             self._short_since = None
         elif self._short_since is None:
             self._short_since = at

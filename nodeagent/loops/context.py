@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
+from nodeagent.core.expected_use import ExpectedUse
 from nodeagent.host.files import Host
 from nodeagent.loops.configuration import Configuration
+from nodeagent.loops.idle.timers import IdleTimers
 from nodeagent.loops.pod_cache import PodCache
 from nodeagent.loops.publisher import Publisher
 from nodeagent.loops.registration import Registration
@@ -20,6 +22,8 @@ class AgentContext:
     host: Host
     round_seconds: float
     stale_seconds: float
+    expected_use: ExpectedUse
+    timers: IdleTimers
     api: Api
     configuration: Configuration
     pod_cache: PodCache

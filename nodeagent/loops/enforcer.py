@@ -2,46 +2,78 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
+from gpuslice.gpus.inventory import Gpu
+from gpuslice.kube.client import Api
+from gpuslice.kube.events import Events
 from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.units import MIB
 from nodeagent.core.settings import NodeSettings
+from nodeagent.core.shares import Share
 from nodeagent.core.usage import Usage, Use
 from nodeagent.core.watchdog import OVER_LIMIT, Excess, Watchdog
-from nodeagent.loops.context import AgentContext
+from nodeagent.loops.spare_evictor import SpareEvictor
+from nodeagent.metrics import Counters
 
 # The same message about the same pod is an Event only this often.
 _QUIET_SECONDS = 600
 
 
+class Scene(NamedTuple):
+    """A GPU as it is offered, its latest reading, and its shares as they are now."""
+
+    gpu: Gpu
+    usage: Usage
+    shares: Sequence[Share]
+    # Whether a container is waiting for some of its own share.
+    is_starved: bool = False
+
+
 class Enforcer:
-    def __init__(self, agent: AgentContext, settings: NodeSettings) -> None:
-        self._agent, self._settings = agent, settings
+    def __init__(
+        self,
+        api: Api,
+        events: Events,
+        counters: Counters,
+        settings: NodeSettings,
+        stale_seconds: float,
+    ) -> None:
+        self._api, self._events, self._counters = api, events, counters
+        self._settings, self._stale_seconds = settings, stale_seconds
         self._watchdogs: dict[str, Watchdog] = {}
+        self._spare_evictors: dict[str, SpareEvictor] = {}
         self._said_at: dict[tuple[str, str], float] = {}
-        self._usages: Mapping[str, Usage] = {}
-        self._starved: Collection[str] = ()
+        self._scenes: Sequence[Scene] = ()
         self._work = asyncio.Event()
 
-    def consider(self, usages: Mapping[str, Usage], starved: Collection[str]) -> None:
-        self._usages, self._starved = usages, starved
+    def consider(self, scenes: Sequence[Scene]) -> None:
+        self._scenes = scenes
         self._work.set()
 
     async def run(self) -> NoReturn:
         while True:
             await self._work.wait()
             self._work.clear()
-            for gpu, usage in self._usages.items():
-                if usage.uses:
-                    await self._watch(gpu, usage)
+            await self.act(self._scenes)
 
-    async def _watch(self, gpu: str, usage: Usage) -> None:
+    async def act(self, scenes: Sequence[Scene]) -> None:
+        earlier, self._spare_evictors = self._spare_evictors, {}
+        for gpu, usage, shares, is_starved in scenes:
+            if any(share.is_spare for share in shares):
+                evictor = self._spare_evictors[gpu.id] = earlier.get(gpu.id) or SpareEvictor(
+                    self._api, self._events, self._counters, self._stale_seconds
+                )
+                await evictor.act(gpu, usage, shares, is_starved=is_starved)
+        for gpu, usage, _, is_starved in scenes:
+            if usage.uses:
+                await self._watch(gpu.id, usage, is_starved)
+
+    async def _watch(self, gpu: str, usage: Usage, is_starved: bool) -> None:
         if gpu not in self._watchdogs:
-            self._watchdogs[gpu] = Watchdog(self._settings, self._agent.stale_seconds)
-        is_starved = gpu in self._starved
+            self._watchdogs[gpu] = Watchdog(self._settings, self._stale_seconds)
         watchdog, now = self._watchdogs[gpu], time.monotonic()
         if not watchdog.is_fresh(usage, now):
             return
@@ -50,7 +82,7 @@ class Enforcer:
             self._say(use.share.pod, "GPUMemoryOverLimit", _describe(use))
         if verdict.victim:
             await self._evict(verdict.victim, verdict.cause, watchdog)
-        self._agent.counters.judged.labels(gpu).inc()
+        self._counters.judged.labels(gpu).inc()
 
     async def _evict(self, victim: Excess, cause: str, watchdog: Watchdog) -> None:
         pod = victim.pod
@@ -58,11 +90,11 @@ class Enforcer:
         why += f". {_describe(victim.use)}"
         if self._settings.watchdog == "observe":
             if self._say(pod, "GPUWouldEvict", f"The pod would be evicted, as {why}"):
-                self._agent.counters.evictions.labels(cause, "observed").inc()
+                self._counters.evictions.labels(cause, "observed").inc()
             return
-        eviction = await evict(self._agent.api, pod, timeout_seconds=self._agent.stale_seconds)
+        eviction = await evict(self._api, pod, timeout_seconds=self._stale_seconds)
         if eviction.outcome is Outcome.EVICTED:
-            self._agent.counters.evictions.labels(cause, "evicted").inc()
+            self._counters.evictions.labels(cause, "evicted").inc()
             self._say(pod, "GPUEvicted", f"The pod is evicted, as {why}")
         if eviction.is_done:
             # It may be on other GPUs too.
@@ -72,7 +104,7 @@ class Enforcer:
         # With no clear answer it may yet go, so the next in line must not follow it.
         if eviction.outcome is Outcome.REFUSED:
             watchdog.spare(pod.uid, time.monotonic())
-        self._agent.counters.evictions.labels(cause, "refused").inc()
+        self._counters.evictions.labels(cause, "refused").inc()
         self._say(pod, "GPUEvictionRefused", f"The pod should go, as {why}. But: {eviction.cause}")
 
     def _say(self, pod: Metadata, reason: str, message: str) -> bool:
@@ -81,7 +113,7 @@ class Enforcer:
         if (pod.uid, reason) in self._said_at:
             return False
         self._said_at[pod.uid, reason] = now
-        self._agent.events.record("Pod", pod, reason, message)
+        self._events.record("Pod", pod, reason, message)
         return True
 
 

@@ -26,6 +26,7 @@ from nodeagent.core.edits import (
     share_variables,
 )
 from nodeagent.core.settings import NodeSettings
+from nodeagent.core.spare import room_for_spare_pods, spare_limits
 from nodeagent.core.startcheck import Refusal, check_room, grants_of, has_started
 from nodeagent.core.vendors import TRAITS
 from nodeagent.host.specs import DRIVER_DEVICE, SHARE_KIND, Specs
@@ -39,6 +40,8 @@ from nodeagent.loops.mig_instances import MigInstances
 log = logging.getLogger(__name__)
 
 _POD_SECONDS = 5
+# The kubelet gives up on a call after 30 s.
+_SPARE_SECONDS = 15
 
 
 class Handover:
@@ -50,7 +53,7 @@ class Handover:
         injector: LimitInjector,
     ) -> None:
         self._pod_cache, self._counters = agent.pod_cache, agent.counters
-        self._discovery, self._injector = discovery, injector
+        self._discovery, self._injector, self._readings = discovery, injector, agent.gpu_metrics
         self.instances = MigInstances(discovery, agent.pod_cache)
         self._plugin_folder = agent.host.path(settings.device_plugin_dir)
         self.specs = Specs(agent.host.path(settings.cdi_dir))
@@ -134,7 +137,17 @@ class Handover:
             raise Refusal("the API server does not list this pod on this node")
         gpus = [share.gpu for share in self._pod_cache.shares_of(pod)]
         await self.instances.await_instances(uid, gpus)
+        # Its program may be one that cannot wait for memory.
+        await self._pod_cache.until(lambda: self._spare_pods_fit_on(gpus), _SPARE_SECONDS)
         return pod
+
+    def _spare_pods_fit_on(self, gpus: Collection[str]) -> bool:
+        for usage in (each for each in self._readings.current() if each.card.id in gpus):
+            shares = self._pod_cache.shares_on(usage.card.id)
+            limits = sum(spare_limits(shares).values())
+            if limits and limits > room_for_spare_pods(usage.card, usage, shares):
+                return False
+        return True
 
     def _renew(self) -> None:
         """A container restarts with no word to us if it has a ticket, or the kubelet is new."""

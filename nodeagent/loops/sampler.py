@@ -13,6 +13,7 @@ from nodeagent.core.usage import Owner, UnmanagedMemory, Usage, attribute, owner
 from nodeagent.devices.protocol import Cap
 from nodeagent.host.limiter_files import LimiterFiles
 from nodeagent.host.sysfs import text_in
+from nodeagent.limiter.formats import Account
 from nodeagent.loops.pod_cache import PodCache
 
 
@@ -37,8 +38,14 @@ class Sampler:
             if not usage or usage.at != device.gauges.at or not usage.at:
                 reserved = reserved_mib(device, gpu, self._settings) * MIB
                 shares = self._pod_cache.shares_on(gpu.id)
-                launched = self._launched(gpu.id, shares)
+                accounts = {
+                    share.container_id: account
+                    for share in shares
+                    if share.container_id and (account := self._files.account(share))
+                }
+                launched = self._launched(gpu.id, accounts)
                 usage = attribute(gpu, device.gauges, shares, self._owner_of, reserved, launched)
+                usage = usage._replace(counted=_counted(shares, accounts))
                 self._unmanaged.setdefault(gpu.id, UnmanagedMemory()).update(usage.outside)
             self.usages[gpu.id] = usage
 
@@ -53,14 +60,20 @@ class Sampler:
             if share.container_id and usage.is_enforced(share)
         ]
 
-    def _launched(self, gpu: str, shares: Iterable[Share]) -> dict[str, bool]:
-        earlier, latest = self._launches.get(gpu, {}), {}
-        for share in shares:
-            account = self._files.account(share) if share.container_id else None
-            if account and account.launched_at:
-                latest[share.container_id] = account.launched_at
+    def _launched(self, gpu: str, accounts: Mapping[str, Account]) -> dict[str, bool]:
+        earlier = self._launches.get(gpu, {})
+        latest = {name: each.launched_at for name, each in accounts.items() if each.launched_at}
         self._launches[gpu] = latest
         return {container: launch != earlier.get(container) for container, launch in latest.items()}
 
     def _owner_of(self, pid: int) -> Owner | None:
         return owner_in(text_in(self._proc / f"{pid}/cgroup"))
+
+
+def _counted(shares: Iterable[Share], accounts: Mapping[str, Account]) -> dict[str, int]:
+    """A container can write its own ledger, so no more than its share is believed."""
+    return {
+        share.container_id: min(max(account.bytes, 0), share.memory)
+        for share in shares
+        if (account := accounts.get(share.container_id)) and (account.bytes or account.refunds)
+    }

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.kube.client import connect
+from gpuslice.runtime.options import SPARE_WINDOW_SECONDS, SpareWindow
 from gpuslice.runtime.program import command, forever, run, start_logging
 from gpuslice.runtime.yamlfile import FollowedFile, read_yaml
 from gpuslice.simulation.fleet import Fleet
@@ -20,6 +21,7 @@ def run_nodes(
     ready_file: Path,
     autoscaling_config: Path | None = None,
     open_metrics: bool = False,
+    spare_window_seconds: SpareWindow = SPARE_WINDOW_SECONDS,
 ) -> None:
     pools = FollowedFile.of(autoscaling_config, Pools) if autoscaling_config else None
 
@@ -28,7 +30,12 @@ def run_nodes(
             connect(kubelet_kubeconfig) as kubelet_api,
             connect(agent_kubeconfig, connections=_CONNECTIONS) as agent_api,
             simulate(
-                read_yaml(fleet, Fleet), kubelet_api, agent_api, pools, open_metrics=open_metrics
+                read_yaml(fleet, Fleet),
+                kubelet_api,
+                agent_api,
+                pools,
+                open_metrics=open_metrics,
+                spare_window_seconds=spare_window_seconds,
             ),
         ):
             ready_file.touch()

@@ -2,13 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 from typing import NoReturn
 
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from gpuslice.allocations.records import record_of
-from gpuslice.gpus.inventory import Inventory
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.events import Events
@@ -20,6 +19,7 @@ from nodeagent.core.idle_clock import Activity
 from nodeagent.core.report import Idleness
 from nodeagent.loops.idle.evictor import IdleEvictor
 from nodeagent.loops.idle.timers import IdleTimers
+from nodeagent.loops.reconciler import Reconciler
 from nodeagent.metrics import IdleCounters
 
 # On a pod: it uses no compute. Every other pod always uses some.
@@ -35,8 +35,9 @@ def is_idle(pod: Metadata) -> bool:
 class Idling:
     """It is told of pods by the simulated kubelets' watch."""
 
-    def __init__(self, api: Api, inventories: Mapping[str, Inventory]) -> None:
-        self._api, self._inventories = api, inventories
+    def __init__(self, api: Api, publisher: Reconciler) -> None:
+        self._api, self._publisher, self._inventories = api, publisher, publisher.wanted
+        self._offering: set[str] = set()
         self._timers = IdleTimers(NamedWatches(paths.NAMESPACES), _STALE_SECONDS)
         self._pods: dict[str, Pod] = {}
 
@@ -73,3 +74,9 @@ class Idling:
             if pod.spec.node_name in self._inventories
         )
         self._timers.observe(activities, self._pods)
+        offered: dict[str, list[str]] = {node: [] for node in self._offering}
+        for uid in self._timers.offered():
+            offered.setdefault(self._pods[uid].spec.node_name, []).append(uid)
+        self._offering = {node for node, uids in offered.items() if uids}
+        for node in offered.keys() & self._inventories.keys():
+            self._publisher.publish(node, replace(self._inventories[node], idle=(*offered[node],)))

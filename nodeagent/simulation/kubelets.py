@@ -4,8 +4,9 @@ import asyncio
 import logging
 import re
 from collections.abc import Container as Names
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import msgspec
 
@@ -14,8 +15,6 @@ from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects.pod import Container, Metadata, Pod, PodSpec
 from gpuslice.runtime.program import running
-from nodeagent.simulation.idling import Idling
-from nodeagent.simulation.shrinks import Shrinks
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +43,19 @@ class _Pod(Pod, kw_only=True):
     spec: _Spec = msgspec.field(default_factory=_Spec)
 
 
+class Follower(Protocol):
+    """Another part of the simulated nodes, which shares the watch."""
+
+    def changed(self, pod: Pod) -> None: ...
+
+    def deleted(self, pod: Pod) -> None: ...
+
+    def listed(self, uids: set[str]) -> None: ...
+
+
 class Kubelets:
-    def __init__(self, api: Api, nodes: Names[str], shrinks: Shrinks, idling: Idling) -> None:
-        self._shrinks, self._idling = shrinks, idling
+    def __init__(self, api: Api, nodes: Names[str], followers: Sequence[Follower]) -> None:
+        self._followers = followers
         self._api = api
         self._nodes = nodes
         self._added: set[str] = set()
@@ -62,8 +71,8 @@ class Kubelets:
             await list_and_watch(self._api, paths.PODS, _Pod, self, "spec.nodeName!=")
 
     def changed(self, pod: _Pod) -> None:
-        self._shrinks.changed(pod)
-        self._idling.changed(pod)
+        for follower in self._followers:
+            follower.changed(pod)
         starting = pod.status.phase == "Pending" and NEVER_START not in pod.metadata.annotations
         if pod.spec.node_name not in self._nodes and pod.spec.node_name not in self._added:
             self._elsewhere[pod.metadata.uid] = pod
@@ -77,15 +86,16 @@ class Kubelets:
             self.changed(self._elsewhere.pop(uid))
 
     def deleted(self, pod: _Pod) -> None:
-        self._shrinks.deleted(pod)
-        self._idling.deleted(pod)
+        for follower in self._followers:
+            follower.deleted(pod)
         self._elsewhere.pop(pod.metadata.uid, None)
         self._due.pop(pod.metadata.uid, None)
         if stopping := self._stopping.pop(pod.metadata.uid, None):
             stopping[1].cancel()
 
     def listed(self, uids: set[str]) -> None:
-        self._idling.listed(uids)
+        for follower in self._followers:
+            follower.listed(uids)
 
     async def _work(self) -> NoReturn:
         while True:

@@ -18,6 +18,7 @@ from gpuslice.objects import names
 from gpuslice.objects.pod import Object
 from gpuslice.objects.resources import footprint_in
 from gpuslice.requests.maintenance import with_cordons
+from gpuslice.runtime.options import SPARE_WINDOW_SECONDS
 from gpuslice.runtime.program import for_each, running
 from gpuslice.runtime.serving import Address, serve
 from gpuslice.runtime.yamlfile import FollowedFile
@@ -28,6 +29,7 @@ from nodeagent.loops.slices import SlicePublisher
 from nodeagent.simulation.adoption import Adoption
 from nodeagent.simulation.idling import Idling
 from nodeagent.simulation.kubelets import Kubelets
+from nodeagent.simulation.metering import Metering
 from nodeagent.simulation.objects import kubelet_labels, status_of
 from nodeagent.simulation.shrinks import Shrinks
 from nodeagent.simulation.usage import usage_route
@@ -43,10 +45,12 @@ async def simulate(
     pools: FollowedFile[Pools] | None = None,
     *,
     open_metrics: bool = False,
+    spare_window_seconds: float = SPARE_WINDOW_SECONDS,
 ) -> AsyncIterator[Publisher]:
     """Enters once every node and GPUNode exists. pools: whose new nodes it adopts."""
     groups = dict(fleet.each_node())
     publisher = Publisher(agent_api)
+    metering = Metering(agent_api, publisher, spare_window_seconds)
     writers: list[Reconciler] = [publisher]
     if any(group.mode == "dra" for group in fleet.nodes):
         writers.append(SlicePublisher(agent_api, publisher))
@@ -56,6 +60,7 @@ async def simulate(
         gpus = tuple(replace(each, enforcement="none") for each in simulated_gpus(group.gpus))
         return Inventory(
             cards=gpus,
+            expected_mib=metering.with_no_pods(gpus),
             tickets=group.tickets,
             mode=cast(Mode, group.mode),
             agent=f"http://{address}",
@@ -73,16 +78,16 @@ async def simulate(
         for writer in writers if inventory.cards else ():
             writer.publish(name, inventory)
 
-    idling = Idling(agent_api, publisher.wanted)
+    idling = Idling(agent_api, publisher)
     app = web.Application()
     gate = Gate(agent_api, is_open=open_metrics)
     app.add_routes([usage_route(kubelet_api, gate, publisher.wanted, idling.idleness_of)])
     async with serve(app, Address("127.0.0.1", 0)) as address:
         await for_each(groups, register, _AT_ONCE)
         cordons = list_and_watch(agent_api, paths.NODES, Object, _Cordons(writers))
-        kubelets = Kubelets(kubelet_api, groups, shrinks := Shrinks(publisher), idling)
+        kubelets = Kubelets(kubelet_api, groups, [shrinks := Shrinks(publisher), idling, metering])
         jobs = [*(each.run() for each in writers), kubelets.run(), shrinks.run(), cordons]
-        jobs.append(idling.run())
+        jobs += idling.run(), metering.run()
         if pools:
             adoption = Adoption(
                 kubelet_api, pools, groups.keys(), publisher, inventory_of, kubelets.add_node

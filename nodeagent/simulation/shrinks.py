@@ -40,6 +40,11 @@ class Shrinks:
         if self._pods.get(pod.spec.node_name, {}).pop(pod.metadata.uid, None):
             self._publish(pod.spec.node_name)
 
+    def listed(self, uids: set[str]) -> None:
+        for pod in [pod for own in self._pods.values() for pod in own.values()]:
+            if pod.metadata.uid not in uids:
+                self.deleted(pod)
+
     def _publish(self, node: str) -> None:
         if inventory := self._publisher.wanted.get(node):
             pods = (pod for pod in self._pods[node].values() if _has_shrunk(pod, inventory.cards))

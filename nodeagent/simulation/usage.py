@@ -53,7 +53,7 @@ def usage_route(
         shares = [
             each._replace(container_id="simulated") for each in shares if each.key[:2] in lasting
         ]
-        usages = (_usage(gpu, [each for each in shares if each.gpu == gpu.id]) for gpu in gpus)
+        usages = (usage_of(gpu, [each for each in shares if each.gpu == gpu.id]) for gpu in gpus)
         return web.Response(body=msgspec.json.encode(report(usages, claims, idleness_of)))
 
     return web.get("/usage", answer)
@@ -72,17 +72,17 @@ async def _claims_of(
     return claims
 
 
-def _usage(gpu: Gpu, shares: Sequence[Share]) -> Usage:
-    uses = [_use(share, len(shares)) for share in shares]
+def usage_of(gpu: Gpu, shares: Sequence[Share], *, at_peak: bool = False) -> Usage:
+    uses = [_use(share, len(shares), at_peak) for share in shares]
     free = gpu.memory_mib * MIB - sum(use.memory or 0 for use in uses)
     return Usage(gpu, time.monotonic(), uses, 0, free)
 
 
-def _use(share: Share, neighbours: int) -> Use:
+def _use(share: Share, neighbours: int, at_peak: bool) -> Use:
     compute = 0 if is_idle(share.pod) else share.cores / ALL_CORES or 0.5 / neighbours
     if (held := held_by(share.pod)) is not None:
         return Use(share, held, compute)
     seed = zlib.crc32(share.pod.name.encode())
-    wave = (1 + math.sin(time.time() / (4 + seed % 7) + seed)) / 2
+    wave = 1 if at_peak else (1 + math.sin(time.time() / (4 + seed % 7) + seed)) / 2
     peak = 0.35 + 0.6 * (seed % 101) / 100
     return Use(share, int(share.limit * peak * (0.6 + 0.4 * wave)), compute * (0.4 + 0.6 * wave))

@@ -178,7 +178,7 @@ class ClusterEnv:
         assert bool(process.returncode) == fails, errors
         return out.decode(), errors.decode()
 
-    async def add_nodes(self, mode="shares", tickets=False, **gpus_by_node):
+    async def add_nodes(self, mode="shares", tickets=False, spare_window=600, **gpus_by_node):
         groups = [
             {"name": name, "mode": mode, "tickets": tickets, "gpus": [gpus]}
             for name, gpus in gpus_by_node.items()
@@ -190,6 +190,7 @@ class ClusterEnv:
             msgspec.convert({"nodes": groups}, Fleet),
             self.api,
             await self.stack.enter_async_context(agent),
+            spare_window_seconds=spare_window,
         )
         running = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         self.publisher = await running.enter_async_context(in_a_task_of_its_own(nodes))

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import json
 
+import msgspec
 import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
+from gpuslice.objects.pod import Pod
+from gpuslice.requests.compute_priority import compute_priority
 from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
 from tests.builders import container, inventory, make_gpu, manifest
@@ -161,9 +164,10 @@ async def test_what_is_not_supported_is_named(env, kubectl):
     app = container(limits=SHARE | {"nvidia.com/priority": 1}, env=variables)
     pod = manifest("p", annotations, spec={"containers": [app], "schedulerName": "hami-scheduler"})
     _, warnings = await kubectl("create", "-f-", stdin=pod)
-    for name in ("scoring-weights", "mutex", "CUDA_DISABLE_CONTROL", "/priority", "hami-scheduler"):
+    for name in ("scoring-weights", "mutex", "CUDA_DISABLE_CONTROL", "hami-scheduler"):
         assert name in warnings
     bound = await env.bound("p")
+    assert compute_priority(msgspec.convert(bound, Pod), "app") == "low"
     assert "hami.io/vgpu-devices-allocated" not in bound["metadata"]["annotations"]
 
 

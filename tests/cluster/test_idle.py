@@ -104,3 +104,30 @@ async def test_a_timeout_is_added_to_running_pods_and_an_unclear_one_evicts_nobo
     assert said == ""
     await only_these_stay(env, "other")
     assert [len(await env.events(name, "GPUIdle")) for name in ("annotated", "claimant")] == [1, 1]
+
+
+async def test_when_needed_an_idle_pod_goes_only_for_a_pod_that_then_fits(env):
+    await env.add_nodes(a=gpus(), b=gpus())
+    marks = {names.IDLE_TIMEOUT: "1s", names.IDLE_ACTION: "when-needed"}
+    namespace = paths.named(paths.NAMESPACES, env.namespace)
+    await env.api.patch(namespace, {"metadata": {"annotations": marks}})
+    on_a, on_b = ({"nodeSelector": {"kubernetes.io/hostname": node}} for node in "ab")
+    await env.running("small", IS_IDLE, spec=on_a, gpumem=2000)
+    await env.running("busy", spec=on_a, gpumem=20000)
+    await env.running("notebook", IS_IDLE, spec=on_b, gpumem=20000)
+    await env.running("strict", IS_IDLE, spec=on_b, gpumem=1000, idle_action="evict")
+    await eventually(lambda: all(each.idle for each in env.publisher.wanted.values()))
+    await only_these_stay(env, "small", "busy", "notebook")
+    assert "for a pending pod" in (await env.events("notebook", "GPUIdle"))[0]["message"]
+
+    await env.create("too-large", spec=on_a, gpumem=8000)
+    await env.refusal("too-large")
+    await env.run("job", gpumem=16000)
+    await only_these_stay(env, "small", "busy", "too-large", "job")
+    assert await eventually(lambda: env.events("notebook", "GPUIdleEvicted"))
+
+    wakes = {"metadata": {"annotations": {IDLE: "false"}}}
+    await env.api.patch(paths.named(env.pods, "small"), wakes)
+    await eventually(lambda: not env.publisher.wanted["a"].idle)
+    with pytest.raises(ApiError, match="unknown action"):
+        await env.create("unclear", gpumem=1000, idle_action="later")

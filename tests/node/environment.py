@@ -70,10 +70,10 @@ class NodeEnv(ClusterEnv):
         temporary.write_text(json.dumps(self.settings | settings))
         temporary.replace(self.node.settings_file)
 
-    async def start_agent(self, gpus, **settings):
+    async def start_agent(self, *arguments, gpus, **settings):
         self.write_settings(**settings)
         # The first one is forked, to save time. A restart starts a new Python.
-        await self.node.start_agent(_READ_OFTEN, "--open-metrics", is_forked=True)
+        await self.node.start_agent(_READ_OFTEN, "--open-metrics", *arguments, is_forked=True)
         await self.offers(gpus)
         if settings.get("mode") == "dra":
             await eventually(self.agent_is_ready)

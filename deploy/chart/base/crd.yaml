@@ -50,6 +50,14 @@ spec:
                   description: The uid and the resize token of each pod whose limits have fallen.
                   type: array
                   items: {type: string}
+                expectedMiB:
+                  description: By GPU and pod uid, the most that a pod is expected to use. Spare pods run only on the GPUs that are listed.
+                  type: object
+                  additionalProperties: {type: object, additionalProperties: {type: integer}}
+                idle:
+                  description: The uids of the pods that are past their idle timeout, and may go for a pending pod.
+                  type: array
+                  items: {type: string}
                 agent: {type: string, description: Where the agent tells its readings.}
                 tickets: {type: boolean, description: Whether a pod can get its GPUs through a ticket claim here.}
                 cpuMilli: {type: integer, description: The Node's allocatable CPU. 0 is unknown.}

@@ -174,3 +174,45 @@ metadata: {name: gpuslice-agent-slices}
 spec:
   policyName: gpuslice-agent-slices
   validationActions: [Deny]
+---
+# An owner must get its memory, although a spare pod has a disruption budget or no extender is up
+# to approve the eviction.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: gpuslice-agent-spare-pods}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], operations: [UPDATE, DELETE]}
+  matchConditions:
+    - name: by-an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:gpuslice-system:gpuslice-agent'
+  validations:
+    - expression: >-
+        oldObject.spec.?priorityClassName.orValue('') == 'gpuslice-spare' &&
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) ==
+        [oldObject.spec.?nodeName.orValue('')]
+      reason: Forbidden
+      message: a gpuslice agent may end only the spare pods of the node that its token names
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: gpuslice-agent-spare-pods}
+spec:
+  policyName: gpuslice-agent-spare-pods
+  validationActions: [Deny]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: gpuslice-agent-spare-pods}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: gpuslice-agent-spare-pods}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-agent-spare-pods}
+subjects:
+  - {kind: ServiceAccount, name: gpuslice-agent, namespace: gpuslice-system}

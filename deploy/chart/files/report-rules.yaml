@@ -24,6 +24,8 @@ groups:
         expr: last_over_time((count_over_time(gpuslice_container_utilization_ratio[21599999ms]))[21599999ms:6h]) or vector(-1)
       - record: gpuslice:report_loads:6h
         expr: last_over_time((sum_over_time(gpuslice_container_utilization_ratio[21599999ms]) > 0)[21599999ms:6h]) or vector(-1)
+      - record: gpuslice:report_spare:6h
+        expr: last_over_time((max_over_time(gpuslice_container_memory_limit_bytes[21599999ms]) and min_over_time(gpuslice_container_memory_share_bytes[21599999ms]) == 0)[21599999ms:6h]) or vector(-1)
       - record: gpuslice:report_busy:6h
         expr: last_over_time((avg_over_time(ceil(last_over_time(gpuslice_container_utilization_ratio[30s]))[21599999ms:30s]) < 1)[21599999ms:6h]) or vector(-1)
       - record: gpuslice:report_teams:6h

@@ -37,6 +37,8 @@ spec:
             - --host-root=/host
             - --pod={{ .Release.Namespace }}/$(POD_NAME)
             - --config=/etc/gpuslice/agent/settings.json
+            {{- /* Without its policy, an agent cannot end a spare pod that has a disruption budget. */}}
+            - --spare-window-seconds={{ if include "gpuslice.hasPolicies" . }}{{ dig "spareWindowSeconds" 600 .Values.AsMap | toJson }}{{ else }}0{{ end }}
             {{- include "gpuslice.commonArguments" . | nindent 12 }}
           {{- include "gpuslice.container" . | nindent 10 }}
           ports:

@@ -1,5 +1,5 @@
 {{- /* The CRD is a template, since Helm never upgrades what is in crds/. Agents rewrite its objects. */ -}}
-{{- $files := list "crd" "access" "rbac" "moves" }}
+{{- $files := list "crd" "access" "rbac" "moves" "spare" }}
 {{- /* Without its policy, the right to create placeholders would be as good as the agent's privilege. */ -}}
 {{- if include "gpuslice.hasPolicies" . }}{{ $files = concat $files (list "policy" "placeholders") }}{{ end }}
 {{- if and (include "gpuslice.hasPolicies" .) (dig "warnings" true .Values.AsMap) }}{{ $files = append $files "warnings" }}{{ end }}

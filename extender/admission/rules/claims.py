@@ -10,6 +10,7 @@ from gpuslice.gpus.request import ANY_GPU, RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.main_container import matches
+from gpuslice.requests.spare import conflict_with, is_spare
 from gpuslice.requests.statements import MAX_WARNINGS
 
 
@@ -37,6 +38,8 @@ def admit_on_claim(
             "the pod has both a GPU claim and a GPU limit, and no node serves both. "
             f"Remove the limit; {names.GPUMEM} states its part of the claim"
         )
+    if is_spare(pod.metadata.annotations):
+        raise conflict_with("a GPU claim", "a claim is allocated its memory")
     warnings: list[str] = []
     settled = new.settle(warnings.append, is_on_claim=True)
     for each in settled.request.containers if settled.request else ():

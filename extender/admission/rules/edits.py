@@ -12,6 +12,7 @@ from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.parsing import read_request, slots_of
+from gpuslice.requests.spare import is_spare
 from gpuslice.requests.statements import MAX_WARNINGS
 
 # How the annotations begin that can change what a pod's containers ask for.
@@ -22,6 +23,8 @@ def judge_edit(pod: PodDetails, before: PodDetails, context: Context) -> list[st
     """Gives warnings, or raises RequestError to refuse a change of the annotations."""
     if pod.metadata.annotations == before.metadata.annotations:
         return []
+    if is_spare(pod.metadata.annotations) != is_spare(before.metadata.annotations):
+        raise RequestError(f"{names.SPARE} is read when a pod is created. Create the pod anew")
     if pod.spec.node_name and names.ALLOCATION in before.metadata.annotations:
         return _judge_resize(pod, before, context)[:MAX_WARNINGS]
     of_gang = [] if pod.spec.node_name else judge_gang_edit(pod.metadata, before.metadata)
@@ -66,6 +69,8 @@ def _judge_resize(pod: PodDetails, before: PodDetails, context: Context) -> list
     warnings: list[str] = []
     if new.get(names.CONTAINER) != old.get(names.CONTAINER):
         warnings.append(f"{names.CONTAINER} is read only when the pod is created")
+    if new.get(names.COMPUTE_PRIORITY) != old.get(names.COMPUTE_PRIORITY):
+        warnings.append(f"{names.COMPUTE_PRIORITY} is read only when a container starts")
     if not _is_resize(pod, before):
         if (request := _read(pod, [])) != _read(before, []):
             if isinstance(request, str):
@@ -74,6 +79,8 @@ def _judge_resize(pod: PodDetails, before: PodDetails, context: Context) -> list
         return warnings
     if not isinstance(record := record_of(before), OwnAllocation):
         raise RequestError(f"the pod's {names.ALLOCATION} cannot be read. Create the pod anew")
+    if record.allocation.is_spare:
+        raise RequestError("a spare pod cannot be resized. For another limit, create the pod anew")
     allocation, gpus = record.allocation, context.gpus_of(pod.spec.node_name)
     request = check_shape(read_request(_marked(pod), warn=warnings.append), allocation)
     context.ranges.check(pod, request)

@@ -6,6 +6,7 @@ import msgspec
 
 from gpuslice.objects import names
 from gpuslice.objects.pod import Fields, Object
+from gpuslice.objects.units import truth_in
 
 # Kubernetes' default. With more than that for each pod, evictions hardly matter.
 _BACKOFF_LIMIT = 6
@@ -37,7 +38,7 @@ class _PodSpec(Fields):
     priority_class_name: str = ""
 
 
-class _Template(Fields):
+class _Template(Object):
     spec: _PodSpec = msgspec.field(default_factory=_PodSpec)
 
 
@@ -63,7 +64,8 @@ def eviction_warnings(job: Job, classes: Collection[PriorityClass], *, lends: bo
     ignored = [c for rule in rules if rule.action == "Ignore" for c in rule.on_pod_conditions or ()]
     if _Condition("DisruptionTarget") in ignored or not (limit := _tight_limit(spec)):
         return []
-    if not (lends or _can_be_preempted(pod.priority_class_name, classes)):
+    is_spare = truth_in(spec.template.metadata.annotations.get(names.SPARE, ""))
+    if not (lends or is_spare or _can_be_preempted(pod.priority_class_name, classes)):
         return []
     place = "spec.jobTemplate.spec" if job.spec.job_template else "spec"
     remedy = f"put this in {place}: podFailurePolicy: {{rules: [{_RULE}]}}"

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from extender.admission.rules.gangs import cannot_hold_back, has_own_marks, is_member, name_gang
 from extender.admission.rules.queues import with_charge
 from extender.admission.rules.request import NO_CONTEXT, Context, NewPod, Settled
+from extender.admission.rules.spare import spare_patch
 from extender.admission.rules.tickets import MOST_CONTAINERS, ticket_patch
 from gpuslice.explain.ignored_requests import in_new_pod
 from gpuslice.gpus.request import Request, RequestError
@@ -122,6 +123,8 @@ def admit(
                 f"nodeSelector: {{kubernetes.io/hostname: {pod.spec.node_name}}}"
             )
         warnings += _cautions(pod, request) + _hami_cautions(pod, scheduler, variables)
+        if request.is_spare:
+            patch += spare_patch(pod, warnings.append, in_gang=in_gang)
         for key in hami_options.WRITTEN:
             annotations.pop(key, None)
         profile = scheduler + names.TICKET_PROFILE if has_ticket else scheduler

@@ -8,11 +8,12 @@ function sized(element, part, whole) {
   return element;
 }
 
-const borrowedBy = (pod) => Math.max(0, (pod.usedMiB ?? 0) - pod.memoryMiB);
+const borrowedBy = (pod) => (pod.spareMiB ? 0 : Math.max(0, (pod.usedMiB ?? 0) - pod.memoryMiB));
 
 function drawPod(pod, index, gpu) {
   const isMeasured = pod.usedMiB !== undefined;
-  const amounts = isMeasured ? `${size(pod.usedMiB)} of ${size(pod.memoryMiB)}` : size(pod.memoryMiB);
+  const most = size(pod.memoryMiB || pod.spareMiB);
+  const amounts = isMeasured ? `${size(pod.usedMiB)} of ${most}` : most;
   const cores = pod.cores && !pod.exclusive && `${pod.cores}% cores`;
   const used = isMeasured && sized(make("div", "used"), pod.usedMiB, pod.memoryMiB);
   const share = sized(make("div", pod.matches ? "allocated" : "other", pod.matches && used), pod.memoryMiB, gpu.memoryMiB);
@@ -25,7 +26,7 @@ function drawPod(pod, index, gpu) {
     make("span", "soft", joined(" · ", amounts, cores)),
   );
   for (const element of [share, line]) element.style.setProperty("--hue", HUES[index % HUES.length]);
-  return { parts: [share, beyond], line: pod.matches && line };
+  return { parts: pod.memoryMiB ? [share, beyond] : [], line: pod.matches && line };
 }
 
 function roomOf(gpu, pods) {
@@ -39,7 +40,10 @@ function roomOf(gpu, pods) {
 function drawGpu(gpu, showsModel, nodeState) {
   const pods = gpu.tenants ?? [];
   const drawn = pods.map((pod, index) => drawPod(pod, index, gpu));
-  const others = pods.filter((each) => !each.matches);
+  const others = pods.filter((each) => !each.matches && each.memoryMiB);
+  const spare = pods.reduce((total, each) => total + (each.spareMiB ?? 0), 0);
+  // Until a share leaves some unused, what is spare is just what is free.
+  const showsSpare = spare || gpu.spareMiB > gpu.freeMiB;
   // A tenant gets the other namespaces as one sum, which has no name.
   const shares = others.reduce((total, each) => total + (each.name ? 1 : each.containers ?? 1), 0);
   const outside = gpu.outsideMiB && sized(make("div", "outside"), gpu.outsideMiB, gpu.memoryMiB);
@@ -54,6 +58,7 @@ function drawGpu(gpu, showsModel, nodeState) {
     isBounded && make("p", "soft", gpu.fitsMiB ? `At most ${size(gpu.fitsMiB)} fits` : "No further pod fits"),
     lines.length && make("ul", "", ...lines),
     others.length && make("p", "soft", `${counted(shares, "other share")}, ${size(sum(others, "memoryMiB"))}`),
+    showsSpare && make("p", "soft spare", joined(", ", spare && `${size(spare)} with spare pods`, `${size(gpu.spareMiB ?? 0)} to spare`)),
     gpu.outsideMiB && make("p", "soft", `${size(gpu.outsideMiB)} unmanaged`),
   );
 }

@@ -4,7 +4,7 @@ import { counted, percent, size, sum } from "./words.js";
 export function drawTotals({ totals, nodes, pages }, pendingCount, namespace) {
   const measured = nodes
     .flatMap((node) => node.cards.flatMap((gpu) => gpu.tenants ?? []))
-    .filter((each) => each.usedMiB !== undefined && each.matches);
+    .filter((each) => each.usedMiB !== undefined && each.matches && !each.spareMiB);
   const [used, allocated] = [sum(measured, "usedMiB"), sum(measured, "memoryMiB")];
   const closed = totals.closed ? `, ${totals.closed} closed` : "";
   const byClaim = totals.largestFitByClaim ? `; ${size(totals.largestFitByClaim)} by claim` : "";

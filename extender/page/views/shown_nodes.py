@@ -111,6 +111,8 @@ class NodeShower(NamedTuple):
         if occupant.is_claim:
             yield Mark("claim", "soft")
             return
+        if occupant.spare_mib:
+            yield Mark("spare", "soft")
         placer = self.placer
         for uid in placer.ledger.assignments_on(node):
             pod = placer.name_of(uid)

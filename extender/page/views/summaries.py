@@ -81,10 +81,12 @@ class Summaries:
     def _summary(self, node: str, state: NodeState) -> NodeSummary:
         placer, holders = self._placer, dict[str, list[Holder]]()
         for uid, assignment in placer.ledger.assignments_on(node).items():
-            if assignment.loads and (pod := placer.name_of(uid)):
+            if (assignment.loads or assignment.is_spare) and (pod := placer.name_of(uid)):
                 text = f"{pod.namespace}/{pod.name}"
                 for gpu, load in loads_by_gpu(assignment, state.cards).items():
                     holders.setdefault(gpu, []).append((pod.namespace, text, load.memory_mib))
+                for gpu in assignment.spare_loads:
+                    holders.setdefault(gpu, []).append((pod.namespace, text, 0))
         for claim in placer.ledger.claims.get(node, {}).values():
             for gpu, each in claim.occupants(state.cards):
                 text = "\n".join(f"{each.namespace}/{n}" for n in (each.name, *claim.pod_names))

@@ -57,7 +57,11 @@ def _occupants(
     borrowers, staying, victims = list[Occupant](), list[Occupant](), list[AllocatedPod]()
     for occupant in sorted(others, key=lambda other: -other.memory_mib):
         pod = None if occupant.is_claim else pods.get((occupant.namespace, occupant.name))
-        if pod and rule.keeps_guarantees(rule.with_gang_members([*victims, pod])):
+        if (
+            pod
+            and not pod.is_spare
+            and rule.keeps_guarantees(rule.with_gang_members([*victims, pod]))
+        ):
             victims.append(pod)
             borrowers.append(occupant)
         else:

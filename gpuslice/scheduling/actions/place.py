@@ -5,7 +5,7 @@ that no pending pod can use, whichever pod the scheduler happens to try first.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.placement.node_check import best_admitted
@@ -14,6 +14,7 @@ from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.state.pending import Changes, PendingPod, assignment_for
 from gpuslice.scheduling.state.queue_scan import QueueScan
+from gpuslice.scheduling.state.table import GpuArrays
 from gpuslice.teams.quota import OUTSIDERS
 
 
@@ -24,6 +25,10 @@ def is_due(placer: Placer) -> bool:
     if placer.holds.has_eased:
         placer.queue.note(Changes(uids=placer.queue.held_back))
         placer.holds.has_eased, placer.queue.held_back = False, set()
+    if remeasured := placer.ledger.remeasured:
+        placer.ledger.remeasured = set()
+        if placer.queue.has_spare_pods:
+            placer.queue.for_free_room.nodes |= remeasured
     if nodes or namespaces:
         placer.queue.note(Changes(set(nodes), namespaces=namespaces))
         placer.gangs.changed |= placer.gangs.attempting
@@ -104,8 +109,22 @@ def _serve(placer: Placer, changes: Changes, budget: SearchBudget, now: float) -
             elif uid in placer.clearings and node in placer.waiting[uid].nodes:
                 _try_to_grant(placer, placer.waiting[uid], [node], budget, now)
                 yield True
+    yield from _serve_in_turn(placer, scan, changes, ledger.gpu_arrays, budget, now)
+    if placer.queue.has_spare_pods:
+        scan = placer.spare_scan(changes)
+        yield from _serve_in_turn(placer, scan, changes, ledger.spare_arrays, budget, now)
+
+
+def _serve_in_turn(
+    placer: Placer,
+    scan: QueueScan,
+    changes: Changes,
+    room_on: Callable[[Sequence[str] | None], GpuArrays],
+    budget: SearchBudget,
+    now: float,
+) -> Iterator[bool]:
     scope = None if scan.is_anywhere else list(changes.nodes)
-    scan.keep_no_larger_than_the_room_on(ledger.gpu_arrays(scope))
+    scan.keep_no_larger_than_the_room_on(room_on(scope))
     for pending_pod in scan:
         if placer.resizes.due:
             # With no pause, since the pod may not outlast one.
@@ -116,7 +135,7 @@ def _serve(placer: Placer, changes: Changes, budget: SearchBudget, now: float) -
         barred = placer.facts.tainted_or_cordoned_since(pending_pod.since)
         nodes = [node for node in scan.nodes_for(pending_pod) if node not in barred]
         if nodes and _try_to_grant(placer, pending_pod, nodes, budget, now):
-            scan.keep_no_larger_than_the_room_on(ledger.gpu_arrays(scope))
+            scan.keep_no_larger_than_the_room_on(room_on(scope))
         elif not (uid in placer.queue.unfinished or uid in placer.clearings):
             placer.skip_equivalent_pods(scan, pending_pod)
         yield True

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from gpuslice.scheduling.commit import Commitment, hold_room
+from gpuslice.scheduling.commit import Commitment, evict_for_nobody
 from gpuslice.scheduling.placer import Placer
-from gpuslice.scheduling.plan import Cause, Plan, Workload
-from gpuslice.scheduling.state.pending import QueuePosition
+from gpuslice.scheduling.plan import Cause
 
 
 def time_out_gangs(placer: Placer, now: float) -> Iterator[Commitment]:
@@ -20,5 +19,4 @@ def time_out_gangs(placer: Placer, now: float) -> Iterator[Commitment]:
             continue
         victims, evictions = list(gang.bound.values()), placer.evictions
         if evictions.spared.keys().isdisjoint(gang.bound) and evictions.left().allow(victims):
-            nobody = Workload((), 0, QueuePosition())
-            yield hold_room(placer, Cause.GANG_TIMEOUT, nobody, Plan((), victims), now)
+            yield evict_for_nobody(placer, Cause.GANG_TIMEOUT, victims, now)

@@ -11,6 +11,7 @@ from gpuslice.gpus.request import Request
 from gpuslice.gpus.unified_memory import ram_to_hold
 from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.requests import reasons
+from gpuslice.scheduling.placement.borrowing import AroundSparePods, RoomToBorrow
 from gpuslice.scheduling.placement.fit import Fit, Limits
 from gpuslice.scheduling.placement.instances import SmallestInstance
 from gpuslice.scheduling.placement.policies import Policy, Ranking, loads
@@ -64,7 +65,8 @@ class NodeRanking:
         self._request = request
         self._nodes = nodes
         self._footprint = footprint
-        self._gpus = gpus = ledger.gpu_arrays(nodes)
+        gpus, policy = _with_measured_use(ledger, request, nodes, policy)
+        self._gpus = gpus
         has_instances = any(kind.is_instance for kind in gpus.table.kinds)
         self._policy = SmallestInstance(policy) if has_instances else policy
         self._allowance = allowance
@@ -246,6 +248,19 @@ class NodeRanking:
             order.sort(key=costs.__getitem__)
         takes = fit.rooms(span)
         return {gpu: takes[gpu] for gpu in order}
+
+
+def _with_measured_use(
+    ledger: Ledger, request: Request, nodes: Sequence[str], policy: Policy
+) -> tuple[GpuArrays, Policy]:
+    if request.is_spare:
+        return ledger.spare_arrays(nodes), policy
+    weighed = AroundSparePods(policy) if ledger.spare_uids else policy
+    # A pod that names binpack wants the fullest GPU, and so does a gang that fits no other way.
+    if request.policy != "binpack" and any(each.memory_limit for each in request.containers):
+        weighed = RoomToBorrow(weighed)
+    arrays = ledger.gpu_arrays if weighed is policy else ledger.measured_arrays
+    return arrays(nodes), weighed
 
 
 def _with_ram_for(request: Request, footprint: Footprint, gpus: GpuArrays) -> Bools:

@@ -1,4 +1,4 @@
-"""The pods that have shares, as possible victims."""
+"""The pods that have shares or spare memory, as possible victims."""
 
 import math
 from collections import Counter
@@ -16,7 +16,8 @@ class AllocatedPods:
     def put(self, pod: AllocatedPod) -> None:
         self.remove(pod.uid)
         self.by_uid[pod.uid] = pod
-        self._priorities[pod.priority] += 1
+        if not pod.is_spare:
+            self._priorities[pod.priority] += 1
         if pod.is_leaving:
             self.leaving.add(pod.uid)
         if pod.is_movable:
@@ -26,10 +27,15 @@ class AllocatedPods:
         if pod := self.by_uid.pop(uid, None):
             self.leaving.discard(uid)
             self.opted_in.discard(uid)
-            self._priorities[pod.priority] -= 1
+            self._priorities[pod.priority] -= not pod.is_spare
             if not self._priorities[pod.priority]:
                 del self._priorities[pod.priority]
 
     @property
+    def with_a_share(self) -> int:
+        return sum(list(self._priorities.values()))
+
+    @property
     def least_priority(self) -> float:
+        """Returns that of the pods with a share."""
         return min(self._priorities, default=math.inf)

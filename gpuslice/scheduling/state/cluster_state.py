@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from gpuslice.allocations.assignment import Assignment, assignment_of
 from gpuslice.allocations.disruption import AllocatedPod, allocated_pod_of
 from gpuslice.gpus.allocation import Allocation
-from gpuslice.gpus.inventory import Gpu, Inventory
+from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.request import Request
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Pod
@@ -104,8 +104,19 @@ class ClusterState:
         return self.allocated_pods.leaving.union(self.evictions.victims)
 
     def scan(self, changes: Changes | None = None) -> QueueScan:
-        """Begins a pass over the pods that those changes may help, or else over all."""
+        """Begins a pass over the pods that want a share. Changes narrow it to whom they help."""
         return QueueScan(self.queue, changes or Changes(is_everywhere=True), self.fair_shares)
+
+    def spare_scan(self, changes: Changes | None = None) -> QueueScan:
+        """The same for the spare pods, which divide another kind of room."""
+
+        def shares() -> FairShares:
+            teams = self.ledger.teams.of_spare_pods()
+            pending = self.queue.demand(teams.mean_gpu_mib, is_spare=True)
+            return FairShares(teams, pending, self.ledger.spare_mib())
+
+        changes = changes or Changes(is_everywhere=True)
+        return QueueScan(self.queue, changes, shares, of_spare_pods=True)
 
     def fair_shares(
         self, ledger: Ledger | None = None, leaving: Iterable[AllocatedPod] | None = None
@@ -124,8 +135,7 @@ class ClusterState:
         return read_request(pod, manage_whole_gpus=self.rules.manage_whole_gpus)
 
     def gpus_on(self, node: str) -> Sequence[Gpu]:
-        inventory = self.ledger.inventories.get(node)
-        return inventory.cards if isinstance(inventory, Inventory) else ()
+        return self.ledger.gpus_on(node)
 
     def open_gpus_on(self, node: str) -> Sequence[Gpu]:
         """Empty while the node takes no pods."""
@@ -245,9 +255,11 @@ class ClusterState:
             self.records.end(uid)
             before, assignment = self.ledger.assignment(uid), assignment_of(pod)
             self.ledger.allocate(uid, assignment)
-            if not (assignment and assignment.loads):
+            if not (assignment and (assignment.loads or assignment.is_spare)):
                 self.allocated_pods.remove(uid)
-            elif (allocated_pod := allocated_pod_of(pod)) != self.allocated_pods.by_uid.get(uid):
+            elif (
+                allocated_pod := allocated_pod_of(pod, is_spare=assignment.is_spare)
+            ) != self.allocated_pods.by_uid.get(uid):
                 self.allocated_pods.put(allocated_pod)
                 self._note_victim(pod)
             elif assignment != before:
@@ -277,7 +289,7 @@ class ClusterState:
 
     def forget(self, uid: str) -> None:
         pod = self.allocated_pods.by_uid.get(uid)
-        if pod and self.queue and uid not in self.records.by_uid:
+        if pod and not pod.is_spare and self.queue and uid not in self.records.by_uid:
             self.ended.append(pod.started or pod.created)
         self.records.end(uid)
         self.ledger.release(uid)

@@ -2,12 +2,16 @@
 
 import contextlib
 import copy
+import dataclasses
 import math
 from collections.abc import Container, Iterable, Iterator, KeysView, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuslice.allocations.assignment import Assignment, loads_by_gpu
 from gpuslice.allocations.claims import ResourceClaim
+from gpuslice.allocations.unused_memory import Unused, unused_on
 from gpuslice.gpus.allocation import (
     IDLE,
     Load,
@@ -74,6 +78,13 @@ class Ledger:
         self._table = Table(self.kinds)
         self._stale: set[str] = set()
         self._roomier: set[str] = set()
+        # The nodes whose unused memory is worked out when it is next asked for.
+        self._unmeasured: set[str] = set()
+        # The nodes whose agents have told of other use since the queue last looked.
+        self.remeasured: set[str] = set()
+        self.spare_uids: set[str] = set()
+        # By node, the pods that its agent lets go for a pending pod.
+        self.idle: dict[str, Sequence[str]] = {}
         self.teams = Teams()
         # By node and then by GPU id, the number of the pending pod for which it is reserved.
         self.reserved_gpus: dict[str, dict[str, int]] = {}
@@ -136,6 +147,8 @@ class Ledger:
             self._assignments_by_node[assignment.node] = {**neighbours, uid: assignment}
             self._stale.add(assignment.node)
             self._charge(assignment, 1)
+            if assignment.is_spare:
+                self.spare_uids.add(uid)
 
     def release(self, uid: str) -> None:
         if assignment := self._remove(uid):
@@ -176,9 +189,14 @@ class Ledger:
         self.note_room(node)
 
     def charges_of(self, assignment: Assignment) -> Charges:
-        inventory = self.inventories.get(assignment.node)
-        gpus = inventory.cards if isinstance(inventory, Inventory) else ()
-        return assignment.from_plugin or charges_of(assignment.loads, gpus)
+        return assignment.from_plugin or charges_of(assignment.loads, self.gpus_on(assignment.node))
+
+    def spare_charges_of(self, assignment: Assignment) -> Charges:
+        return charges_of(assignment.borrowable, self.gpus_on(assignment.node))
+
+    def gpus_on(self, node: str) -> Sequence[Gpu]:
+        inventory = self.inventories.get(node)
+        return inventory.cards if isinstance(inventory, Inventory) else ()
 
     def use_by(self, uid: str, model: str = "") -> Use:
         assignment = self._assignments.get(uid)
@@ -186,12 +204,23 @@ class Ledger:
 
     def set_inventory(self, node: str, inventory: Inventory | str | None) -> None:
         """Assignments outlive this: a GPU that comes back is as full as it was."""
-        if inventory == self.inventories.get(node):
+        if inventory == (before := self.inventories.get(node)):
             return
+        if isinstance(inventory, Inventory) and isinstance(before, Inventory):
+            remeasured = replace(before, expected_mib=inventory.expected_mib)
+            if remeasured == inventory:
+                # No share's place depends on that.
+                self.inventories[node] = remeasured
+                self._unmeasured.add(node)
+                self.remeasured.add(node)
+                return
+        self.idle.pop(node, None)
+        if isinstance(inventory, Inventory) and inventory.idle:
+            self.idle[node] = inventory.idle
         # A charge depends on the GPU's type.
         for assignment in self.assignments_on(node).values():
             self._charge(assignment, -1)
-        for counted, times in ((self.inventories.get(node), -1), (inventory, 1)):
+        for counted, times in ((before, -1), (inventory, 1)):
             if isinstance(counted, Inventory) and counted.mode == "shares":
                 self.teams.count_gpus(counted.cards, times)
         if inventory is None:
@@ -226,7 +255,9 @@ class Ledger:
             self._domains[node] = number
 
     def is_valid(self, assignment: Assignment) -> bool:
-        """Whether an assignment that is in the ledger is on open GPUs, and overdraws nothing."""
+        """Whether it is a share in the ledger that is on open GPUs, and overdraws nothing."""
+        if assignment.is_spare:
+            return False
         limits = self.teams.allowance(assignment.account).limits
         if any(left < 0 and limit.part_of(self.charges_of(assignment)) for limit, left in limits):
             return False
@@ -259,6 +290,32 @@ class Ledger:
         self._refresh()
         return self._table.gpu_arrays(nodes)
 
+    def measured_arrays(self, nodes: Sequence[str] | None = None) -> GpuArrays:
+        """The same, with what is unused."""
+        self._refresh()
+        while self._unmeasured:
+            if (node := self._unmeasured.pop()) in self._table.rows:
+                self._table.put_unused(node, self.unused_on(node))
+        return self._table.gpu_arrays(nodes)
+
+    def spare_arrays(self, nodes: Sequence[str] | None = None) -> GpuArrays:
+        """The same, as spare pods see them. A reservation closes no GPU to those."""
+        gpus = self.measured_arrays(nodes)
+        (memory, slots, _), nobody = gpus.unused, 0 * gpus.reserved_for
+        return dataclasses.replace(gpus, free_memory=memory, free_slots=slots, reserved_for=nobody)
+
+    def unused_on(self, node: str) -> list[Unused]:
+        inventory, state = self.inventories[node], self.states()[node]
+        if isinstance(inventory, str):
+            return []
+        assignments = self.assignments_on(node)
+        return unused_on(inventory, state.promised, assignments, is_open=not state.closed)
+
+    def spare_mib(self) -> int:
+        """Returns what more spare pods could have in all."""
+        gpus = self.spare_arrays()
+        return int(gpus.free_memory[(gpus.is_open > 0).take(gpus.node)].sum(dtype="int64"))
+
     def idle_mib(self) -> int:
         """Returns the memory of the usable GPUs that have no pod."""
         gpus = self.gpu_arrays()
@@ -273,6 +330,7 @@ class Ledger:
         if assignment := self._assignments.pop(uid, None):
             neighbours = self._assignments_by_node.pop(assignment.node).copy()
             del neighbours[uid]
+            self.spare_uids.discard(uid)
             if neighbours:
                 self._assignments_by_node[assignment.node] = neighbours
             self._stale.add(assignment.node)
@@ -280,7 +338,10 @@ class Ledger:
         return assignment
 
     def _charge(self, assignment: Assignment, times: int) -> None:
-        if assignment.account:
+        if assignment.account and assignment.is_spare:
+            account, charges = assignment.account, self.spare_charges_of(assignment)
+            self.teams.spare.add(account.namespace, account, charges, times)
+        elif assignment.account:
             self.teams.charge(assignment.account, self.charges_of(assignment), times)
 
     def _refresh(self) -> None:
@@ -294,6 +355,7 @@ class Ledger:
                 self._table.remove(node)
                 continue
             state = self._states[node] = self._sum_up(node)
+            self._unmeasured.add(node)
             if state.closed:
                 self._table.remove(node)
             else:

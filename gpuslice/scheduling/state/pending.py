@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuslice.allocations.arrangement import largest_first
 from gpuslice.allocations.assignment import Assignment
-from gpuslice.gpus.allocation import Allocation, peak_loads
+from gpuslice.gpus.allocation import Allocation
 from gpuslice.gpus.request import Request
 from gpuslice.objects.node_rules import NodeConstraints
 from gpuslice.objects.pod import Pod
@@ -35,6 +35,7 @@ _ROW = np.dtype(
         # Whether it may be given room now. Not while it has some, or cannot be bound.
         ("is_served", np.bool_),
         ("may_preempt", np.bool_),
+        ("is_spare", np.bool_),
         ("since", np.float64),
         ("priority", np.int64),
         ("birth", np.int64),
@@ -208,11 +209,17 @@ class PendingQueue:
         _, firsts = np.unique(self.columns["namespace"].take(numbers), return_index=True)
         return {self.pods[number].account.namespace for number in numbers.take(firsts).tolist()}
 
-    def demand(self, gpu_mib: float, without: Iterable[str] = ()) -> dict[str, Use]:
-        """Returns by namespace what its pods wait for, if GPUs have that size."""
+    @property
+    def has_spare_pods(self) -> bool:
+        return bool((self.columns["is_served"] & self.columns["is_spare"]).any())
+
+    def demand(
+        self, gpu_mib: float, without: Iterable[str] = (), *, is_spare: bool = False
+    ) -> dict[str, Use]:
+        """Returns by namespace what its pods of that kind wait for, if GPUs have that size."""
         columns, counts = self.columns, self.columns["is_served"].copy()
         counts[[self.numbers.get(uid, 0) for uid in without]] = False
-        numbers = np.flatnonzero(self.columns["is_served"])
+        numbers = np.flatnonzero(columns["is_served"] & (columns["is_spare"] == is_spare))
         _, firsts, team = np.unique(
             columns["namespace"].take(numbers), return_index=True, return_inverse=True
         )
@@ -252,9 +259,10 @@ def _row(pending_pod: PendingPod) -> dict[str, float]:
         rules = rules, NodeConstraints.of(pending_pod.pod).key, *pending_pod.pod.volume_claims
     return {
         "may_preempt": spec.preemption_policy != "Never",
+        "is_spare": request.is_spare,
         "priority": -pending_pod.position.negative_priority,
         "birth": pending_pod.position.birth,
-        "group": hash((shape, pending_pod.account, nodes, rules)),
+        "group": hash((shape, request.is_spare, pending_pod.account, nodes, rules)),
         "nodes": nodes,
         "namespace": hash(pending_pod.account.namespace),
         "team": hash(pending_pod.position.team),
@@ -282,5 +290,6 @@ def _rules_of(pod: Pod) -> object:
 def assignment_for(
     asking: PendingPod, node: str, allocation: Allocation, *, is_reserved: bool = False
 ) -> Assignment:
-    loads = peak_loads(allocation, asking.request.phases)
-    return Assignment(node, loads, "", asking.footprint, asking.account, is_reserved)
+    return Assignment.planned(
+        node, allocation, asking.request, asking.footprint, asking.account, is_reserved=is_reserved
+    )

@@ -24,7 +24,12 @@ class QueueScan:
     """One pass over the pods that some changes may help. The queue may change between two pods."""
 
     def __init__(
-        self, queue: PendingQueue, changes: Changes, fair_shares: Callable[[], FairShares]
+        self,
+        queue: PendingQueue,
+        changes: Changes,
+        fair_shares: Callable[[], FairShares],
+        *,
+        of_spare_pods: bool = False,
     ) -> None:
         self._queue, self._fair_shares = queue, fair_shares
         self._changed = queue.node_numbers.set_of(sorted(changes.nodes))
@@ -33,8 +38,8 @@ class QueueScan:
         self._everywhere[[queue.numbers.get(uid, 0) for uid in changes.uids]] = True
         if changes.namespaces:
             self._everywhere |= np.isin(self["namespace"], [*map(hash, changes.namespaces)])
-        self._everywhere &= self["is_served"]
-        self._left = self["is_served"].copy()
+        self._left = self["is_served"] & (self["is_spare"] == of_spare_pods)
+        self._everywhere &= self._left
         self._current = 0
 
     def __getitem__(self, column: str) -> np.ndarray:

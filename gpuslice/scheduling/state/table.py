@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuslice.allocations.unused_memory import Unused
 from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.mig import losses
@@ -29,11 +30,13 @@ UNTOUCHED = GRID * GRID - 1
 # The CPU and RAM of a node that does not say what it has.
 PLENTY = 1 << 30
 
-# The rows of a table's cells: those that change with the load, then those of the inventory.
+# The rows of a table's cells: those that change with the load, then those of the inventory, and
+# then those that follow from measured use.
 _CHANGING = 6
-_GPU_FIELDS = _CHANGING + LEVELS + 6
-# The last two, the node and the id, only name a GPU.
-_NODE = -2
+_UNUSED = _CHANGING + LEVELS + 6
+_GPU_FIELDS = _UNUSED + len(Unused._fields)
+# The last two of the inventory, the node and the id, only name a GPU.
+_NODE = _UNUSED - 2
 _NODE_FIELDS = 8
 # Looking up more names than this takes longer than judging their nodes.
 _MANY = 256
@@ -76,6 +79,8 @@ class GpuArrays:
     groups: Ints
     # The number that `Table.put` was given for whoever the GPU is reserved for, or 0.
     reserved_for: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
+    # A row for each field of Unused. They are current only if the ledger was asked for them.
+    unused: Ints = field(default_factory=lambda: np.zeros((0, 0), np.int32))
 
     def __post_init__(self) -> None:
         if not len(self.reserved_for):
@@ -206,7 +211,7 @@ class Table:
             self._inventories[row] = tuple(cards)
             self.has_topology |= any(group != (n,) * LEVELS for n, group in enumerate(groups))
             self.has_placements |= any(gpu.parent for gpu in cards)
-            cells[_CHANGING:].T[:] = [
+            cells[_CHANGING:_UNUSED].T[:] = [
                 (*group, *self._described(gpu, row))
                 for gpu, group in zip(cards, groups, strict=True)
             ]
@@ -228,6 +233,10 @@ class Table:
         self._nodes[2:-1, row] = True, sum(is_untouched), cpu, ram, allocatable.cpu_milli
         self.equivalent.put(row, (cells[:_NODE].tobytes(), cpu, ram, allocatable.cpu_milli))
         self._versions[row] = self.version = self.version + 1
+
+    def put_unused(self, node: str, unused: Sequence[Unused]) -> None:
+        start = int(self._nodes[0, self.rows[node]])
+        self._cells[_UNUSED:, start : start + len(unused)].T[:] = unused
 
     def set_domain(self, node: str, number: int) -> None:
         self._nodes[-1, self.rows[node]] = number
@@ -273,9 +282,10 @@ class Table:
     ) -> GpuArrays:
         memory, cores, slots, fragment, intact, reserved_for = by_gpu[:_CHANGING]
         groups = by_gpu[_CHANGING : _CHANGING + LEVELS]
-        size, all_slots, healthy, kind, node, ids = by_gpu[_CHANGING + LEVELS :]
+        size, all_slots, healthy, kind, node, ids = by_gpu[_CHANGING + LEVELS : _UNUSED]
         columns = node, size, all_slots, memory, cores, slots, healthy, kind, ids, fragment, intact
-        return GpuArrays(self, asked, names, *by_node, *columns, groups, reserved_for)  # type: ignore[call-arg]
+        others = groups, reserved_for, by_gpu[_UNUSED:]
+        return GpuArrays(self, asked, names, *by_node, *columns, *others)  # type: ignore[call-arg]
 
     def _described(self, gpu: Gpu, row: int) -> tuple[int, ...]:
         return (

@@ -12,7 +12,7 @@ from gpuslice.kube.eviction import Outcome, evict
 from gpuslice.objects import names
 from gpuslice.objects.durations import written_duration
 from gpuslice.objects.pod import Metadata, Object, Pod
-from gpuslice.requests.idle_timeout import stated_timeout
+from gpuslice.requests.idle_timeout import LONGEST_GRACE_SECONDS, stated_timeout, waits_until_needed
 from gpuslice.runtime.program import running
 from nodeagent.core.idle_clock import notice_seconds
 from nodeagent.loops.idle.gangs import least_idle_seconds, other_members, why_not_all
@@ -21,8 +21,6 @@ from nodeagent.metrics import IdleCounters
 
 log = logging.getLogger(__name__)
 
-# A pod could otherwise outlast its eviction by years.
-_LONGEST_GRACE_SECONDS = 600
 _LONGEST_RETRY_SECONDS = 60
 _QUIET_SECONDS = 600
 
@@ -45,7 +43,10 @@ class IdleEvictor:
             about = timer.pod.metadata
             self._name_faults(timer)
             timer.clock.keep_to(timeouts := self._timers.timeouts_of(about))
-            is_due = timer.clock.unwarned(timeouts) or timer.clock.expired(timeouts)
+            is_over = bool(timer.clock.expired(timeouts))
+            could_stay = bool(timer.gang) or self._timers.waits_until_needed(about)
+            timer.is_offered &= is_over and could_stay
+            is_due = (timer.clock.unwarned(timeouts) or is_over) and not timer.is_offered
             if not is_due or timer.is_evicted or time.monotonic() < timer.retry_at:
                 continue
             try:
@@ -82,17 +83,22 @@ class IdleEvictor:
         }
         if not self._is_idle(timer):
             return True
+        pods = (timer.pod, *members)
+        can_stay = any(waits_until_needed((pod.metadata, namespace)) for pod in pods)
         if timeout := clock.expired(sources):
+            if can_stay and not own.deletion_timestamp:
+                timer.is_offered = True
+                return True
             # One that is terminating has left its gang already.
             rest = [] if own.deletion_timestamp else members
             return await self._evict_all(timer, rest, _cause(timer, timeout, sources[timeout]))
         if not (unwarned := clock.unwarned(sources)):
             return sources.keys() == self._timers.timeouts_of(timer.pod.metadata)
         timeout, left = min(unwarned), written_duration(max(clock.seconds_left(unwarned), 1))
-        message = (
-            f"{_cause(timer, timeout, sources[timeout])}. "
-            f"It will be evicted in {left} unless it uses its GPU"
-        )
+        fate = f"It will be evicted in {left} unless it uses its GPU"
+        if can_stay:
+            fate = f"Unless it uses its GPU within {left}, it can be evicted for a pending pod"
+        message = f"{_cause(timer, timeout, sources[timeout])}. {fate}"
         if not await self._events.record_now("Pod", timer.pod.metadata, "GPUIdle", message):
             return False
         clock.note_warning(unwarned)
@@ -118,7 +124,7 @@ class IdleEvictor:
 
     async def _evict(self, pod: Pod, cause: str) -> str:
         """Returns why the pod stays, or nothing."""
-        grace = min(pod.spec.termination_grace_period_seconds, _LONGEST_GRACE_SECONDS)
+        grace = min(pod.spec.termination_grace_period_seconds, LONGEST_GRACE_SECONDS)
         eviction = await evict(
             self._api, pod.metadata, grace_seconds=grace, timeout_seconds=self._timers.stale_seconds
         )
@@ -148,7 +154,9 @@ class IdleEvictor:
             ("Namespace", namespace, "namespace", of_namespace),
         ):
             if fault:
-                message = f"The {whose}'s idle timeout is ignored. {fault}"
+                is_action = fault.startswith(names.IDLE_ACTION)
+                outcome = "action counts as when-needed" if is_action else "timeout is ignored"
+                message = f"The {whose}'s idle {outcome}. {fault}"
                 self._events.record_once("v1", kind, about, "GPUIdleTimeoutUnclear", message)
 
 

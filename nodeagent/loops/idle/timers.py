@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from gpuslice.kube.named_watches import NamedWatches
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.requests.gangs import gang_of, widened
-from gpuslice.requests.idle_timeout import stated_timeout
+from gpuslice.requests.idle_timeout import stated_timeout, waits_until_needed
 from nodeagent.core.idle_clock import Activity, IdleClock
 from nodeagent.core.report import Idleness
 from nodeagent.host.state_files import IdleFile, SavedClock
@@ -30,6 +30,8 @@ class Timer:
     clock: IdleClock
     is_saved: bool = False
     is_evicted: bool = False
+    # Its time is up, and the extender evicts it when another pod needs its room.
+    is_offered: bool = False
     retry_at: float = 0
     refusal_said_at: float | None = None
     faults_said: tuple[str, ...] = ()
@@ -72,6 +74,19 @@ class IdleTimers:
     def timeouts_of(self, pod: Metadata) -> set[int]:
         abouts = filter(None, (pod, self.namespaces.get(pod.namespace)))
         return {seconds for about in abouts if (seconds := stated_timeout(about).seconds)}
+
+    def waits_until_needed(self, pod: Metadata) -> bool:
+        return waits_until_needed(filter(None, (pod, self.namespaces.get(pod.namespace))))
+
+    def offered(self) -> tuple[str, ...]:
+        """Returns the uids for the GPUNode. One reading that shows use takes a pod off the list."""
+        return tuple(
+            uid
+            for uid, timer in sorted(self.by_uid.items())
+            if timer.is_offered
+            and timer.clock.is_idle_at(time.monotonic(), self.stale_seconds)
+            and timer.clock.expired(self.timeouts_of(timer.pod.metadata))
+        )
 
     def idleness_of(self, pod: Metadata) -> Idleness:
         timer = self.by_uid.get(pod.uid)

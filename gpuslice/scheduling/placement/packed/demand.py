@@ -30,7 +30,7 @@ class History:
 
     def see(self, uid: str, request: Request | None, footprint: Footprint) -> None:
         """Each pod counts once, however often it is tried."""
-        if uid in self._pods:
+        if uid in self._pods or (request and request.is_spare):
             return
         shapes = [Shape(footprint, None)]
         if request:
