@@ -1,8 +1,9 @@
-"""A thin API client. kubernetes-asyncio supplies settings and transport; its models are slow."""
+"""A thin API client. kubernetes-asyncio supplies the settings; its models are slow."""
 
 import asyncio
 import contextlib
 import copy
+import functools
 import os
 import re
 import time
@@ -13,7 +14,6 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
-from kubernetes_asyncio import client
 
 from gpuslice.kube.credentials import Credential, Credentials, tls_for
 from gpuslice.kube.kubeconfig import BAD_CONFIG, Target, from_files, from_pod
@@ -64,11 +64,10 @@ class _Status(msgspec.Struct):
 
 class Api:
     def __init__(
-        self, transport: Any, session: aiohttp.ClientSession, credentials: Credentials, retries: int
+        self, settings: Any, session: aiohttp.ClientSession, credentials: Credentials, retries: int
     ) -> None:
         """retries: how often a call waits out a busy server's Retry-After, within the timeout."""
-        self._configuration = transport.configuration
-        self._rest = transport.rest_client
+        self._configuration = settings
         self._session = session
         self._credentials = credentials
         self._retries = retries
@@ -174,7 +173,7 @@ class Api:
                 else aiohttp.ClientTimeout(connect=seconds, sock_read=silence),
                 ssl=credential.tls,
                 proxy=self._proxy,
-                server_hostname=self._rest.server_hostname,
+                server_hostname=self._configuration.tls_server_name,
             )
 
         # An eviction's 429 is a disruption budget's, which its caller reports and waits out.
@@ -285,16 +284,14 @@ async def _open(
     credentials = Credentials(target.source, patience)
     stack.push_async_callback(credentials.aclose)
     await credentials.get()
-    transport: Any = await stack.enter_async_context(client.ApiClient(target.configuration))
-    connector = transport.rest_client.pool_manager.connector
-    if (proxy := _proxy_of(target.configuration)) and proxy.startswith(_SOCKS):
+    settings = target.configuration
+    make: Callable[..., aiohttp.BaseConnector] = aiohttp.TCPConnector
+    if (proxy := _proxy_of(settings)) and proxy.startswith(_SOCKS):
         # Few need it, and every command would pay for the import.
         from gpuslice.kube.socks import connector_for
 
-        through_socks = connector_for(
-            proxy, ssl=tls_for(target.configuration), limit=connector.limit
-        )
-        connector = await stack.enter_async_context(through_socks)
+        make = functools.partial(connector_for, proxy)
+    connector = make(ssl=tls_for(settings), limit=settings.connection_pool_maxsize)
     # The library's own session reads the environment and .netrc anew, in threads, for every call.
-    own = aiohttp.ClientSession(connector=connector, connector_owner=False, read_bufsize=1 << 21)
-    return Api(transport, await stack.enter_async_context(own), credentials, retries)
+    session = aiohttp.ClientSession(connector=connector, read_bufsize=1 << 21)
+    return Api(settings, await stack.enter_async_context(session), credentials, retries)
