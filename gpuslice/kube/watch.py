@@ -130,7 +130,7 @@ async def list_and_watch(
     fields: str = "",
     before_list: Callable[[], None] = lambda: None,
     *,
-    seconds: int | None = None,
+    seconds: int = WATCH_SECONDS,
 ) -> NoReturn:
     query = {"fieldSelector": fields}
     delivery = _Delivery(kind, handler)
@@ -168,9 +168,8 @@ async def list_and_watch(
 
 
 def _watch(
-    api: Api, path: str, query: Query, version: str, seconds: int | None
+    api: Api, path: str, query: Query, version: str, seconds: int
 ) -> AsyncGenerator[bytes, None]:
-    seconds = seconds or WATCH_SECONDS
     watching = {
         "watch": "true",
         "resourceVersion": version,
@@ -200,61 +199,50 @@ class _Delivery(Generic[T]):
             self._faults.api_version = page.api_version
             items: Sequence[T | msgspec.Raw] = page.items
             for index, item in enumerate(items):
-                if isinstance(item, msgspec.Raw):
-                    uids.add(self._change(item).uid)
-                    continue
-                uids.add(item.metadata.uid)
-                try:
-                    self._handler.changed(item)
-                except Exception as error:
-                    self._fall_back(fetched.raw(index), error)
+                uids.add(self._change(item, functools.partial(fetched.raw, index)).uid)
         self._faults.keep_only(uids)
         self._handler.listed(uids)
         return fetched.metadata.resource_version
 
     def of_event(self, line: bytes) -> str:
         """Returns the version to resume from."""
+
+        def raw() -> msgspec.Raw:
+            return decode(line, _RawEvent).object
+
+        event: _Event[T] | _RawEvent
         try:
             event = self._events.decode(line)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return self._of_raw_event(decode(line, _RawEvent))
-        if event.type == "DELETED":
-            self._delete(event.object)
-        elif event.type in ("ADDED", "MODIFIED"):
-            try:
-                self._handler.changed(event.object)
-            except Exception as error:
-                self._fall_back(decode(line, _RawEvent).object, error)
-        else:
-            return self._of_raw_event(decode(line, _RawEvent))
-        return event.object.metadata.resource_version
-
-    def _of_raw_event(self, event: _RawEvent) -> str:
+            event = decode(line, _RawEvent)
         if event.type == "ERROR":
-            error = decode(event.object, _Error)
+            error = decode(raw(), _Error)
             raise ApiError(error.code or _GONE, error.message)
-        about = identity_of(event.object)
+        if event.type == "BOOKMARK":
+            return identity_of(raw()).resource_version
         if event.type == "DELETED":
-            try:
-                item = decode(event.object, self._kind)
-            except msgspec.DecodeError:
-                item = self._kind(metadata=about)
-            self._delete(item)
-        elif event.type != "BOOKMARK":
-            self._change(event.object)
-        return about.resource_version
+            return self._delete(event.object).resource_version
+        return self._change(event.object, raw).resource_version
 
-    def _change(self, content: msgspec.Raw) -> Metadata:
+    def _change(self, item: T | msgspec.Raw, raw: Callable[[], msgspec.Raw]) -> Metadata:
         try:
-            item = decode(content, self._kind)
+            if isinstance(item, msgspec.Raw):
+                item = decode(item, self._kind)
             self._handler.changed(item)
         except Exception as error:
-            return self._fall_back(content, error)
+            return self._fall_back(raw(), error)
         return item.metadata
 
-    def _delete(self, item: T) -> None:
+    def _delete(self, item: T | msgspec.Raw) -> Metadata:
+        if isinstance(item, msgspec.Raw):
+            about = identity_of(item)
+            try:
+                item = decode(item, self._kind)
+            except msgspec.DecodeError:
+                item = self._kind(metadata=about)
         self._faults.forget(item.metadata.uid)
         self._handler.deleted(item)
+        return item.metadata
 
     def _fall_back(self, content: msgspec.Raw, error: Exception) -> Metadata:
         about = identity_of(content)
