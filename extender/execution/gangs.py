@@ -42,18 +42,14 @@ class GangScheduler:
         self._groups = {api_group: PodGroupHandler(self._gangs) for api_group in API_GROUPS}
 
     async def run(self) -> NoReturn:
-        watches = map(self._watch_pod_groups, API_GROUPS)
-        async with running(*watches, self._look_after_the_incomplete()):
+        async with running(self._watch_pod_groups(), self._look_after_the_incomplete()):
             while True:
                 await asyncio.sleep(_LOOK_SECONDS if self._gangs.by_name else 4 * _LOOK_SECONDS)
-                self.expire(time.monotonic())
+                attempts.expire(self._placer, time.monotonic())
+                self._announce()
                 members, self._gangs.to_requeue = self._gangs.to_requeue, {}
                 if pods := [each.pod.metadata for each in members.values()]:
                     await for_each(pods, self._requeuer.requeue_pod, _AT_ONCE)
-
-    def expire(self, now: float) -> None:
-        attempts.expire(self._placer, now)
-        self._announce()
 
     async def filter(self, pod: Pod, nodes: Sequence[str]) -> FilterResult:
         """For any pod."""
@@ -96,22 +92,19 @@ class GangScheduler:
             if attempt.is_binding or gang.attempt is not attempt:
                 self._decided.pop((gang, attempt)).set()
 
-    async def _watch_pod_groups(self, api_group: str) -> NoReturn:
-        """Only once a pod names one, since most clusters do not have the type."""
-        while True:
-            await asyncio.sleep(_SLOW_LOOK_SECONDS / 2)
-            pods = (
-                next(iter(g.pending.values())).pod
-                for g in self._gangs.by_name.values()
-                if g.pending
-            )
-            if any(
-                group.api_group == api_group
-                for group in filter(None, (group_of(pod.metadata) for pod in pods))
-            ):
-                with contextlib.suppress(ApiError):
-                    if path := await path_of_pod_groups(self._api, api_group):
-                        await list_and_watch(self._api, path, PodGroup, self._groups[api_group])
+    async def _watch_pod_groups(self) -> None:
+        """Watches each type only once a pod names it, since most clusters do not have it."""
+        api, unwatched = self._api, dict(self._groups)
+        async with asyncio.TaskGroup() as watches:
+            while unwatched:
+                await asyncio.sleep(_SLOW_LOOK_SECONDS / 2)
+                gangs = (gang for gang in self._gangs.by_name.values() if gang.pending)
+                groups = (group_of(next(iter(g.pending.values())).pod.metadata) for g in gangs)
+                for name in sorted(unwatched.keys() & {g.api_group for g in groups if g}):
+                    with contextlib.suppress(ApiError):
+                        if path := await path_of_pod_groups(api, name):
+                            handler = unwatched.pop(name)
+                            watches.create_task(list_and_watch(api, path, PodGroup, handler))
 
     async def _look_after_the_incomplete(self) -> NoReturn:
         """The watch shows no finished pod, and a Job's last pods may be fewer than the gang."""
