@@ -147,7 +147,6 @@ class Packing:
         self._spent = Counter[tuple[str, str, str]]()
         # By a pod's shape and a list of nodes, how many of them are known to have no room for it.
         self._full = Counter[tuple[int, str, int]]()
-        self._undo: list[tuple[PlannedNode, PlannedNode]] | None = None
 
     def add(
         self, demand: Demand, choice: Choice, *, may_use_existing: bool = False
@@ -189,22 +188,19 @@ class Packing:
 
         Room on settled nodes counts only if it is not enough. A trial leaves no trace.
         """
-        before = list(self.wanted), self.nodes_left.copy(), self._spent.copy()
-        self._undo = changed = list[tuple[PlannedNode, PlannedNode]]()
+        existing, arriving, wanted = list(self.existing), list(self.arriving), list(self.wanted)
+        counts = self.nodes_left.copy(), self._spent.copy()
         refusal = None
         for demand, choice in members:
             if refusal := self.add(demand, choice, may_use_existing=may_use_existing):
                 break
             yield
-        self._undo = None
         # They are pending, so if all seem to fit, something that we do not judge is in the way.
-        existing = set(self.existing)
-        is_doubtful = len(changed) == len(members) and all(n in existing for n, _ in changed)
-        added = len(self.wanted) - len(before[0])
+        is_doubtful = not refusal and (self.arriving, self.wanted) == (arriving, wanted)
+        added = len(self.wanted) - len(wanted)
         if refusal or is_doubtful or is_trial:
-            for node, earlier in reversed(changed):
-                vars(node).update(vars(earlier))
-            self.wanted, self.nodes_left, self._spent = before
+            self.existing, self.arriving, self.wanted = existing, arriving, wanted
+            self.nodes_left, self._spent = counts
             self._full.clear()
         if is_doubtful:
             return (yield from self.add_all(members, may_use_existing=False, is_trial=is_trial))
@@ -257,12 +253,11 @@ class Packing:
         repelled_by = frozenset(filter(demand.is_selected_by, self._anti_affinity))
         key = hash((demand.shape, repelled_by, *pools)), only_for, id(nodes)
         for index in range(self._full[key], len(nodes)):
-            node = nodes[index]
-            earlier = copy.copy(node) if self._undo is not None else node
+            # The lists that add_all has kept must not change.
+            node = copy.copy(nodes[index])
             is_open = node.pool in pools or nodes is self.existing
             if is_open and (charges := node.take(demand, allowance, only_for)) is not None:
-                if self._undo is not None:
-                    self._undo.append((node, earlier))
+                nodes[index] = node
                 return charges
             self._full[key] = index + 1
         return None
