@@ -48,15 +48,12 @@ def with_cluster(
     kubeconfig: Path | None, context: str | None, job: Callable[[Api, str], Awaitable[int | None]]
 ) -> None:
     """The job gets the context's namespace, and gives the exit status."""
-    status = 0
 
     async def connected() -> None:
-        nonlocal status
         async with connect_as_user(kubeconfig, context) as (api, namespace):
-            status = await job(api, namespace) or 0
+            raise typer.Exit(await job(api, namespace) or 0)
 
     run(connected(), stopped_status=130)
-    raise typer.Exit(status)
 
 
 def command(job: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:

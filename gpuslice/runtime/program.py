@@ -51,7 +51,7 @@ def start_logging(level: LogLevel = LogLevel.INFO) -> None:
 def run(main: Job, *, stopped_status: int = 0) -> None:
     """Runs main until it ends or a signal cancels it. A Failure exits with one line."""
 
-    async def until_signalled() -> int:
+    async def until_signalled() -> None:
         task = asyncio.ensure_future(main)
 
         def stop() -> None:
@@ -61,18 +61,15 @@ def run(main: Job, *, stopped_status: int = 0) -> None:
 
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, stop)
-        try:
-            await task
-        except asyncio.CancelledError:
-            return stopped_status
-        return 0
+        await task
 
     try:
-        status = uvloop.run(until_signalled())
+        uvloop.run(until_signalled())
     except Failure as failure:
         sys.exit(f"error: {failure}")
-    if status:
-        sys.exit(status)
+    except asyncio.CancelledError:
+        if stopped_status:
+            sys.exit(stopped_status)
 
 
 @contextlib.asynccontextmanager

@@ -20,7 +20,9 @@ _MARKS = {"passed": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-",
 _FAILED, _NOT_RUN = 1, 3
 
 
-def selftest(
+@kubectl.command
+async def selftest(
+    api: Api,
     nodes: kubectl.Nodes = None,
     last: Annotated[bool, typer.Option("--last", help="Show the last results only.")] = False,
     image: Annotated[
@@ -34,9 +36,7 @@ def selftest(
     timeout: Annotated[float, typer.Option(min=1, max=3600, help="Seconds for each step.")] = 120,
     namespace: kubectl.Namespace = "",
     output: kubectl.Output = kubectl.Format.TEXT,
-    kubeconfig: kubectl.Kubeconfig = None,
-    context: kubectl.Context = None,
-) -> None:
+) -> int:
     """Share a GPU of each node between two pods, and check their limits. Exits 1 on a failure."""
     results: list[Result] = []
 
@@ -45,31 +45,28 @@ def selftest(
         if output is kubectl.Format.TEXT:
             _show(result)
 
-    async def run(api: Api, current: str) -> int:
-        untested = []
-        if last:
-            stored = await last_results(api)
-            must_know(nodes or (), list(stored))
-            untested = [node for node in nodes or stored if not stored[node]]
-            for node in dict.fromkeys(nodes or stored):
-                for each in stored[node]:
-                    tell(each)
-        else:
-            rocm = ("" if image else "/opt") if rocm_dir is None else rocm_dir
-            options = Options(namespace or current, image.strip(), rocm, seconds, timeout)
-            remark(f"Starting two pods for each node in the namespace {options.namespace}")
-            await try_nodes(api, nodes or (), options, tell)
-        outcomes = Counter(each.outcome for each in results)
-        if output is kubectl.Format.JSON:
-            kubectl.print_json({"results": sorted(results, key=lambda each: each.node)})
-        elif outcomes:
-            console().print(", ".join(f"{count} {name}" for name, count in outcomes.items()))
-        remark(f"{counted(len(untested), 'node')} never tested" * bool(untested))
-        if outcomes["failed"]:
-            return _FAILED
-        return _NOT_RUN if outcomes["skipped"] or not results or (nodes and untested) else 0
-
-    kubectl.with_cluster(kubeconfig, context, run)
+    untested = []
+    if last:
+        stored = await last_results(api)
+        must_know(nodes or (), list(stored))
+        untested = [node for node in nodes or stored if not stored[node]]
+        for node in dict.fromkeys(nodes or stored):
+            for each in stored[node]:
+                tell(each)
+    else:
+        rocm = ("" if image else "/opt") if rocm_dir is None else rocm_dir
+        options = Options(namespace, image.strip(), rocm, seconds, timeout)
+        remark(f"Starting two pods for each node in the namespace {namespace}")
+        await try_nodes(api, nodes or (), options, tell)
+    outcomes = Counter(each.outcome for each in results)
+    if output is kubectl.Format.JSON:
+        kubectl.print_json({"results": sorted(results, key=lambda each: each.node)})
+    elif outcomes:
+        console().print(", ".join(f"{count} {name}" for name, count in outcomes.items()))
+    remark(f"{counted(len(untested), 'node')} never tested" * bool(untested))
+    if outcomes["failed"]:
+        return _FAILED
+    return _NOT_RUN if outcomes["skipped"] or not results or (nodes and untested) else 0
 
 
 def _show(result: Result) -> None:
