@@ -32,7 +32,7 @@ class Target(NamedTuple):
     # What the GPU says is in use, if it does.
     used: int | None
     # No process can hold more.
-    most_bytes: int = MOST_BYTES
+    most_bytes: int
 
 
 class _Client(NamedTuple):
@@ -56,8 +56,7 @@ class AmdProcesses:
         self._searched_at = self._read_at = -float(_SEARCH_SECONDS)
         self._earlier: dict[str, _Client] = {}
 
-    def read(self, card: Target, checker: Checker | None = None) -> dict[int, Process] | None:
-        checker = checker or Checker()
+    def read(self, card: Target, checker: Checker) -> dict[int, Process] | None:
         now, kfd_pids = time.monotonic(), set(_numbered(self._kfd))
         for pid in kfd_pids - self._kfd_pids:
             self._files.update(self._files_of(pid, card))

@@ -39,7 +39,6 @@ class Reader:
         self._report = report
         self._skipped: set[str] = set()
         self._caps: list[Cap] = []
-        self._input: asyncio.StreamWriter | None = None
         self._child: asyncio.subprocess.Process | None = None
         self._why_paused = ""
         self._told = asyncio.Event()
@@ -63,8 +62,8 @@ class Reader:
             self._send(wanted)
 
     def _send(self, message: ReaderConfig | list[Cap] | WantedInstances) -> None:
-        if self._input and not self._input.is_closing():
-            self._input.write(msgspec.json.encode(message) + b"\n")
+        if self._child and (pipe := self._child.stdin) and not pipe.is_closing():
+            pipe.write(msgspec.json.encode(message) + b"\n")
 
     async def run(self) -> NoReturn:
         while True:
@@ -98,7 +97,6 @@ class Reader:
         assert child.stdin
         assert child.stdout
         try:
-            self._input = child.stdin
             self._send(msgspec.structs.replace(self._config, skipped=tuple(self._skipped)))
             self._send(self._caps)
             return await self._listen(child.stdout)

@@ -56,12 +56,8 @@ class _Amd(Driver):
         return "" if is_loaded else "the amdgpu module is not loaded"
 
 
-class _Nvidia(Driver):
+class _Nvidia(NvidiaCdi, Driver):
     label = "NVIDIA"
-
-    def __init__(self, host: Host, settings: NodeSettings) -> None:
-        super().__init__(host, settings)
-        self._cdi = NvidiaCdi(host, settings)
 
     def why_absent(self) -> str:
         found = find_driver(self._host, self._settings)
@@ -75,12 +71,6 @@ class _Nvidia(Driver):
             return f"{lack}, but there is one under {usual.root}"
         is_loaded = self._host.path(self._settings.sys_dir, "module/nvidia").exists()
         return f"the nvidia module is loaded, but there is {lack}" if is_loaded else ""
-
-    def forget_files(self) -> None:
-        self._cdi.forget_files()
-
-    def access(self, device: Device, known: Access | None) -> Access:
-        return self._cdi.access(device, known)
 
 
 SIMULATED = "simulated"

@@ -47,8 +47,8 @@ class NvidiaBackend:
         sys: Path,
         ram_bytes: int,
         ignored: Collection[int],
-        proc: Path = Path("/proc"),
-        mig: MigSetup | None = None,
+        proc: Path,
+        mig: MigSetup,
     ) -> None:
         self._mig = MigGpus(proc, mig)
         self.slow_keys: set[str] = set()

@@ -43,7 +43,7 @@ class MigSetup(NamedTuple):
 
 
 class MigGpus:
-    def __init__(self, proc: Path, setup: MigSetup | None) -> None:
+    def __init__(self, proc: Path, setup: MigSetup) -> None:
         self._proc, self._setup = proc, setup
         self._records: dict[str, MigRecord] = {}
         self._dynamic: dict[str, DynamicMig] = {}
@@ -61,8 +61,7 @@ class MigGpus:
 
     def _placements(self, handle: Any, gpu: Device) -> tuple[Device, ...]:
         """Also on a GPU that is no longer listed, until the last of our instances has gone."""
-        if not (mig := self._setup):
-            return ()
+        mig = self._setup
         if gpu.id not in self._records:
             self._records[gpu.id] = MigRecord(mig.records / f"{gpu.id}.json", self._proc)
         record, is_listed = self._records[gpu.id], is_dynamic(gpu, mig.settings)

@@ -187,7 +187,7 @@ def test_a_burst_between_two_readings_that_are_far_apart_is_seen(monkeypatch, tm
             module, "time", SimpleNamespace(time=lambda: now, monotonic=lambda: now)
         )
     monkeypatch.setattr(nvidia.pynvml, "nvmlDeviceGetProcessUtilization", samples)
-    backend, seen = nvidia.NvidiaBackend(tmp_path, tmp_path, 0, ()), []
+    backend, seen = nvidia.NvidiaBackend(tmp_path, tmp_path, 0, (), tmp_path, None), []
     for _ in range(3):
         seen.append(gauges._work(None, backend._window_of("0")))
         now += 30
