@@ -46,9 +46,8 @@ def outcome(trial: Trial) -> Outcome:
     )
     machine = TraceNode("", *kinds.most_common(1)[0][0])
     listed = read_rows(trial.traces / "openb_pod_list_default.csv", TracePod)
-    draw = Draw(
-        [pod for pod in listed if pod.num_gpu and _nodes_for([pod], machine) == 1], trial.seed
-    )
+    fitting = [pod for pod in listed if pod.num_gpu and _nodes_for([pod], machine) == 1]
+    draw = Draw(fitting, trial.seed, lambda pod: pod.milli)
     pool, present = SimulatedPool(machine), dict[str, TracePod]()
     used = bound = pending = alive = arrivals = moves_before = 0
     for now in range(0, (_WARM_UP_HOURS + trial.hours) * _HOUR, _STEP_SECONDS):

@@ -24,10 +24,7 @@ class Draw:
     """More pods like those of the list."""
 
     def __init__(
-        self,
-        pods: Sequence[TracePod],
-        seed: int,
-        milli_of: Callable[[TracePod], float] = lambda pod: pod.milli,
+        self, pods: Sequence[TracePod], seed: int, milli_of: Callable[[TracePod], float]
     ) -> None:
         """milli_of: what a pod adds to the load."""
         self.milli_of = milli_of

@@ -36,9 +36,9 @@ class Result(msgspec.Struct, omit_defaults=True):
     steady_allocated_percent: float | None = None
 
 
-def size_of(pod: TracePod, sizes: GpuSizes | None = None) -> str:
+def size_of(pod: TracePod, sizes: GpuSizes) -> str:
     """A pod that asks by size is measured in the fleet's mean GPU."""
-    milli = math.ceil(sizes.asked(pod)) if sizes and pod.gpu_memory_mib else pod.milli
+    milli = math.ceil(sizes.asked(pod)) if pod.gpu_memory_mib else pod.milli
     return SIZES[sum(milli >= start for start in (1, 500, 1000, 1001, 4001))]
 
 
@@ -70,8 +70,8 @@ def run(
     loads, allocated = [], []
     for number, (pod, leaves) in enumerate(steps):
         if leaves:
-            cluster.leave(pod)
             _, node, indexes = placements[pod.name]
+            cluster.leave(pod, node)
             asked -= sizes.asked(pod)
             held -= sizes.allocated(pod, node)
             for gpu in indexes:

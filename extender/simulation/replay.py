@@ -38,7 +38,6 @@ class Cluster:
         self._rows = {node.sn: row for row, node in enumerate(nodes)}
         self._cpu = np.array([node.cpu_milli for node in nodes])
         self._ram = np.array([node.memory_mib for node in nodes])
-        self._placed: dict[str, str] = {}
         self._placer = placer = Placer(Rules(policy))
         for node in filter(lambda node: node.gpu, nodes):
             gpus = tuple(
@@ -76,16 +75,13 @@ class Cluster:
             best = placer.steer(pod.name, footprint, nodes, 1)
         if not best:
             return Placement(pod)
-        self._placed[pod.name] = best[0]
         self._take(pod, best[0], 1)
         return Placement(pod, best[0], gpus)
 
-    def leave(self, pod: TracePod) -> bool:
-        """Whether it had been placed."""
-        if node := self._placed.pop(pod.name, ""):
+    def leave(self, pod: TracePod, node: str) -> None:
+        if node:
             self._placer.forget(pod.name)
             self._take(pod, node, -1)
-        return bool(node)
 
     def _take(self, pod: TracePod, node: str, times: int) -> None:
         self._cpu[self._rows[node]] -= times * pod.cpu_milli
