@@ -56,10 +56,6 @@ def is_url(where: str) -> bool:
     return bool(where.strip()) and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+:\w+", where.strip())
 
 
-async def find_prometheus(api: Api, where: str) -> Ask:
-    return at_url(where) if is_url(where) else await in_cluster(api, where.strip())
-
-
 def at_url(typed: str) -> Ask:
     url = (typed.strip() if "://" in typed else f"http://{typed.strip()}").rstrip("/")
     url = re.sub(r"/(graph|query|api/v1(/query)?)(\?.*)?$", "", url)
@@ -87,9 +83,11 @@ def at_url(typed: str) -> Ask:
     return ask
 
 
-async def in_cluster(api: Api, service: str) -> Ask:
-    """service: NAMESPACE/NAME:PORT. With none, the Prometheus Operator's."""
-    if not service:
+async def find_prometheus(api: Api, where: str) -> Ask:
+    """where: a URL, or NAMESPACE/NAME:PORT. With neither, the Prometheus Operator's."""
+    if is_url(where):
+        return at_url(where)
+    if not (service := where.strip()):
         found: list[Object] = []
         with contextlib.suppress(ApiError):
             found = await list_all(

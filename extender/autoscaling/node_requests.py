@@ -41,7 +41,6 @@ class NodeRequests:
         self._due: dict[tuple[str, str], float | None] = {}
 
     async def run(self) -> NoReturn:
-        self.plan = ScalePlan()
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             plan, left = self.plan, _WRITES_A_ROUND

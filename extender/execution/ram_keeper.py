@@ -11,7 +11,7 @@ from extender.autoscaling.planning.ram_holders import adjustment_for, holder_for
 from gpuslice.autoscaling.pools import PAUSE_IMAGE, Pools
 from gpuslice.gpus.unified_memory import TOO_LITTLE_RAM
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.client import Api, ApiError, ignoring
 from gpuslice.kube.events import Events
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects import names
@@ -151,10 +151,7 @@ class RamKeeper:
         self._refusals.pop(node, None)
 
     async def _delete(self, holder: Pod) -> None:
-        try:
+        with ignoring(404):
             path = paths.named(self._path, holder.metadata.name)
             await self._api.call("DELETE", path, {"gracePeriodSeconds": 0})
-        except ApiError as error:
-            if error.status != 404:
-                raise
         self.deleted(holder)

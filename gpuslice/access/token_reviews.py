@@ -68,16 +68,13 @@ class TokenReviews:
             status = asyncio.ensure_future(self._review(token, any_audience))
             self._verdicts.pop(key, None)
             verdict = self._verdicts[key] = _Verdict(status, now)
-            self._forget_beyond(_MOST_KEPT)
+            if len(self._verdicts) > _MOST_KEPT:
+                del self._verdicts[min(self._verdicts, key=lambda k: self._verdicts[k].is_allowed)]
         # Other calls with the same token may be waiting too.
         return await asyncio.shield(verdict.status)
 
     def _may_ask(self, address: str) -> bool:
         return self._of_each.take(address) is not None and self._of_all.take() is not None
-
-    def _forget_beyond(self, most: int) -> None:
-        if len(self._verdicts) > most:
-            del self._verdicts[min(self._verdicts, key=lambda k: self._verdicts[k].is_allowed)]
 
     async def _review(self, token: str, any_audience: bool) -> HTTPStatus:
         try:

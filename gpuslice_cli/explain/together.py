@@ -106,7 +106,7 @@ def _counted(
 
 
 def _best_plan(
-    start: Forecast, groups: Sequence[tuple[Subject, int]], enough: int = 0
+    start: Forecast, groups: Sequence[tuple[Subject, int]], enough: int
 ) -> tuple[Forecast, list[int]]:
     """This is bin packing, so it tries a few orders. Gives how many of each group are placed.
 
@@ -132,8 +132,7 @@ def _best_plan(
         order.sort(key=lambda index: index != short[0])
     if not enough:
         return plans[0]
-    if len(groups) > 1:
-        plans.append(plan(reversed(range(len(groups))), tightly=True))
+    plans.append(plan(reversed(range(len(groups))), tightly=True))
     return max(plans, key=lambda each: sum(each[1]))
 
 

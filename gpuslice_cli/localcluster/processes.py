@@ -106,11 +106,6 @@ class Process:
             self._child.kill()
             self._child.wait()
 
-    async def terminate(self) -> int:
-        assert self._child
-        self._child.terminate()
-        return await self.wait()
-
     async def wait(self) -> int:
         while (status := self.status) is None:
             await asyncio.sleep(_POLL_SECONDS)

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import signal
 import ssl
 
 import pytest
@@ -137,7 +139,9 @@ async def test_users_can_neither_supply_nor_change_an_allocation(env, kubectl):
 async def test_with_the_extender_down_only_gpu_pods_are_refused(env):
     await env.add_nodes(a=gpus())
     await env.run("running", limits={"nvidia.com/gpu": 1})
-    assert await env.cluster.processes["extender"].terminate() == 0
+    extender = env.cluster.processes["extender"]
+    os.kill(extender.pid, signal.SIGTERM)
+    assert await extender.wait() == 0
     env.stack.push_async_callback(env.restart_extender)
     await env.run("plain")
     await env.api.patch(f"{env.pods}/running", {"metadata": {"labels": {"still": "editable"}}})

@@ -1,11 +1,8 @@
 """The nodes that the pools have, and which of them are still new to the pending pods."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from extender.autoscaling.planning.packing import PlannedNode
 from gpuslice.autoscaling.pools import Pools
@@ -14,6 +11,7 @@ from gpuslice.objects import names
 from gpuslice.objects.resources import CPU, MEMORY
 from gpuslice.objects.units import MIB
 from gpuslice.scheduling.placer import Placer
+from gpuslice.scheduling.state.pending import unix_time_of
 
 # The scheduler has this long to use a node after its last change. Its back-off is at most 10 s.
 SETTLE_SECONDS = 30
@@ -124,8 +122,5 @@ class PoolNodes:
         if known and known.pool == pool:
             known.changed_at, self.by_name[name] = now, known
         elif pool:
-            age = 0.0
-            with contextlib.suppress(ValueError):
-                created = np.datetime64(self._placer.facts.created[name][:19] or "1970", "s")
-                age = max(unix_time - int(created.astype(np.int64)), 0)
+            age = max(unix_time - unix_time_of(self._placer.facts.created[name]), 0)
             self.by_name[name] = PoolNode(pool, now, now - age)
