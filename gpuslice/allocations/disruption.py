@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import msgspec
 
@@ -84,6 +84,7 @@ class Budgets:
         self._selectors: dict[str, list[tuple[str, LabelSelector]]] = {}
         self._left = Counter[str]()
         self._guarding_unready: set[str] = set()
+        self._unmet: set[str] = set()
         self._covering: dict[str, list[str]] = {}
         for budget in budgets:
             if selector := budget.spec.selector:
@@ -92,19 +93,28 @@ class Budgets:
                 self._left[uid] = budget.status.disruptions_allowed
                 if budget.guards_unready_pods:
                     self._guarding_unready.add(uid)
+                if budget.status.current_healthy < budget.status.desired_healthy:
+                    self._unmet.add(uid)
 
     def copy(self) -> "Budgets":
         other = copy.copy(self)
         other._left = self._left.copy()
         return other
 
-    def allow(self, victims: Iterable[AllocatedPod]) -> bool:
+    def allow(self, victims: Iterable[AllocatedPod], members: Container[str] = ()) -> bool:
+        """Takes the uids of those that are in a gang.
+
+        No budget covers a pod until it starts. But a member may start once another has gone.
+        """
         if not self._left:
             return True
         needed = Counter[str]()
         for victim in victims:
+            if not (victim.has_started or victim.uid in members):
+                continue
+            own = self._of(victim)
             # The Eviction API refuses a pod that has two budgets.
-            if len(self._of(victim)) > 1:
+            if len(own) > 1 or not (victim.has_started or self._unmet.isdisjoint(own)):
                 return False
             needed.update(self._charged_for(victim))
         return all(count <= self._left[budget] for budget, count in needed.items())
@@ -113,11 +123,10 @@ class Budgets:
         self._left.subtract(self._charged_for(victim))
 
     def _charged_for(self, pod: AllocatedPod) -> list[str]:
-        return [uid for uid in self._of(pod) if pod.is_ready or uid in self._guarding_unready]
+        own = self._of(pod) if pod.has_started else ()
+        return [uid for uid in own if pod.is_ready or uid in self._guarding_unready]
 
     def _of(self, pod: AllocatedPod) -> list[str]:
-        if not pod.has_started:
-            return []
         if pod.uid not in self._covering:
             selectors = self._selectors.get(pod.namespace, ())
             covering = [uid for uid, selector in selectors if selector.selects(pod.labels)]

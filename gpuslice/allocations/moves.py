@@ -107,6 +107,8 @@ class StoredMove(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
     node: str
     loads: dict[str, Load]
     footprint: Footprint
+    # What else it takes of a node, such as another vendor's devices.
+    other_requests: dict[str, int] = {}
     account: Account
     # The controller's pods that were on that node before.
     siblings: list[str] = []

@@ -90,7 +90,9 @@ class VictimRule:
                 return Objection.NO_CAUSE
         if self._tree.guaranteed and not self.keeps_guarantees(victims):
             return Objection.GUARANTEE
-        is_allowed = self.overrides_budgets or cluster.budgets.allow(victims)
+        uids = (victim.uid for victim in victims if victim.uid in cluster.gang_of)
+        members = {uid for uid in uids if uid not in cluster.unbound}
+        is_allowed = self.overrides_budgets or cluster.budgets.allow(victims, members)
         return None if is_allowed else Objection.BUDGET
 
     def keeps_guarantees(self, victims: Sequence[AllocatedPod]) -> bool:
@@ -183,7 +185,10 @@ class SpareRule(VictimRule):
 
 
 class IdleRule(VictimRule):
-    """The pods go that their agents have found to be past their idle timeout, whoever owns them."""
+    """The pods go that their agents have found to be past their idle timeout.
+
+    One that a controller would make again stays if the new pod would only take the room back.
+    """
 
     cause = Cause.IDLE
     takes_crowded_nodes = True
@@ -192,15 +197,18 @@ class IdleRule(VictimRule):
         return True
 
     def may_go(self, pod: AllocatedPod) -> bool:
-        if pod.uid not in self._cluster.pods:
-            # It has no GPU, and goes with its gang.
+        # A member with no GPU goes with its gang.
+        if pod.is_spare or pod.uid not in self._cluster.pods:
             return True
-        ledger = self._cluster.ledger
+        ledger, taker = self._cluster.ledger, self._workload.members[0].pod.metadata.controller
         room = ledger.assignment(pod.uid)
-        return pod.is_spare or bool(room and pod.uid in ledger.idle.get(room.node, ()))
+        if not (room and pod.uid in ledger.idle.get(room.node, ())):
+            return False
+        is_sibling = taker and taker.uid == pod.controller
+        return not pod.controller or not (is_sibling or pod.priority > self._workload.priority)
 
     def keeps_guarantees(self, victims: Sequence[AllocatedPod]) -> bool:
-        return True
+        return super().keeps_guarantees([pod for pod in victims if pod.controller])
 
 
 class WaitingRule(VictimRule):

@@ -13,7 +13,6 @@ RESIZE, RESIZED = "admission.gpuslice.io/resize", "admission.gpuslice.io/resized
 A10 = {"vendor": "nvidia", "model": "NVIDIA A10", "memoryMiB": GPU_MIB}
 H100_WITH_MIG = A10 | {"model": "NVIDIA H100", "memoryMiB": 81920, "isolation": "dynamic-mig"}
 _RAM_MIB = 512 << 10
-_START_SECONDS = 0.5
 
 
 class Nodes:
@@ -22,6 +21,8 @@ class Nodes:
         self._controllers = controllers
         # While this is false, no pod succeeds and none is found idle.
         self.do_pods_end = True
+        # The most that a pod takes to start.
+        self.start_seconds = 0.5
         store.observers["pods"].append(self._see_pod)
 
     def add(self, name, *, gpus=1, gpu=A10, cpu=64, labels=None, taint="", resources=None):
@@ -44,7 +45,7 @@ class Nodes:
         if not node_of(new):
             return
         if not node_of(old):
-            self._later(self._chance.random() * _START_SECONDS, self._start, new)
+            self._later(self._chance.random() * self.start_seconds, self._start, new)
         elif is_leaving(new) and not is_leaving(old):
             self._later(new["metadata"]["deletionGracePeriodSeconds"], self._remove, new)
         elif annotations_of(new).get(RESIZE) != annotations_of(old).get(RESIZE):
@@ -79,10 +80,18 @@ class Nodes:
 
     def _evict_idle(self, pod):
         try:
-            if self.do_pods_end:
+            if self.do_pods_end and "gpuslice.io/idle-action" in annotations_of(pod):
+                self.set_idle(pod)
+            elif self.do_pods_end:
                 self._server.evict(pod, AGENT)
         except ApiError:
             self._later(10, self._evict_idle, pod)
+
+    def set_idle(self, pod, is_idle=True):
+        key, here = ("", node_of(pod)), set(map(uid_of, self._store.all("pods")))
+        others = here.intersection(self._store.get("gpunodes", key)["spec"]["idle"]) - {uid_of(pod)}
+        idle = [*sorted(others), *[uid_of(pod)] * is_idle]
+        self._store.patch("gpunodes", key, {"spec": {"idle": idle}})
 
     def _acknowledge(self, pod, token):
         """The token may be that of an edit which another has overtaken since."""

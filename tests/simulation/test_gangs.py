@@ -178,3 +178,13 @@ def test_a_gang_takes_the_very_room_that_was_cleared_for_it(cluster, pods):
         "gang", 3, gang=True, gpus=2, gpumem="50%", priority=URGENT, policy="binpack"
     )
     cluster.wait_until_running(gang, within=30)
+
+
+def test_a_gang_that_is_just_starting_is_not_broken_against_its_budget(cluster, pods):
+    cluster.add_nodes(gpus=4)
+    cluster.nodes.start_seconds = 60
+    gang = cluster.deploy("train", 4, gang=True, gpus=1, budget=4)
+    cluster.wait_until(lambda: len(pods.bound) == 4)
+    pods.create_pending("urgent", gpus=1, priority=100)
+    cluster.wait(90)
+    assert (cluster.evicted, len(gang.running)) == ([], 4)

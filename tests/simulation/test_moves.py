@@ -113,3 +113,18 @@ def test_a_pod_that_is_not_yet_seen_bound_does_not_count_as_moved(cluster, pods)
 
     move_beside(cluster, web.running[0], pods["bare"])
     assert cluster.evicted == ["web-0"]
+
+
+def test_the_replacements_room_includes_its_other_devices(cluster, pods):
+    nic = {"example.com/nic": "1"}
+    (target,) = cluster.add_nodes(resources=nic)
+    pods.run("bare", gpumem="25%")
+    cluster.add_nodes(resources=nic)
+    cluster.wait(1)
+    (old,) = cluster.run("db", kind="StatefulSet", requests=nic, **SCATTERED).running
+
+    move_beside(cluster, old, pods["bare"])
+    pods.create_pending("rival", gpumem=1000, requests=nic, rules=[on_nodes({HOST: target})])
+    pods.release("db-0")
+    cluster.wait_until(lambda: has_moved(cluster, old))
+    assert node_of(pods["db-0"]) == target

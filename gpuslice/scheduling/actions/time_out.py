@@ -18,5 +18,7 @@ def time_out_gangs(placer: Placer, now: float) -> Iterator[Commitment]:
         if is_mending or gang.victims or now < gang.broken_since + gang.timeout:
             continue
         victims, evictions = list(gang.bound.values()), placer.evictions
-        if evictions.spared.keys().isdisjoint(gang.bound) and evictions.left().allow(victims):
+        if evictions.spared.keys().isdisjoint(gang.bound) and evictions.left().allow(
+            victims, gang.bound
+        ):
             yield evict_for_nobody(placer, Cause.GANG_TIMEOUT, victims, now)

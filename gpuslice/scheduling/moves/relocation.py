@@ -8,7 +8,7 @@ from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.allocations.moves import NOT_MOVABLE, RESTING, StoredMove, request_as_allocated
 from gpuslice.gpus.allocation import Allocation, peak_loads
 from gpuslice.objects.node_rules import PodWithRules
-from gpuslice.objects.resources import NOTHING, footprint_of
+from gpuslice.objects.resources import CPU, MEMORY, NOTHING, footprint_of, requests_of
 from gpuslice.scheduling.placement.node_check import best_admitted
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.gangs import Member
@@ -105,6 +105,7 @@ class Relocation:
             node=node,
             loads=loads,
             footprint=footprint_of(pod),
+            other_requests={k: n for k, n in requests_of(pod).items() if k not in (CPU, MEMORY)},
             account=account_of(pod),
             siblings=[e.uid for e in neighbours if e and e.controller == controller.uid],
         )

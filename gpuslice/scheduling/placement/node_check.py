@@ -43,10 +43,13 @@ class Surroundings(NamedTuple):
     gone: Container[str] = ()
 
     def nodes_of(self, gang: Gang, but_for: str = "") -> Iterator[str]:
-        """Yields the node of each member that stays bound, or for which room is held."""
+        """Yields the node of each member that is bound, or for which room is held.
+
+        A victim counts until it is terminating, since its eviction may yet be called off.
+        """
         for uid in itertools.chain(gang.bound, gang.pending):
             pod = self.bound.by_uid.get(uid) or self.coming.by_uid.get(uid)
-            if pod and uid != but_for and uid not in gang.victims and pod.node in self.facts.labels:
+            if pod and uid != but_for and pod.node in self.facts.labels:
                 yield pod.node
 
 

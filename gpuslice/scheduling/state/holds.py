@@ -11,6 +11,7 @@ from gpuslice.allocations.disruption import AllocatedPod
 from gpuslice.gpus.allocation import Allocation
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.objects.resources import Quantities
 from gpuslice.scheduling.state.ledger import Ledger
 from gpuslice.scheduling.state.presences import Presence, Presences
 
@@ -61,6 +62,8 @@ class Hold:
     # The GPUs of a reservation, and its owner's number in the queue.
     reserved: ReservedGpus | None = None
     number: int = 0
+    # What a pod that does not exist yet will take of the node, besides its footprint.
+    other_requests: Quantities | None = None
 
     @property
     def key(self) -> str:
@@ -75,8 +78,8 @@ class Hold:
     def presence(self) -> Presence | None:
         if self.assignment and self.pod:
             return Presence.of(self.pod, self.node)
-        if self.assignment and any(self.assignment.footprint):
-            return Presence.of_footprint(self.assignment.footprint, self.node)
+        if self.assignment and (any(self.assignment.footprint) or self.other_requests):
+            return Presence.of_footprint(self.assignment.footprint, self.node, self.other_requests)
         return None
 
 

@@ -101,14 +101,18 @@ class ActiveMoves:
 def hold_for(move: StoredMove, ledger: Ledger) -> Hold:
     """It keeps the pod's quota too, once the pod itself is no longer charged."""
     old = ledger.assignment(move.uid)
+    takes_its_place = old and old.node == move.node
     assignment = Assignment(
         move.node,
         move.loads,
-        footprint=NOTHING if old and old.node == move.node else move.footprint,
+        footprint=NOTHING if takes_its_place else move.footprint,
         account=None if old else move.account,
         is_reserved=True,
     )
-    return Hold(HoldKind.REPLACEMENT, Metadata(move.name, move.namespace, move.uid), assignment)
+    about, others = Metadata(move.name, move.namespace, move.uid), move.other_requests
+    return Hold(
+        HoldKind.REPLACEMENT, about, assignment, other_requests={} if takes_its_place else others
+    )
 
 
 def allocation_on(

@@ -42,9 +42,12 @@ class Presence(msgspec.Struct, frozen=True, gc=False):
         )
 
     @classmethod
-    def of_footprint(cls, footprint: Footprint, node: str) -> "Presence":
+    def of_footprint(
+        cls, footprint: Footprint, node: str, others: Quantities | None = None
+    ) -> "Presence":
         """Stands for a pod of which no more is known."""
-        return cls(node, {CPU: footprint.cpu_milli, MEMORY: footprint.ram_mib * MIB, PODS: 1})
+        amounts = {CPU: footprint.cpu_milli, MEMORY: footprint.ram_mib * MIB, PODS: 1}
+        return cls(node, {**amounts, **(others or {})})
 
 
 class Group(NamedTuple):

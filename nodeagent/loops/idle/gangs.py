@@ -43,7 +43,8 @@ async def other_members(api: Api, pod: Metadata, gang: str) -> list[PodDetails]:
 async def why_not_all(api: Api, members: Sequence[Pod]) -> str:
     """Returns what would refuse the eviction of some member, or nothing."""
     path = paths.within(members[0].metadata.namespace, paths.DISRUPTION_BUDGETS)
-    if not Budgets(await list_all(api, path, Budget)).allow(map(allocated_pod_of, members)):
+    pods = {member.metadata.uid: allocated_pod_of(member) for member in members}
+    if not Budgets(await list_all(api, path, Budget)).allow(pods.values(), pods):
         return "a disruption budget does not allow all of its gang to go"
     for member in members:
         if not (trial := await evict(api, member.metadata, dry_run=True)).is_done:
