@@ -28,7 +28,10 @@ _AGREED = {
     Cause.IDLE: ("GPUIdleEvicted", "it is past its idle timeout, and another pod needs its room"),
     Cause.SPARE: ("GPUSpareEvicted", "it is a spare pod, and a share needs its CPU or RAM"),
 }
-_PAST_A_CEILING = "it is a spare pod, and its team's shares need its part of a ResourceQuota"
+_FOR_NO_POD = {
+    Cause.IDLE: "other members of its idle gang were evicted",
+    Cause.SPARE: "it is a spare pod, and its team's shares need its part of a ResourceQuota",
+}
 
 
 class Announcer:
@@ -47,7 +50,7 @@ class Announcer:
         if plan.cause in _AGREED:
             for victim in victims:
                 reason, why = _AGREED[Cause.SPARE if victim.is_spare else plan.cause]
-                why = why if plan.holds or not victim.is_spare else _PAST_A_CEILING
+                why = why if plan.holds else _FOR_NO_POD.get(plan.cause, why)
                 about = Metadata(victim.name, victim.namespace, victim.uid)
                 self._events.record("Pod", about, reason, f"Evicted, as {why}")
                 self._metrics.agreed_evictions.labels(reason).inc()

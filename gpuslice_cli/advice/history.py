@@ -83,6 +83,8 @@ async def read_history(ask: Ask, namespace: str, seconds: int) -> History:
             round(sizes.get(key[3:], 0) / MIB),
             key[3:] in instances,
         )
+        # A spare pod has no share to give advice on.
         for key, amount in shares.items()
+        if amount
     }
     return History(past, running)

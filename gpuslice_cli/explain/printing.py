@@ -83,7 +83,8 @@ def show_placed(pod: PodDetails, cards: list[PodGpu], note: str, resize: str = "
                 each.name,
                 gpu.gpu + f" (claim {gpu.claim})" * bool(gpu.claim),
                 gpu.model or "-",
-                *map(mib, (each.memory_mib, each.limit_mib, each.used_mib)),
+                "spare" if gpu.is_spare else mib(each.memory_mib),
+                *map(mib, (each.limit_mib, each.used_mib)),
                 percent(each.cores),
                 _enforcer(gpu),
             )

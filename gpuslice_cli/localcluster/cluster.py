@@ -26,8 +26,9 @@ from gpuslice_cli.localcluster.extender_options import (
     OPEN,
     aliases_in,
     check,
+    for_the_agents,
+    for_the_extender,
     objects_for,
-    openness_in,
     pools_file_in,
 )
 from gpuslice_cli.localcluster.processes import Ports, Process, flags, python_module
@@ -85,7 +86,7 @@ class LocalCluster:
         await self._start_nodes(fleet, extender_options)
 
         progress("Starting the extender, kube-scheduler and kube-controller-manager")
-        extender = await self._start_extender(extender_options)
+        extender = await self._start_extender(for_the_extender(extender_options))
         config = self.folder / "scheduler-config.json"
         content = manifests.scheduler_config(self.plane.scheduler_kubeconfig, self.extender_url)
         config.write_bytes(msgspec.json.encode(content))
@@ -137,7 +138,7 @@ class LocalCluster:
             "nodes",
             [
                 *command,
-                openness_in(options),
+                *for_the_agents(options),
                 *flags({"autoscaling-config": pools} if pools else {}),
             ],
         )

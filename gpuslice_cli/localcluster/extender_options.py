@@ -8,14 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import typer
+
 from gpuslice.runtime.errors import Failure
-from gpuslice.runtime.options import parse_aliases
+from gpuslice.runtime.options import parse_aliases, parse_seconds_or_never
 from gpuslice.runtime.yamlfile import read_yaml
 from gpuslice_cli.localcluster.manifests import Manifest, for_autoscaling
 from gpuslice_cli.localcluster.processes import python_module
 
 ALWAYS = "--manage-whole-gpu-pods"
 OPEN, CLOSED = "--open-metrics", "--no-open-metrics"
+_SPARE_WINDOW = "--spare-window-seconds"
 _USAGE_ERROR = 2
 _REFUSED = {
     "--kubeconfig": "the extender gets the credentials of its service account",
@@ -36,7 +39,12 @@ _REFUSED = {
 
 async def check(options: Sequence[str]) -> None:
     """Raises Failure for a bad option, before anything is downloaded or started."""
-    if not options:
+    for text in _values(options, _SPARE_WINDOW):
+        try:
+            parse_seconds_or_never(text)
+        except typer.BadParameter as error:
+            raise Failure(f"{_SPARE_WINDOW}: {error}") from None
+    if not (options := for_the_extender(options)):
         return
     for word in options:
         if (name := word.partition("=")[0]) in _REFUSED:
@@ -69,9 +77,20 @@ def pools_file_in(options: Sequence[str]) -> Path | None:
     return next(map(Path, reversed(_values(options, "--autoscaling-config"))), None)
 
 
-def openness_in(options: Sequence[str]) -> str:
-    """Returns the option for the simulated agents. They listen on loopback, like the extender."""
-    return [OPEN, *(word for word in options if word in (OPEN, CLOSED))][-1]
+def for_the_agents(options: Sequence[str]) -> list[str]:
+    """The simulated agents listen on loopback, like the extender, so they are open by default."""
+    openness = [OPEN, *(word for word in options if word in (OPEN, CLOSED))][-1]
+    return [openness, *(f"{_SPARE_WINDOW}={text}" for text in _values(options, _SPARE_WINDOW))]
+
+
+def for_the_extender(options: Sequence[str]) -> list[str]:
+    """With no value, the agents' option stays, so that the extender refuses it."""
+    return [
+        word
+        for before, word, after in zip(["", *options], options, [*options[1:], None], strict=False)
+        if before != _SPARE_WINDOW
+        and not (word.startswith(f"{_SPARE_WINDOW}=") or (word == _SPARE_WINDOW and after))
+    ]
 
 
 def aliases_in(options: Sequence[str]) -> dict[str, str]:

@@ -49,10 +49,8 @@ def base_for_local_use(
     """deploy/base, with the webhook on loopback and simulated agents."""
     manifests = load_folder("base")
     for manifest in manifests:
-        if (manifest["kind"], manifest["metadata"]["name"]) == (
-            "ClusterRoleBinding",
-            "gpuslice-agent",
-        ):
+        is_for_agents = manifest["metadata"]["name"].startswith("gpuslice-agent")
+        if manifest["kind"] == "ClusterRoleBinding" and is_for_agents:
             manifest["subjects"].append({"kind": "User", "name": SIMULATION})
         if "webhooks" in manifest:
             manifest["metadata"]["annotations"] = {

@@ -60,12 +60,7 @@ def room_for_spare_pods(
 
 
 def spare_limits(shares: Iterable[Share]) -> dict[str, int]:
-    """Returns them by uid, without the pods that have stopped for good."""
-    return {
-        share.pod.uid: share.pod_beyond
-        for share in shares
-        if share.is_spare and (share.container_id or not share.pod.deletion_timestamp)
-    }
+    return {share.pod.uid: share.pod_beyond for share in shares if share.is_spare}
 
 
 def spare_victims(

@@ -7,7 +7,7 @@ import pytest
 
 from gpuslice.kube import paths
 from gpuslice.kube.client import connect
-from gpuslice_cli.localcluster.extender_options import CLOSED, OPEN, openness_in
+from gpuslice_cli.localcluster.extender_options import CLOSED, OPEN, for_the_agents
 from tests import cli
 from tests.cluster.tenants import get
 from tests.waiting import eventually
@@ -20,7 +20,7 @@ FLEET = "nodes: [{name: a, gpus: [{vendor: nvidia, model: Tesla T4, memoryMiB: 1
     [([], OPEN), (["--policy=spread", CLOSED], CLOSED), ([CLOSED, OPEN], OPEN)],
 )
 def test_the_simulated_agents_follow_the_extenders_option(options, wanted):
-    assert openness_in(options) == wanted
+    assert for_the_agents(options) == [wanted]
 
 
 async def test_it_closes_the_ports_of_the_extender_and_the_simulated_agents(tmp_path):

@@ -21,6 +21,11 @@ async def lenders(env):
     return {about["name"]: by_uid[about["uid"]] for about in pods if about["uid"] in by_uid}
 
 
+async def staying(env):
+    pods = (pod["metadata"] for pod in await env.all())
+    return [about["name"] for about in pods if "deletionTimestamp" not in about]
+
+
 async def test_an_owner_that_grows_gets_every_allocation_and_the_spare_pods_go(env):
     await start(env)
     owner = await Workload.in_pod(env, "owner", gpumem=22000)
@@ -38,7 +43,7 @@ async def test_an_owner_that_grows_gets_every_allocation_and_the_spare_pods_go(e
     await owner.uses(4000)
     assert [await pod.stays() for pod in spare] == [True, True]
     assert await owner.ask("plain 8000") == OK
-    assert sorted([await pod.stays() for pod in spare]) == [False, True]
+    assert len(await staying(env)) == 2
     assert [await owner.ask("plain 2000") for _ in range(5)] == [OK] * 5
     for pod in spare:
         assert "need its GPU memory" in await pod.event("GPUSpareEvicted")
@@ -53,7 +58,7 @@ async def test_a_program_that_cannot_wait_lends_nothing_and_finds_its_memory_fre
     spare = await Workload.in_pod(env, "spare", gpumem=20000, spare="true")
     assert await spare.ask("plain 20000") == OK
     on_musl = await Workload.in_pod(env, "on-musl", MUSL, gpumem=12000)
-    assert [await on_musl.ask("plain 12000"), await spare.stays()] == [OK, False]
+    assert [await on_musl.ask("plain 12000"), await staying(env)] == [OK, ["on-musl"]]
 
     opted_out = await Workload.in_pod(env, "opted-out", gpumem=4000, limiter="off")
     bypassing = await Workload.in_pod(env, "bypassing", MUSL, gpumem=3000)

@@ -10,6 +10,7 @@ from tests.simulation.store import gang_of, name_of, node_of, uid_of
 from tests.simulation.teams import namespace_of
 
 FOR_A_POD = "Preempting", "GPUReclaiming", "GPUMakingRoom"
+_AGREED = "GPUSpareEvicted", "GPUIdleEvicted"
 # After its victims have gone. That covers the scheduler's back-off and a gang's second attempt.
 SECONDS_TO_BIND = 40
 # A plan comes before its evictions, and rests on a watch that may have stalled.
@@ -52,7 +53,7 @@ class EvictionAudit:
     def _unannounced(self):
         told = {
             uid_of(event.pod)
-            for event in self._history.events("Preempted", "GPUMoving", "GangTimedOut")
+            for event in self._history.events("Preempted", "GPUMoving", "GangTimedOut", *_AGREED)
         }
         for uid, (at, pod, _) in self._evictions.items():
             # Events wait in memory, and one is sent only for an eviction that was answered.
@@ -96,9 +97,10 @@ class EvictionAudit:
             times = [promise.at for promise in promises[uid_of(pod)]]
             nearest = min(times, key=lambda at, event=event: abs(at - event.at), default=None)
             claimed.setdefault(uid_of(event.pod), (uid_of(pod), nearest))
-        for event in history.events("GPUMoving"):
+        for event in history.events("GPUMoving", *_AGREED):
             later = [told for told in history.events("GPUMakingRoom") if told.at >= event.at]
-            if "defrag" not in event.detail and later and later[0].at < event.at + 1:
+            is_for_a_pod = not re.search("defrag|ResourceQuota|other members", event.detail)
+            if is_for_a_pod and later and later[0].at < event.at + 1:
                 claimed.setdefault(uid_of(event.pod), (uid_of(later[0].pod), later[0].at))
         rounds = {}
         for victim, key in claimed.items():

@@ -1,13 +1,16 @@
 """Tells whether pending pods fit, with no code of the product. It errs only towards "no"."""
 
 import collections
+import copy
 
 from benchmarks.recount import count, overlap
 from tests.simulation.node_filters import Layout, Needs
+from tests.simulation.spare_checks import left_for_spare_pods, spare_mib
 from tests.simulation.store import (
     annotations_of,
     gang_of,
     is_leaving,
+    is_spare,
     is_waiting,
     labels_of,
     node_of,
@@ -32,10 +35,17 @@ def nodes_for_all(store, group):
         every = {labels_of(node).get(key) for node in store.all("nodes")} - {None}
         domains = [{key: value} for value in domains_of_gang(store, group[0], key) or every]
     for labels in domains:
-        room = FreeRoom(store, labels)
+        room = FreeRoom(store if is_spare(group[0]) else without(store, is_spare), labels)
         if all(nodes := [room.take(pod) for pod in group]):
             return nodes
     return []
+
+
+def without(store, is_gone):
+    other = copy.copy(store)
+    other.objects = copy.copy(store.objects)
+    other.objects["pods"] = {key: p for key, p in store.objects["pods"].items() if not is_gone(p)}
+    return other
 
 
 def waiting_groups(store):
@@ -87,8 +97,9 @@ class FreeRoom:
         teams = self._teams
         self.mib_taken += mib
         return not teams.is_kept_out(namespace) and all(
-            allocated_mib(teams.pods_under(holder)) + self.mib_taken <= most
+            allocated_mib(pods) + spare_mib(pods).total() + self.mib_taken <= most
             for holder, most in teams.ceilings_over(namespace).items()
+            for pods in [teams.pods_under(holder)]
         )
 
     def _shares_on(self, node, annotations):
@@ -96,6 +107,8 @@ class FreeRoom:
         asks = {key.removeprefix("gpuslice.io/"): value for key, value in annotations.items()}
         if not asks.keys() & {"gpus", "gpumem"}:
             return {}
+        if "spare" in asks:
+            return self._spare_on(node, int(asks["gpumem"]))
         counted, shares = self._count, {}
         is_whole, cores = "gpumem" not in asks, int(asks.get("gpucores", 0))
         further = int(asks.get("gpumem.side", 0)) + int(asks.get("gpumem.init", 0))
@@ -112,6 +125,14 @@ class FreeRoom:
             shares |= self._smallest_instance(node, int(asks["gpumem"]))
         gpus = int(asks.get("gpus", 1))
         return dict(list(shares.items())[:gpus]) if len(shares) >= gpus else None
+
+    def _spare_on(self, node, mib):
+        if not (gpu_node := self._store.objects["gpunodes"].get(("", node))):
+            return None
+        expected = gpu_node["spec"]["expectedMiB"]
+        pods = [pod for pod in self._store.all("pods") if node_of(pod) == node]
+        left = left_for_spare_pods(self._store, node, pods, lambda g, u: expected.get(g, {}).get(u))
+        return next(({(node, gpu): (mib, 0)} for gpu in left if left[gpu] >= mib), None)
 
     def _smallest_instance(self, node, mib):
         sizes = {gpu: size for gpu, size in self._count.placements.items() if gpu[0] == node}

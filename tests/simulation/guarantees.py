@@ -1,11 +1,9 @@
 """Finds the pods that wait although borrowers have the room that their team is guaranteed."""
 
-import copy
-
 from tests.simulation.api_server import BUDGETS, covers
-from tests.simulation.free_room import FreeRoom, waiting_groups
+from tests.simulation.free_room import FreeRoom, waiting_groups, without
 from tests.simulation.manifests import SLOT
-from tests.simulation.store import gang_of, is_leaving, key_of, name_of, node_of
+from tests.simulation.store import gang_of, is_leaving, name_of, node_of
 from tests.simulation.teams import Teams, allocated_mib, namespace_of
 
 _OTHER_RULES = {"affinity", "topologySpreadConstraints", "preemptionPolicy"}
@@ -23,12 +21,8 @@ def broken_guarantees(store, overrides_budgets):
         if (unused := teams.guarantee_of(owner) - teams.mib_of(owner)) <= 0:
             continue
         for node in map(name_of, store.all("gpunodes")):
-            without = copy.copy(store)
-            without.objects = copy.copy(store.objects)
-            without.objects["pods"] = dict(store.objects["pods"])
-            for borrower in _borrowers_on(node, store, owner, overrides_budgets):
-                del without.objects["pods"][key_of(borrower)]
-            room = FreeRoom(without)
+            borrowers = list(_borrowers_on(node, store, owner, overrides_budgets))
+            room = FreeRoom(without(store, borrowers.__contains__))
             if room.take(pod) == node and room.mib_taken <= unused:
                 yield f"waits within its guarantee: {name_of(pod)}, for {node}"
                 break

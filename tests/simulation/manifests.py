@@ -2,6 +2,7 @@
 
 import json
 
+from gpuslice.requests.spare import PRIORITY
 from tests.simulation.node_filters import REQUIRED
 
 HOST, ZONE, RACK = "kubernetes.io/hostname", "topology.kubernetes.io/zone", "rack"
@@ -35,6 +36,8 @@ def pod_template(
         "priority": priority,
         "terminationGracePeriodSeconds": grace,
     }
+    if "spare" in asks:
+        spec |= {"priority": PRIORITY, "preemptionPolicy": "Never"}
     for rule in rules:
         rule(spec)
     about = {"labels": {"app": app}, "annotations": annotations}

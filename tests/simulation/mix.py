@@ -10,6 +10,7 @@ from tests.simulation.api_server import OWN_NAMESPACE
 from tests.simulation.cluster import simulated_cluster
 from tests.simulation.evictions import FOR_A_POD, SECONDS_TO_BIND
 from tests.simulation.history import ALLOCATION, Cause
+from tests.simulation.lending import Lending
 from tests.simulation.manifests import GPU_MIB, RACK, ZONE
 from tests.simulation.nodes import A10, H100_WITH_MIG
 from tests.simulation.random_jobs import NETWORK_DEVICE, TEAMS, ZONES, RandomJobs
@@ -23,10 +24,12 @@ FEATURES = (
     *("gangs", "priorities", "guarantees", "quotas", "budgets", "reservations", "moves"),
     *("resizes", "idle", "mig", "pools", "rules", "cpu", "cordons", "containers"),
     *("crashes", "failed-calls", "broken-watches", "stray-calls"),
-    *("weights", "departments", "domains"),
+    *("weights", "departments", "domains", "spare", "when-needed"),
 )
 _PLACEMENTS_BETWEEN_RUSHES = 200
 _LONGEST_SECONDS = 3600
+# The webhook would refuse some or all of their resizes.
+_NOT_RESIZED = "gpuslice.io/spare", "gpuslice.io/gpumem-limit"
 _NODE_COUNTS = (4, 10), (10, 20), (20, 30)
 
 
@@ -96,6 +99,9 @@ class Mix:
             self._delete_pod: 0.1,
             StrayCalls(cluster, chance).make_one: 2 * self._has("stray-calls"),
         }
+        if "spare" in features:
+            self._lending = Lending(cluster, chance)
+            self._rates[self._change_use] = 1
 
     def run(self, placements):
         """Alternates between a quick turnover and a rush, and ends in a rush."""
@@ -250,9 +256,14 @@ class Mix:
 
     def _resize(self):
         for pod in self._some_running_pod():
-            if "gpuslice.io/gpumem" in annotations_of(pod):
+            is_plain = annotations_of(pod).keys().isdisjoint(_NOT_RESIZED)
+            if is_plain and "gpuslice.io/gpumem" in annotations_of(pod):
                 mib, cores = self._chance.choice([1000, 4000, 9000]), self._chance.choice([0, 50])
                 self._cluster.resize(pod, gpumem=mib, gpucores=cores)
+
+    def _change_use(self):
+        for pod in self._some_running_pod():
+            self._lending.hold(pod, self._chance.choice([0.1, 0.5, 1]))
 
     def _cordon(self):
         node = name_of(self._chance.choice(self._cluster.store.all("nodes")))

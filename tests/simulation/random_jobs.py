@@ -20,6 +20,8 @@ class RandomJobs:
         """Returns the job's workloads. A demanding job is urgent, and more often has rules."""
         cluster, chance, name = self._cluster, self._chance, f"w{next(self._numbers)}"
         common = {"namespace": chance.choice(TEAMS), "grace": chance.choice([0, 1, 1, 2, 5])}
+        if not is_demanding and self._has("spare", 0.25):
+            return [self._deploy_spare(name, common)]
         if self._has("priorities"):
             common["priority"] = chance.choice([10, 100, 1000] if is_demanding else [0, 0, 0, 10])
         pod = common | self._ask() | self._needs(name, is_demanding)
@@ -41,9 +43,20 @@ class RandomJobs:
             pod["movable"] = "true"
         if self._has("idle", 0.15):
             pod["idle_timeout"] = f"{self._lifetime // 2}s"
+        if self._has("when-needed", 0.2):
+            pod |= {"idle_timeout": f"{self._lifetime // 2}s", "idle_action": "when-needed"}
         pod["kind"] = chance.choice(["ReplicaSet", "ReplicaSet", "StatefulSet"])
         lifetime = chance.choice([None, self._lifetime / 3, self._lifetime / 3])
         return [cluster.deploy(name, replicas, lifetime=lifetime, **pod)]
+
+    def _deploy_spare(self, name, pod):
+        chance, replicas = self._chance, self._chance.choice([1, 2, 4])
+        if self._has("cpu", 0.7):
+            pod["cpu"] = chance.choice([1, 4, 10])
+        if self._has("budgets", 0.3):
+            pod["budget"] = replicas
+        mib = chance.choice([1000, 3000, 8000])
+        return self._cluster.deploy(name, replicas, spare="true", gpumem=mib, **pod)
 
     def _ask(self):
         chance = self._chance
@@ -52,6 +65,8 @@ class RandomJobs:
         # What such a pod is charged is not what it holds on all GPUs together.
         if self._has("containers", 0.15) and not self._has("quotas"):
             return {"gpumem": 3000, "side": 2000, "init": chance.choice([0, 6000])}
+        if self._has("spare", 0.1):
+            return {"gpumem": 2000, "gpumem_limit": 8000}
         return chance.choice(
             [
                 *({"gpumem": mib} for mib in (2000, 4000, 4000, 5000, 8000, 12000)),

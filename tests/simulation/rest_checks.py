@@ -8,6 +8,7 @@ from tests.simulation.nodes import RESIZE, RESIZED
 from tests.simulation.split_gangs import split_gangs
 from tests.simulation.store import (
     annotations_of,
+    is_spare,
     is_waiting,
     name_of,
     node_of,
@@ -49,7 +50,8 @@ def _pods_that_fit(cluster):
     for group in waiting_groups(store):
         priority = group[0]["spec"]["priority"]
         others = [pod for pod in holders if uid_of(pod) not in map(uid_of, group)]
-        if any(holder["spec"]["priority"] >= priority for holder in others):
+        is_kept_off = any(holder["spec"]["priority"] >= priority for holder in others)
+        if is_kept_off and not is_spare(group[0]):
             continue
         if nodes := nodes_for_all(store, group):
             yield f"waits although it fits: {name_of(group[0])} on {', '.join(nodes)}"
@@ -67,6 +69,8 @@ def _deleted_without_a_right(cluster):
     teams, delay = Teams(cluster.store), _budgets_delay(cluster)
     for at, pod in cluster.server.deleted_past_budgets:
         conditions = {condition["type"] for condition in pod["status"].get("conditions", ())}
+        if is_spare(pod) and "DisruptionTarget" in conditions:
+            continue
         is_due = delay and at - delay >= min(made.at for made in cluster.history.created.values())
         if not (is_due and teams.lends(namespace_of(pod)) and "DisruptionTarget" in conditions):
             yield f"deleted past its budget: {name_of(pod)} at {at:.1f}"

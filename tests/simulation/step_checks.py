@@ -8,6 +8,7 @@ from benchmarks.recount import count
 from tests.simulation.free_room import WITHIN, domains_of_gang
 from tests.simulation.history import ALLOCATION
 from tests.simulation.node_filters import AFFINITY, ANTI_AFFINITY, NODE, SPREAD, Layout, Needs
+from tests.simulation.spare_checks import SpareChecks
 from tests.simulation.split_gangs import split_gangs
 from tests.simulation.store import annotations_of, name_of, node_of, uid_of
 from tests.simulation.teams import Teams, allocated_mib
@@ -26,6 +27,7 @@ class StepChecks:
         self._pods_on = collections.defaultdict(dict)
         store.observers["nodes"].append(lambda _, node: self._layout.put_node(node))
         store.observers["pods"].append(self._see_pod)
+        self._spare = SpareChecks(store, history)
         loop.spawn(self._check_what_lasts())
 
     def _see_pod(self, old, new):
@@ -87,6 +89,7 @@ class StepChecks:
         for replica in self._replicas:
             for key in replica.ownerless_holds(set(map(uid_of, pods))):
                 yield f"a hold has no owner: {key} on {replica.host}"
+        yield from self._spare.passing_faults(pods)
         for name in split_gangs(self._history, pods):
             yield f"split gang: {name}"
 

@@ -132,3 +132,7 @@ def is_waiting(pod):
 def gang_of(pod):
     name = annotations_of(pod).get("gpuslice.io/gang")
     return name and (pod["metadata"]["namespace"], name)
+
+
+def is_spare(pod):
+    return "gpuslice.io/spare" in annotations_of(pod)
