@@ -12,7 +12,7 @@ from nodeagent.core.spare import by_pod, held_in, kept_for
 from nodeagent.core.usage import STEP_MIB, Usage
 
 # Above a container's peak. docs/benchmarks.md shows what they give on a trace.
-_MARGIN_OF_A_SHARE, _LEAST_MARGIN = 0.02, 512 * MIB
+_MARGIN_OF_A_SHARE, _LEAST_MARGIN = 0.05, 512 * MIB
 _LONGEST_PAUSE_SECONDS = 60
 
 # By GPU id and pod uid.

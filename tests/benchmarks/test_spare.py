@@ -18,7 +18,7 @@ def test_spare_pods_fill_a_lull_and_leave_at_the_peak(tmp_path):
         archive.add(series, series.name)
 
     found = Replay(read_trace(tmp_path), 81920, 4096, window_seconds=600).run()
-    # The first peak leaves the window after the twelfth minute. 17.5 GiB then take four pods.
+    # The first peak leaves the window after the twelfth minute. 17 GiB then take four pods.
     assert found.spare_pod_hours == pytest.approx(4 * 58 / 60)
     assert (found.spare_evictions, found.owner_evictions, found.shortages) == (4, 0, 0)
     assert found.used_by_owners / found.allocated == pytest.approx((2 * 20 + 70 * 2) / 72 / 20)

@@ -37,8 +37,8 @@ async def only_these_stay(env, *pods):
 async def test_it_runs_in_unused_memory_until_the_owner_grows(env):
     await env.add_nodes(spare_window=1, a=gpus())
     await env.running("owner", {HOLDS: 10000}, gpumem=20000)
-    # 4000 MiB are free, and the owner is expected to use 10752.
-    await env.metric_reaches(13248 * MIB, "gpu_memory_spare_bytes", node="a")
+    # 4000 MiB are free, and the owner is expected to use 11008.
+    await env.metric_reaches(12992 * MIB, "gpu_memory_spare_bytes", node="a")
     for name in "abc":
         pod = await env.run(name, **SPARE)
     assert grants(pod) == [{"gpu": "gpu-0", "memoryMiB": 0, "cores": 0, "limitMiB": 4000}]
@@ -49,16 +49,16 @@ async def test_it_runs_in_unused_memory_until_the_owner_grows(env):
 
     why = await env.answer("why", "d")
     assert [each["kind"] for each in why["obstacles"]] == ["spare"]
-    assert why["changes"] == ["set gpuslice.io/gpumem: 1248Mi"]
+    assert why["changes"] == ["set gpuslice.io/gpumem: 992Mi"]
     (gpu,) = (await env.answer("nodes"))["items"][0]["cards"]
-    assert (gpu["bookedMiB"], gpu["freeMiB"], gpu["spareMiB"]) == (20000, 4000, 1248)
+    assert (gpu["bookedMiB"], gpu["freeMiB"], gpu["spareMiB"]) == (20000, 4000, 992)
     assert "a(spare 4000Mi)" in await env.gpuslice("nodes", "a", "-n", env.namespace)
     assert {each["pod"] for each in (await env.answer("top"))["items"] if each["spare"]} >= {*"ab"}
     assert (await env.answer("why", "a"))["cards"][0]["limitMiB"] == 4000
     async with page_in_a_new_browser() as page:
         await page.goto(env.cluster.page_url)
         await expect(page.locator(".gpu .spare")).to_have_text(
-            "11.7 GiB with spare pods, 1.2 GiB to spare"
+            "11.7 GiB with spare pods, 992 MiB to spare"
         )
         await expect(page.locator(".gpu li", has_text="spare")).to_have_count(3)
 
@@ -82,7 +82,7 @@ async def test_a_share_counts_in_full_until_it_is_measured_and_without_the_limit
     await env.add_nodes(spare_window=1, a=gpus())
     await env.running("unlimited", {HOLDS: 100}, gpumem=12000, limiter="off")
     await env.running("limited", {HOLDS: 1000}, gpumem=12000)
-    await env.metric_reaches((12000 - 1536) * MIB, "gpu_memory_spare_bytes", node="a")
+    await env.metric_reaches((12000 - 1792) * MIB, "gpu_memory_spare_bytes", node="a")
     await env.add_nodes(b=gpus())
     await env.running("young", {HOLDS: 100}, gpumem=22000)
     await env.metric_reaches(2000 * MIB, "gpu_memory_spare_bytes", node="b")

@@ -25,6 +25,8 @@ class Share(NamedTuple):
     counts: bool = True
     # The part of it that is borrowed.
     borrowed: Callable = lambda _: 0
+    # The limit of a spare pod, as a part of the GPU.
+    spare: float = 0
 
 
 class Scraper(NamedTuple):
@@ -58,6 +60,8 @@ def lines_of(origin, models, shares, scrapers, leaders, department_of):
                         own = agent | {f"exported_{key}": text for key, text in own.items()}
                     labels = target | own | {"container": each.container, "team": each.team}
                     add("container_memory_share_bytes", labels, at, each.part(at) * gib * GIB)
+                    limit = each.spare or each.part(at)
+                    add("container_memory_limit_bytes", labels, at, limit * gib * GIB)
                     add("container_cores_share_ratio", labels, at, each.cores)
                     if each.load(at) is not None:
                         add("container_utilization_ratio", labels, at, each.load(at))
@@ -93,4 +97,5 @@ def true_hours(shares, scrapers, group_of, start=0, end=24 * HOUR):
                 total["idle"] += hours * (load == 0)
                 total["unmeasured"] += hours * (load is None)
                 total["borrowed"] += hours * each.borrowed(at)
+                total["spare"] += each.spare / 60
     return totals

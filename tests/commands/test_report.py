@@ -79,6 +79,7 @@ SHARES = [
     Share("cores", "one", "slow", minutes(1, 10), minutes(9, 30), cores=0.5, team="1e5"),
     Share("gap", "one", "down", 0, DAY, load=lambda at: None if at < 2 * HOUR else 0),
     Share("retuned", "one", "retuned", minutes(4, 10), minutes(9, 30)),
+    Share("spare", "one", "restarts", 2 * HOUR, minutes(13, 30), lambda _: 0, spare=0.1),
     Share("init", "one", "down", 9 * HOUR, DAY),
     Share("init", "one", "down", 9 * HOUR, DAY, load=lambda _: None, container="i", counts=False),
 ]
@@ -275,7 +276,7 @@ async def test_the_command_needs_no_cluster_and_keeps_text_as_text(server):
     assert (cron["workload"], cron["allocatedGpuHours"]) == ("cron", pytest.approx(70 / 240, 0.01))
     rows = list(csv.DictReader((await report("--by=label:x.io/team", "-ocsv")).splitlines()))
     assert {row["label"] for row in rows} == {"", "'007", "'=1+1", "'1e5"}
-    assert ["quarter", "A100", "1.00", "0.80", "0.00", "0.00", "0.00"] in [
+    assert ["quarter", "A100", "1.00", "0.80", "0.00", "0.00", "0.00", "0.00"] in [
         line.split() for line in (await report("--since", "3 days")).splitlines()
     ]
     assert "No GPU was allocated" in await report('-n"} or vector(1) #\\')

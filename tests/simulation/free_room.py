@@ -131,7 +131,9 @@ class FreeRoom:
             return None
         expected = gpu_node["spec"]["expectedMiB"]
         pods = [pod for pod in self._store.all("pods") if node_of(pod) == node]
-        left = left_for_spare_pods(self._store, node, pods, lambda g, u: expected.get(g, {}).get(u))
+        left = left_for_spare_pods(
+            self._store, node, pods, lambda gpu, *pod: expected.get(gpu, {}).get(*pod)
+        )
         return next(({(node, gpu): (mib, 0)} for gpu in left if left[gpu] >= mib), None)
 
     def _smallest_instance(self, node, mib):

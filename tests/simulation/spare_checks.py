@@ -20,7 +20,7 @@ def spare_mib(pods):
 
 
 def left_for_spare_pods(store, node, pods, expected_mib):
-    """Returns by GPU the MiB. `expected_mib` takes a GPU's id and a uid."""
+    """Returns by GPU the MiB. `expected_mib` takes a GPU's id, a uid and that pod's share."""
     gpu_node = store.get("gpunodes", ("", node))
     offered = gpu_node["spec"]["expectedMiB"]
     left = {
@@ -31,7 +31,7 @@ def left_for_spare_pods(store, node, pods, expected_mib):
         for (_, gpu), mib in (+counted.memory).items():
             if gpu in left:
                 is_exclusive = counted.cores[node, gpu] == 100
-                left[gpu] -= 1 << 30 if is_exclusive else expected_mib(gpu, uid_of(pod)) or mib
+                left[gpu] -= 1 << 30 if is_exclusive else expected_mib(gpu, uid_of(pod), mib)
     return {gpu: mib - spare_mib(pods)[node, gpu] for gpu, mib in left.items()}
 
 
@@ -65,7 +65,10 @@ class SpareChecks:
         ]
         here = [pod for pod in known if node_of(pod) == node]
         left = left_for_spare_pods(
-            self._store, node, here, lambda *key: self._least_expected.get(key)
+            self._store,
+            node,
+            here,
+            lambda *key: min(key[2], self._least_expected.get(key[:2], key[2])),
         )
         for _, gpu in spare_mib([new]):
             assert left[gpu] >= 0, f"{name_of(new)} has memory on {node} that is not spare"

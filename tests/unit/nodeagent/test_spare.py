@@ -44,15 +44,15 @@ def expected_after(expected, owner, series):
 def test_a_share_counts_in_full_for_the_window_and_then_by_its_peak_in_it():
     expected, owner = ExpectedUse(600), share("a", 20000)
     assert expected_after(expected, owner, [(0, 1000), (100, 8000), (102, 1000), (598, 1000)]) == {}
-    assert expected_after(expected, owner, [(600, 1000)]) == {"a": 8704}
-    assert expected_after(expected, owner, [(700, 1000)]) == {"a": 8704}
-    assert expected_after(expected, owner, [(704, 1000)]) == {"a": 1536}
+    assert expected_after(expected, owner, [(600, 1000)]) == {"a": 9216}
+    assert expected_after(expected, owner, [(700, 1000)]) == {"a": 9216}
+    assert expected_after(expected, owner, [(704, 1000)]) == {"a": 2048}
     # Less is offered at once.
-    assert expected_after(expected, owner, [(706, 1400)]) == {"a": 2048}
+    assert expected_after(expected, owner, [(706, 1900)]) == {"a": 3072}
 
 
 def test_a_missing_reading_or_a_resize_offers_nothing_and_begins_the_window_anew():
-    expected, owner, lent = ExpectedUse(600), share("a", 20000), {"a": 1536}
+    expected, owner, lent = ExpectedUse(600), share("a", 20000), {"a": 2048}
     assert expected_after(expected, owner, [(0, 1000), (600, 1000)]) == lent
     assert expected_after(expected, owner, [(602, None)]) is None
     assert expected_after(expected, owner, [(604, 1000), (1202, 1000)]) == {}
