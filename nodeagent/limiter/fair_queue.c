@@ -10,11 +10,40 @@
 #define LONGEST_SILENCE (20 * MILLISECOND)
 /* How far a container can fall behind. It bounds the wait of the others when that one wakes up. */
 #define MOST_CREDIT (500 * MILLISECOND)
+/* Low priority leaves the GPU alone for this long after others, who are not seen during a batch. */
+#define DEFERENCE (5 * MILLISECOND)
+/* A reserve is counted in the time that it took to fill. Long work can overdraw it. */
+#define FULL_RESERVE SECOND
+#define MOST_DEBT (10 * SECOND)
+/* One that has less is spending it as it comes, so short batches beside it would gain nothing. */
+#define AMPLE_RESERVE (50 * MILLISECOND)
 
 /* Also false for a time from before a reboot. */
 static bool is_within(int64_t span, int64_t earlier, int64_t time) { return llabs(time - earlier) < span; }
 
-static struct runner *own_runner(queue_entry *entry) { return &entry->runners[most(own_slot(), 0) % RUNNERS]; }
+static struct runner *own_runner(queue_entry *entry) {
+    return &entry->runners[most(own_slot(), 0) % (priority_of(entry->container) == HIGH ? RUNNERS - 1 : RUNNERS)];
+}
+
+/* The reserve is stored as the time at which it was empty, or will be out of debt. */
+static _Atomic int64_t *empty_at(queue_entry *entry) { return &entry->runners[RUNNERS - 1].seen_at; }
+
+static int64_t reserve_since(int64_t empty, int64_t time) {
+    return is_within(ABANDONED, empty, time) ? least(time - empty, FULL_RESERVE) : FULL_RESERVE;
+}
+
+static int64_t reserve_of(queue_entry *entry, int64_t time) {
+    return priority_of(entry->container) == HIGH && entry->cores ? reserve_since(*empty_at(entry), time) : 0;
+}
+
+static void spend_reserve(queue_entry *entry, int64_t time, int64_t cost) {
+    int64_t empty = *empty_at(entry);
+    while (!atomic_compare_exchange_weak(empty_at(entry), &empty, time + least(cost - reserve_since(empty, time), MOST_DEBT))) {}
+}
+
+static enum rank rank_of(queue_entry *entry, int64_t time) {
+    return priority_of(entry->container) == LOW ? LAST : reserve_of(entry, time) > 0 ? FIRST : IN_TURN;
+}
 
 static int64_t furthest_on(struct gpu *gpu) {
     int64_t furthest = 0;
@@ -33,6 +62,7 @@ static queue_entry *own_entry(struct gpu *gpu, int64_t time) {
         if (!atomic_compare_exchange_strong(&entry->launched_at, &last, time)) continue;
         entry->cores = gpu->allowance->cores;
         entry->spent = furthest_on(gpu);
+        entry->runners[RUNNERS - 1].linger = 0;
         entry->container = gpu->allowance->container;
         return entry;
     }
@@ -46,6 +76,12 @@ static int running_in(queue_entry *entry, int64_t time, struct runner *except) {
     return running;
 }
 
+static bool was_just_seen(queue_entry *entry, int64_t time) {
+    for (struct runner *runner = entry->runners; runner < entry->runners + RUNNERS; runner++)
+        if (is_within(DEFERENCE, runner->seen_at, time)) return true;
+    return false;
+}
+
 struct view look_at(struct gpu *gpu, int64_t time) {
     struct view view = {.own = own_entry(gpu, time)};
     if (!view.own) return view;
@@ -53,13 +89,19 @@ struct view look_at(struct gpu *gpu, int64_t time) {
     int64_t cores = gpu->allowance->cores, allocated = 0, best_efforts = !cores;
     /* The share may have been resized. */
     if (view.own->cores != cores) view.own->cores = cores;
+    view.rank = rank_of(view.own, time);
+    /* Even alone, so that whoever comes finds little of its work queued. */
+    view.is_contended = view.rank == LAST;
     for (queue_entry *entry = gpu->queue; entry < gpu->queue + QUEUE_ENTRIES && entry->container; entry++) {
         if (entry->container == view.own->container || !is_within(LATELY, entry->launched_at, time)) continue;
         int running = running_in(entry, time, NULL);
-        allocated += entry->cores;
-        best_efforts += !entry->cores;
-        view.is_contended |= cores || entry->cores;
-        view.is_ahead |= running && entry->spent < view.own->spent;
+        enum rank rank = rank_of(entry, time);
+        /* Those of low priority divide the GPU only among themselves. */
+        if ((rank == LAST) == (view.rank == LAST)) allocated += entry->cores, best_efforts += !entry->cores;
+        view.is_contended |= cores || entry->cores || rank == LAST;
+        if (rank == view.rank) view.must_wait |= running && entry->spent < view.own->spent;
+        if (rank > view.rank) view.must_wait |= running || (view.rank == LAST && was_just_seen(entry, time));
+        view.expects_request |= reserve_of(entry, time) > AMPLE_RESERVE;
         view.others_running += running;
     }
     /* Those that allocated nothing divide what is left. */
@@ -77,6 +119,7 @@ void note_running(struct gpu *gpu, int64_t time, int64_t linger) {
     int running = 1 + view.others_running + running_in(view.own, time, runner);
     int64_t cost = ran * 100 / view.weight / running;
     view.own->spent += most(cost, furthest_on(gpu) - MOST_CREDIT - view.own->spent);
+    if (view.rank == FIRST || gpu->went_first) spend_reserve(view.own, time, cost);
 }
 
 /* Corrects the charges for a time in which this process counted as running but had no work queued. */
@@ -104,8 +147,9 @@ struct ending account_while(struct gpu *gpu, bool (*is_running)(void *), void *w
     int64_t noticed_at = now();
     int64_t ended_at = busy_at + least(noticed_at - busy_at, most(usual, SHORTEST_BATCH)) / 2;
     if (waited) note_idle(gpu, ended_at, least(noticed_at, busy_at + LONGEST_SILENCE));
-    /* One that had to wait is about to launch more. One that did not is not short of the GPU. */
-    int64_t linger = least(waited, SHORTEST_BATCH);
+    /* One that had to wait is about to launch more. One that did not is not short of the GPU,
+     * but if it goes first, it keeps the GPU between the launches of a request. */
+    int64_t linger = gpu->went_first ? SHORTEST_BATCH : least(waited, SHORTEST_BATCH);
     note_running(gpu, noticed_at, linger);
     return (struct ending){ended_at, linger, false};
 }

@@ -2,16 +2,24 @@
  *
  * The driver gives equal turns to the processes that have work queued. So a process that is
  * waiting for the GPU is charged its part of that time, over its container's weight. A container
- * that is ahead holds its launches back, but only while one that is behind is waiting. */
+ * that is ahead holds its launches back, but only while one that is behind is waiting.
+ *
+ * Rank comes before that. A container of high priority goes first while it has a reserve, which
+ * holds what its cores give it in a second and refills at that rate. One of low priority goes last. */
 #pragma once
 #include "gpus.h"
+
+enum rank { LAST, IN_TURN, FIRST };
 
 struct view {
     /* Null if every entry is in use. */
     queue_entry *own;
-    /* Whether a neighbour has launched lately, and one of the two has allocated cores. */
+    enum rank rank;
+    /* Whether a neighbour has launched lately and one of the two has cores, or either has low priority. */
     bool is_contended;
-    bool is_ahead;
+    bool must_wait;
+    /* Whether a neighbour could go first with a request at any moment. */
+    bool expects_request;
     /* Its own weight, and that of a container that asked for no cores. */
     int weight, spare_weight, others_running;
 };

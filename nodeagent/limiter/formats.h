@@ -6,6 +6,10 @@
 
 enum { MAX_GPUS = 256, SLOTS = 1024, MAX_PROCESSES = SLOTS - 1, QUEUE_ENTRIES = 128, RUNNERS = 16 };
 
+/* A container's number is random but for its top two bits, which hold its compute priority. */
+enum priority { NORMAL, HIGH, LOW };
+static inline enum priority priority_of(int64_t container) { return (uint64_t)container >> 62; }
+
 /* "limits": one for each GPU. Only the agent writes it. */
 struct allowance {
     /* NVIDIA's UUID, or AMD's PCI address with the partition as its function. */
@@ -34,6 +38,7 @@ typedef struct seat {
     _Atomic int64_t container, cores, launched_at;
     /* Its time on the GPU, divided by its weight. */
     _Atomic int64_t spent;
-    /* A process counts as running for `linger` after it was last seen waiting for the GPU. */
+    /* A process counts as running for `linger` after it was last seen waiting for the GPU.
+     * The last is no process's if the priority is high: it never lingers, and holds the reserve. */
     struct runner { _Atomic int64_t seen_at, linger; } runners[RUNNERS];
 } queue_entry;

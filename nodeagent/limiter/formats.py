@@ -12,6 +12,8 @@ _ADVICE = struct.Struct("=4q")
 _ACCOUNT = struct.Struct("=4q")
 _AMOUNT = struct.Struct("=q")
 _NS = 1e9
+# The top two bits of a container's number, which is signed.
+_PRIORITY_BITS = {"normal": 0, "high": 1 << 62, "low": -1 << 63}
 
 ACCOUNT_BYTES = _ACCOUNT.size + 1024 * 8
 FAIR_QUEUE_BYTES = 128 * (4 + 16 * 2) * 8
@@ -43,8 +45,8 @@ class Account(NamedTuple):
     launched_at: float = 0
 
 
-def encode_limits(cards: Iterable[Limits]) -> bytes:
-    container = secrets.randbits(62) + 1
+def encode_limits(cards: Iterable[Limits], priority: str = "normal") -> bytes:
+    container = _PRIORITY_BITS[priority] | (secrets.randbits(62) or 1)
     return b"".join(
         _TERMS.pack(gpu.encode()[:95], container, *amounts) + bytes(_ADVICE.size)
         for gpu, *amounts in cards

@@ -14,6 +14,8 @@ struct gpu {
     struct account *account;
     /* Null where launches are not paced. */
     queue_entry *queue;
+    /* Whether this process's latest batch was launched on the container's reserve. */
+    _Atomic bool went_first;
 };
 
 extern struct gpu gpus[MAX_GPUS];

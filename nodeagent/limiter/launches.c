@@ -10,6 +10,8 @@
 #include "pool_sizes.h"
 
 #define LONGEST_BATCH (8 * MILLISECOND)
+/* A request that goes first still shares the GPU with the batch that it finds there. */
+#define LONGEST_BEFORE_REQUEST MILLISECOND
 /* After this wait a batch is overdue. It is all that a kernel loses which waits for a later launch. */
 #define PATIENCE (10 * MILLISECOND)
 #define LONGEST_HOLD (2 * SECOND)
@@ -21,7 +23,7 @@ enum { MOST_LAUNCHES = 128, MOST_STRIKES = 3 };
 PER_THREAD struct {
     /* On the coarse clock, which costs a few ns to read. */
     int64_t look_again_at;
-    int64_t began_at, took, linger;
+    int64_t began_at, took, linger, longest;
     int size, left;
     /* Whether this launch goes ahead behind overdue work, as a batch of one. */
     bool is_behind;
@@ -42,11 +44,25 @@ static struct gpu *paced_gpu(void) {
     return gpu && gpu->queue ? gpu : NULL;
 }
 
-static void hold(struct gpu *gpu, int64_t since) {
+static struct view hold(struct gpu *gpu, int64_t since) {
+    struct view view;
     note_running(gpu, since, 0);
     do nap(MILLISECOND / 4);
-    while (look_at(gpu, now()).is_ahead && now() - since < LONGEST_HOLD);
+    while ((view = look_at(gpu, now())).must_wait && now() - since < LONGEST_HOLD);
     note_running(gpu, now(), batch.linger);
+    return view;
+}
+
+/* Keeps the neighbours' batches short between requests, until the process ends or is paused. */
+static void *keep_seat(void *gpu) {
+    for (;; nap(SECOND / 4)) look_at(gpu, now());
+    return NULL;
+}
+
+static _Atomic bool keeps_seat[MAX_GPUS];
+
+AFTER_FORK {
+    for (int at = 0; at < gpu_count; at++) keeps_seat[at] = false;
 }
 
 static bool must_go_ahead(struct gpu *gpu, void *kernel, void *stream) {
@@ -63,6 +79,7 @@ static void await_turn(int64_t tick, void *kernel, void *stream) {
     int64_t asked_at = now();
     if (gpu) note_use(gpu, tick);
     struct view view = gpu ? look_at(gpu, asked_at) : (struct view){0};
+    if (view.rank == FIRST && !atomic_exchange(&keeps_seat[gpu - gpus], true)) start_thread(keep_seat, gpu);
     if (!view.is_contended) {
         /* A thread can go from GPU to GPU. */
         if (asked_at > contended_until) batch.look_again_at = tick + 1;
@@ -71,8 +88,16 @@ static void await_turn(int64_t tick, void *kernel, void *stream) {
     contended_until = asked_at + SECOND;
     batch.left = batch.is_behind = must_go_ahead(gpu, kernel, stream);
     if (batch.is_behind) return;
-    if (look_at(gpu, asked_at = now()).is_ahead) hold(gpu, asked_at);
+    view = look_at(gpu, asked_at = now());
+    if (view.must_wait) view = hold(gpu, asked_at);
     batch.began_at = now();
+    batch.longest = view.expects_request ? LONGEST_BEFORE_REQUEST : LONGEST_BATCH;
+    gpu->went_first = view.rank == FIRST;
+    if (view.rank == FIRST) {
+        /* The neighbours wait for the whole batch, wherever the program itself waits for it. */
+        batch.longest = SHORTEST_BATCH;
+        note_running(gpu, batch.began_at, SHORTEST_BATCH);
+    }
     batch.left = batch.size = most(batch.size, 1);
     batch.look_again_at = read_clock(CLOCK_MONOTONIC_COARSE) + LONGEST_BATCH;
 }
@@ -103,8 +128,8 @@ static void end_batch(void *kernel, void *stream) {
     }
     *verdict_on(kernel) = QUICK;
     batch.took = ending.at - batch.began_at;
-    if (was_full && batch.took < SHORTEST_BATCH) batch.size = least(batch.size * 2, MOST_LAUNCHES);
-    if (batch.took > LONGEST_BATCH) batch.size = batch.size * LONGEST_BATCH / batch.took;
+    if (was_full && batch.took < least(batch.longest / 2, SHORTEST_BATCH)) batch.size = least(batch.size * 2, MOST_LAUNCHES);
+    if (batch.took > batch.longest) batch.size = batch.size * batch.longest / batch.took;
 }
 
 /* The program's own wait in the middle of a batch is time on the GPU too. */

@@ -60,8 +60,8 @@ static void *keep_account(void *gpu) {
     return NULL;
 }
 
-/* It takes none of the program's signals. Before glibc 2.34, only the driver may have loaded libpthread. */
-static bool start_thread(struct gpu *gpu) {
+/* Before glibc 2.34, only the driver may have loaded libpthread. */
+bool start_thread(void *(*run)(void *), struct gpu *gpu) {
     static int (*_Atomic create)(pthread_t *, pthread_attr_t *, void *(*)(void *), void *);
     if (!create) create = LOADER(dlsym)(RTLD_DEFAULT, "pthread_create") ?: (void *)VENDOR(CUDA, pthread_create, void);
     pthread_attr_t detached;
@@ -70,7 +70,7 @@ static bool start_thread(struct gpu *gpu) {
     pthread_attr_setdetachstate(&detached, PTHREAD_CREATE_DETACHED);
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, &before);
-    int error = create(&(pthread_t){0}, &detached, keep_account, gpu);
+    int error = create(&(pthread_t){0}, &detached, run, gpu);
     sigprocmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&detached);
     return !error;
@@ -85,7 +85,7 @@ void watch_overdue(struct gpu *gpu, void *kernel, void *stream) {
     watch->kernel = kernel;
     watch->stream = stream;
     bool has_events = !create(&watch->first, NO_TIMING) && !create(&watch->last, NO_TIMING) && !record(watch->first, stream);
-    if (has_events && !watch->has_thread) watch->has_thread = start_thread(gpu);
+    if (has_events && !watch->has_thread) watch->has_thread = start_thread(keep_account, gpu);
     if (has_events && watch->has_thread) watch->is_open = true;
     else close_watch(watch);
     watch->is_locked = false;

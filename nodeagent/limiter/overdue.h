@@ -18,3 +18,6 @@ void extend_overdue(struct gpu *, void *stream);
 bool await_overdue(struct gpu *, int64_t patience);
 /* Before a context ends, which takes its events along. */
 void forget_overdue(void);
+
+/* The thread takes none of the program's signals. */
+bool start_thread(void *(*run)(void *), struct gpu *);

@@ -65,13 +65,15 @@ class Program:
 class Container(contextlib.ExitStack):
     """Sizes are MiB. Containers in the same parent folder share their GPUs."""
 
-    def __init__(self, parent, library, gpus, share, limit=None, cores=0, environment=()):
+    def __init__(
+        self, parent, library, gpus, share, limit=None, cores=0, environment=(), priority="normal"
+    ):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp(dir=parent))
         self.library = self.folder / formats.LIBRARY
         self.library.symlink_to(library)
         terms = [formats.Limits(gpu, share * MIB, (limit or share) * MIB, cores) for gpu in gpus]
-        (self.folder / "limits").write_bytes(formats.encode_limits(terms))
+        (self.folder / "limits").write_bytes(formats.encode_limits(terms, priority))
         (self.folder / "ledger").write_bytes(bytes(formats.ACCOUNT_BYTES * len(gpus)))
         for position, gpu in enumerate(gpus):
             if not (fair_queue := parent / f"seats-{gpu}").exists():

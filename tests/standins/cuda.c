@@ -182,7 +182,16 @@ TWINS(cuLaunchCooperativeKernel, (CUfunction kernel, SHAPE, CUstream stream, voi
 TWINS(cuLaunchKernelEx, (const CUlaunchConfig *how, CUfunction kernel, void **arguments, void **extra), RUN(how->hStream, kernel))
 
 CUresult cuModuleLoadData(CUmodule *to, const void *text) { IN_CONTEXT; ANSWER(to, (CUmodule)strdup(text)); }
-CUresult cuModuleGetFunction(CUfunction *to, CUmodule text, const char *name) { *to = (CUfunction)500000; return strstr((char *)text, name) ? OK : CUDA_ERROR_NOT_FOUND; }
+
+/* A turn of the self-test's loop takes 2.5 ns. */
+CUresult cuModuleGetFunction(CUfunction *to, CUmodule text, const char *name) {
+    const char *loop = strstr((char *)text, "mov.u32 turns, ");
+    long turns = 200000;
+    while (loop && sscanf(loop, "mov.u32 turns, %ld", &turns) < 1) loop = strstr(loop + 1, "mov.u32 turns, ");
+    *to = (CUfunction)(turns * 5 / 2);
+    return strstr((char *)text, name) ? OK : CUDA_ERROR_NOT_FOUND;
+}
+
 CUresult cuMemsetD8_v2(CUdeviceptr at, unsigned char value, size_t bytes) { return bytes > memory_at(at)->bytes ? INVALID : OK; }
 CUresult cuLaunch(CUfunction kernel) { RUN(NULL, kernel); }
 CUresult cuLaunchGrid(CUfunction kernel, int x, int y) { RUN(NULL, kernel); }
