@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpuslice.requests.compute_priority import ComputePriority
 from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits, Mount
 from nodeagent.core.device import Device
@@ -65,7 +66,12 @@ class LimiterFiles:
         except OSError as error:
             raise Failure(f"{error} (setting stateDir)") from None
 
-    def prepare(self, shares: Sequence[Share], devices: Sequence[Device]) -> Edits:
+    def prepare(
+        self,
+        shares: Sequence[Share],
+        devices: Sequence[Device],
+        priority: ComputePriority = "normal",
+    ) -> Edits:
         """For one container. Its processes may have these files mapped, so none is replaced."""
         folder = self._folder(shares[0])
         self.pods.add(shares[0].pod.uid)
@@ -73,7 +79,7 @@ class LimiterFiles:
         for position, device in enumerate(devices):
             if TRAITS[device.vendor].has_fair_queue:
                 writable[f"seats-{position}"] = self._fair_queue(device)
-        limits = _created(folder / "limits", _allowances(shares, devices), 0o644)
+        limits = _created(folder / "limits", _allowances(shares, devices, priority), 0o644)
         return Edits(
             mounts=(
                 self._library_mount(),
@@ -97,7 +103,11 @@ class LimiterFiles:
         return Edits(mounts=tuple(mounts))
 
     def prepare_claimant(
-        self, shares: Sequence[Share], devices: Sequence[Device], is_limited: bool
+        self,
+        shares: Sequence[Share],
+        devices: Sequence[Device],
+        is_limited: bool,
+        priority: ComputePriority = "normal",
     ) -> None:
         """Only once. The limiter waits for the last of these files."""
         folder = self._folder(shares[0])
@@ -114,7 +124,9 @@ class LimiterFiles:
             (folder / name).unlink(missing_ok=True)
             (folder / name).symlink_to(f"{IN_CONTAINER}/{target}")
             self._labeller.share(folder / name)
-        write_atomically(folder / "new", _allowances(shares, devices) * is_limited)
+        write_atomically(
+            folder / "new", _allowances(shares, devices, priority) if is_limited else b""
+        )
         self._labeller.share(folder / "new")
         (folder / "new").replace(limits)
 
@@ -209,11 +221,14 @@ def _own_ledger(share: Share) -> str:
     return f"ledgers/{share.pod.uid}_{share.container}"
 
 
-def _allowances(shares: Sequence[Share], devices: Sequence[Device]) -> bytes:
-    return formats.encode_limits(
+def _allowances(
+    shares: Sequence[Share], devices: Sequence[Device], priority: ComputePriority
+) -> bytes:
+    limits = (
         Limits(device.runtime_name or device.id, share.memory, share.limit, share.cores)
         for share, device in zip(shares, devices, strict=True)
     )
+    return formats.encode_limits(limits, priority)
 
 
 def _read_plain_file(path: Path, size: int, offset: int) -> bytes:

@@ -12,6 +12,7 @@ from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import ALL_CORES, MIB
+from gpuslice.requests.compute_priority import compute_priority
 from gpuslice.requests.syntax import wants_limiter
 from gpuslice.runtime.errors import Failure
 from nodeagent.core.cdi import Edits
@@ -66,7 +67,7 @@ class LimitInjector:
                 phases = pod.phases({each.container for each in of_pod})
                 edits += self._mask(phases, shares, devices)
             if gets_limiter:
-                edits += self.files.prepare(shares, devices)
+                edits += self.files.prepare(shares, devices, compute_priority(pod, container))
         except OSError as error:
             raise Failure(f"cannot write its limits: {error} (setting stateDir)") from None
         return edits
@@ -101,10 +102,10 @@ class LimitInjector:
         is_whole = all(
             (each.limit if each.is_pooled else each.memory) >= sizes[each.gpu] for each in shares
         )
+        is_limited = not is_whole and not self._has_opted_out(pod)
+        priority = compute_priority(pod, shares[0].container)
         try:
-            self.files.prepare_claimant(
-                shares, devices, not is_whole and not self._has_opted_out(pod)
-            )
+            self.files.prepare_claimant(shares, devices, is_limited, priority)
         except OSError as error:
             raise Failure(f"cannot write its limits: {error} (setting stateDir)") from None
 
