@@ -6,17 +6,18 @@
 
 #define LATELY SECOND
 #define ABANDONED (30 * SECOND)
-/* How long a process that waits for its work counts as running without being seen. */
-#define LONGEST_SILENCE (20 * MILLISECOND)
 /* How far a container can fall behind. It bounds the wait of the others when that one wakes up. */
 #define MOST_CREDIT (500 * MILLISECOND)
 /* Low priority leaves the GPU alone for this long after others, who are not seen during a batch. */
 #define DEFERENCE (5 * MILLISECOND)
 /* A reserve is counted in the time that it took to fill. Long work can overdraw it. */
 #define FULL_RESERVE SECOND
-#define MOST_DEBT (10 * SECOND)
-/* One that has less is spending it as it comes, so short batches beside it would gain nothing. */
-#define AMPLE_RESERVE (50 * MILLISECOND)
+#define MOST_DEBT (2 * SECOND)
+/* Work that overdraws it this far would outrun MOST_CREDIT if it went first between ordinary turns.
+ * So those are charged to the reserve too, until the debt is paid. */
+#define DEEP_DEBT (MOST_CREDIT / 2)
+/* The neighbours' short batches are paid only from the part above this. */
+#define KEPT_RESERVE (FULL_RESERVE / 2)
 
 /* Also false for a time from before a reboot. */
 static bool is_within(int64_t span, int64_t earlier, int64_t time) { return llabs(time - earlier) < span; }
@@ -32,9 +33,8 @@ static int64_t reserve_since(int64_t empty, int64_t time) {
     return is_within(ABANDONED, empty, time) ? least(time - empty, FULL_RESERVE) : FULL_RESERVE;
 }
 
-static int64_t reserve_of(queue_entry *entry, int64_t time) {
-    return priority_of(entry->container) == HIGH && entry->cores ? reserve_since(*empty_at(entry), time) : 0;
-}
+static bool has_reserve(queue_entry *entry) { return priority_of(entry->container) == HIGH && entry->cores; }
+static int64_t reserve_of(queue_entry *entry, int64_t time) { return has_reserve(entry) ? reserve_since(*empty_at(entry), time) : 0; }
 
 static void spend_reserve(queue_entry *entry, int64_t time, int64_t cost) {
     int64_t empty = *empty_at(entry);
@@ -99,9 +99,11 @@ struct view look_at(struct gpu *gpu, int64_t time) {
         /* Those of low priority divide the GPU only among themselves. */
         if ((rank == LAST) == (view.rank == LAST)) allocated += entry->cores, best_efforts += !entry->cores;
         view.is_contended |= cores || entry->cores || rank == LAST;
-        if (rank == view.rank) view.must_wait |= running && entry->spent < view.own->spent;
+        /* One that has just gone first finds the others held back, and must not take their turn too. */
+        bool is_waiting = running || (has_reserve(view.own) && view.rank == IN_TURN && is_within(SHORTEST_BATCH, entry->launched_at, time));
+        if (rank == view.rank) view.must_wait |= is_waiting && entry->spent < view.own->spent;
         if (rank > view.rank) view.must_wait |= running || (view.rank == LAST && was_just_seen(entry, time));
-        view.expects_request |= reserve_of(entry, time) > AMPLE_RESERVE;
+        if (reserve_of(entry, time) > (view.server ? reserve_of(view.server, time) : KEPT_RESERVE)) view.server = entry;
         view.others_running += running;
     }
     /* Those that allocated nothing divide what is left. */
@@ -119,7 +121,13 @@ void note_running(struct gpu *gpu, int64_t time, int64_t linger) {
     int running = 1 + view.others_running + running_in(view.own, time, runner);
     int64_t cost = ran * 100 / view.weight / running;
     view.own->spent += most(cost, furthest_on(gpu) - MOST_CREDIT - view.own->spent);
-    if (view.rank == FIRST || gpu->went_first) spend_reserve(view.own, time, cost);
+    int64_t reserve = reserve_of(view.own, time);
+    gpu->is_overdrawn = reserve < (gpu->is_overdrawn ? 0 : -DEEP_DEBT);
+    if (reserve > 0 || gpu->went_first || gpu->is_overdrawn) spend_reserve(view.own, time, cost);
+}
+
+void charge_server(queue_entry *server, int64_t since, int64_t time) {
+    spend_reserve(server, time, least(time - since, LONGEST_SILENCE) * 100 / most(server->cores, 1));
 }
 
 /* Corrects the charges for a time in which this process counted as running but had no work queued. */
@@ -143,13 +151,13 @@ struct ending account_while(struct gpu *gpu, bool (*is_running)(void *), void *w
         waited = now() - since;
     }
     /* On a busy CPU the last two queries can be many milliseconds apart, and the stream was empty
-     * for part of that time. On average the work ended halfway, or after half a batch if sooner. */
+     * for part of that time. On average the work ended halfway, or after half a batch if sooner.
+     * Work that went first has kept the neighbours out until now, so it gets no such correction. */
     int64_t noticed_at = now();
     int64_t ended_at = busy_at + least(noticed_at - busy_at, most(usual, SHORTEST_BATCH)) / 2;
-    if (waited) note_idle(gpu, ended_at, least(noticed_at, busy_at + LONGEST_SILENCE));
-    /* One that had to wait is about to launch more. One that did not is not short of the GPU,
-     * but if it goes first, it keeps the GPU between the launches of a request. */
-    int64_t linger = gpu->went_first ? SHORTEST_BATCH : least(waited, SHORTEST_BATCH);
+    if (waited && !gpu->went_first) note_idle(gpu, ended_at, least(noticed_at, busy_at + LONGEST_SILENCE));
+    /* One that had to wait is about to launch more. One that did not is not short of the GPU. */
+    int64_t linger = least(waited, SHORTEST_BATCH);
     note_running(gpu, noticed_at, linger);
     return (struct ending){ended_at, linger, false};
 }

@@ -18,8 +18,8 @@ struct view {
     /* Whether a neighbour has launched lately and one of the two has cores, or either has low priority. */
     bool is_contended;
     bool must_wait;
-    /* Whether a neighbour could go first with a request at any moment. */
-    bool expects_request;
+    /* A neighbour that could go first at any moment, and can pay for short batches meanwhile. */
+    queue_entry *server;
     /* Its own weight, and that of a container that asked for no cores. */
     int weight, spare_weight, others_running;
 };
@@ -28,8 +28,12 @@ struct view {
 struct view look_at(struct gpu *, int64_t time);
 /* Charges this process up to that time, and counts it as running for a while longer. */
 void note_running(struct gpu *, int64_t time, int64_t linger);
+/* The GPU has stood idle since then after a short batch, and must not do so at this container's cost. */
+void charge_server(queue_entry *server, int64_t since, int64_t time);
 
 #define SHORTEST_BATCH (2 * MILLISECOND)
+/* How long a process that waits for its work counts as running without being seen. */
+#define LONGEST_SILENCE (20 * MILLISECOND)
 
 struct ending {
     /* When the work probably ended, and how long the process counts as running after that. */

@@ -16,6 +16,8 @@ struct gpu {
     queue_entry *queue;
     /* Whether this process's latest batch was launched on the container's reserve. */
     _Atomic bool went_first;
+    /* Whether it has found that reserve deep in a debt which is not yet paid. */
+    _Atomic bool is_overdrawn;
 };
 
 extern struct gpu gpus[MAX_GPUS];

@@ -1,7 +1,10 @@
 /* Paces NVIDIA's launches while the GPU is contended.
  *
  * A launch only queues work, so holding it back achieves nothing unless the queue is short. Launches
- * therefore go in batches of a few milliseconds: wait for a turn, launch, wait for the stream. */
+ * therefore go in batches of a few milliseconds: wait for a turn, launch, wait for the stream.
+ *
+ * A batch that goes first is long enough for a whole request, so that the program seldom waits here.
+ * The watch of overdue.c keeps its account. */
 #define _GNU_SOURCE
 #include "fair_queue.h"
 #include "graphs.h"
@@ -11,7 +14,8 @@
 
 #define LONGEST_BATCH (8 * MILLISECOND)
 /* A request that goes first still shares the GPU with the batch that it finds there. */
-#define LONGEST_BEFORE_REQUEST MILLISECOND
+#define LONGEST_BESIDE_SERVER MILLISECOND
+#define LONGEST_FIRST (24 * MILLISECOND)
 /* After this wait a batch is overdue. It is all that a kernel loses which waits for a later launch. */
 #define PATIENCE (10 * MILLISECOND)
 #define LONGEST_HOLD (2 * SECOND)
@@ -27,6 +31,9 @@ PER_THREAD struct {
     int size, left;
     /* Whether this launch goes ahead behind overdue work, as a batch of one. */
     bool is_behind;
+    bool goes_first;
+    /* The neighbour for whose sake it is short. */
+    queue_entry *server;
 } batch;
 static _Atomic int64_t contended_until, strikes_until;
 
@@ -74,6 +81,17 @@ static bool must_go_ahead(struct gpu *gpu, void *kernel, void *stream) {
     return true;
 }
 
+static void begin_batch(struct gpu *gpu, struct view view) {
+    gpu->went_first = batch.goes_first = view.rank == FIRST;
+    batch.server = batch.goes_first ? NULL : view.server;
+    int64_t longest = batch.goes_first ? LONGEST_FIRST : batch.server ? LONGEST_BESIDE_SERVER : LONGEST_BATCH;
+    if (longest < batch.longest) batch.size = batch.size * longest / batch.longest;
+    batch.longest = longest;
+    batch.began_at = now();
+    batch.left = batch.size = most(batch.size, 1);
+    batch.look_again_at = read_clock(CLOCK_MONOTONIC_COARSE) + LONGEST_BATCH;
+}
+
 static void await_turn(int64_t tick, void *kernel, void *stream) {
     struct gpu *gpu = paced_gpu();
     int64_t asked_at = now();
@@ -89,17 +107,7 @@ static void await_turn(int64_t tick, void *kernel, void *stream) {
     batch.left = batch.is_behind = must_go_ahead(gpu, kernel, stream);
     if (batch.is_behind) return;
     view = look_at(gpu, asked_at = now());
-    if (view.must_wait) view = hold(gpu, asked_at);
-    batch.began_at = now();
-    batch.longest = view.expects_request ? LONGEST_BEFORE_REQUEST : LONGEST_BATCH;
-    gpu->went_first = view.rank == FIRST;
-    if (view.rank == FIRST) {
-        /* The neighbours wait for the whole batch, wherever the program itself waits for it. */
-        batch.longest = SHORTEST_BATCH;
-        note_running(gpu, batch.began_at, SHORTEST_BATCH);
-    }
-    batch.left = batch.size = most(batch.size, 1);
-    batch.look_again_at = read_clock(CLOCK_MONOTONIC_COARSE) + LONGEST_BATCH;
+    begin_batch(gpu, view.must_wait ? hold(gpu, asked_at) : view);
 }
 
 static bool has_work(void *stream) { return VENDOR(CUDA, cuStreamQuery, void *)(stream) == NOT_READY; }
@@ -118,39 +126,49 @@ static void end_batch(void *kernel, void *stream) {
     bool was_full = !batch.left;
     batch.left = batch.look_again_at = 0;
     if (!gpu || is_capturing(CUDA, stream)) return;
-    if (batch.is_behind) return extend_overdue(gpu, stream);
+    if (batch.is_behind) return watch_launch(gpu, stream);
     int verdict = *verdict_on(kernel);
-    struct ending ending = drain(gpu, stream, verdict > QUICK ? 0 : PATIENCE);
+    struct ending ending = drain(gpu, stream, verdict > QUICK ? 0 : batch.goes_first ? LONGEST_FIRST + PATIENCE : PATIENCE);
     if (ending.is_overdue) {
         *verdict_on(kernel) = verdict == UNKNOWN ? SLOW : verdict > QUICK + 1 ? verdict - 1 : UNKNOWN;
         if (verdict <= QUICK) batch.size /= 2;
         return watch_overdue(gpu, kernel, stream);
     }
     *verdict_on(kernel) = QUICK;
+    if (batch.server) charge_server(batch.server, ending.at, now());
     batch.took = ending.at - batch.began_at;
-    if (was_full && batch.took < least(batch.longest / 2, SHORTEST_BATCH)) batch.size = least(batch.size * 2, MOST_LAUNCHES);
+    int64_t shortest = batch.longest == LONGEST_BATCH ? SHORTEST_BATCH : batch.longest / 2;
+    if (was_full && batch.took < shortest) batch.size = least(batch.size * 2, MOST_LAUNCHES);
     if (batch.took > batch.longest) batch.size = batch.size * batch.longest / batch.took;
 }
 
 /* The program's own wait in the middle of a batch is time on the GPU too. */
 static void before_synchronize(void *stream) {
-    struct gpu *gpu = batch.left ? paced_gpu() : NULL;
+    struct gpu *gpu = batch.left && !batch.goes_first ? paced_gpu() : NULL;
     if (gpu && !is_capturing(CUDA, stream)) drain(gpu, stream, LONGEST_WAIT);
 }
 
 static inline void before_launch(void *kernel, void *stream) {
     int64_t tick = read_clock(CLOCK_MONOTONIC_COARSE);
     if (tick < batch.look_again_at) return;
+    /* The last request has ended, and its batch with it. */
+    if (batch.left && batch.goes_first && !is_watching(paced_gpu())) batch.left = 0;
     if (batch.left) batch.left = 1;
     else await_turn(tick, kernel, stream);
 }
 
-#define PACED(kernel, stream, call)                                                                   \
-    ({                                                                                                \
-        before_launch(kernel, stream);                                                                \
-        int result = call;                                                                            \
-        if (batch.left && (!--batch.left || *verdict_on(kernel) != QUICK)) end_batch(kernel, stream); \
-        result;                                                                                       \
+static void after_launch(void *kernel, void *stream) {
+    if (!--batch.left || *verdict_on(kernel) != QUICK) return end_batch(kernel, stream);
+    struct gpu *gpu = batch.goes_first ? paced_gpu() : NULL;
+    if (gpu && !is_capturing(CUDA, stream)) watch_launch(gpu, stream);
+}
+
+#define PACED(kernel, stream, call)                   \
+    ({                                                \
+        before_launch(kernel, stream);                \
+        int result = call;                            \
+        if (batch.left) after_launch(kernel, stream); \
+        result;                                       \
     })
 
 struct launch { unsigned grid[3], block[3], shared; void *stream; };

@@ -11,6 +11,7 @@
 static struct watch {
     _Atomic bool is_locked, is_open;
     _Atomic unsigned closings;
+    _Atomic int64_t launched_at;
     bool has_thread;
     void *kernel, *stream;
     /* Events behind that kernel, and behind the latest launch. */
@@ -48,6 +49,8 @@ static void close_watch(struct watch *watch) {
 
 static bool is_still_running(void *gpu) {
     struct watch *watch = &watches[(struct gpu *)gpu - gpus];
+    /* Quick kernels would otherwise need a new thread each, and would wait for the lock. */
+    if (now() - watch->launched_at < MILLISECOND / 2) return true;
     lock(watch, FOREVER);
     bool is_running = watch->is_open && look_at(gpu, now()).is_contended && (is_pending(watch->last) || is_pending(watch->first));
     if (!is_running) close_watch(watch), watch->has_thread = false;
@@ -76,18 +79,25 @@ bool start_thread(void *(*run)(void *), struct gpu *gpu) {
     return !error;
 }
 
-void watch_overdue(struct gpu *gpu, void *kernel, void *stream) {
+static bool open_watch(struct gpu *gpu, struct watch *watch) {
     enum { NO_TIMING = 2 };
     int (*create)(void **, unsigned) = VENDOR(CUDA, cuEventCreate, void **, unsigned);
+    bool has_events = !create(&watch->first, NO_TIMING) && !create(&watch->last, NO_TIMING);
+    /* The thread may be slow to start. */
+    if (has_events) note_running(gpu, now(), LONGEST_SILENCE);
+    if (has_events && !watch->has_thread) watch->has_thread = start_thread(keep_account, gpu);
+    if (has_events && watch->has_thread) watch->is_open = true;
+    else close_watch(watch);
+    return watch->is_open;
+}
+
+void watch_overdue(struct gpu *gpu, void *kernel, void *stream) {
     struct watch *watch = &watches[gpu - gpus];
     if (!lock(watch, MILLISECOND)) return;
     close_watch(watch);
     watch->kernel = kernel;
     watch->stream = stream;
-    bool has_events = !create(&watch->first, NO_TIMING) && !create(&watch->last, NO_TIMING) && !record(watch->first, stream);
-    if (has_events && !watch->has_thread) watch->has_thread = start_thread(keep_account, gpu);
-    if (has_events && watch->has_thread) watch->is_open = true;
-    else close_watch(watch);
+    if (open_watch(gpu, watch) && record(watch->first, stream)) close_watch(watch);
     watch->is_locked = false;
 }
 
@@ -101,12 +111,15 @@ enum overdue check_overdue(struct gpu *gpu, void *kernel, void *stream) {
     return state;
 }
 
-void extend_overdue(struct gpu *gpu, void *stream) {
+void watch_launch(struct gpu *gpu, void *stream) {
     struct watch *watch = &watches[gpu - gpus];
     if (!lock(watch, MILLISECOND)) return;
-    if (watch->is_open) record(watch->last, stream);
+    watch->launched_at = now();
+    if (watch->is_open || open_watch(gpu, watch)) record(watch->last, stream);
     watch->is_locked = false;
 }
+
+bool is_watching(struct gpu *gpu) { return gpu && watches[gpu - gpus].is_open; }
 
 bool await_overdue(struct gpu *gpu, int64_t patience) {
     struct watch *watch = &watches[gpu - gpus];

@@ -12,8 +12,9 @@ enum overdue { NOT_OVERDUE, OVERDUE, REPEATED };
 void watch_overdue(struct gpu *, void *kernel, void *stream);
 /* Before a launch: whether overdue work is running, and whether it ends with this very kernel. */
 enum overdue check_overdue(struct gpu *, void *kernel, void *stream);
-/* After a launch that went ahead. */
-void extend_overdue(struct gpu *, void *stream);
+/* After any other launch that is not waited for: it counts as running until it ends. */
+void watch_launch(struct gpu *, void *stream);
+bool is_watching(struct gpu *);
 /* False if the work is still running after that time. */
 bool await_overdue(struct gpu *, int64_t patience);
 /* Before a context ends, which takes its events along. */

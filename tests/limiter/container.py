@@ -20,15 +20,15 @@ CC = cache.CC
 
 
 @functools.cache
-def build(sanitizer="", without=()):
+def build(sanitizer="", without=(), root=ROOT):
     """As an installation builds it, or with a sanitizer and libc, or without some files."""
-    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    setup = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]
     recipe = setup["ext-modules"][0]
     checked = ["-Werror", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-Wl,-Bsymbolic"]
     command = ["-shared", "-fPIC", "-g", *recipe["extra-compile-args"]]
     command += [each for each in recipe["sources"] if Path(each).name not in without]
     command += checked if sanitizer else recipe["extra-link-args"]
-    return cache.compiled("limiter.so", command, ROOT.glob("nodeagent/limiter/*.[ch]"), ROOT)
+    return cache.compiled("limiter.so", command, root.glob("nodeagent/limiter/*.[ch]"), root)
 
 
 class Program:

@@ -9,8 +9,8 @@ from tests.waiting import eventually
 MILLISECOND = 1_000_000
 
 
-def busy(env, cores, order, processes=1):
-    container = env.container(cores=cores)
+def busy(env, cores, order, processes=1, priority="normal"):
+    container = env.container(cores=cores, priority=priority)
     programs = [env.start(container) for _ in range(processes)]
     for program in programs:
         assert program.ask(order) == "0"

@@ -2,6 +2,7 @@
  *
  *   kernels NS, graphs NS   launch work of that length, without pause and for ever
  *   old_kernels NS          the same through the three calls that came before cuLaunchKernel
+ *   request N               N kernels of 1 ms, and a wait for the context
  *   waiters N               N times a kernel that waits, three others, and the one that it waits for:
  *                           the most times that the launching thread looked at a waiter
  *   time_launches N, time_allocations N   ns for each, the best of several tries
@@ -128,6 +129,10 @@ static double best_time(long count, int launches) {
 static int other_order(const char *kind, long number) {
     if (IS("kernels") || IS("graphs")) keep_busy(number, IS("graphs"));
     if (IS("old_kernels")) keep_busy_in_old_ways((CUfunction)number);
+    if (IS("request")) {
+        while (number--) launch(1000000, NULL);
+        return printf("%d", cuCtxSynchronize());
+    }
     if (IS("waiters")) return printf("%ld", launch_waiters(number));
     if (IS("time_launches") || IS("time_allocations")) return printf("%.1f", best_time(number, IS("time_launches")));
     return 0;
