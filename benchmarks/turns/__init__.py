@@ -1,1 +1,1 @@
-"""What taking turns gives and costs on a real NVIDIA GPU. It runs in a Python that has PyTorch."""
+"""What taking turns gives and costs on an NVIDIA GPU."""

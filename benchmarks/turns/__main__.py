@@ -1,15 +1,18 @@
-"""Two programs on the first GPU: as the driver shares it, and with 30 and 70 cores."""
+"""Two programs on the first GPU: as the driver shares it, and with 30 and 70 cores.
+
+It runs in a Python that has PyTorch.
+"""
 
 import argparse
 import contextlib
 import os
 import statistics
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.turns.gpu import first_gpu
 from benchmarks.turns.loads import KINDS
 from tests.limiter.container import Container, build
 
@@ -38,13 +41,7 @@ def _start(stack: contextlib.ExitStack, gpu: str) -> list[Any]:
 
 
 def benchmark(pairs: Sequence[str], rounds: int, seconds: float) -> None:
-    asked = [
-        "nvidia-smi",
-        "--id=0",
-        "--query-gpu=uuid,name,driver_version",
-        "--format=csv,noheader",
-    ]
-    gpu, model, driver = subprocess.check_output(asked, text=True).strip().split(", ")
+    gpu, model, driver = first_gpu()
     print(f"{model}, driver {driver}. Speeds are percent of that alone and without the limiter.")
     with contextlib.ExitStack() as stack:
         programs = _start(stack, gpu)

@@ -1,6 +1,7 @@
 """make test-hardware, as far as it goes on a stand-in GPU with no framework."""
 
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -68,6 +69,15 @@ def test_the_checks_of_allocations_pass(make):
     bindings = (each.name for each in PACKAGES.glob("cuda*"))
     done = make("-k 'test_allocations and not runtime'", *bindings)
     assert (done.returncode, " 19 passed" in done.stdout) == (0, True), done.stdout
+
+
+@pytest.mark.slow
+def test_the_check_of_compute_priority_reaches_its_figures(make):
+    """Whether they meet their targets depends on this machine's CPUs, so that is not asserted."""
+    done = make("-k test_priority")
+    assert re.search(r"The p99 is [\d.]+ times that alone\nThe job gets \d", done.stdout), (
+        done.stdout
+    )
 
 
 def test_a_missing_package_fails_the_run_and_is_named(make):
