@@ -39,22 +39,17 @@ async def test_a_flood_of_high_leaves_the_neighbour_its_cores(plain, order):
     await settles_at(plain, [0.3, 0.7], busy(plain, 30, order, priority="high"), other)
 
 
-async def test_a_neighbour_that_has_had_less_waits_for_a_request(cuda):
-    """The request ends in a wait that the limiter does not see."""
-    server = quiet_server(cuda)
-    other = cuda.start(cuda.container(cores=70))
-    other.ask("request 1")
-    gained = []
-    for _ in range(9):
-        holders = holder_of(cuda, [server]), holder_of(cuda, [other])
-        before = holders[0].done
-        server.tell("request 60")
-        await eventually(lambda holder=holders[0], before=before: holder.done > before)
-        other.ask("request 40")
-        gained.append(holders[0].done - before)
-        server.answer()
-    # In equal turns, the shorter request would have ended first.
-    assert sorted(gained)[4] == 60 * MILLISECOND
+@pytest.mark.parametrize("priority", ["high", "normal"])
+async def test_only_high_ends_a_long_request_before_a_neighbour_s_short_one(cuda, priority):
+    server = cuda.start(cuda.container(cores=50, priority=priority))
+    other = cuda.start(cuda.container(cores=50))
+    for program in (other, server):
+        program.ask("request 1")
+    holder = holder_of(cuda, [server])
+    server.tell("request 600")
+    await eventually(lambda: holder.done > 10 * MILLISECOND)
+    other.ask("request 100")
+    assert (holder.done == 601 * MILLISECOND) == (priority == "high")
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "paused"])
