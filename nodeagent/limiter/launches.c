@@ -1,7 +1,10 @@
 /* Paces NVIDIA's launches while the GPU is contended.
  *
  * A launch only queues work, so holding it back achieves nothing unless the queue is short. Launches
- * therefore go in batches of a few milliseconds: wait for a turn, launch, wait for the stream. */
+ * therefore go in batches of a few milliseconds: wait for a turn, launch, wait for the stream.
+ *
+ * A batch that goes first is long enough for a whole request, so that the program seldom waits here.
+ * The watch of overdue.c keeps its account. */
 #define _GNU_SOURCE
 #include "fair_queue.h"
 #include "graphs.h"
@@ -10,6 +13,9 @@
 #include "pool_sizes.h"
 
 #define LONGEST_BATCH (8 * MILLISECOND)
+/* A request that goes first still shares the GPU with the batch that it finds there. */
+#define LONGEST_BESIDE_SERVER MILLISECOND
+#define LONGEST_FIRST (24 * MILLISECOND)
 /* After this wait a batch is overdue. It is all that a kernel loses which waits for a later launch. */
 #define PATIENCE (10 * MILLISECOND)
 #define LONGEST_HOLD (2 * SECOND)
@@ -21,10 +27,13 @@ enum { MOST_LAUNCHES = 128, MOST_STRIKES = 3 };
 PER_THREAD struct {
     /* On the coarse clock, which costs a few ns to read. */
     int64_t look_again_at;
-    int64_t began_at, took, linger;
+    int64_t began_at, took, linger, longest;
     int size, left;
     /* Whether this launch goes ahead behind overdue work, as a batch of one. */
     bool is_behind;
+    bool goes_first;
+    /* The neighbour for whose sake it is short. */
+    queue_entry *server;
 } batch;
 static _Atomic int64_t contended_until, strikes_until;
 
@@ -42,11 +51,25 @@ static struct gpu *paced_gpu(void) {
     return gpu && gpu->queue ? gpu : NULL;
 }
 
-static void hold(struct gpu *gpu, int64_t since) {
+static struct view hold(struct gpu *gpu, int64_t since) {
+    struct view view;
     note_running(gpu, since, 0);
     do nap(MILLISECOND / 4);
-    while (look_at(gpu, now()).is_ahead && now() - since < LONGEST_HOLD);
+    while ((view = look_at(gpu, now())).must_wait && now() - since < LONGEST_HOLD);
     note_running(gpu, now(), batch.linger);
+    return view;
+}
+
+/* Keeps the neighbours' batches short between requests, until the process ends or is paused. */
+static void *keep_seat(void *gpu) {
+    for (;; nap(SECOND / 4)) look_at(gpu, now());
+    return NULL;
+}
+
+static _Atomic bool keeps_seat[MAX_GPUS];
+
+AFTER_FORK {
+    for (int at = 0; at < gpu_count; at++) keeps_seat[at] = false;
 }
 
 static bool must_go_ahead(struct gpu *gpu, void *kernel, void *stream) {
@@ -58,11 +81,23 @@ static bool must_go_ahead(struct gpu *gpu, void *kernel, void *stream) {
     return true;
 }
 
+static void begin_batch(struct gpu *gpu, struct view view) {
+    gpu->went_first = batch.goes_first = view.rank == FIRST;
+    batch.server = batch.goes_first ? NULL : view.server;
+    int64_t longest = batch.goes_first ? LONGEST_FIRST : batch.server ? LONGEST_BESIDE_SERVER : LONGEST_BATCH;
+    if (longest < batch.longest) batch.size = batch.size * longest / batch.longest;
+    batch.longest = longest;
+    batch.began_at = now();
+    batch.left = batch.size = most(batch.size, 1);
+    batch.look_again_at = read_clock(CLOCK_MONOTONIC_COARSE) + LONGEST_BATCH;
+}
+
 static void await_turn(int64_t tick, void *kernel, void *stream) {
     struct gpu *gpu = paced_gpu();
     int64_t asked_at = now();
     if (gpu) note_use(gpu, tick);
     struct view view = gpu ? look_at(gpu, asked_at) : (struct view){0};
+    if (view.rank == FIRST && !atomic_exchange(&keeps_seat[gpu - gpus], true)) start_thread(keep_seat, gpu);
     if (!view.is_contended) {
         /* A thread can go from GPU to GPU. */
         if (asked_at > contended_until) batch.look_again_at = tick + 1;
@@ -71,10 +106,8 @@ static void await_turn(int64_t tick, void *kernel, void *stream) {
     contended_until = asked_at + SECOND;
     batch.left = batch.is_behind = must_go_ahead(gpu, kernel, stream);
     if (batch.is_behind) return;
-    if (look_at(gpu, asked_at = now()).is_ahead) hold(gpu, asked_at);
-    batch.began_at = now();
-    batch.left = batch.size = most(batch.size, 1);
-    batch.look_again_at = read_clock(CLOCK_MONOTONIC_COARSE) + LONGEST_BATCH;
+    view = look_at(gpu, asked_at = now());
+    begin_batch(gpu, view.must_wait ? hold(gpu, asked_at) : view);
 }
 
 static bool has_work(void *stream) { return VENDOR(CUDA, cuStreamQuery, void *)(stream) == NOT_READY; }
@@ -93,39 +126,49 @@ static void end_batch(void *kernel, void *stream) {
     bool was_full = !batch.left;
     batch.left = batch.look_again_at = 0;
     if (!gpu || is_capturing(CUDA, stream)) return;
-    if (batch.is_behind) return extend_overdue(gpu, stream);
+    if (batch.is_behind) return watch_launch(gpu, stream);
     int verdict = *verdict_on(kernel);
-    struct ending ending = drain(gpu, stream, verdict > QUICK ? 0 : PATIENCE);
+    struct ending ending = drain(gpu, stream, verdict > QUICK ? 0 : batch.goes_first ? LONGEST_FIRST + PATIENCE : PATIENCE);
     if (ending.is_overdue) {
         *verdict_on(kernel) = verdict == UNKNOWN ? SLOW : verdict > QUICK + 1 ? verdict - 1 : UNKNOWN;
         if (verdict <= QUICK) batch.size /= 2;
         return watch_overdue(gpu, kernel, stream);
     }
     *verdict_on(kernel) = QUICK;
+    if (batch.server) charge_server(batch.server, ending.at, now());
     batch.took = ending.at - batch.began_at;
-    if (was_full && batch.took < SHORTEST_BATCH) batch.size = least(batch.size * 2, MOST_LAUNCHES);
-    if (batch.took > LONGEST_BATCH) batch.size = batch.size * LONGEST_BATCH / batch.took;
+    int64_t shortest = batch.longest == LONGEST_BATCH ? SHORTEST_BATCH : batch.longest / 2;
+    if (was_full && batch.took < shortest) batch.size = least(batch.size * 2, MOST_LAUNCHES);
+    if (batch.took > batch.longest) batch.size = batch.size * batch.longest / batch.took;
 }
 
 /* The program's own wait in the middle of a batch is time on the GPU too. */
 static void before_synchronize(void *stream) {
-    struct gpu *gpu = batch.left ? paced_gpu() : NULL;
+    struct gpu *gpu = batch.left && !batch.goes_first ? paced_gpu() : NULL;
     if (gpu && !is_capturing(CUDA, stream)) drain(gpu, stream, LONGEST_WAIT);
 }
 
 static inline void before_launch(void *kernel, void *stream) {
     int64_t tick = read_clock(CLOCK_MONOTONIC_COARSE);
     if (tick < batch.look_again_at) return;
+    /* The last request has ended, and its batch with it. */
+    if (batch.left && batch.goes_first && !is_watching(paced_gpu())) batch.left = 0;
     if (batch.left) batch.left = 1;
     else await_turn(tick, kernel, stream);
 }
 
-#define PACED(kernel, stream, call)                                                                   \
-    ({                                                                                                \
-        before_launch(kernel, stream);                                                                \
-        int result = call;                                                                            \
-        if (batch.left && (!--batch.left || *verdict_on(kernel) != QUICK)) end_batch(kernel, stream); \
-        result;                                                                                       \
+static void after_launch(void *kernel, void *stream) {
+    if (!--batch.left || *verdict_on(kernel) != QUICK) return end_batch(kernel, stream);
+    struct gpu *gpu = batch.goes_first ? paced_gpu() : NULL;
+    if (gpu && !is_capturing(CUDA, stream)) watch_launch(gpu, stream);
+}
+
+#define PACED(kernel, stream, call)                   \
+    ({                                                \
+        before_launch(kernel, stream);                \
+        int result = call;                            \
+        if (batch.left) after_launch(kernel, stream); \
+        result;                                       \
     })
 
 struct launch { unsigned grid[3], block[3], shared; void *stream; };

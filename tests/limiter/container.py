@@ -20,15 +20,15 @@ CC = cache.CC
 
 
 @functools.cache
-def build(sanitizer="", without=()):
+def build(sanitizer="", without=(), root=ROOT):
     """As an installation builds it, or with a sanitizer and libc, or without some files."""
-    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    setup = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]
     recipe = setup["ext-modules"][0]
     checked = ["-Werror", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-Wl,-Bsymbolic"]
     command = ["-shared", "-fPIC", "-g", *recipe["extra-compile-args"]]
     command += [each for each in recipe["sources"] if Path(each).name not in without]
     command += checked if sanitizer else recipe["extra-link-args"]
-    return cache.compiled("limiter.so", command, ROOT.glob("nodeagent/limiter/*.[ch]"), ROOT)
+    return cache.compiled("limiter.so", command, root.glob("nodeagent/limiter/*.[ch]"), root)
 
 
 class Program:
@@ -65,13 +65,15 @@ class Program:
 class Container(contextlib.ExitStack):
     """Sizes are MiB. Containers in the same parent folder share their GPUs."""
 
-    def __init__(self, parent, library, gpus, share, limit=None, cores=0, environment=()):
+    def __init__(
+        self, parent, library, gpus, share, limit=None, cores=0, environment=(), priority="normal"
+    ):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp(dir=parent))
         self.library = self.folder / formats.LIBRARY
         self.library.symlink_to(library)
         terms = [formats.Limits(gpu, share * MIB, (limit or share) * MIB, cores) for gpu in gpus]
-        (self.folder / "limits").write_bytes(formats.encode_limits(terms))
+        (self.folder / "limits").write_bytes(formats.encode_limits(terms, priority))
         (self.folder / "ledger").write_bytes(bytes(formats.ACCOUNT_BYTES * len(gpus)))
         for position, gpu in enumerate(gpus):
             if not (fair_queue := parent / f"seats-{gpu}").exists():
