@@ -215,7 +215,7 @@ class Runner:
         scenes = [Scene(gpu, usages[gpu.id], shares_on(gpu.id), gpu.id in starved) for gpu in gpus]
         self._enforcer.consider(scenes)
         # Without both, no owner could wait for its memory, and no spare pod would keep its limit.
-        can_lend = self._injector._has_limiter and self._settings.watchdog == "evict"
+        can_lend = self._injector.has_limiter and self._settings.watchdog == "evict"
         fresh = (each for each in scenes if can_lend and now - each.usage.at <= agent.stale_seconds)
         agent.expected_use.update(((each.usage, each.shares) for each in fresh), now)
         in_use = {

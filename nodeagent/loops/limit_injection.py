@@ -36,13 +36,13 @@ class LimitInjector:
         self._preload = preload
         self._settings = settings
         self._events = events
-        self._can_preload = self._has_limiter = False
+        self._can_preload = self.has_limiter = False
         try:
             preload.install()
             self._can_preload = True
             if settings.limiter != "off":
                 files.install()
-                self._has_limiter = True
+                self.has_limiter = True
         except Failure as cause:
             lacking = "limiter" if self._can_preload else "limiter and no default variables"
             log.warning("containers get no %s: %s", lacking, cause)
@@ -51,7 +51,7 @@ class LimitInjector:
         if device.isolation == "mig":
             return "mig"
         last_resort = "watchdog" if self._settings.watchdog == "evict" else "none"
-        return device.cgroup_limit or ("limiter" if self._has_limiter else last_resort)
+        return device.cgroup_limit or ("limiter" if self.has_limiter else last_resort)
 
     def edits(
         self, pod: PodDetails, container: str, devices: Sequence[Device], cards: Sequence[Gpu]
@@ -60,7 +60,7 @@ class LimitInjector:
         shares = [share for share in of_pod if share.container == container]
         sizes = {gpu.id: gpu.memory_mib * MIB for gpu in cards}
         is_part = any(share.memory < sizes[share.gpu] for share in shares)
-        gets_limiter = is_part and self._has_limiter and not self._has_opted_out(pod)
+        gets_limiter = is_part and self.has_limiter and not self._has_opted_out(pod)
         try:
             edits = self._preloaded(devices, gets_limiter)
             if is_part:
@@ -74,7 +74,7 @@ class LimitInjector:
 
     def claim_edits(self, claim: Prepared, claimed: Claimed, devices: Sequence[Device]) -> Edits:
         """Gives the limiter even for a whole GPU, since a pod that joins may state an amount."""
-        gets_limiter = self._has_limiter and not claimed.is_admin
+        gets_limiter = self.has_limiter and not claimed.is_admin
         edits = self._preloaded(devices, gets_limiter)
         if gets_limiter:
             device = next(each for each in devices if each.id == claimed.gpu)
@@ -96,7 +96,7 @@ class LimitInjector:
         devices: Sequence[Device],
         cards: Sequence[Gpu],
     ) -> None:
-        if not self._has_limiter:
+        if not self.has_limiter:
             return
         sizes = {gpu.id: gpu.memory_mib * MIB for gpu in cards}
         is_whole = all(
