@@ -12,7 +12,7 @@ import msgspec
 
 from extender.autoscaling.planning.scale_up import ScalePlan
 from extender.execution.pacing import result_in_slices
-from extender.page.pending_advice import Adviser, PendingRow, PodReader
+from extender.page.pending_advice import Adviser, PendingRow
 from extender.page.view_cache import Effort
 from extender.page.views import lists
 from extender.page.views.pending import PendingSummaries, PendingSummary, select_pending
@@ -105,8 +105,8 @@ class FleetViews:
         pending, listed = await effort.work_on(self._lists(query, selection))
         pods = [each.pod for each in pending.items]
         if is_connected:
-            await self._reader.read(pods, effort)
-        rows = await effort.work_on(Adviser(placer, fleet, view_of, self._reader).rows(pods))
+            await self._adviser.read(pods, effort)
+        rows = await effort.work_on(self._adviser.rows(pods, is_for_a_tenant=query.hides_others))
         view = FleetView(selection, rows, pending.count, pending.page, pending.pages, listed)
         nodes, shower = selection.nodes, NodeShower(placer, query, bounds)
 
@@ -130,7 +130,7 @@ class FleetViews:
         return standings_of(self._placer, ((p.pod.metadata.namespace, p.demand) for p in pending))
 
     def _forget(self) -> None:
-        self._reader = PodReader(self._api)
+        self._adviser = Adviser(self._api, self._placer, self._sources.ranges_in)
         self._readings: dict[str, tuple[float, NodeReading]] = {}
 
     def _bounds_of(self, namespace: str) -> Bounds:
@@ -144,7 +144,7 @@ class FleetViews:
     ) -> Generator[None, None, tuple[Listing[PendingSummary], dict[str, Listing[Any]]]]:
         placer = self._placer
         pending = yield from self._pending.read()
-        chosen = select_pending(pending, query, placer.ledger.kinds)
+        chosen = select_pending(pending, query, placer)
         yield
         with_pending = {each.pod.metadata.namespace for each in pending}
         rows: dict[str, Sequence[Any]] = {"teams": lists.teams(placer, pending, query)}

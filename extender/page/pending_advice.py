@@ -2,49 +2,47 @@
 
 import asyncio
 import contextlib
-import functools
+import copy
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from extender.page.view_cache import Effort
-from extender.page.views.selection import ViewOf
-from extender.page.views.summaries import NodeSummary
+from gpuslice.allocations.disruption import Budgets
 from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import Answer
-from gpuslice.explain.explanation import Explanation, Inquiry, nearest_explanation
-from gpuslice.explain.gangs import GangStatus, lack_of_a_domain, lack_of_members
-from gpuslice.explain.trial import Trial
+from gpuslice.explain.explanation import Steps
+from gpuslice.explain.fleet import Fleet, Likenesses
+from gpuslice.explain.forecast import Forecast, Subject, without_holds
+from gpuslice.explain.gangs import GangStatus, UnknownSize
+from gpuslice.explain.pending import judge
+from gpuslice.explain.pending_gang import PendingGang
+from gpuslice.explain.quotas import Admission, CountedQuota, NamespaceQuotas
+from gpuslice.explain.rollout import old_pods_of
+from gpuslice.explain.trial import priority_as_newcomer
 from gpuslice.explain.wanted import Wanted, wanted_or_cause
-from gpuslice.gpus.request import Request
-from gpuslice.gpus.sizing import GpuKind
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
+from gpuslice.kube.watch import FROM_CACHE, list_all
+from gpuslice.objects import names
 from gpuslice.objects.node_rules import NodeConstraints
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.resources import requests_of
-from gpuslice.requests import reasons
-from gpuslice.requests.gangs import gang_of
+from gpuslice.requests.limit_ranges import LimitRange, Ranges
 from gpuslice.runtime.program import for_each
+from gpuslice.scheduling.overview import node_view_now
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.gangs import Gang
-from gpuslice.scheduling.transaction import Snapshot
-from gpuslice.scheduling.workloads import workload_of
+from gpuslice.scheduling.transaction import Transaction
 from gpuslice.teams.accounts import account_of
 
-# A small fleet is weighed whole. Of a larger one, the emptiest nodes that the pod could go to.
-_SMALL_FLEET = 20
-_MOST_NODES = 8
-# And some that it could not, so that a selector or a taint is named as the cause.
-_OTHER_NODES = 2
 _AT_ONCE = 16
 _READING_SECONDS = 2
-# A pod's claims can change while the pod does not.
-_CLAIM_SECONDS = 10
+# A pod's claims, its older siblings and its LimitRanges can change while the pod does not.
+_KEPT_SECONDS = 10
 _MOST_KEPT = 1000
 
 
@@ -58,155 +56,174 @@ class PendingRow(msgspec.Struct):
     scheduler: str
     # None if the pod could not be read.
     why: Answer | None
+    # For a gang, whose name the row has, how many of its members are pending.
+    members: int = 0
 
 
 class _Details(NamedTuple):
     version: str
-    read_at: float
     pod: PodDetails
     wanted: Wanted
 
 
-class PodReader:
-    """The watch decodes too little of a pod, so each that is shown is read once a version."""
+class _Beside(NamedTuple):
+    """What a controller's pods have in common, and the watch does not show."""
 
-    def __init__(self, api: Api) -> None:
-        self._api = api
-        self.by_uid: dict[str, _Details] = {}
-
-    async def read(self, pods: Iterable[Pod], effort: Effort) -> None:
-        self.by_uid = dict(list(self.by_uid.items())[-_MOST_KEPT:])
-        due = list(filter(self._is_due, pods))
-        effort.count_calls(sum(1 + len(pod.claims) for pod in due))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_READING_SECONDS):
-                await for_each(due, self._read, _AT_ONCE)
-
-    def _is_due(self, pod: Pod) -> bool:
-        known = self.by_uid.get(pod.metadata.uid)
-        if not known or known.version != pod.metadata.resource_version:
-            return True
-        return not pod.has_slot and time.monotonic() > known.read_at + _CLAIM_SECONDS
-
-    async def _read(self, seen: Pod) -> None:
-        about = seen.metadata
-        try:
-            pod = await self._api.get(paths.pod(about.namespace, about.name), PodDetails)
-        except ApiError:
-            return
-        wanted = await wanted_or_cause(self._api, pod)
-        self.by_uid[about.uid] = _Details(about.resource_version, time.monotonic(), pod, wanted)
+    read_at: float
+    old_pods: Mapping[str, list[PodDetails]]
+    limit_ranges: Sequence[LimitRange]
+    quotas: Sequence[CountedQuota]
 
 
 class Adviser:
-    """For one view."""
+    """Keeps what it has read and worked out until nobody has looked for a while."""
 
-    def __init__(
-        self, placer: Placer, fleet: Sequence[NodeSummary], view_of: ViewOf, reader: PodReader
-    ) -> None:
-        self._placer, self._fleet, self._view_of, self._reader = placer, fleet, view_of, reader
-        self._explained: dict[str, Explanation] = {}
-        self._domains: dict[Gang, Explanation | None] = {}
+    def __init__(self, api: Api, placer: Placer, ranges_in: Callable[[str], Ranges]) -> None:
+        self._api, self._placer, self._ranges_in = api, placer, ranges_in
+        # By the uid of a pod, and by its namespace and the uid of its controller.
+        self._details: dict[str, _Details] = {}
+        self._beside: dict[tuple[str, str], _Beside] = {}
+        # By node, its view and all that the view was made from.
+        self._views: dict[str, tuple[NodeView, object, object]] = {}
+        self._likenesses = Likenesses()
 
-    def rows(self, pods: Sequence[Pod]) -> Generator[None, None, list[PendingRow]]:
-        rows = []
-        if pods:
-            self._fleet = sorted(
-                self._fleet, key=lambda n: (-n.most_free, n.allocated - n.capacity)
-            )
+    async def read(self, pods: Sequence[Pod], effort: Effort) -> None:
+        """The watch decodes too little of a pod, so each that is shown is read once a version."""
+        oldest = time.monotonic() - _KEPT_SECONDS
+        self._details = dict(list(self._details.items())[-_MOST_KEPT:])
+        self._beside = dict(list(self._beside.items())[-_MOST_KEPT:])
+        by_owner = {_owner_of(pod): pod for pod in pods}
+        old = {key for key in by_owner if key not in self._beside or self._beside[key][0] < oldest}
+        due = [pod for pod in pods if self._is_new(pod) or (_owner_of(pod) in old and pod.claims)]
+        effort.count_calls(sum(1 + len(pod.claims) for pod in due) + 2 * len(old))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_READING_SECONDS):
+                await for_each(due, self._read_pod, _AT_ONCE)
+                await for_each([by_owner[key] for key in old], self._read_beside, _AT_ONCE)
+
+    def rows(self, pods: Sequence[Pod], *, is_for_a_tenant: bool) -> Steps[list[PendingRow]]:
+        if not pods:
+            return []
+        fleet, cluster = (yield from self._fleet()), Transaction(self._placer, time.time())
+        rows, answers = [], dict[str, Answer]()
         for seen in pods:
-            about = seen.metadata
+            about, gang = seen.metadata, self._placer.gangs.waiting_gang_of(seen.metadata.uid)
             row = PendingRow(about.namespace, about.name, about.creation_timestamp, "", "", None)
-            if details := self._reader.by_uid.get(about.uid):
-                pod = details.pod
-                row.reason = pod.refusal or pod.condition("PodScheduled").message
-                row.scheduler = pod.schedulers_words
-                row.why = yield from self._answer(pod, details.wanted)
+            if gang:
+                row.name, row.members = gang.name.name, len(gang.pending)
+            if details := self._details.get(about.uid):
+                pod, wanted = details.pod, details.wanted
+                if not gang:
+                    row.reason = pod.refusal or pod.condition("PodScheduled").message
+                    row.scheduler = pod.schedulers_words
+                is_apart = gang or about.uid in cluster.unbound
+                shape = about.uid if is_apart else repr((wanted, _rules_of(pod), _spelling_of(pod)))
+                if shape not in answers:
+                    subject = Subject(pod, wanted)
+                    answer = answers[shape] = Answer.about(pod, wanted)
+                    yield from self._judge(subject, gang, cluster, fleet, answer, is_for_a_tenant)
+                row.why = copy.copy(answers[shape])
+                row.why.node_request = Answer.about(pod, wanted).node_request
             rows.append(row)
         return rows
 
-    def _answer(self, pod: PodDetails, wanted: Wanted) -> Generator[None, None, Answer]:
-        answer, placer = Answer.about(pod, wanted), self._placer
-        if kept := placer.ledger.assignment(pod.metadata.uid):
-            answer.remarks.append(f"Room is reserved for it on {kept.node}")
-            return answer
-        if wanted.request and not wanted.missing:
-            shape = repr((wanted, _rules_of(pod), _spelling_of(pod), bool(pod.refusal)))
-            if shape not in self._explained:
-                self._explained[shape] = yield from self._explain(pod, wanted)
-            answer.take(self._explained[shape])
-            if len(self._fleet) > _SMALL_FLEET:
-                answer.remarks.append(
-                    "Only the emptiest nodes were weighed; gpuslice why weighs all"
-                )
-        if gang := placer.gangs.waiting_gang_of(pod.metadata.uid):
-            status = GangStatus.of(gang)
-            answer.gang, answer.changes = status, []
-            if gang.is_complete:
-                text = f"its gang {status.name} does not fit as a whole"
-                answer.blame(
-                    Explanation.of("gang", text, "make room for all of its members at once")
-                )
-                if gang not in self._domains:
-                    self._domains[gang] = lack_of_a_domain(self._cluster, workload_of(placer, gang))
-                if cause := self._domains[gang]:
-                    answer.blame(cause)
-            elif gang.size:
-                answer.blame(lack_of_members(status, pod.metadata))
-            else:
-                remedy = "edit the PodGroup" if gang.group else "create the PodGroup"
-                answer.blame(Explanation.of("gang", gang.why_no_size, remedy))
-        elif answer.fits_on and reasons.RESERVED in pod.refusal:
-            answer.blame(Explanation.of("reservation", reasons.RESERVED))
-        return answer
+    def _is_new(self, pod: Pod) -> bool:
+        known = self._details.get(pod.metadata.uid)
+        return not known or known.version != pod.metadata.resource_version
 
-    def _explain(self, pod: PodDetails, wanted: Wanted) -> Generator[None, None, Explanation]:
-        views = list[NodeView]()
-        for name in [wanted.node] if wanted.node else self._likeliest(pod, wanted):
-            views += filter(None, [self._view_of(name)])
-            yield
-        inquiries = []
-        for request in wanted.requests:
-            inquiries.append(Inquiry(pod, request, wanted.mode, views))
-            yield
-        return nearest_explanation(inquiries, Trial(self._cluster, pod, wanted))
+    async def _read_pod(self, seen: Pod) -> None:
+        about = seen.metadata
+        with contextlib.suppress(ApiError):
+            pod = await self._api.get(paths.pod(about.namespace, about.name), PodDetails)
+            wanted = await wanted_or_cause(self._api, pod)
+            self._details[about.uid] = _Details(about.resource_version, pod, wanted)
 
-    @functools.cached_property
-    def _cluster(self) -> Snapshot:
-        return Snapshot(self._placer)
+    async def _read_beside(self, pod: Pod) -> None:
+        api, namespace, quotas = self._api, pod.metadata.namespace, list[CountedQuota]()
+        with contextlib.suppress(ApiError):
+            path = paths.namespaced(namespace, "limitranges")
+            ranges = await list_all(api, path, LimitRange, FROM_CACHE)
+            if pod.uses_claims:
+                path = paths.namespaced(namespace, "resourcequotas")
+                quotas = await list_all(api, path, CountedQuota, FROM_CACHE)
+            old_pods = await old_pods_of(api, pod)
+            self._beside[_owner_of(pod)] = _Beside(time.monotonic(), old_pods, ranges, quotas)
 
-    def _likeliest(self, pod: PodDetails, wanted: Wanted) -> list[str]:
-        fleet, facts, constraints = self._fleet, self._placer.facts, NodeConstraints.of(pod)
-        if len(fleet) <= _SMALL_FLEET:
-            return sorted(each.name for each in fleet)
-        models = _models_for(wanted.requests, self._placer.ledger.kinds)
+    def _fleet(self) -> Steps[Fleet]:
+        """The ledger gives a node a new state at each change, so only those get a new view."""
+        ledger, views = self._placer.ledger, {}
+        for name, state in list(ledger.states().items()):
+            inventory, known = ledger.inventories.get(name), self._views.get(name)
+            if known and known[1] is state and known[2] is inventory:
+                views[name] = known
+            elif view := node_view_now(self._placer, (), name):
+                views[name] = view, state, inventory
+                self._likenesses.of(view)
+                yield
+        self._views = views
+        return Fleet((view for view, _, _ in views.values()), self._likenesses)
 
-        def suited(*, of_any_model: bool = False) -> Iterator[str]:
-            of_mode = (each for each in fleet if each.mode == wanted.mode)
-            return (n.name for n in of_mode if of_any_model or not models.isdisjoint(n.models))
-
-        admitting = (
-            name
-            for name in suited()
-            if name in facts.limits
-            and constraints.admit(name, facts.labels[name], facts.limits[name])
+    def _judge(
+        self,
+        subject: Subject,
+        gang: Gang | None,
+        cluster: Transaction,
+        fleet: Fleet,
+        answer: Answer,
+        is_for_a_tenant: bool,
+    ) -> Steps[None]:
+        placer, about = self._placer, subject.pod.metadata
+        pending = _pending(gang) if gang else None
+        answer.gang = pending.status if pending else None
+        if not subject.needs_room:
+            return
+        uids = cluster.unbound & (gang.pending.keys() if gang else {about.uid})
+        nodes = sorted({room.node for room in map(cluster.ledger.assignment, uids) if room})
+        held = list(filter(None, (node_view_now(placer, (), node) for node in nodes)))
+        budgets = list(placer.evictions.budgets.values())
+        cluster = cluster.fork() if uids or (budgets and is_for_a_tenant) else cluster
+        if uids:
+            own = pending.pending if pending else {about.name}
+            fleet = fleet.with_views(without_holds(view, about.namespace, own) for view in held)
+            answer.remarks.append(f"Room is reserved for it on {', '.join(nodes[:3])}")
+        for uid in uids:
+            cluster.release(uid)
+        if budgets and is_for_a_tenant:
+            budgets = [budget for budget in budgets if budget.metadata.namespace == about.namespace]
+            cluster.budgets = Budgets(budgets)
+        beside = self._beside.get(_owner_of(subject.pod)) or _Beside(0, {}, (), ())
+        admission = Admission.of(self._ranges_in(about.namespace), beside.limit_ranges)
+        forecast = Forecast(
+            placer, cluster, fleet, NamespaceQuotas(beside.quotas), admission, budgets
         )
-        others = (islice(each, _OTHER_NODES) for each in (suited(), suited(of_any_model=True)))
-        return sorted(set(islice(admitting, _MOST_NODES)).union(*others))
+        forecast.left_to_outsiders = cluster.ledger.teams.left_to_outsiders()
+        yield from judge(subject, pending, beside.old_pods, forecast, held, answer)
 
 
-def _models_for(requests: Iterable[Request], kinds: Iterable[GpuKind]) -> set[str]:
-    selectors = [each.selector for request in requests for each in request.containers]
-    return {kind.model for kind in kinds if any(map(kind.suits, selectors))}
+def _owner_of(pod: Pod) -> tuple[str, str]:
+    controller = pod.metadata.controller
+    alone = pod.metadata.uid if pod.uses_claims else ""
+    return pod.metadata.namespace, controller.uid if controller else alone
+
+
+def _pending(gang: Gang) -> PendingGang:
+    found = PendingGang(GangStatus.of(gang), {m.pod.metadata.name for m in gang.pending.values()})
+    if gang.size is None:
+        remedy = "edit the PodGroup" if gang.group else "create the PodGroup"
+        found.unknown = UnknownSize(gang.why_no_size, remedy)
+    return found
 
 
 def _rules_of(pod: PodDetails) -> object:
     spec = pod.spec
     where = NodeConstraints.of(pod).key, spec.affinity, spec.topology_spread_constraints
     needs = requests_of(pod), pod.host_ports, pod.volume_claims
-    return where, needs, pod.metadata.labels, gang_of(pod.metadata), spec.priority, account_of(pod)
+    rank = spec.priority, spec.preemption_policy, priority_as_newcomer(pod), account_of(pod)
+    return where, needs, pod.metadata.labels, _owner_of(pod), rank
 
 
 def _spelling_of(pod: PodDetails) -> object:
     """Advice names a limit or an annotation, whichever the pod has."""
-    return sorted(pod.metadata.annotations), [each.resources for each in pod.all_containers]
+    return sorted(pod.metadata.annotations.keys() - {names.WOKEN}), [
+        each.resources for each in pod.all_containers
+    ]

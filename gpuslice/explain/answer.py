@@ -53,9 +53,11 @@ class Answer(Explanation):
     def take(self, found: Explanation) -> None:
         self.fits_on, self.obstacles = found.fits_on, found.obstacles
         self.nearest, self.changes = found.nearest, found.changes
+        self.waits_for = found.waits_for
 
     def blame(self, cause: Explanation) -> None:
         """Puts a cause and its remedies before the others."""
         self.fits_on = []
         self.obstacles = cause.obstacles + self.obstacles
         self.changes = cause.changes + self.changes
+        self.waits_for = cause.waits_for or self.waits_for

@@ -1,14 +1,13 @@
 """Smaller or wider requests that might fit where the pod's own does not, in the pod's own words."""
 
 import contextlib
-import functools
-import re
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuslice.explain.gaps import Gap
+from gpuslice.allocations.overview import GpuView
 from gpuslice.gpus.request import ContainerRequest, Request, RequestError, Selector
 from gpuslice.hami import options as hami_options
 from gpuslice.objects import names
@@ -19,6 +18,8 @@ from gpuslice.objects.words import quantity
 from gpuslice.requests.admission_record import admission_record
 from gpuslice.requests.parsing import stated_by
 from gpuslice.requests.statements import Statement
+
+_OF_MODELS = "models", "excluded_models", "model_parts", "excluded_model_parts"
 
 
 class Spelling:
@@ -77,65 +78,72 @@ def _key_beside(limit: Statement, amount: str) -> str:
     return {names.GPUS: vendor.count, names.GPUCORES: vendor.cores}.get(amount, vendor.memory)
 
 
-class Change(NamedTuple):
-    # The part of the request that is given up.
-    cost: float
-    text: str
+class Widening(NamedTuple):
+    texts: tuple[str, ...]
     request: Request
 
-    @property
-    def kind(self) -> str:
-        """The same whatever the amounts are."""
-        return re.sub(r": \S+", "", self.text)
+
+def differences(
+    before: Request, after: Request, gpu_mib: int
+) -> Iterator[tuple[str, str, int, float]]:
+    """Yields the container, the amount, its new value, and the part of it that is given up."""
+    for old, new in zip(before.containers, after.containers, strict=True):
+        if new.gpus != old.gpus:
+            yield old.name, names.GPUS, new.gpus, 1 - new.gpus / old.gpus
+        if new.memory != old.memory:
+            yield (
+                old.name,
+                names.GPUMEM,
+                new.memory.mib,
+                1 - new.memory.mib / old.memory.on(gpu_mib),
+            )
+        if new.cores != old.cores:
+            yield old.name, names.GPUCORES, new.cores or 0, 1 - (new.cores or 0) / (old.cores or 1)
 
 
-def smaller(
-    request: Request, container: ContainerRequest, gaps: Sequence[Gap], spelling: Spelling
-) -> Iterator[Change]:
-    """Yields the changes that bring the container down to what those GPUs have free."""
-    spelt = functools.partial(spelling.of_amount, container.name)
-
-    def changed(cost: float, new: ContainerRequest, *written: str) -> Change:
-        containers = tuple(new if each is container else each for each in request.containers)
-        return Change(cost, "set " + " and ".join(written), replace(request, containers=containers))
-
-    if 0 < (fitting := sum(not each.distance for each in gaps)) < container.gpus:
-        fewer = replace(container, gpus=fitting)
-        yield changed(1 - fitting / container.gpus, fewer, spelt(names.GPUS, fitting))
-    rooms = [each.card.room for each in gaps]
-    memory, cores = min(each.memory_mib for each in rooms), min(each.cores for each in rooms)
-    wanted = container.memory.on(max(each.card.memory_mib for each in gaps))
-    new, cost, written = container, 0.0, []
-    if 0 < memory < wanted:
-        new, cost = replace(new, memory=Memory(memory)), 1 - memory / wanted
-        written.append(spelt(names.GPUMEM, memory))
-    if cores < (container.cores or 0):
-        new, cost = replace(new, cores=cores), cost + 1 - cores / (container.cores or 1)
-        written.append(spelt(names.GPUCORES, cores))
-    if written:
-        yield changed(cost, new, *written)
+def within(container: ContainerRequest, gpus: Sequence[GpuView], parts: int) -> ContainerRequest:
+    """Cuts the container down to one of so many parts of what each of those GPUs has free."""
+    memory, cores, _ = (min(amounts) for amounts in zip(*(g.room for g in gpus), strict=True))
+    is_shared = parts > 1 or any(gpu.room.seats < gpu.max_containers for gpu in gpus)
+    size = max(gpu.memory_mib for gpu in gpus)
+    # With all of the cores it would need the GPU to itself.
+    cores = min(cores // parts, ALL_CORES - is_shared, *(gpu.compute_percent for gpu in gpus))
+    return at_most(container, size, len(gpus), memory // parts, cores)
 
 
-def wider(request: Request, spelling: Spelling) -> Iterator[Change]:
-    def without(text: str, **fields: object) -> Change:
+def at_most(
+    container: ContainerRequest, gpu_mib: int, gpus: int, memory_mib: int, cores: int
+) -> ContainerRequest:
+    memory = Memory(memory_mib) if memory_mib < container.memory.on(gpu_mib) else container.memory
+    own = container.cores and min(container.cores, cores)
+    return replace(container, gpus=min(container.gpus, gpus), memory=memory, cores=own)
+
+
+def with_container(request: Request, new: ContainerRequest) -> Request:
+    containers = (new if old.name == new.name else old for old in request.containers)
+    return replace(request, containers=tuple(containers))
+
+
+def wider(request: Request, spelling: Spelling) -> list[Widening]:
+    """Returns the request without each of its selectors in turn, and then without all of them."""
+
+    def without(fields: Mapping[str, object]) -> Request:
         containers = (
-            replace(each, selector=replace(each.selector, **fields)) for each in request.containers
+            replace(c, selector=replace(c.selector, **fields)) for c in request.containers
         )
-        return Change(0, text, replace(request, containers=tuple(containers)))
+        return replace(request, containers=tuple(containers))
 
-    changes = (
-        without(f"remove {spelling.of_option(names.GPU_ID)}", ids=(), excluded_ids=()),
-        without(
-            "allow other models",
-            models=(),
-            excluded_models=(),
-            model_parts=(),
-            excluded_model_parts=(),
-        ),
-        without(f"remove {spelling.of_option(names.ISOLATION)}", isolated=None),
-        without("allow the other vendor", vendors=()),
-    )
-    return (each for each in changes if each.request != request)
+    ways: dict[str, Mapping[str, object]] = {
+        f"remove {spelling.of_option(names.GPU_ID)}": {"ids": (), "excluded_ids": ()},
+        "allow other models": dict.fromkeys(_OF_MODELS, ()),
+        f"remove {spelling.of_option(names.ISOLATION)}": {"isolated": None},
+        "allow the other vendor": {"vendors": ()},
+    }
+    ways = {text: fields for text, fields in ways.items() if without(fields) != request}
+    found = [Widening((text,), without(fields)) for text, fields in ways.items()]
+    if len(found) > 1:
+        found.append(Widening(tuple(ways), without(ChainMap(*map(dict, ways.values())))))
+    return found
 
 
 def describe(container: ContainerRequest) -> str:

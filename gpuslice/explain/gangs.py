@@ -10,8 +10,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ignoring
 from gpuslice.kube.gangs import path_of_pod_groups
 from gpuslice.objects import names
-from gpuslice.objects.pod import Metadata
-from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.objects.words import counted
 from gpuslice.requests.gangs import (
     KUEUE_COUNT,
@@ -57,7 +56,7 @@ class UnknownSize(Exception):
         return Explanation.of("gang", str(self), self.remedy)
 
 
-def gang_holding(pod: PodDetails) -> GangName | None:
+def gang_holding(pod: Pod) -> GangName | None:
     """The extender is not asked about a pod that has only claims, so it cannot hold that back."""
     return None if pod.uses_claims and not pod.has_slot else gang_of(pod.metadata)
 
@@ -166,20 +165,13 @@ def _is_made_one_by_one(status: GangStatus, member: Metadata) -> bool:
     )
 
 
-def lack_of_room(gang: GangStatus, member: Metadata, short: Explanation) -> Explanation:
-    """short: what keeps out the first member that has no room."""
+def lack_of_room(gang: GangStatus, member: Metadata) -> Explanation:
     needed, fitting = (gang.size or 0) - gang.bound, gang.members_that_fit or 0
     text = (
         f"its gang {gang.name} does not fit as a whole: "
         f"there is room for {fitting} of the {counted(needed, 'member')} that it needs"
-        + f" beside the {gang.bound} bound"
-        * bool(gang.bound)
     )
-    more = counted(needed - fitting, "more member")
-    if any(each.kind == "quota" for each in short.obstacles):
-        remedies = [f"raise the quota, or end other pods of the namespace, to allow {more}"]
-    else:
-        remedies = [f"end other pods or add nodes, to make room for {more}"]
-    if size := gang.bound + fitting:
-        remedies.append(smaller_size(member, size))
-    return Explanation.of("gang", text, *remedies)
+    if gang.bound:
+        text += f" beside the {gang.bound} bound"
+    size = gang.bound + fitting
+    return Explanation.of("gang", text, *([smaller_size(member, size)] if size else []))

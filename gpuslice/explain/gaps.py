@@ -7,17 +7,19 @@ from msgspec.structs import replace
 
 from gpuslice.allocations.arrangement import largest_first, set_of
 from gpuslice.allocations.overview import GpuView, NodeView
-from gpuslice.explain.trial import priority_as_newcomer
 from gpuslice.gpus.fit import Room, excess, need_by_claim, need_of
 from gpuslice.gpus.inventory import Mode
 from gpuslice.gpus.request import ContainerRequest, Request
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.gpus.unified_memory import ram_to_hold
-from gpuslice.objects.pod_details import PodDetails
+from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import footprint_of
 from gpuslice.objects.units import ALL_CORES
 
-_RESERVED = "reserved for a pod that is ahead in the queue"
+# What each GPU adds to a node's distance that the node does not have.
+MISSING = 3
+TOO_SMALL = "too small even when empty"
+RESERVED = "reserved for a pod that is ahead in the queue"
 
 
 class Gap(NamedTuple):
@@ -32,31 +34,36 @@ class Gap(NamedTuple):
     other: str
     # Whether its memory is the node's RAM, and too little of that is free.
     lacks_ram: bool = False
+    # What the container would take of it.
+    needs: Room = Room(0, 0, 0)
+    # Whether it takes no pods, whatever they ask for.
+    is_closed: bool = False
 
 
 class Gaps:
-    def __init__(self, pod: PodDetails, request: Request, mode: Mode) -> None:
+    def __init__(self, pod: Pod, request: Request, mode: Mode, priority: int | None) -> None:
+        """The GPUs that are reserved against a new pod of that priority count as closed."""
         self._request, self._mode = request, mode
-        self._priority, self._footprint = priority_as_newcomer(pod), footprint_of(pod)
+        self._priority, self._footprint = priority, footprint_of(pod)
         self._containers = largest_first(request)
         self._needs: dict[tuple[str, GpuKind, int], Room | None] = {}
 
     def on(self, node: NodeView, container: ContainerRequest) -> list[Gap]:
         """Of the GPUs that its selector allows, the nearest first."""
-        found = []
+        found, node = [], node.for_spare_pods() if self._request.is_spare else node
         for gpu in node.cards if node.mode == self._mode else ():
             if not (needs := self._needs_on(container, gpu)):
                 continue
             (memory, cores, slots), size = excess(needs, gpu.room), max(gpu.memory_mib, 1)
             other, distance = self._state_of(node, gpu), memory / size + cores / ALL_CORES
-            if other:
-                distance += 1
+            if is_closed := bool(other):
+                distance += 1 + 2 * (needs[0] > size)
             elif needs[0] > size >= container.memory.mib:
                 other, memory, distance = "a MIG instance that does not suit it", 0, 2
                 if container.is_exact:
                     other = f"in a queue, it must ask for exactly {size}Mi and {ALL_CORES} cores"
             elif needs[0] > size:
-                other, distance = "too small even when empty", distance + 2
+                other, distance = TOO_SMALL, distance + 2
             elif slots and not distance:
                 other, distance = "it takes no further container", 0.5
             gap = Gap(distance, gpu, memory, cores, other)
@@ -65,7 +72,7 @@ class Gaps:
                 unusable = gpu.room.memory_mib - max(needs[0] - lack, 0)
                 shown = replace(gpu, outside_mib=gpu.outside_mib + unusable)
                 gap = Gap(distance + (lack - memory) / size, shown, lack, cores, "", lacks_ram=True)
-            found.append(gap)
+            found.append(gap._replace(needs=needs, is_closed=is_closed))
         found.sort(key=lambda gap: gap.distance)
         return _in_the_nearest_set(container, found) if container.is_linked else found
 
@@ -75,14 +82,14 @@ class Gaps:
         for container in self._containers:
             if not (gaps := self.on(node, container)[: container.gpus]):
                 return None
-            distance = sum(each.distance for each in gaps) + 3 * (container.gpus - len(gaps))
+            distance = sum(each.distance for each in gaps) + MISSING * (container.gpus - len(gaps))
             if not worst or distance > worst[0]:
                 worst = distance, container, gaps
         return worst
 
     def _state_of(self, node: NodeView, gpu: GpuView) -> str:
         is_reserved = gpu.is_reserved_against(self._priority)
-        return node.state_of(gpu) or (_RESERVED if is_reserved else "")
+        return node.state_of(gpu) or (RESERVED if is_reserved else "")
 
     def _lack_of_ram(self, gpu: GpuView, free_ram: int | None) -> int:
         if not gpu.unified or self._mode != "shares" or free_ram is None:

@@ -13,8 +13,10 @@ from gpuslice.gpus.fit import free_beside, need_by_claim
 from gpuslice.gpus.request import Request
 from gpuslice.objects import names
 from gpuslice.objects.node_rules import node_requests_of
+from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.resources import footprint_of
+from gpuslice.requests import reasons
 from gpuslice.scheduling.plan import Workload
 from gpuslice.scheduling.solver import Solver
 from gpuslice.scheduling.state.gangs import Member
@@ -29,21 +31,24 @@ _NEWEST = 1 << 62
 _FIRST = QueuePosition(-(1 << 40))
 
 
-def priority_as_newcomer(pod: PodDetails) -> int | None:
+def priority_as_newcomer(pod: Pod) -> int | None:
     """Returns None if the pod is in the queue, where it may be ahead of any reservation."""
-    return None if pod.refusal else pod.spec.priority
+    # Only the extender knows which pods are ahead, and it has told the scheduler.
+    is_behind = isinstance(pod, PodDetails) and reasons.RESERVED in pod.refusal
+    return None if pod.is_unschedulable and not is_behind else pod.spec.priority
 
 
 class Trial:
     """Valid until the snapshot or transaction changes."""
 
-    def __init__(self, cluster: Snapshot, pod: PodDetails, wanted: Wanted) -> None:
-        self.cluster, self._pod, self.wanted = cluster, pod, wanted
+    def __init__(self, cluster: Snapshot, pod: Pod, wanted: Wanted) -> None:
+        self.cluster, self.pod, self.wanted = cluster, pod, wanted
         self.member = Member(pod, None, footprint_of(pod))
         is_new = priority_as_newcomer(pod) is not None
         self._position = QueuePosition(-pod.spec.priority, _NEWEST) if is_new else _FIRST
         self._check = cluster.check(self.member, can_wait=False)
         self._requests = node_requests_of(pod)
+        self._obstacles: dict[str, list[Obstacle]] = {}
         if wanted.request and wanted.mode == "shares":
             # It may not have been through admission, which gives it these.
             slots = pod.peak({container.name: 1 for container in wanted.request.containers})
@@ -51,8 +56,11 @@ class Trial:
 
     def obstacles(self, node: str) -> list[Obstacle]:
         """Returns what keeps the pod off a known node, other than its GPUs."""
-        lasting = lasting_obstacles(self._pod, node, self.cluster.facts)
-        return [*lasting, *passing_obstacles(self._requests, node, self.cluster, self._check)]
+        if node not in self._obstacles:
+            lasting = lasting_obstacles(self.pod, node, self.cluster.facts)
+            passing = passing_obstacles(self._requests, node, self.cluster, self._check)
+            self._obstacles[node] = [*lasting, *passing]
+        return self._obstacles[node]
 
     def knows(self, node: str) -> bool:
         return node in self.cluster.facts.limits
@@ -62,22 +70,23 @@ class Trial:
 
     def could_open(self, node: str) -> bool:
         """Tells whether the pod could go there if the node's pods ended."""
-        return self.knows(node) and not any(lasting_obstacles(self._pod, node, self.cluster.facts))
+        return self.knows(node) and not any(lasting_obstacles(self.pod, node, self.cluster.facts))
 
     def workload(self, request: Request | None, nodes: Iterable[str]) -> Workload:
         # This kind of set keeps the order, so that ties are broken alike in every run.
         offer = NodeNumbers().set_of(list(nodes))
-        member = Member(self._pod, request, self.member.footprint, nodes=offer)
-        return Workload([member], 1, QueuePosition(-self._pod.spec.priority))
+        member = Member(self.pod, request, self.member.footprint, nodes=offer)
+        return Workload([member], 1, QueuePosition(-self.pod.spec.priority))
 
-    def has_gpus_for(self, request: Request, node: str) -> bool:
-        """Tells whether the GPUs and quotas allow the pod there, whatever else is in its way."""
+    def gpus_on(self, request: Request, node: str) -> Assignment | None:
+        """Returns what the GPUs and quotas allow the pod there, whatever else is in its way."""
         if self.wanted.mode == "dra":
-            return bool(self._by_claim(request, node, tightly=False))
-        footprint, account = self.member.footprint, account_of(self._pod)
-        return bool(
-            self.cluster.ranker(request, footprint, account, self._position)([node]).best(1)
-        )
+            return self._by_claim(request, node, tightly=False)
+        footprint, account = self.member.footprint, account_of(self.pod)
+        ranking = self.cluster.ranker(request, footprint, account, self._position)([node])
+        if not ranking.best(1):
+            return None
+        return Assignment.planned(node, ranking.allocation(node), request, footprint, account)
 
     def assignment(
         self, request: Request | None, nodes: Iterable[str], *, tightly: bool = False

@@ -1,11 +1,9 @@
 """Finds out why a workload has no plan, by asking the solver for less."""
 
-import bisect
 import dataclasses
 import enum
-import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Generator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,8 +11,7 @@ from msgspec.structs import replace
 from gpuslice.allocations.disruption import Budgets
 from gpuslice.scheduling.placement.counting import RoomCount
 from gpuslice.scheduling.plan import Cause, Placement, Plan, Workload
-from gpuslice.scheduling.solver import Solver
-from gpuslice.scheduling.steps import result_of
+from gpuslice.scheduling.solver import Search, Solver
 from gpuslice.scheduling.team_rules import FirmGuaranteeRule, GuaranteeRule, guarantee_rules
 from gpuslice.scheduling.transaction import Snapshot
 from gpuslice.scheduling.victim_rules import PriorityRule
@@ -41,40 +38,37 @@ class Blocked(NamedTuple):
 _LIFTABLE = {Cause.PREEMPTION: [Restriction.BUDGETS], Cause.RECLAIM: list(Restriction)}
 
 
-def why_blocked(cluster: Snapshot, workload: Workload) -> Blocked | None:
+def why_blocked(cluster: Snapshot, workload: Workload) -> Generator[None, None, Blocked | None]:
     """Returns None if the workload has a plan, or if no eviction could give it one."""
-    plan_without = functools.cache(functools.partial(_plan_without, cluster, workload))
-    ways = [
-        (cause, lifted)
-        for cause, liftable in _LIFTABLE.items()
-        if plan_without(cause, tuple(liftable))
-        for count in range(len(liftable) + 1)
-        for lifted in itertools.combinations(liftable, count)
-    ]
+    ways = []
+    for cause, liftable in _LIFTABLE.items():
+        if (yield from _plan_without(cluster, workload, cause, liftable)):
+            counts = range(len(liftable) + 1)
+            ways += [(cause, some) for n in counts for some in itertools.combinations(liftable, n)]
     for cause, lifted in sorted(ways, key=lambda way: len(way[1])):
-        if plan := plan_without(cause, lifted):
+        if plan := (yield from _plan_without(cluster, workload, cause, lifted)):
             return Blocked(lifted, cause, plan) if lifted and plan.victims else None
     return None
 
 
-def most_that_fit(cluster: Snapshot, workload: Workload) -> Sequence[Placement]:
+def most_that_fit(
+    cluster: Snapshot, workload: Workload
+) -> Generator[None, None, Sequence[Placement]]:
     """Places as many of the members that are needed as the free room takes together."""
-
-    @functools.cache
-    def placed(count: int) -> Sequence[Placement]:
-        search = Solver(cluster, workload._replace(needed=count)).on_free_room()
-        plan = result_of(search) if count else None
-        return plan.placements if plan else ()
-
-    most = min(workload.needed, RoomCount(cluster.ledger, workload.members).on())
-    return placed(most) or placed(
-        bisect.bisect(range(1, most), False, key=lambda count: not placed(count))
-    )
+    best: Sequence[Placement] = ()
+    count = most = min(workload.needed, RoomCount(cluster.ledger, workload.members).on())
+    while count > len(best):
+        if plan := (yield from Solver(cluster, workload._replace(needed=count)).on_free_room()):
+            best = plan.placements
+        else:
+            most = count - 1
+        count = (len(best) + most + 1) // 2
+    return best
 
 
 def _plan_without(
     cluster: Snapshot, workload: Workload, cause: Cause, lifted: Collection[Restriction]
-) -> Plan | None:
+) -> Search:
     cluster = cluster.fork()
     if Restriction.BUDGETS in lifted:
         cluster.budgets = Budgets()
@@ -93,5 +87,7 @@ def _plan_without(
         workload = workload._replace(members=members)
     reclaiming = guarantee_rules(cluster, workload, GuaranteeRule, FirmGuaranteeRule)
     rules = reclaiming if cause is Cause.RECLAIM else [PriorityRule]
-    plans = (result_of(Solver(cluster, workload).with_victims(rule)) for rule in rules)
-    return next(filter(None, plans), None)
+    for rule in rules:
+        if plan := (yield from Solver(cluster, workload).with_victims(rule)):
+            return plan
+    return None

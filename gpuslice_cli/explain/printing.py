@@ -47,6 +47,7 @@ def show_answer(answer: Answer, scheduler: str) -> None:
     _section(
         "It would fit if you" + " did any of these" * (len(answer.changes) > 1), *answer.changes
     )
+    _section("Or else it waits for" if answer.changes else "It waits for", answer.waits_for)
     if scheduler and answer.fits_on:
         _section(
             "The GPUs are not the cause", f"There is room for it on {', '.join(answer.fits_on)}"

@@ -6,22 +6,22 @@ from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 from gpuslice.allocations.disruption import Budget
-from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import NO_QUOTAS
+from gpuslice.explain.fleet import Fleet
+from gpuslice.explain.forecast import Forecast
+from gpuslice.explain.quotas import NamespaceQuotas
 from gpuslice.explain.trial import priority_as_newcomer
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, Query, ignoring
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object, Pod
-from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.pod_terms import affinity_of, anti_affinity_of, spread_of
 from gpuslice.objects.volumes import PersistentVolume, PersistentVolumeClaim
 from gpuslice.scheduling.loading import state_of
 from gpuslice.scheduling.state.node_facts import NodeFacts
 from gpuslice.scheduling.transaction import Snapshot
-from gpuslice_cli.explain.forecast import Forecast
-from gpuslice_cli.fleet.quotas import BOUND, NamespaceQuotas, add_fleet_and_teams, read_quotas
+from gpuslice_cli.fleet.quotas import BOUND, add_fleet_and_teams, read_admission, read_quotas
 from gpuslice_cli.fleet.source import NotAllowed, list_if_allowed
 
 T = TypeVar("T", bound=Object)
@@ -32,18 +32,20 @@ _NO_VOLUMES = "The places of its volumes are not checked, since you may not list
 
 async def read_forecast(
     api: Api,
-    judged: Sequence[PodDetails],
-    fleet: Sequence[NodeView],
+    judged: Sequence[Pod],
+    fleet: Fleet,
     only: Collection[str] | None = None,
     *,
     known: Sequence[Pod] = (),
     with_victims: bool = False,
 ) -> Forecast:
     """Makes a forecast for pods of one namespace, on all nodes or only on the named ones."""
-    namespace, views = judged[0].metadata.namespace, {view.name: view for view in fleet}
+    namespace, views = judged[0].metadata.namespace, fleet.views
     has_rules = any(affinity_of(p) or anti_affinity_of(p) or spread_of(p) for p in judged)
     only = None if has_rules else only
-    quotas, nodes = await asyncio.gather(read_quotas(api, namespace), _nodes(api, only))
+    quotas, admission, nodes = await asyncio.gather(
+        read_quotas(api, namespace), read_admission(api, namespace), _nodes(api, only)
+    )
     remarks, quotas = ([], quotas) if quotas else ([NO_QUOTAS], NamespaceQuotas())
     budgets, has_all_budgets = list[Budget](), True
     if with_victims:
@@ -74,9 +76,13 @@ async def read_forecast(
     state.evictions.budgets = {budget.metadata.uid: budget for budget in budgets}
     priorities = (priority_as_newcomer(pod) for pod in judged)
     priority = min((p for p in priorities if p is not None), default=None)
-    outsiders = await add_fleet_and_teams(api, state, fleet, quotas, namespace, priority)
+    outsiders = await add_fleet_and_teams(
+        api, state, list(views.values()), quotas, namespace, priority
+    )
     cluster = Snapshot(state, time.time()).fork()
-    return Forecast(state, cluster, views, quotas, remarks, not has_all_budgets, outsiders)
+    return Forecast(
+        state, cluster, fleet, quotas, admission, budgets, remarks, not has_all_budgets, outsiders
+    )
 
 
 def _is_plain(pod: Pod) -> bool:

@@ -5,12 +5,14 @@ from typing import Any
 
 from gpuslice.explain.answer import MOST_REPLICAS, Answer
 from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.explain.fleet import Fleet
+from gpuslice.explain.forecast import Forecast, Subject
 from gpuslice.explain.gangs import gang_holding
+from gpuslice.explain.quotas import usage_of
 from gpuslice.explain.wanted import wanted_by
 from gpuslice.objects.pod_details import PodDetails
-from gpuslice_cli.explain.forecast import Forecast, Subject
+from gpuslice.scheduling.steps import result_of
 from gpuslice_cli.explain.reading import read_forecast
-from gpuslice_cli.fleet.quotas import usage_of
 from gpuslice_cli.fleet.source import Source
 
 # Each try places everything anew, with the template that fell short first.
@@ -28,11 +30,13 @@ async def judge_together(
     """pods: of one namespace, each with its replicas. Each is counted beside all the others."""
     api = source.api
     subjects = [Subject(pod, await wanted_by(api, pod, unapplied)) for pod, _ in pods]
-    answers = [Answer.about(*each) for each in subjects]
+    answers = [Answer.about(pod, one.wanted) for (pod, _), one in zip(pods, subjects, strict=True)]
     judged = [index for index, each in enumerate(subjects) if each.needs_room]
     if not judged:
         return answers
-    start = await read_forecast(api, [pods[index][0] for index in judged], await source.nodes())
+    start = await read_forecast(
+        api, [pods[index][0] for index in judged], Fleet(await source.nodes())
+    )
     for index, (pod, replicas) in enumerate(pods):
         if index not in judged:
             start.created.append((pod, {key: n * replicas for key, n in usage_of(pod).items()}))
@@ -61,7 +65,7 @@ def _counted_within(
     )
     for (value,), nodes in start.cluster.facts.domains.by((label,)).items():
         inside = start.copy()
-        inside.views = {name: view for name, view in start.views.items() if name in nodes}
+        inside.fleet = start.fleet.only(nodes)
         found = _counted(inside, groups)
         fitting = sum(
             min(count, wanted) for (count, _), (_, wanted) in zip(found, groups, strict=True)
@@ -139,4 +143,4 @@ def _best_plan(
 def _explained(forecast: Forecast, subject: Subject) -> Explanation:
     usage = usage_of(subject.pod) | dict(subject.wanted.claims_usage)
     room, cause = forecast.quotas.room_to_create(subject.pod, usage, forecast.created)
-    return forecast.explain(subject) if room else Explanation.of("quota", cause)
+    return result_of(forecast.explain(subject)) if room else Explanation.of("quota", cause)

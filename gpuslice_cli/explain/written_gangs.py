@@ -159,7 +159,10 @@ def _cause(
     short = next(
         answer for (each, answer), n in zip(members, room, strict=True) if n < each.members
     )
-    return lack_of_room(status, first, short)
+    cause = lack_of_room(status, first)
+    awaited = "room in the quota" if any(o.kind == "quota" for o in short.obstacles) else "room"
+    cause.waits_for = f"{awaited} for {counted(size - sum(room), 'more member')}"
+    return cause
 
 
 def _keep_whole_gangs(answer: Answer, size: int, gangs: int) -> None:

@@ -48,8 +48,9 @@ async def test_why_counts_the_members_and_then_their_room(env):
     assert (answer["fitsOn"], answer["gang"]["membersThatFit"]) == ([], 5)
     assert said(answer)[0].endswith("there is room for 5 of the 6 members that it needs")
     assert answer["nearest"][0]["shortMiB"] == 8000
-    assert answer["changes"][:2] == [
-        "end other pods or add nodes, to make room for 1 more member",
+    assert answer["waitsFor"] == "room for 1 more member"
+    assert answer["changes"] == [
+        "for each member like train-5, set gpuslice.io/gpumem: 6000Mi",
         'give every member gpuslice.io/gang-size: "5"',
     ]
 

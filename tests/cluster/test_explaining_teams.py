@@ -24,7 +24,8 @@ async def change(env, quota, text):
 
 
 def said(answer):
-    return {each["kind"]: each["text"] for each in answer["obstacles"]}
+    """Returns the causes, apart from the fleet being full."""
+    return {each["kind"]: each["text"] for each in answer["obstacles"] if each["kind"] != "room"}
 
 
 async def test_quota_shows_a_team_to_its_tenant_and_all_teams_to_a_viewer(env):
@@ -140,7 +141,7 @@ async def test_a_gang_reclaims_only_if_its_guarantee_covers_all_of_it(env):
     assert answer["changes"][-1] == f"raise {GUARANTEE} to 48000Mi"
 
     await change(env, quota, 48000)
-    assert list(said(await env.answer("why", first))) == ["budget", "gang", "cards"]
+    assert list(said(await env.answer("why", first))) == ["budget", "gang"]
 
     await env.api.call("DELETE", budget)
     await eventually(lambda: env.events(first, "GPUReclaiming"))
@@ -243,7 +244,7 @@ async def test_why_tells_an_outsider_that_the_free_room_is_guaranteed(env):
     tenant = await user(env, "she", may_list_pods=True)
     why = await same_for_her(env, tenant, "why", "pod")
     assert "Only 4000Mi is guaranteed to nobody" in said(why)["quota"]
-    assert why["changes"][0] == "ask for at most 4000Mi in all"
+    assert why["changes"][0] == "set gpuslice.io/gpumem: 4000Mi"
     assert await largest_that_fits(env) == await largest_that_fits(env, tenant) == 4000
 
     assert 'gpuslice.io/weight: "1"' in why["changes"][1]

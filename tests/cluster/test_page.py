@@ -283,7 +283,7 @@ async def test_it_shows_every_capability_to_everyone(env, page):
     await expect(row(page, "gangs", "ring")).to_have_text(
         [f"{home}/ring", "1 of 3", "2 more members"]
     )
-    await expect(page.locator("#waiting li", has_text="/member")).to_contain_text("create 2 more")
+    await expect(page.locator("#waiting li", has_text="/ring")).to_contain_text("create 2 more")
     await expect(row(page, "reservations", "whole")).to_contain_text(
         [f"{home}/whole", "b", "1 GPU"]
     )

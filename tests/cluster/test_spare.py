@@ -114,7 +114,7 @@ async def test_a_new_share_takes_its_memory_its_cpu_and_its_part_of_a_ceiling(en
 
 
 async def test_teams_divide_spare_memory_by_weight(env):
-    await env.add_nodes(spare_window=1, a=gpus(size=26000))
+    await env.add_nodes(spare_window=1, a=gpus(size=27000))
     await env.running("owner", {HOLDS: 25000}, gpumem=25000)
     teams = await new_team(env, weight=2), await new_team(env)
     for team in teams:

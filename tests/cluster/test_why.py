@@ -98,7 +98,7 @@ async def test_a_selector_a_taint_cpu_a_model_and_a_quota(env):
                 "and the pod needs 4000Mi",
             )
         ],
-        ["ask for at most 2Gi in all", "raise limits.gpuslice.io/gpumem of team to 12192Mi"],
+        ["set gpuslice.io/gpumem: 2Gi", "raise limits.gpuslice.io/gpumem of team to 12192Mi"],
     )
 
     taint = {"key": "team", "value": "vision", "effect": "NoSchedule"}

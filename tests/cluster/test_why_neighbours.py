@@ -147,6 +147,6 @@ async def test_a_volume_that_only_a_full_node_can_mount(env):
     await env.refusal("pod")
 
     answer = await env.answer("why", "pod")
-    assert (answer["fitsOn"], kinds_in(answer)) == ([], ["volume"])
+    assert (answer["fitsOn"], kinds_in(answer)) == ([], ["volume", "room"])
     hers = await env.answer("why", "pod", kubeconfig=await env.user())
     assert (hers["fitsOn"], "volumes are not checked" in hers["remarks"][0]) == (["b"], True)

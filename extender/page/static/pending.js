@@ -1,5 +1,5 @@
 import { drawPager, make, update } from "./dom.js";
-import { age, fullName, joined, sentence, size } from "./words.js";
+import { age, counted, fullName, joined, sentence, size } from "./words.js";
 
 function shortfall({ node, gpu, freeMiB, shortMiB, shortCores, other }) {
   const amounts = joined(" and ", shortMiB && size(shortMiB), shortCores && `${shortCores}% of cores`);
@@ -12,15 +12,17 @@ function drawPod(pod, common) {
     ["In the way", why.obstacles.map((each) => each.text).join("; ")],
     ["Nearest", why.nearest.length && shortfall(why.nearest[0])],
     ["It would fit if you", why.changes.join("; or ")],
+    [why.changes.length ? "Or else it waits for" : "It waits for", why.waitsFor],
     ["There is room on", why.fitsOn.join(", ")],
     ["Autoscaling", why.nodeRequest?.message],
     ["The scheduler says", pod.scheduler],
     ["Note", why.remarks.filter((each) => !common.includes(each)).join(". ")],
   ];
-  const asks = why?.asks.length && `asks for ${why.asks.join("; ")}`;
+  const gang = pod.members && `gang, ${counted(pod.members, "member")} pending`;
+  const asks = why?.asks.length && `${gang ? "one " : ""}asks for ${why.asks.join("; ")}`;
   return make(
     "li", "",
-    make("div", "", make("p", "name", fullName(pod)), make("p", "soft", sentence(joined(" · ", asks, `pending for ${age(pod.since)}`)))),
+    make("div", "", make("p", "name", fullName(pod)), make("p", "soft", sentence(joined(" · ", gang, asks, `pending for ${age(pod.since)}`)))),
     make("div", "", ...lines.map(([title, text]) => text && make("p", "", make("span", "soft", `${title}: `), text))),
   );
 }

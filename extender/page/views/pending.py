@@ -83,10 +83,13 @@ def _summary(pod: Pod, request: Request | None, demand: Demand) -> PendingSummar
 
 
 def select_pending(
-    pending: Iterable[PendingSummary], query: Query, kinds: Iterable[GpuKind]
+    pending: Iterable[PendingSummary], query: Query, placer: Placer
 ) -> list[PendingSummary]:
-    """With a model: those that could run on it. Unless asked otherwise, the oldest come first."""
-    of_model = [each for each in kinds if each.model == query.model]
+    """With a model: those that could run on it. Unless asked otherwise, the oldest come first.
+
+    Of a gang that waits as a whole, the oldest member stands for all.
+    """
+    of_model = [each for each in placer.ledger.kinds if each.model == query.model]
     found = [
         each
         for each in pending
@@ -95,6 +98,11 @@ def select_pending(
         and (not query.model or could_use(each.request, of_model))
     ]
     found.sort(key=lambda each: (each.pod.metadata.creation_timestamp or "", each.natural_name))
+    firsts: dict[object, PendingSummary] = {}
+    for summary in found:
+        uid = summary.pod.metadata.uid
+        firsts.setdefault(placer.gangs.waiting_gang_of(uid) or uid, summary)
+    found = list(firsts.values())
     if order := _ORDERS.get(query.pod_order):
         found.sort(key=order)
     return found[::-1] if query.pod_order == "newest" else found

@@ -6,17 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuslice.explain.changes import describe
+from gpuslice.explain.fleet import Fleet
+from gpuslice.explain.forecast import Forecast, Subject
+from gpuslice.explain.quotas import Admission, NamespaceQuotas
 from gpuslice.explain.wanted import Wanted
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.parsing import read_request
 from gpuslice.scheduling.loading import add_overview, state_of
 from gpuslice.scheduling.overview import overview_later
+from gpuslice.scheduling.steps import result_of
 from gpuslice.scheduling.transaction import Snapshot
 from gpuslice_cli.advice.history import Key
 from gpuslice_cli.advice.resizing import workload_of
-from gpuslice_cli.explain.forecast import Forecast, Subject
-from gpuslice_cli.fleet.quotas import NamespaceQuotas
 from tests.builders import inventory, make_gpu, manifest, pod
 from tests.unit.extender.cluster import Cluster
 
@@ -53,8 +55,8 @@ TAINTS = st.sampled_from(
 def forecast_for(cluster, nodes):
     fleet, state = overview_later(cluster.placer)(), state_of((), nodes)
     add_overview(state, fleet)
-    views = {view.name: view for view in fleet}
-    return Forecast(state, Snapshot(state).fork(), views, NamespaceQuotas())
+    cluster = Snapshot(state).fork()
+    return Forecast(state, cluster, Fleet(fleet), NamespaceQuotas(), Admission(), ())
 
 
 @given(
@@ -86,7 +88,7 @@ def test_what_is_said_to_fit_does(layouts, taints, earlier, asks):
     cluster.nodes = [name for name, (_, is_offered) in by_node.items() if is_offered]
     forecast = forecast_for(cluster, nodes.values())
     subject = Subject(described, Wanted(read_request(described), "shares", []))
-    explanation, count = forecast.explain(subject), forecast.add(subject, 1000)
+    explanation, count = result_of(forecast.explain(subject)), forecast.add(subject, 1000)
     assert bool(explanation.fits_on) == bool(count) == would_place(**asks)
     assert explanation.fits_on or explanation.nearest or explanation.obstacles
     for change in explanation.changes:
@@ -137,5 +139,7 @@ def test_a_pod_that_admission_has_not_seen_still_needs_a_slot():
     status = {"allocatable": {"pods": "9"}}
     node = msgspec.convert({"metadata": {"name": "a"}, "status": status}, Node)
     forecast = forecast_for(Cluster(a=inventory(24000)), [node])
-    explanation = forecast.explain(Subject(asking, Wanted(read_request(asking), "shares", [])))
+    explanation = result_of(
+        forecast.explain(Subject(asking, Wanted(read_request(asking), "shares", [])))
+    )
     assert [obstacle.kind for obstacle in explanation.obstacles] == ["slots"]

@@ -5,7 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 from gpuslice.allocations.disruption import AllocatedPod, Budget, Budgets
 from gpuslice.allocations.overview import BORROWERS, NodeView
 from gpuslice.explain.answer import Answer
-from gpuslice.explain.explanation import Blocker, Explanation
+from gpuslice.explain.explanation import Blocker, Explanation, Steps
+from gpuslice.explain.forecast import Forecast
 from gpuslice.objects import names
 from gpuslice.objects.words import counted, quantity
 from gpuslice.scheduling.blocked import Blocked, Restriction, why_blocked
@@ -14,7 +15,6 @@ from gpuslice.teams.accounts import Use
 from gpuslice.teams.entitlements import GUARANTEE_KEYS
 from gpuslice.teams.guarantees import in_words
 from gpuslice.teams.quota import MEMORY
-from gpuslice_cli.explain.forecast import Forecast
 
 _SHOWN = 3
 
@@ -29,29 +29,30 @@ def blame_borrowers(
     )
     if count := max(awaited, default=0):
         text = f"it waits for {counted(count, 'borrower')} to end"
-        remedy = "wait: they were evicted for it, and have their grace period to end"
         answer.waits_for_borrowers, answer.changes = count, []
-        answer.blame(Explanation.of("reclaim", text, remedy))
+        answer.blame(Explanation.of("reclaim", text))
+        answer.waits_for = "the pods that were evicted for it, which have their grace period to end"
 
 
-def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -> None:
+def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -> Steps[None]:
     """Says what keeps a workload from evicting the pods that have its room."""
-    state, namespace = forecast.state, workload.namespace
-    tree = state.ledger.teams.tree
+    namespace, tree = workload.namespace, forecast.cluster.ledger.teams.tree
     could_evict = workload.may_evict and (workload.priority > 0 or namespace in tree.owners)
     if _is_within_a_guarantee(forecast, workload):
         _blame_outsiders(forecast, answer)
-    others = (o for view in forecast.views.values() for gpu in view.cards for o in gpu.tenants)
+    others = (
+        o for view in forecast.fleet.views.values() for gpu in view.cards for o in gpu.tenants
+    )
     if could_evict and forecast.lacks_budgets and any(o.namespace != namespace for o in others):
         answer.remarks.append(
             "Other namespaces' disruption budgets are not checked, since you may not list them"
         )
-    if not (state.evictions.budgets or tree.lenders):
+    if not (forecast.budgets or tree.lenders):
         return
-    if not (blocked := why_blocked(forecast.cluster, workload)):
+    if not (blocked := (yield from why_blocked(forecast.cluster, workload))):
         return
     if set(blocked.restrictions) == {Restriction.BUDGETS}:
-        answer.blame(_budget_cause(blocked, list(state.evictions.budgets.values())))
+        answer.blame(_budget_cause(blocked, forecast.budgets))
         return
     victims, why, remedies = blocked.plan.victims, list[str](), list[str]()
     if Restriction.GUARANTEE in blocked.restrictions:
@@ -73,7 +74,7 @@ def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -
 def _is_within_a_guarantee(forecast: Forecast, workload: Workload) -> bool:
     """Judges by what it would take of the smallest GPUs."""
     teams = forecast.cluster.ledger.teams
-    sizes = (gpu.memory_mib for view in forecast.views.values() for gpu in view.cards)
+    sizes = (gpu.memory_mib for view in forecast.fleet.samples for gpu in view.cards)
     more = Use(*map(int, workload.demand.on_gpus_of(min(sizes, default=0))))
     return any(
         teams.tree.of(holder).guarantees[model].covers(teams.use_of(holder, model), more)

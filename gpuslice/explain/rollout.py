@@ -1,17 +1,18 @@
 """A rolling update whose new pod waits for the room of an old one, which waits for the new pod."""
 
 import json
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuslice.explain.answer import Answer
-from gpuslice.explain.explanation import Explanation
+from gpuslice.explain.causes import fitting_nodes
+from gpuslice.explain.explanation import Explanation, Steps
+from gpuslice.explain.forecast import Forecast, Subject
 from gpuslice.kube import paths
-from gpuslice.kube.client import Api
-from gpuslice.kube.watch import FROM_CACHE
-from gpuslice.objects.pod import Metadata
+from gpuslice.kube.client import Api, ignoring
+from gpuslice.kube.watch import FROM_CACHE, list_all
+from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.objects.pod_details import PodDetails
-from gpuslice_cli.explain.forecast import Forecast, Subject
-from gpuslice_cli.fleet.source import list_if_allowed
 
 # A ReplicaSet's name is its workload's, and the value of such a label.
 _HASHES = {"pod-template-hash": "deployment", "rollouts-pod-template-hash": "rollout"}
@@ -40,14 +41,17 @@ def _revision_of(pod: Metadata) -> _Revision | None:
     return None
 
 
-async def old_pods_of(api: Api, pod: PodDetails) -> dict[str, list[PodDetails]]:
+async def old_pods_of(api: Api, pod: Pod) -> dict[str, list[PodDetails]]:
     """Returns by node some GPU pods of the earlier revisions of the pod's workload."""
     about, by_node = pod.metadata, dict[str, list[PodDetails]]()
     if not (new := _revision_of(about)):
         return {}
     query = {"labelSelector": f"{new.label},{new.label}!={new.hash}", **FROM_CACHE}
     path = paths.namespaced(about.namespace, "pods")
-    for other in await list_if_allowed(api, path, PodDetails, query) or ():
+    listed = []
+    with ignoring(403):
+        listed = await list_all(api, path, PodDetails, query)
+    for other in listed:
         if (
             (_revision_of(other.metadata) or ())[:2] == new[:2]
             and other.spec.node_name
@@ -60,18 +64,19 @@ async def old_pods_of(api: Api, pod: PodDetails) -> dict[str, list[PodDetails]]:
 
 def blame_rollout(
     subject: Subject,
-    by_node: dict[str, list[PodDetails]],
+    by_node: Mapping[str, list[PodDetails]],
     forecast: Forecast | None,
     answer: Answer,
-) -> None:
+) -> Steps[None]:
     """With no forecast, it can only say that the old pods may be the cause."""
     about = subject.pod.metadata
-    in_the_way = (
-        p for p in by_node.values() if not forecast or _fits_without(p, subject, forecast)
-    )
-    old, new = next(in_the_way, None), _revision_of(about)
-    if not (old and new):
+    for old in by_node.values():
+        if not forecast or (yield from _fits_without(old, subject, forecast)):
+            break
+    else:
         return
+    new = _revision_of(about)
+    assert new
     text = (
         f"the rolling update of {new.kind}/{new.name} keeps the old pod {old[0].metadata.name} "
         f"until a new one is ready, and this one {'needs' if forecast else 'may need'} its share"
@@ -85,8 +90,11 @@ def blame_rollout(
     answer.blame(Explanation.of("rollout", text, remedy))
 
 
-def _fits_without(pods: list[PodDetails], subject: Subject, forecast: Forecast) -> bool:
+def _fits_without(pods: list[PodDetails], subject: Subject, forecast: Forecast) -> Steps[bool]:
     after = forecast.copy()
     after.remove(pods)
-    views = (view for view in after.views.values() if view.name in after.cluster.facts.limits)
-    return bool(after.explain(subject, subject.inquiries(views)).fits_on)
+    # Their quota may be what it lacks, so any node may have the room.
+    for inquiry in subject.inquiries(after.fleet):
+        if (yield from fitting_nodes(inquiry, after.trial(subject))):
+            return True
+    return False
