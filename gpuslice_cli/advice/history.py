@@ -1,6 +1,6 @@
 """What Prometheus remembers of each container."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from typing import Any, NamedTuple
 
 from gpuslice.objects.units import ALL_CORES, MIB
@@ -8,6 +8,10 @@ from gpuslice_cli.prometheus import Ask, quoted, series_of
 
 _BY = "namespace, pod, container, node, gpu"
 _POINTS = 200
+# Each part of the history is read that many times more finely than the one before it.
+_FINER = 20
+# The finest step goes this often into the history that a workload needs.
+_STEPS_NEEDED = 20
 _NEAR_LIMIT = 0.95
 
 
@@ -23,6 +27,8 @@ class Past(NamedTuple):
     peak_mib: float
     seconds: float
     seconds_at_limit: float
+    # The most by which seconds can be too high.
+    doubt: float = 0
 
 
 class Running(NamedTuple):
@@ -39,7 +45,18 @@ class History(NamedTuple):
     running: dict[Key, Running]
 
 
-async def read_history(ask: Ask, namespace: str, seconds: int) -> History:
+def _parts(seconds: int, least_seconds: float) -> Iterator[tuple[int, int, int]]:
+    """Yields the length, the offset and the step of each part of that time, the oldest first.
+
+    With one step for all of a week, a pod of a few minutes would fall between two points.
+    """
+    while (step := max(seconds // _POINTS, 1)) > max(least_seconds / _STEPS_NEEDED, 1):
+        yield seconds - seconds // _FINER, seconds // _FINER, step
+        seconds //= _FINER
+    yield seconds, 0, step
+
+
+async def read_history(ask: Ask, namespace: str, seconds: int, least_seconds: float) -> History:
     async def values(query: str, *labels: str) -> dict[Any, float]:
         return {
             tuple(each.metric.get(name, "") for name in labels): each.value[1]
@@ -59,22 +76,22 @@ async def read_history(ask: Ask, namespace: str, seconds: int) -> History:
             "cores_share_ratio",
         )
     )
-    step = max(seconds // _POINTS, 1)
     compared = f"max by ({_BY}) ({used}) >= bool {_NEAR_LIMIT} * max by ({_BY}) ({limit})"
-    is_near = f"({compared})[{seconds}s:{step}s]"
     peaks = await of_containers(f"max by ({_BY}) (max_over_time({used}[{seconds}s]))")
-    points, near = [
-        await of_containers(f"{each}_over_time({is_near})") for each in ("count", "sum")
-    ]
+    past = {Key(*key): Past(peak / MIB, 0, 0) for key, peak in peaks.items()}
+    for length, offset, step in _parts(seconds, least_seconds):
+        is_near = f"({compared})[{length}s:{step}s]" + (f" offset {offset}s" if offset else "")
+        points = await of_containers(f"count_over_time({is_near})")
+        near = await of_containers(f"sum_over_time({is_near})")
+        for key in points.keys() & past.keys():
+            peak, so_far, at_limit, doubt = past[key]
+            so_far, at_limit = so_far + points[key] * step, at_limit + near.get(key, 0) * step
+            past[key] = Past(peak, so_far, at_limit, max(doubt, step))
     shares, limits, parts = [
         await of_containers(f"max by ({_BY}) ({each})") for each in (share, limit, cores)
     ]
     sizes = await values("max by (node, gpu) (gpuslice_gpu_memory_capacity_bytes)", "node", "gpu")
     instances = await values('gpuslice_gpu_enforcement_info{mechanism="mig"}', "node", "gpu")
-    past = {
-        Key(*key): Past(peak / MIB, points.get(key, 0) * step, near.get(key, 0) * step)
-        for key, peak in peaks.items()
-    }
     running = {
         Key(*key): Running(
             round(amount / MIB),

@@ -57,7 +57,7 @@ def advise(history: History, least_seconds: float) -> Advice:
     for key, each in history.running.items():
         running[workload_of(key)][key] = each
     # Many replicas for a minute say no more of a peak than one does.
-    judged = [w for w in running if any(past.seconds >= least_seconds for past in pasts[w])]
+    judged = [w for w in running if any(p.seconds - p.doubt >= least_seconds for p in pasts[w])]
     found = {w: new for w in judged if (new := _suggestion(w, running[w], pasts[w]))}
     return Advice(
         items=sorted(

@@ -43,11 +43,12 @@ async def advise(
     """Suggest a gpumem for workloads that allocate far too much, or keep hitting their limit."""
     only = "" if all_namespaces else namespace
     ask = await find_prometheus(api, prometheus)
-    past = await history.read_history(ask, only, since)
+    least_seconds = min(min_history, since / 2)
+    past = await history.read_history(ask, only, since, least_seconds)
     if not past.past and not past.running:
         within = f" in the namespace {only}; try -A" if only else "; does it scrape the agents?"
         raise Failure(f"Prometheus knows of no container with a GPU{within}")
-    advice = resizing.advise(past, min(min_history, since / 2))
+    advice = resizing.advise(past, least_seconds)
     if output is kubectl.Format.JSON:
         kubectl.print_json(advice)
     else:

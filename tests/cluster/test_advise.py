@@ -86,6 +86,11 @@ async def test_what_to_shrink_what_to_grow_and_what_that_frees(env, tmp_path):
         1,
     )
 
+    # The pod "new" is ten minutes old, and the default is to look back for a week.
+    for least, too_young in (("1m", 0), ("8m", 0), ("12m", 1)):
+        young = await env.answer("advise", f"--prometheus={server.url}", f"--min-history={least}")
+        assert (young["workloadsJudged"], young["workloadsTooYoung"]) == (4 - too_young, too_young)
+
     shown = await env.gpuslice("advise", "-A", GPUSLICE_PROMETHEUS=f"127.0.0.1:{port}")
     assert "theirs" in shown
     assert "that would free 4 GPUs" in shown
