@@ -22,6 +22,8 @@ def run_nodes(
     autoscaling_config: Path | None = None,
     open_metrics: bool = False,
     spare_window_seconds: SpareWindow = SPARE_WINDOW_SECONDS,
+    port: int = 0,
+    metrics_config: Path | None = None,
 ) -> None:
     pools = FollowedFile.of(autoscaling_config, Pools) if autoscaling_config else None
 
@@ -36,6 +38,8 @@ def run_nodes(
                 pools,
                 open_metrics=open_metrics,
                 spare_window_seconds=spare_window_seconds,
+                port=port,
+                metrics_config=metrics_config,
             ),
         ):
             ready_file.touch()

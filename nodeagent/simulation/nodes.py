@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 from typing import cast
 
 from aiohttp import web
@@ -32,7 +33,7 @@ from nodeagent.simulation.kubelets import Kubelets
 from nodeagent.simulation.metering import Metering
 from nodeagent.simulation.objects import kubelet_labels, status_of
 from nodeagent.simulation.shrinks import Shrinks
-from nodeagent.simulation.usage import usage_route
+from nodeagent.simulation.usage import agent_routes
 
 _AT_ONCE = 16
 
@@ -46,6 +47,8 @@ async def simulate(
     *,
     open_metrics: bool = False,
     spare_window_seconds: float = SPARE_WINDOW_SECONDS,
+    port: int = 0,
+    metrics_config: Path | None = None,
 ) -> AsyncIterator[Publisher]:
     """Enters once every node and GPUNode exists. pools: whose new nodes it adopts."""
     groups = dict(fleet.each_node())
@@ -81,8 +84,10 @@ async def simulate(
     idling = Idling(agent_api, publisher)
     app = web.Application()
     gate = Gate(agent_api, is_open=open_metrics)
-    app.add_routes([usage_route(kubelet_api, gate, publisher.wanted, idling.idleness_of)])
-    async with serve(app, Address("127.0.0.1", 0)) as address:
+    app.add_routes(
+        agent_routes(kubelet_api, gate, publisher.wanted, idling.idleness_of, metrics_config)
+    )
+    async with serve(app, Address("127.0.0.1", port)) as address:
         await for_each(groups, register, _AT_ONCE)
         cordons = list_and_watch(agent_api, paths.NODES, Object, _Cordons(writers))
         kubelets = Kubelets(kubelet_api, groups, [shrinks := Shrinks(publisher), idling, metering])

@@ -1,12 +1,18 @@
 """Made-up use for the pods of simulated nodes: each rises and falls at a pace of its own."""
 
+import asyncio
 import math
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
 
 from gpuslice.access.gate import Gate
 from gpuslice.allocations.claims import ResourceClaim
@@ -17,10 +23,14 @@ from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.objects.units import ALL_CORES, MIB
+from gpuslice.runtime.metricchoice import ChosenMetrics
 from nodeagent.core.claimed import Prepared, claim_shares
+from nodeagent.core.device import Device, Gauges
 from nodeagent.core.report import IdlenessOf, report
 from nodeagent.core.shares import Share, shares_of
 from nodeagent.core.usage import Usage, Use
+from nodeagent.devices.simulated import device_of
+from nodeagent.metrics import GpuMetrics
 from nodeagent.simulation.idling import is_idle
 
 # On a pod: it holds that many MiB on each GPU, and all the compute that it can get.
@@ -33,30 +43,79 @@ def held_by(pod: Metadata) -> int | None:
     return int(held) * MIB if held.isdecimal() and len(held) < 10 else None
 
 
-def usage_route(
-    api: Api, gate: Gate, inventories: Mapping[str, Inventory], idleness_of: IdlenessOf
-) -> web.RouteDef:
-    async def answer(request: web.Request) -> web.Response:
+def agent_routes(
+    api: Api,
+    gate: Gate,
+    inventories: Mapping[str, Inventory],
+    idleness_of: IdlenessOf,
+    metrics_config: Path | None,
+) -> list[web.RouteDef]:
+    """Serves each node's use, and the metrics of all of them together."""
+    chosen = ChosenMetrics(CollectorRegistry(), metrics_config)
+
+    async def usage(request: web.Request) -> web.Response:
         await gate.check_usage(request)
         if (node := request.query.get("node", "")) not in inventories:
             raise web.HTTPNotFound
-        gpus = inventories[node].cards
-        query = {
-            "fieldSelector": f"spec.nodeName={node},status.phase=Running",
-            **FROM_CACHE,
-        }
-        pods = await list_all(api, paths.PODS, PodDetails, query)
-        claims = await _claims_of(api, pods, gpus)
-        shares = [share for pod in pods for share in shares_of(pod, gpus)]
-        shares += claim_shares(claims.values(), pods)
-        lasting = {(pod.metadata.uid, name) for pod in pods for name in pod.lasting()}
-        shares = [
-            each._replace(container_id="simulated") for each in shares if each.key[:2] in lasting
-        ]
-        usages = (usage_of(gpu, [each for each in shares if each.gpu == gpu.id]) for gpu in gpus)
+        pods = await _running_pods(api, f"spec.nodeName={node}")
+        usages, claims = await _usages_of(api, pods, inventories[node].cards)
         return web.Response(body=msgspec.json.encode(report(usages, claims, idleness_of)))
 
-    return web.get("/usage", answer)
+    async def metrics(request: web.Request) -> web.Response:
+        await gate.check_metrics(request)
+        pods, scrape = defaultdict[str, list[PodDetails]](list), _Scrape(chosen)
+        for pod in await _running_pods(api):
+            pods[pod.spec.node_name].append(pod)
+        for node, inventory in list(inventories.items()):
+            scrape.add(node, (await _usages_of(api, pods[node], inventory.cards))[0])
+            # The same loop runs every node's kubelet.
+            await asyncio.sleep(0)
+        body = await asyncio.to_thread(generate_latest, scrape)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    return [web.get("/usage", usage), web.get("/metrics", metrics)]
+
+
+class _Scrape(Collector):
+    """Joins the metrics that the agents of several nodes would export."""
+
+    def __init__(self, chosen: ChosenMetrics) -> None:
+        self._chosen = chosen
+        self._families: dict[str, Metric] = {}
+
+    def add(self, node: str, usages: Sequence[Usage]) -> None:
+        own = GpuMetrics(node, math.inf, self._chosen, as_hami=False)
+        by_gpu = {usage.card.id: usage for usage in usages}
+        devices = {gpu: _device_with(usage) for gpu, usage in by_gpu.items()}
+        own.show([usage.card for usage in usages], devices, by_gpu)
+        for family in own.collect():
+            if (joined := self._families.setdefault(family.name, family)) is not family:
+                joined.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return (f for name, f in self._families.items() if self._chosen.choice.exports(name))
+
+
+def _device_with(usage: Usage) -> Device:
+    memory, load = sum(u.memory or 0 for u in usage.uses), sum(u.load or 0 for u in usage.uses)
+    return replace(device_of(usage.card), gauges=Gauges(memory, min(load, 1)))
+
+
+async def _running_pods(api: Api, *fields: str) -> list[PodDetails]:
+    selector = ",".join((*fields, "status.phase=Running"))
+    return await list_all(api, paths.PODS, PodDetails, {"fieldSelector": selector, **FROM_CACHE})
+
+
+async def _usages_of(
+    api: Api, pods: Sequence[PodDetails], gpus: Sequence[Gpu]
+) -> tuple[list[Usage], dict[str, Prepared]]:
+    """Returns the use of one node's GPUs, and the claims on them."""
+    claims = await _claims_of(api, pods, gpus)
+    shares = [share for pod in pods for share in shares_of(pod, gpus)]
+    shares += claim_shares(claims.values(), pods)
+    lasting = {(pod.metadata.uid, name) for pod in pods for name in pod.lasting()}
+    shares = [s._replace(container_id="simulated") for s in shares if s.key[:2] in lasting]
+    return [usage_of(gpu, [s for s in shares if s.gpu == gpu.id]) for gpu in gpus], claims
 
 
 async def _claims_of(
