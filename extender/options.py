@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 
 from extender.admission.rules.pods import Additions
-from extender.admission.rules.request import Conventions
 from extender.leader.leadership import Election
 from extender.web.client_auth import client_auth_for
 from gpuslice.allocations.moves import MOST_MOVES_A_MINUTE
@@ -25,9 +24,8 @@ from gpuslice.runtime.options import (
     HamiMetrics,
     MetricsConfig,
     OpenMetrics,
-    parse_aliases,
+    parse_conventions,
     parse_name,
-    parse_patterns,
     parse_seconds,
     parse_seconds_or_never,
     parse_time,
@@ -206,6 +204,13 @@ class Options:
         list[str] | None,
         typer.Option(metavar="NAME=RESOURCE,...", help="Such as nvidia.com/vgpu=nvidia.com/gpu."),
     ] = None
+    time_slicing: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="RESOURCE=REPLICAS,...",
+            help="Make a count mean a part of a GPU, such as nvidia.com/gpu=4 for a quarter.",
+        ),
+    ] = None
     autoscaling_config: Annotated[
         Path | None,
         typer.Option(
@@ -281,9 +286,14 @@ class Options:
         )
         taints = tuple(dict.fromkeys(self.tolerate or ()))
         self.additions = Additions(self.runtime_class or "", taints)
-        self.conventions = Conventions(
-            parse_patterns("--sidecar-containers", self.sidecar_containers or ()),
-            parse_patterns("--take-over-schedulers", self.take_over_schedulers or ()),
-            parse_aliases(self.resource_aliases or ()),
-        )
+        self.conventions = parse_conventions(
+            sidecars=self.sidecar_containers or (),
+            schedulers=self.take_over_schedulers or (),
+            aliases=self.resource_aliases or (),
+            time_slicing=self.time_slicing or (),
+        )._replace(scheduler=self.scheduler_name)
+        sliced = sorted(self.conventions.time_slices.keys() & names.COUNT_LIMITS)
+        if sliced and self.manage_whole_gpu_pods is False:
+            message = f"--no-manage-whole-gpu-pods leaves {sliced[0]} to the vendor's plugin"
+            raise typer.BadParameter(message, param_hint="--time-slicing")
         self.pools = _pools(self.autoscaling_config, bool(self.manage_whole_gpu_pods))

@@ -1,9 +1,11 @@
 """Finding Prometheus, and asking it."""
 
+import asyncio
 import contextlib
 import functools
 import re
 import sys
+import time
 from collections.abc import Awaitable, Mapping
 from typing import Annotated, Protocol
 from urllib.parse import urlsplit
@@ -12,14 +14,17 @@ import aiohttp
 import msgspec
 import typer
 
-from gpuslice.kube import relay
+from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import list_all
+from gpuslice.objects import names
 from gpuslice.objects.pod import Object
 from gpuslice.runtime.errors import Failure
 from gpuslice_cli.terminal import printable
 
 _SECONDS = 120
+# The extender, and the simulated agents.
+_LOCAL_TARGETS = 2
 
 Where = Annotated[
     str,
@@ -60,12 +65,13 @@ def at_url(typed: str) -> Ask:
     url = (typed.strip() if "://" in typed else f"http://{typed.strip()}").rstrip("/")
     url = re.sub(r"/(graph|query|api/v1(/query)?)(\?.*)?$", "", url)
     shown = urlsplit(url).netloc.rpartition("@")[2]
+    may_use_proxy = not shown.startswith("127.0.0.1:")
 
     async def ask(query: str, /, **times: str) -> bytes:
         timeout = aiohttp.ClientTimeout(total=_SECONDS)
         try:
             async with (
-                aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
+                aiohttp.ClientSession(timeout=timeout, trust_env=may_use_proxy) as session,
                 session.get(
                     url + _route(times),
                     params={"query": query, **times},
@@ -84,7 +90,7 @@ def at_url(typed: str) -> Ask:
 
 
 async def find_prometheus(api: Api, where: str) -> Ask:
-    """where: a URL, or NAMESPACE/NAME:PORT. With neither, the Prometheus Operator's."""
+    """where: a URL, or NAMESPACE/NAME:PORT. By default, the Operator's or a local cluster's."""
     if is_url(where):
         return at_url(where)
     if not (service := where.strip()):
@@ -93,6 +99,8 @@ async def find_prometheus(api: Api, where: str) -> Ask:
             found = await list_all(
                 api, "/api/v1/services", Object, {"labelSelector": "operated-prometheus=true"}
             )
+        if not found and (local := await _of_local_cluster(api)):
+            return local
         if len(found) != 1:
             raise Failure("name your Prometheus: --prometheus URL, or NAMESPACE/SERVICE:PORT")
         service = f"{found[0].metadata.namespace}/{found[0].metadata.name}:9090"
@@ -102,6 +110,29 @@ async def find_prometheus(api: Api, where: str) -> Ask:
         return await relay.fetch(api, address, _route(times), {"query": query, **times})
 
     return ask
+
+
+async def _of_local_cluster(api: Api) -> Ask | None:
+    """Waits for its first scrapes, since the cluster is ready before them."""
+    deadline, is_told = time.monotonic() + _SECONDS, False
+    while True:
+        annotations = {}
+        with contextlib.suppress(ApiError):
+            annotations = (await api.get(paths.WEBHOOKS, Object)).metadata.annotations
+        url = annotations.get(names.LOCAL_PROMETHEUS, "")
+        if not re.fullmatch(r"http://127[.]0[.]0[.]1:[0-9]+", url):
+            return None
+        ask = at_url(url)
+        with contextlib.suppress(Failure):
+            # The report ends at a whole second, and needs two samples to tell their interval.
+            if len(await series_of(ask, "sum_over_time(up[1h] offset 1s) > 1")) == _LOCAL_TARGETS:
+                return ask
+        if time.monotonic() > deadline:
+            return ask
+        if not is_told:
+            print("Waiting for the local cluster's Prometheus to start", file=sys.stderr)
+            is_told = True
+        await asyncio.sleep(0.5)
 
 
 async def series_of(ask: Ask, query: str, **times: str) -> list[Series]:

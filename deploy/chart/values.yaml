@@ -64,6 +64,9 @@ sidecarContainers:
 takeOverSchedulers:
 # Other names for GPU resources, as HAMi can be given: {nvidia.com/vgpu: nvidia.com/gpu}
 resourceAliases: {}
+# Makes a count of GPUs mean a part of each, as NVIDIA's time-slicing does. Give the number of
+# replicas, or a size: {nvidia.com/gpu: 4} or {nvidia.com/gpu.shared: 6Gi}
+timeSlicing: {}
 # Warn at kubectl apply about what looks like a GPU request and is not honoured, about a gang
 # that can never be complete, and about a Job that evictions would fail.
 warnings: true

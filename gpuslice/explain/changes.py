@@ -16,6 +16,7 @@ from gpuslice.objects.pod import Pod
 from gpuslice.objects.units import ALL_CORES, WHOLE_GPU, Memory
 from gpuslice.objects.vendors import BY_RESOURCE, VENDORS
 from gpuslice.objects.words import quantity
+from gpuslice.requests import kai
 from gpuslice.requests.admission_record import admission_record
 from gpuslice.requests.parsing import stated_by
 from gpuslice.requests.statements import Statement
@@ -37,7 +38,12 @@ class Spelling:
     def of_amount(self, container: str, amount: str, number: int) -> str:
         """Memory is in MiB."""
         own = [each for each in self._amounts if (each.container or self._main) == container]
-        ways = [(each.key, each.is_limit) for each in own if each.amount == amount]
+        stated = [each for each in own if each.amount == amount]
+        # What another spelling overrules need not change.
+        counting = [each for each in stated if not each.is_weak] or stated
+        ways = [(each.key, each.is_limit) for each in counting]
+        if [key for key, _ in ways] == [kai.FRACTION]:
+            return f'{kai.MEMORY}: "{number}" in place of {kai.FRACTION}'
         if not ways and (limit := next((each for each in own if each.is_limit), None)):
             ways = [(_key_beside(limit, amount), True)]
         written = []
@@ -68,7 +74,9 @@ class Spelling:
 
 
 def _as_annotation(key: str, amount: str, number: int) -> str:
-    return f"{key}: " + (quantity(number) if amount == names.GPUMEM else f'"{number}"')
+    return f"{key}: " + (
+        quantity(number) if amount == names.GPUMEM and key != kai.MEMORY else f'"{number}"'
+    )
 
 
 def _key_beside(limit: Statement, amount: str) -> str:

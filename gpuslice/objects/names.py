@@ -100,8 +100,12 @@ AGENT_LABEL = ("app.kubernetes.io/name", "gpuslice-agent")
 WEBHOOK = "pods.gpuslice.io"
 # On the webhook's configuration of a local cluster: where the extender serves its page.
 LOCAL_PAGE = PREFIX + "local-page"
+# There too: where its Prometheus listens, or will once it has started.
+LOCAL_PROMETHEUS = PREFIX + "local-prometheus"
 # On the webhook's configuration, for the commands: the extender's --resource-aliases, as JSON.
 RESOURCE_ALIASES = PREFIX + "resource-aliases"
+# There too: its --take-over-schedulers, with commas between them.
+TAKEN_OVER_SCHEDULERS = PREFIX + "take-over-schedulers"
 
 # The DRA driver and its DeviceClass.
 DRIVER = "gpu.gpuslice.io"
@@ -122,6 +126,8 @@ OWN_LIMITS = (GPUS, GPUMEM, GPUCORES)
 COUNT_LIMITS = tuple(each.count for each in vendors.VENDORS.values())
 SHARE_LIMITS = tuple(key for each in vendors.VENDORS.values() for key in each.shares)
 PERCENTAGES = tuple(filter(None, (each.percentage for each in vendors.VENDORS.values())))
+# What NVIDIA's device plugin can call the replicas of a time-sliced GPU.
+SHARED_GPU = vendors.NVIDIA.count + ".shared"
 HAMI_PRIORITY = "nvidia.com/priority"
 
 # By resource, the amount that it states.

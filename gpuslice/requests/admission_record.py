@@ -33,6 +33,10 @@ class AdmissionRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     charged: tuple[int, int] | None = None
     # Whether the pod is in one of Kueue's queues.
     queued: bool = False
+    # Whether KAI's annotations count.
+    kai: bool = False
+    # By container, the gpumem that its count of GPUs stood for under --time-slicing.
+    slices: dict[str, str] = {}
 
     def is_placeholder(self, container: str, key: str, value: Quantity) -> bool:
         text = self.placeholders.get(container, {}).get(key)

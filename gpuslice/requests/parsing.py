@@ -1,6 +1,6 @@
 """Reads a pod's Request. The one place that decides whether a pod is ours.
 
-request_syntax and hami_syntax turn what the pod says into statements. This merges and checks them.
+Each syntax has a reader that turns what the pod says into statements. This merges and checks them.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -20,8 +20,10 @@ from gpuslice.hami import syntax as hami_syntax
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.units import WHOLE_GPU, Memory
+from gpuslice.requests import kai
 from gpuslice.requests import syntax as request_syntax
 from gpuslice.requests.admission_record import NO_RECORD, MovedLimits, admission_record, gpu_limits
+from gpuslice.requests.conventions import NO_CONVENTIONS
 from gpuslice.requests.main_container import app_containers, main_container
 from gpuslice.requests.spare import as_spare, is_spare
 from gpuslice.requests.statements import Statement, Warn, quote, selector_of
@@ -56,13 +58,23 @@ def is_for_gpuslice(pod: Pod, manage_whole_gpus: bool) -> bool:
             key.lower().startswith(names.PREFIX) and key not in (names.ALLOCATION, names.WOKEN)
         ):
             return True
-    return any(each.resources.names_any(_NOT_FOR_A_PLUGIN) for each in pod.all_containers)
+    has_limits = any(each.resources.names_any(_NOT_FOR_A_PLUGIN) for each in pod.all_containers)
+    return has_limits or _would_read_kai(pod)
+
+
+def _would_read_kai(pod: Pod) -> bool:
+    """Tells whether admission, with no settings, would read KAI's amounts in this pod."""
+    if pod.spec.node_name or not kai.keys_in(pod.metadata.annotations):
+        return False
+    limits = (key for each in pod.all_containers for key in each.resources.limits)
+    return not kai.why_unread(pod, limits, NO_CONVENTIONS)
 
 
 def stated_by(pod: Pod, warn: Warn) -> tuple[list[Statement], str, list[str]]:
     """Its amounts, its main container, and the containers that have a slot."""
     record, slots = admission_record(pod), slots_of(pod)
-    amounts = read_amounts(pod, gpu_limits(pod, record), warn, record.defaults)
+    reads_kai = record.kai or (record is NO_RECORD and not slots and _would_read_kai(pod))
+    amounts = read_amounts(pod, gpu_limits(pod, record), warn, record.defaults, reads_kai=reads_kai)
     if record is NO_RECORD and (slots or pod.spec.node_name):
         # Admitted with no record: the first container has the amounts, and no percentage counts.
         amounts = [each for each in amounts if not each.is_weak]
@@ -70,7 +82,7 @@ def stated_by(pod: Pod, warn: Warn) -> tuple[list[Statement], str, list[str]]:
     else:
         main = (
             record.container
-            or request_syntax.named_container(pod)
+            or request_syntax.named_container(pod, reads_kai=reads_kai)
             or main_container(app_containers(pod), amounts, slots, warn)
         )
     if pod.spec.node_name and names.RESIZE in pod.metadata.annotations:
@@ -94,11 +106,18 @@ def slots_of(pod: Pod) -> list[str]:
 
 
 def read_amounts(
-    pod: Pod, limits: MovedLimits, warn: Warn, defaults: Mapping[str, Collection[str]] = {}
+    pod: Pod,
+    limits: MovedLimits,
+    warn: Warn,
+    defaults: Mapping[str, Collection[str]] = {},
+    *,
+    reads_kai: bool = False,
 ) -> list[Statement]:
-    """defaults: by container, those of its limits that a LimitRange has set."""
+    """defaults: by container, those of its limits that a LimitRange or time-slicing has set."""
     amounts = list(request_syntax.annotated_amounts(pod))
     amounts += hami_syntax.annotated_amounts(pod.metadata.annotations, warn)
+    if reads_kai:
+        amounts += kai.annotated_amounts(pod.metadata.annotations)
     for container, own in limits.items():
         weak = defaults.get(container, ())
         for each in read_limits(container, own, warn):

@@ -9,6 +9,7 @@ from gpuslice.gpus.request import MAX_GPU_CONTAINERS, RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.units import truth_in
+from gpuslice.requests import kai
 from gpuslice.requests.compute_priority import stated_priority
 from gpuslice.requests.idle_timeout import IDLE_KEYS, stated_timeout
 from gpuslice.requests.statements import (
@@ -89,15 +90,17 @@ def options(annotations: dict[str, str]) -> Options:
     return Options(tuple(filters), isolated, policy, requires_links=_requires_links(annotations))
 
 
-def named_container(pod: Pod) -> str:
+def named_container(pod: Pod, *, reads_kai: bool = False) -> str:
     """Empty if the pod names none."""
-    text = pod.metadata.annotations.get(names.CONTAINER, "")
+    annotations = pod.metadata.annotations
+    key = kai.CONTAINER if reads_kai and names.CONTAINER not in annotations else names.CONTAINER
+    text = annotations.get(key, "")
     if not (name := text.strip().lower()):
         return ""
     containers = [each.name for each in pod.spec.containers + pod.spec.init_containers]
     if not (found := _container_called(name, containers)):
         raise NoSuchContainer(
-            f"{quote(names.CONTAINER, text)}: the pod has no such container. "
+            f"{quote(key, text)}: the pod has no such container. "
             f"Write one of {', '.join(containers[:8])}"
         )
     return found

@@ -1,5 +1,6 @@
 """Kinds of value on the services' command lines."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable
@@ -10,9 +11,14 @@ import typer
 
 from gpuslice.objects import names
 from gpuslice.objects.durations import parse_duration
+from gpuslice.objects.units import MILLION, Memory, parse_memory
+from gpuslice.objects.vendors import NVIDIA
+from gpuslice.requests.conventions import Conventions
 
 DAY = 24 * 3600
 SPARE_WINDOW_SECONDS = 600
+# A larger number is more likely meant as MiB.
+_MOST_REPLICAS = 100
 
 
 def parse_name(text: str) -> str:
@@ -63,6 +69,44 @@ def parse_aliases(texts: Iterable[str]) -> dict[str, str]:
             continue
         raise typer.BadParameter(f"{item!r} {fault}", param_hint="--resource-aliases")
     return aliases
+
+
+def parse_conventions(
+    *,
+    sidecars: Iterable[str] = (),
+    schedulers: Iterable[str] = (),
+    aliases: Iterable[str] = (),
+    time_slicing: Iterable[str] = (),
+) -> Conventions:
+    """Takes what was given for each of the extender's options."""
+    renamed, slices = parse_aliases(aliases), dict(map(_time_slice, _items(time_slicing, False)))
+    if names.SHARED_GPU in slices:
+        renamed[names.SHARED_GPU] = NVIDIA.count
+    for resource in slices:
+        if renamed.get(resource, resource) not in names.COUNT_LIMITS:
+            counts = ", ".join((names.SHARED_GPU, *names.COUNT_LIMITS))
+            message = f"{resource!r} is not one of {counts}, nor an alias of one"
+            raise typer.BadParameter(message, param_hint="--time-slicing")
+    return Conventions(
+        parse_patterns("--sidecar-containers", sidecars),
+        parse_patterns("--take-over-schedulers", schedulers),
+        renamed,
+        slices,
+    )
+
+
+def _time_slice(item: str) -> tuple[str, str]:
+    resource, _, size = map(str.strip, item.partition("="))
+    if size.isdecimal() and len(size) < 9 and 0 < int(size) <= _MOST_REPLICAS:
+        return resource, str(Memory(millionths=MILLION // int(size)))
+    with contextlib.suppress(ValueError):
+        if not size.isdecimal() and parse_memory(size):
+            return resource, size
+    raise typer.BadParameter(
+        f"{item!r} must end in = and 1 to {_MOST_REPLICAS} replicas, or a size with its unit, "
+        f"as in {NVIDIA.count}=4 or {NVIDIA.count}=4Gi",
+        param_hint="--time-slicing",
+    )
 
 
 def _items(texts: Iterable[str], lower: bool = True) -> tuple[str, ...]:

@@ -43,7 +43,9 @@ def demo(
         async with contextlib.AsyncExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuslice-")))
             with steps() as progress:
-                starting = local_cluster(fleet, folder, bin_dir, progress)
+                starting = local_cluster(
+                    fleet, folder, bin_dir, progress, with_prometheus=not exit_after
+                )
                 cluster = await stack.enter_async_context(starting)
                 progress("Creating the pods of deploy/examples")
                 await _run_examples(cluster)
@@ -94,6 +96,8 @@ def _invite(cluster: LocalCluster) -> None:
         "kubectl gpuslice nodes",
         "kubectl gpuslice why too-big",
         "kubectl gpuslice top",
+        "kubectl gpuslice report --since 10m",
+        "kubectl gpuslice advise --min-history 1m",
         "kubectl scale deployment notebook --replicas 8 && kubectl gpuslice pods",
     ]
     print(f"\nThe fleet's web page is at {cluster.page_url}/")

@@ -1,6 +1,5 @@
 """gpuslice fit"""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -11,10 +10,11 @@ from gpuslice.explain.answer import MOST_REPLICAS, Answer
 from gpuslice.explain.explanation import Explanation
 from gpuslice.kube.client import Api
 from gpuslice.objects.words import counted
+from gpuslice.requests.conventions import Conventions
 from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.yamlfile import read_documents
 from gpuslice_cli import kubectl
-from gpuslice_cli.explain.ignored_requests import ignored_requests_in
+from gpuslice_cli.explain.ignored_requests import conventions_of, ignored_requests_in
 from gpuslice_cli.explain.printing import headline, show_answer
 from gpuslice_cli.explain.templates import tree_at
 from gpuslice_cli.explain.together import judge_together
@@ -26,7 +26,7 @@ from gpuslice_cli.explain.written_gangs import (
     required_label,
     running_together,
 )
-from gpuslice_cli.fleet.source import Source, resource_aliases
+from gpuslice_cli.fleet.source import Source
 from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import console
 
@@ -65,7 +65,7 @@ async def fit(
             console().print(end="\n" * (len(items) > 1))
             headline(label_of(each.kind, each.name, each.part), _verdict(count, each.replicas))
             show_answer(answer, "")
-    warnings = _warnings(contents, await resource_aliases(api))
+    warnings = _warnings(contents, await conventions_of(api))
     if output is kubectl.Format.JSON:
         kubectl.print_json({"items": items, "skipped": contents.skipped, "warnings": warnings})
     else:
@@ -94,11 +94,11 @@ async def _judge(
     return answers
 
 
-def _warnings(contents: Contents, aliases: Collection[str]) -> list[str]:
+def _warnings(contents: Contents, conventions: Conventions) -> list[str]:
     found = []
     for each in contents.objects:
         label = label_of(each.get("kind", ""), tree_at(each, "metadata").get("name", ""))
-        found += [f"{label}: {warning}" for warning in ignored_requests_in(each, aliases)]
+        found += [f"{label}: {warning}" for warning in ignored_requests_in(each, conventions)]
     return found
 
 

@@ -29,6 +29,9 @@ def local(
     directory: Annotated[Path, typer.Option("--dir", help="For ready.json, credentials and logs.")],
     bin_dir: BinDir = None,
     open_metrics: OpenMetrics = True,
+    prometheus: Annotated[
+        bool, typer.Option(help="Run one for report and advise, unless the metrics are closed.")
+    ] = True,
     extender_options: Annotated[
         list[str] | None,
         typer.Argument(metavar="-- OPTION", help="For the extender: gpuslice-extender --help."),
@@ -42,7 +45,9 @@ def local(
             options.append(CLOSED)
         async with contextlib.AsyncExitStack() as stack:
             with steps() as progress:
-                starting = local_cluster(nodes, directory, bin_dir, progress, options)
+                starting = local_cluster(
+                    nodes, directory, bin_dir, progress, options, with_prometheus=prometheus
+                )
                 cluster = await stack.enter_async_context(starting)
             print(f"export KUBECONFIG={shlex.quote(str(cluster.kubeconfig))}", flush=True)
             await cluster.supervise()

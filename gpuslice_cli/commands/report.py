@@ -59,9 +59,11 @@ def report(
 ) -> None:
     """Show the GPU-hours that were allocated, used, idle and borrowed."""
     stated = parse_prices(price or ())
-    periods = Periods.between(*time_to_report(int(time.time()), since, month, first, last))
+    # Bad dates are refused at once. The time is taken again, as Prometheus may keep us waiting.
+    time_to_report(int(time.time()), since, month, first, last)
 
     async def show(ask: Ask) -> None:
+        periods = Periods.between(*time_to_report(int(time.time()), since, month, first, last))
         found = await read_report(ask, periods, by, "" if all_namespaces else namespace.strip())
         prices = prices_for({row[-1] for row in found.rows}, stated) if stated else None
         if output is Format.JSON:

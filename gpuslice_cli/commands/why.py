@@ -4,6 +4,7 @@ import contextlib
 
 import msgspec
 
+from gpuslice.explain.ignored_requests import in_pod
 from gpuslice.gpus.request import RequestError
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
@@ -11,6 +12,7 @@ from gpuslice.kube.watch import list_all
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.syntax import wants_limiter
 from gpuslice_cli import kubectl
+from gpuslice_cli.explain.ignored_requests import conventions_of
 from gpuslice_cli.explain.inquire import inquire
 from gpuslice_cli.explain.printing import headline, show_answer, show_placed
 from gpuslice_cli.fleet.pod_gpus import PodGpu, gpu_containers_of, gpus_of
@@ -45,6 +47,7 @@ async def why(
             show_placed(pod, gpus, note, resize)
     else:
         answer, said = await inquire(source, pod), pod.schedulers_words
+        answer.remarks += in_pod(pod, await conventions_of(api), has_claims=pod.uses_claims)
         if output is kubectl.Format.JSON:
             pending = {"containers": gpu_containers_of(pod, []), "scheduler": said}
             kubectl.print_json(about | pending | msgspec.to_builtins(answer))

@@ -22,8 +22,9 @@ from gpuslice_cli.doctor.objects import Pod
 from gpuslice_cli.doctor.pods import pod_findings
 from gpuslice_cli.doctor.requests import Workloads, pod_request_findings
 from gpuslice_cli.doctor.scheduler import ConfigMap, replica_findings, setting_findings
+from gpuslice_cli.explain.ignored_requests import conventions_of
 from gpuslice_cli.fleet.extender import home_in
-from gpuslice_cli.fleet.source import list_if_allowed, resource_aliases
+from gpuslice_cli.fleet.source import list_if_allowed
 
 
 class _RuntimeClass(Object):
@@ -88,14 +89,15 @@ async def examine(api: Api, tenants_namespace: str, only_there: bool) -> list[Fi
             {name for name, inventory in inventories.items() if inventory.cards},
             {each.metadata.name for each in runtimes if each.handler.startswith("nvidia")},
         )
-    aliases = await resource_aliases(api)
-    findings += pod_request_findings(users_pods, aliases)
+    conventions = await conventions_of(api)
+    findings += pod_request_findings(users_pods, conventions)
     with if_allowed():
         path = paths.within(tenants_namespace if only_there else "", paths.QUOTAS)
         namespaces = await list_if_allowed(api, paths.NAMESPACES, Object, FROM_CACHE) or ()
         existing = {namespace.metadata.name for namespace in namespaces}
-        findings += namespace_findings(await list_all(api, path, ResourceQuota), aliases, existing)
-    workloads = Workloads(api, tenants_namespace * only_there, aliases)
+        quotas = await list_all(api, path, ResourceQuota)
+        findings += namespace_findings(quotas, conventions.aliases, existing)
+    workloads = Workloads(api, tenants_namespace * only_there, conventions)
     for kind in workloads.kinds(users_pods):
         with if_allowed():
             findings += [each async for each in workloads.findings(kind)]

@@ -1,12 +1,13 @@
 """Objects that look as if they ask for a GPU or limit one, and do not."""
 
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from gpuslice.explain import ignored_requests
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import pages
 from gpuslice.objects import names
+from gpuslice.requests.conventions import Conventions
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import Pod
 from gpuslice_cli.explain.ignored_requests import ignored_requests_in
@@ -30,7 +31,7 @@ _BUILT_IN = {
 Kind = tuple[str, str]
 
 
-def pod_request_findings(pods: Sequence[Pod], aliases: Collection[str]) -> Iterator[Finding]:
+def pod_request_findings(pods: Sequence[Pod], conventions: Conventions) -> Iterator[Finding]:
     for pod in pods:
         # Another scheduler has placed it, and so has understood its syntax.
         if pod.spec.node_name and pod.spec.scheduler_name not in (
@@ -39,16 +40,16 @@ def pod_request_findings(pods: Sequence[Pod], aliases: Collection[str]) -> Itera
             names.SCHEDULER + names.TICKET_PROFILE,
         ):
             continue
-        for problem in ignored_requests.in_pod(pod, aliases, has_claims=pod.uses_claims):
+        for problem in ignored_requests.in_pod(pod, conventions, has_claims=pod.uses_claims):
             yield finding(_CHECK, problem, pod.subject)
 
 
 class Workloads:
     """The built-in kinds, and then each custom kind that is found to own a pod or a workload."""
 
-    def __init__(self, api: Api, namespace: str, aliases: Collection[str]) -> None:
+    def __init__(self, api: Api, namespace: str, conventions: Conventions) -> None:
         """namespace: empty for all."""
-        self._api, self._namespace, self._aliases = api, namespace, aliases
+        self._api, self._namespace, self._conventions = api, namespace, conventions
         self._kinds = list(_BUILT_IN)
 
     def kinds(self, pods: Sequence[Pod]) -> Iterator[Kind]:
@@ -77,7 +78,7 @@ class Workloads:
                     filter(None, (name.lower(), about.get("namespace"), about["name"]))
                 )
                 manifest = item | {"apiVersion": version, "kind": name}
-                for problem in ignored_requests_in(manifest, self._aliases):
+                for problem in ignored_requests_in(manifest, self._conventions):
                     yield finding(_CHECK, problem, subject)
 
     def _add(self, kind: Kind) -> None:

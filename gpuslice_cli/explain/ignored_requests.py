@@ -1,13 +1,16 @@
 """What a manifest has that looks like a GPU request and is not honoured."""
 
 import contextlib
-from collections.abc import Collection
 
 import msgspec
 
 from gpuslice.explain import ignored_requests
 from gpuslice.explain.controllers import Controller, why_never_complete
-from gpuslice.objects.pod import Metadata, Pod
+from gpuslice.kube import paths
+from gpuslice.kube.client import Api, ApiError
+from gpuslice.objects import names
+from gpuslice.objects.pod import Metadata, Object, Pod
+from gpuslice.requests.conventions import NO_CONVENTIONS, Conventions
 from gpuslice_cli.explain.kinds import reader_for
 from gpuslice_cli.explain.templates import (
     Template,
@@ -19,7 +22,20 @@ from gpuslice_cli.explain.templates import (
 )
 
 
-def ignored_requests_in(manifest: Tree, aliases: Collection[str] = ()) -> list[str]:
+async def conventions_of(api: Api) -> Conventions:
+    """Returns the extender's settings that decide what it reads, if the user may see them."""
+    with contextlib.suppress(ApiError, msgspec.DecodeError):
+        annotations = (await api.get(paths.WEBHOOKS, Object)).metadata.annotations
+        aliases = annotations.get(names.RESOURCE_ALIASES, "{}")
+        return Conventions(
+            taken_over_schedulers=annotations.get(names.TAKEN_OVER_SCHEDULERS, "").split(","),
+            aliases=msgspec.json.decode(aliases, type=dict[str, str]),
+        )
+    return NO_CONVENTIONS
+
+
+def ignored_requests_in(manifest: Tree, conventions: Conventions = NO_CONVENTIONS) -> list[str]:
+    aliases = conventions.aliases
     kind, spec = str(manifest.get("kind")), tree_at(manifest, "spec")
     if kind == "ResourceQuota":
         written = map(str, tree_at(tree_at(manifest, "metadata"), "annotations"))
@@ -38,7 +54,7 @@ def ignored_requests_in(manifest: Tree, aliases: Collection[str] = ()) -> list[s
         return []
     if not templates and kind != "Namespace":
         return []
-    warnings = ignored_requests.in_workload(kind, outer, templates, aliases)
+    warnings = ignored_requests.in_workload(kind, outer, templates, conventions)
     with contextlib.suppress(msgspec.ValidationError):
         warnings += why_never_complete(msgspec.convert(manifest, Controller))
     return warnings
@@ -54,6 +70,6 @@ def _as_pod(template: Template) -> Pod:
         field: [{"name": ""} | picked(each, "resources") for each in trees_at(template.spec, field)]
         for field in ("containers", "initContainers")
     }
-    pod = msgspec.convert({"spec": spec}, Pod)
+    pod = msgspec.convert({"spec": picked(template.spec, "schedulerName") | spec}, Pod)
     pod.metadata = _metadata({"metadata": template.metadata})
     return pod

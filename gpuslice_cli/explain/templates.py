@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpuslice.objects import names
+from gpuslice.requests import kai
 
 Tree = dict[str, Any]
 
@@ -11,7 +12,7 @@ Tree = dict[str, Any]
 _COUNTS = ("replicas", "parallelism", "replicaCount", "numNodes", "instances", "minReplicas")
 _RESOURCES = ("resources", "resourcesPerNode")
 _PLAIN_STEPS = ("spec", "template", "jobTemplate")
-_GPU_KEYS = (*names.COUNT_LIMITS, *names.SHARE_LIMITS, *names.AMOUNT_ALIASES)
+_GPU_KEYS = (*names.COUNT_LIMITS, *names.SHARE_LIMITS, *names.AMOUNT_ALIASES, *kai.AMOUNTS)
 _PLACEMENT = ("nodeSelector", "affinity", "tolerations", "priorityClassName", "runtimeClassName")
 
 

@@ -18,14 +18,16 @@ from gpuslice.kube.client import Api, ApiError, connect
 from gpuslice.objects import names
 from gpuslice.objects.words import counted
 from gpuslice.runtime.errors import Failure
+from gpuslice.runtime.program import running
 from gpuslice.simulation.fleet import Fleet
-from gpuslice_cli.localcluster import manifests
+from gpuslice_cli.localcluster import manifests, prometheus
 from gpuslice_cli.localcluster.controlplane import LIFETIME, LOOPBACK, ControlPlane
 from gpuslice_cli.localcluster.extender_options import (
     ALWAYS,
     OPEN,
-    aliases_in,
+    are_metrics_open,
     check,
+    conventions_in,
     for_the_agents,
     for_the_extender,
     objects_for,
@@ -53,6 +55,7 @@ class LocalCluster:
         self._verbs, self._status, self._webhook = (
             f"{LOOPBACK}:{self.ports.take()}" for _ in range(3)
         )
+        self._agents_port = self.ports.take()
         self.extender_url = f"http://{self._verbs}"
         self.metrics_url = f"http://{self._status}/metrics"
         self.page_url = f"http://{self._status}"
@@ -71,9 +74,9 @@ class LocalCluster:
         await server.until(lambda: self._succeeds("/readyz"))
 
         progress("Installing the GPUNode type, the roles, the webhook and the policy")
-        aliases = aliases_in(extender_options)
+        conventions = conventions_in(extender_options)
         await manifests.create(
-            self.api, manifests.base_for_local_use(self.webhook_url, self.page_url, aliases)
+            self.api, manifests.base_for_local_use(self.webhook_url, self.page_url, conventions)
         )
         await manifests.create(self.api, objects_for(extender_options))
         if self.plane.has_dra:
@@ -101,6 +104,32 @@ class LocalCluster:
         await self.processes["extender"].until(
             lambda: self.answers(f"http://{self._status}/readyz")
         )
+
+    async def start_prometheus(self, nodes: int) -> None:
+        """Starts it in the background, since a first download would keep the user waiting."""
+        address = f"{LOOPBACK}:{self.ports.take()}"
+        targets = [self._status, f"{LOOPBACK}:{self._agents_port}"]
+        arguments = prometheus.arguments(self.folder, address, targets, nodes)
+
+        async def announce(url: str | None) -> None:
+            change = {"metadata": {"annotations": {names.LOCAL_PROMETHEUS: url}}}
+            await self.api.patch(paths.WEBHOOKS, change)
+
+        async def keep() -> None:
+            try:
+                command = [await prometheus.find_program(self.programs["etcd"]), *arguments]
+                async with Process("prometheus", command, self.folder / "prometheus.log") as server:
+                    await server.wait()
+                    raise Failure(server.last_words())
+            except Failure as cause:
+                # Everything else works without it.
+                print(f"warning: report and advise have no Prometheus: {cause}", file=sys.stderr)
+                with contextlib.suppress(ApiError):
+                    await announce(None)
+
+        await announce(f"http://{address}")
+        self._stack.callback(shutil.rmtree, self.folder / "prometheus", ignore_errors=True)
+        await self._stack.enter_async_context(running(keep()))
 
     async def supervise(self) -> NoReturn:
         """Raises Failure when one of the processes ends."""
@@ -139,6 +168,7 @@ class LocalCluster:
             [
                 *command,
                 *for_the_agents(options),
+                f"--port={self._agents_port}",
                 *flags({"autoscaling-config": pools} if pools else {}),
             ],
         )
@@ -201,6 +231,8 @@ async def local_cluster(
     bin_dir: Path | None = None,
     progress: Progress = lambda _: None,
     extender_options: Sequence[str] = (),
+    *,
+    with_prometheus: bool = False,
 ) -> AsyncIterator[LocalCluster]:
     """Enters when pods can be created. Logs stay in directory/gpuslice-local afterwards."""
     if not sys.platform.startswith("linux"):
@@ -210,6 +242,9 @@ async def local_cluster(
         folder = stack.enter_context(_own_folder(directory.absolute()))
         cluster = LocalCluster(folder, await find_programs(bin_dir, progress), stack)
         await cluster.start(fleet, progress, extender_options)
+        # Prometheus would tell anyone what closed metrics keep from them.
+        if with_prometheus and are_metrics_open(extender_options):
+            await cluster.start_prometheus(sum(1 for _ in fleet.each_node()))
         ready = {
             "kubeconfig": str(cluster.kubeconfig),
             "extender": cluster.extender_url,

@@ -10,8 +10,9 @@ from typing import Any
 
 import typer
 
+from gpuslice.requests.conventions import Conventions
 from gpuslice.runtime.errors import Failure
-from gpuslice.runtime.options import parse_aliases, parse_seconds_or_never
+from gpuslice.runtime.options import parse_conventions, parse_seconds_or_never
 from gpuslice.runtime.yamlfile import read_yaml
 from gpuslice_cli.localcluster.manifests import Manifest, for_autoscaling
 from gpuslice_cli.localcluster.processes import python_module
@@ -77,10 +78,15 @@ def pools_file_in(options: Sequence[str]) -> Path | None:
     return next(map(Path, reversed(_values(options, "--autoscaling-config"))), None)
 
 
+def are_metrics_open(options: Sequence[str]) -> bool:
+    """The extender and the simulated agents listen on loopback, so they are open by default."""
+    return [OPEN, *(word for word in options if word in (OPEN, CLOSED))][-1] == OPEN
+
+
 def for_the_agents(options: Sequence[str]) -> list[str]:
-    """The simulated agents listen on loopback, like the extender, so they are open by default."""
-    openness = [OPEN, *(word for word in options if word in (OPEN, CLOSED))][-1]
-    return [openness, *(f"{_SPARE_WINDOW}={text}" for text in _values(options, _SPARE_WINDOW))]
+    shared = (_SPARE_WINDOW, "--metrics-config")
+    given = (f"{name}={text}" for name in shared for text in _values(options, name))
+    return [OPEN if are_metrics_open(options) else CLOSED, *given]
 
 
 def for_the_extender(options: Sequence[str]) -> list[str]:
@@ -93,8 +99,12 @@ def for_the_extender(options: Sequence[str]) -> list[str]:
     ]
 
 
-def aliases_in(options: Sequence[str]) -> dict[str, str]:
-    return parse_aliases(_values(options, "--resource-aliases"))
+def conventions_in(options: Sequence[str]) -> Conventions:
+    return parse_conventions(
+        schedulers=_values(options, "--take-over-schedulers"),
+        aliases=_values(options, "--resource-aliases"),
+        time_slicing=_values(options, "--time-slicing"),
+    )
 
 
 def _values(options: Sequence[str], name: str) -> list[str]:

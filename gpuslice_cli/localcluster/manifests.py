@@ -12,9 +12,12 @@ from gpuslice.autoscaling.pools import POOLS_KEY
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.objects import names
+from gpuslice.requests.conventions import NO_CONVENTIONS, Conventions
 from gpuslice_cli.localcluster.controlplane import SIMULATION
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
+
+_OTHER_SCHEDULERS = "volcano|kai-scheduler"
 
 Manifest = dict[str, Any]
 
@@ -44,10 +47,13 @@ async def create(api: Api, manifests: Iterable[Manifest], namespace: str = "") -
 
 
 def base_for_local_use(
-    webhook_url: str, page_url: str = "", aliases: Mapping[str, str] = {}
+    webhook_url: str, page_url: str = "", conventions: Conventions = NO_CONVENTIONS
 ) -> list[Manifest]:
     """deploy/base, with the webhook on loopback and simulated agents."""
-    manifests = load_folder("base")
+    manifests, aliases = load_folder("base"), conventions.aliases
+    schedulers = conventions.taken_over_schedulers
+    pattern = "|".join(schedulers).replace(".", "[.]").replace("*", ".*")
+    variables = {"aliases": repr(list(aliases) or [""]), "takenOver": repr(pattern)}
     for manifest in manifests:
         is_for_agents = manifest["metadata"]["name"].startswith("gpuslice-agent")
         if manifest["kind"] == "ClusterRoleBinding" and is_for_agents:
@@ -56,14 +62,17 @@ def base_for_local_use(
             manifest["metadata"]["annotations"] = {
                 names.LOCAL_PAGE: page_url,
                 names.RESOURCE_ALIASES: json.dumps(aliases),
+                names.TAKEN_OVER_SCHEDULERS: ",".join(schedulers),
             }
             widened = ", ".join(map(repr, (names.SLOT, *aliases)))
             # The first is for new pods, and the last for Jobs.
             for asks in (manifest["webhooks"][at]["matchConditions"][0] for at in (0, -1)):
-                asks["expression"] = asks["expression"].replace(repr(names.SLOT), widened)
+                text = asks["expression"].replace(repr(names.SLOT), widened)
+                asks["expression"] = text.replace(
+                    _OTHER_SCHEDULERS, f"{_OTHER_SCHEDULERS}|{pattern}"
+                )
         for variable in manifest.get("spec", {}).get("variables", ()):
-            if variable["name"] == "aliases" and aliases:
-                variable["expression"] = repr(list(aliases))
+            variable["expression"] = variables.get(variable["name"], variable["expression"])
         for webhook in manifest.get("webhooks", ()):
             webhook["clientConfig"] = {
                 "url": webhook_url + webhook["clientConfig"]["service"]["path"]

@@ -48,7 +48,9 @@ async def fetch_kubernetes(version: str, progress: Progress) -> Path:
     return await fetch(f"kubernetes-{version}", packages, progress) / "bin"
 
 
-async def fetch(name: str, packages: Sequence[str], progress: Progress) -> Path:
+async def fetch(
+    name: str, packages: Sequence[str], progress: Progress, programs: Sequence[str] = SERVERS
+) -> Path:
     prefix = cache_folder() / name
     complete = prefix / ".complete"
     if complete.exists():
@@ -71,7 +73,7 @@ async def fetch(name: str, packages: Sequence[str], progress: Progress) -> Path:
                 if await download.wait():
                     raise Failure(
                         f"{download.last_words()}\nWith no access to conda-forge, put "
-                        f"{', '.join(SERVERS)} on PATH or in a folder named by {FOLDER_VARIABLE}"
+                        f"{', '.join(programs)} on PATH or in a folder named by {FOLDER_VARIABLE}"
                     )
             complete.touch()
     return prefix

@@ -21,8 +21,13 @@ _NOT_PLAIN_TEXT = re.compile(rf"[^a-z]|(true|false)$|({_MONTHS})[a-z]*[-. /]?[0-
 def print_as_table(report: Report, prices: Prices | None) -> None:
     columns = (report.grouping.label,) if report.grouping.label else report.grouping.columns
     figures = [name.upper() for name in _names(Hours._fields, prices)]
+    # A few minutes would otherwise show as nothing but zeros.
+    form = ".4f" if all(hours.allocated < 0.1 for hours in report.rows.values()) else ".2f"
     rows = [
-        [*(each or "(none)" for each in row), *("-" if n is None else f"{n:.2f}" for n in numbers)]
+        [
+            *(each or "(none)" for each in row),
+            *("-" if n is None else format(n, form) for n in numbers),
+        ]
         for row, numbers in _figures(report, prices)
     ]
     if rows:

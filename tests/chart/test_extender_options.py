@@ -33,6 +33,7 @@ NONE_BY_DEFAULT = {
     "sidecarContainers": ["my-proxy"],
     "takeOverSchedulers": {"*-user-scheduler": True},
     "resourceAliases": {"nvidia.com/vgpu": "nvidia.com/gpu"},
+    "timeSlicing": {"nvidia.com/gpu": 4, "nvidia.com/gpu.shared": "6Gi"},
     "autoscaling": {"pools": POOLS},
 }
 
@@ -83,6 +84,8 @@ async def test_the_defaults_are_the_extenders(helm):
         ({"takeOverSchedulers": ["*"]}, ["--take-over-schedulers=*"]),
         ({"resourceAliases": {"a.io/b": "amd.com/gpu"}}, ["--resource-aliases=a.io/b=amd.com/gpu"]),
         ({"resourceAliases": {"a.io/b": False}}, []),
+        ({"timeSlicing": {"nvidia.com/gpu": 4}}, ["--time-slicing=nvidia.com/gpu=4"]),
+        ({"timeSlicing": None}, []),
     ],
 )
 async def test_a_value_becomes_its_option(helm, values, arguments):

@@ -81,6 +81,23 @@ async def test_only_the_groups_of_a_scheduler_that_is_taken_over_reach_the_webho
         assert f"matches('{pattern}')" in rendered.webhooks[0]["matchConditions"][0]["expression"]
 
 
+async def test_the_api_server_and_the_commands_learn_of_other_tools_syntax(helm):
+    values = {"timeSlicing": {"nvidia.com/gpu.shared": 4}, "takeOverSchedulers": ["kai-*"]}
+    rendered = await helm.render(None, values)
+    for hook in (rendered.webhooks[0], rendered.webhooks[-1]):
+        expression = hook["matchConditions"][0]["expression"]
+        assert ("'nvidia.com/gpu.shared'" in expression, "|kai-.*)$" in expression) == (True, True)
+    policy = rendered["ValidatingAdmissionPolicy", "gpuslice-warnings"]
+    assert [each["expression"] for each in policy["spec"]["variables"][:2]] == [
+        '["nvidia.com/gpu.shared"]',
+        "'kai-.*'",
+    ]
+    assert rendered["MutatingWebhookConfiguration", "gpuslice"]["metadata"]["annotations"] == {
+        "gpuslice.io/resource-aliases": '{"nvidia.com/gpu.shared":"nvidia.com/gpu"}',
+        "gpuslice.io/take-over-schedulers": "kai-*",
+    }
+
+
 async def test_the_webhook_for_gangs_goes_with_the_other_warnings(helm):
     for values, is_there in (({"preemption": False}, True), ({"warnings": False}, False)):
         names = {hook["name"] for hook in (await helm.render(None, values)).webhooks}

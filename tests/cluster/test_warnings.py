@@ -115,7 +115,7 @@ async def test_doctor_names_each_object_and_finds_nothing_in_jupyterhub_s_pod(en
         await kubectl("apply", "-f-", stdin=content)
     uid, _ = await kubectl("get", "pytorchjob/x", "-ojsonpath={.metadata.uid}")
     owner = {"apiVersion": "example.com/v1", "kind": "PyTorchJob", "name": "x", "uid": uid}
-    worker = pod({"gpu-fraction": "0.5"})
+    worker = pod({"gpu_fraction": "0.5"})
     worker["metadata"]["ownerReferences"] = [owner | {"controller": True}]
     await env.submit(worker)
     assert await findings() == {
@@ -127,20 +127,20 @@ async def test_doctor_names_each_object_and_finds_nothing_in_jupyterhub_s_pod(en
 
 
 async def test_fit_gives_them_too(env):
-    content = json.dumps(deployment({"gpu-fraction": "0.5"}))
+    content = json.dumps(deployment({"gpu_fraction": "0.5"}))
     (warning,) = (await env.answer("fit", "-f-", stdin=content))["warnings"]
-    assert warning.startswith("deployment/x: gpuslice does not read the annotation gpu-fraction")
+    assert warning.startswith("deployment/x: gpuslice does not read the annotation gpu_fraction")
 
 
 async def test_kubectl_shows_them_at_once_with_the_extender_down(env, kubectl):
     await env.stop_extender()
-    slips = deployment({"gpu-fraction": "0.5"}, labels={"gpumem": "4000"}, about=ASKS)
+    slips = deployment({"gpu_fraction": "0.5"}, labels={"gpumem": "4000"}, about=ASKS)
     slips["spec"]["replicas"] = 0
     _, said = await kubectl("apply", "-f-", stdin=slips)
-    assert [w for w in ("on a Deployment", "label gpumem", "gpu-fraction") if w not in said] == []
-    slips["spec"]["template"]["metadata"]["annotations"] = {"gpu-memory": "4000"}
-    assert "gpu-memory" in (await kubectl("apply", "-f-", stdin=slips))[1]
+    assert [w for w in ("on a Deployment", "label gpumem", "gpu_fraction") if w not in said] == []
+    slips["spec"]["template"]["metadata"]["annotations"] = {"gpu_memory": "4000"}
+    assert "gpu_memory" in (await kubectl("apply", "-f-", stdin=slips))[1]
     await kubectl("delete", "-f-", stdin=slips)
-    await env.submit(pod({"gpu-fraction": "0.5"}))
+    await env.submit(pod({"gpu_fraction": "0.5"}))
     with pytest.raises(ApiError, match="failed calling webhook"):
         await env.submit(pod(ASKS["annotations"]))

@@ -90,7 +90,8 @@ async def test_it_serves_until_sigterm_and_leaves_nothing(start, tmp_path):
     ready = json.loads((tmp_path / "ready.json").read_text())
     assert ready.keys() == {"kubeconfig", "extender", "metrics"}
     assert await scrape(ready["metrics"], "gpuslice_gpu_memory_capacity_bytes") == 4 * 15360 << 20
-    assert len(processes_using(tmp_path)) == 6
+    # The seventh is Prometheus, for which the cluster does not wait.
+    await eventually(lambda: len(processes_using(tmp_path)) == 7, seconds=300)
 
     async with connect(Path(ready["kubeconfig"])) as api:
         await api.call("POST", paths.namespaced("default", "pods"), manifest("p", gpumem=4000))

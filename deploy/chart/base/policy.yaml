@@ -47,7 +47,7 @@ spec:
             object.metadata.?labels[?key] == oldObject.metadata.?labels[?key]) &&
           [object, oldObject].all(pod, pod.metadata.?annotations.orValue({}).all(key,
             object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key] ||
-            !(key.matches('^(gpuslice[.]io/|nvidia[.]com/)?gpu(mem|cores|s$|s[.])') || key in [
+            !(key.matches('^(gpuslice[.]io/|nvidia[.]com/)?gpu(mem|cores|s$|s[.])|^gpu-(fraction|memory$)') || key in [
               'gpuslice.io/container', 'gpuslice.io/isolation', 'gpuslice.io/moved-limits',
               'admission.gpuslice.io/record', 'admission.gpuslice.io/resize', 'nvidia.com/vgpu-mode', 'kueue.x-k8s.io/pod-suspending-parent']))))
       reason: Forbidden

@@ -33,7 +33,7 @@ webhooks:
       matchExpressions: [{key: hami.io/webhook, operator: NotIn, values: [ignore]}]
     matchConditions:
       # With --no-manage-whole-gpu-pods, take 'nvidia.com/gpu' and 'amd.com/gpu' out of the second
-      # list. Add the names in --resource-aliases to it.
+      # list. Add the names in --resource-aliases and --time-slicing to it.
       # With --scheduler-name, put that name in the first line. The pattern of other schedulers
       # stands for those in --take-over-schedulers.
       - name: asks-for-a-gpu
@@ -44,6 +44,9 @@ webhooks:
           (object.spec.?schedulerName.orValue('').matches('^(volcano|kai-scheduler)$') &&
             object.metadata.?annotations.orValue({}).exists(key,
               key.matches('(^pod-|[.](k8s[.]io|volcano[.]sh)/)group-name$|-min-member$'))) ||
+          (object.spec.?schedulerName.orValue('').matches('^(|default-scheduler|hami-scheduler|volcano|kai-scheduler)$') &&
+            object.metadata.?annotations.orValue({}).exists(key,
+              key in ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices'])) ||
           object.metadata.?annotations.orValue({}).exists(key,
             key.lowerAscii().startsWith('gpuslice.io/') ||
             key in ['gpumem', 'gpucores', 'nvidia.com/gpumem', 'nvidia.com/gpucores',
@@ -116,7 +119,7 @@ webhooks:
               container.?resources.?limits.orValue({}).exists(key, key in ['gpuslice.io/share', 'gpuslice.io/steered']))) &&
           [object, oldObject].exists(pod, pod.metadata.?annotations.orValue({}).exists(key,
             object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key] &&
-            key.matches('(?i)^((admission[.])?gpuslice[.]io/|(nvidia[.]com/)?gpu(mem|cores))') &&
+            key.matches('(?i)^((admission[.])?gpuslice[.]io/|(nvidia[.]com/)?gpu(mem|cores)|gpu-(fraction|memory$))') &&
             !(key in ['gpuslice.io/allocation', 'gpuslice.io/woken'])))
   # A command asks for a pass by trying to update the GPUAccessKey. The API server checks the
   # user's rights here, and the stored key in its call shows that the call is its own.
@@ -178,6 +181,8 @@ webhooks:
           [object.spec.?jobTemplate.orValue(object).spec.template].exists(pod,
             pod.?metadata.?annotations.orValue({}).exists(key,
               key.matches('^(gpuslice[.]io/|(nvidia[.]com/)?gpu(mem|cores))')) ||
+            (pod.spec.?schedulerName.orValue('').matches('^(|default-scheduler|hami-scheduler|gpuslice|volcano|kai-scheduler)$') &&
+              pod.?metadata.?annotations.orValue({}).exists(key, key in ['gpu-fraction', 'gpu-memory'])) ||
             (pod.spec.containers + pod.spec.?initContainers.orValue([])).exists(container,
               container.?resources.?limits.orValue({}).exists(key, key in [
                 'gpuslice.io/share', 'gpuslice.io/gpus', 'gpuslice.io/gpumem', 'gpuslice.io/gpucores',

@@ -49,6 +49,24 @@ metadata:
 {{- if kindIs "map" . }}{{ include "gpuslice.keys" . }}{{ else }}{{ toJson (default list .) }}{{ end -}}
 {{- end -}}
 
+{{/* resourceAliases, and the one that timeSlicing implies. */}}
+{{- define "gpuslice.aliases" -}}
+{{- $aliases := include "gpuslice.present" .Values.resourceAliases | fromJson -}}
+{{- if get (.Values.timeSlicing | default dict) "nvidia.com/gpu.shared" }}
+{{- $_ := set $aliases "nvidia.com/gpu.shared" "nvidia.com/gpu" }}
+{{- end -}}
+{{- toJson $aliases -}}
+{{- end -}}
+
+{{/* takeOverSchedulers, with commas between them, and as a regular expression. */}}
+{{- define "gpuslice.takenOver" -}}
+{{- include "gpuslice.items" .Values.takeOverSchedulers | fromJsonArray | join "," | lower | nospace -}}
+{{- end -}}
+
+{{- define "gpuslice.takenOverPattern" -}}
+{{- include "gpuslice.takenOver" . | replace "," "|" | replace "." "[.]" | replace "*" ".*" -}}
+{{- end -}}
+
 {{/* Takes the root, a setting that is true, false or auto, and the type that auto looks for. */}}
 {{- define "gpuslice.wanted" -}}
 {{- $setting := index . 1 | toString -}}

@@ -3,12 +3,13 @@
 {{- /* Without its policy, the right to create placeholders would be as good as the agent's privilege. */ -}}
 {{- if include "gpuslice.hasPolicies" . }}{{ $files = concat $files (list "policy" "placeholders") }}{{ end }}
 {{- if and (include "gpuslice.hasPolicies" .) (dig "warnings" true .Values.AsMap) }}{{ $files = append $files "warnings" }}{{ end }}
-{{- $aliases := include "gpuslice.keys" .Values.resourceAliases | fromJsonArray }}
+{{- $aliases := include "gpuslice.aliases" . | fromJson | keys | sortAlpha }}
 {{- $neverDeletes := not (and (dig "preemption" true .Values.AsMap) (dig "reclaimPastBudgetsAfterSeconds" 1 .Values.AsMap)) }}
 {{- range $files }}
 {{- range include "gpuslice.base" (list $ .) | fromJsonArray }}
 {{- range dig "spec" "variables" list . }}
 {{- if and (eq .name "aliases") $aliases }}{{ $_ := set . "expression" (toJson $aliases) }}{{ end }}
+{{- if eq .name "takenOver" }}{{ $_ := set . "expression" (include "gpuslice.takenOverPattern" $ | squote) }}{{ end }}
 {{- end }}
 {{- if and $neverDeletes (eq .kind "ClusterRole") (eq .metadata.name "gpuslice-extender") }}
 {{- $rules := list }}

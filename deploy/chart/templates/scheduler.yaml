@@ -105,6 +105,9 @@ spec:
             {{- range $alias, $resource := include "gpuslice.present" .Values.resourceAliases | fromJson }}
             - {{ printf "--resource-aliases=%s=%s" $alias $resource | quote }}
             {{- end }}
+            {{- range $resource, $slice := include "gpuslice.present" .Values.timeSlicing | fromJson }}
+            - {{ printf "--time-slicing=%s=%v" $resource $slice | quote }}
+            {{- end }}
             {{- include "gpuslice.commonArguments" . | nindent 12 }}
           {{- include "gpuslice.container" . | nindent 10 }}
           ports:

@@ -6,10 +6,13 @@
 
 {{- if .webhooks }}
 {{- $resources := list "gpuslice.io/share" }}
-{{- with include "gpuslice.present" $.Values.resourceAliases | fromJson }}
+{{- $forCommands := dict }}
+{{- with include "gpuslice.aliases" $ | fromJson }}
 {{- $resources = concat $resources (keys . | sortAlpha) }}
-{{- $_ := set $object.metadata "annotations" (dict "gpuslice.io/resource-aliases" (toJson .)) }}
+{{- $_ := set $forCommands "gpuslice.io/resource-aliases" (toJson .) }}
 {{- end }}
+{{- with include "gpuslice.takenOver" $ }}{{ $_ := set $forCommands "gpuslice.io/take-over-schedulers" . }}{{ end }}
+{{- with $forCommands }}{{ $_ := set $object.metadata "annotations" . }}{{ end }}
 {{- /* The first is for new pods, and the last two warn of gangs and of Jobs. */}}
 {{- range $webhook := list (first .webhooks) (initial .webhooks | last) (last .webhooks) }}
 {{- $asks := first .matchConditions }}
@@ -17,9 +20,7 @@
 {{- if eq (toString $.Values.manageWholeGpuPods) "false" }}
 {{- $_ := replace "'nvidia.com/gpu', 'amd.com/gpu', " "" $asks.expression | set $asks "expression" }}
 {{- end }}
-{{- $others := include "gpuslice.items" $.Values.takeOverSchedulers | fromJsonArray | join "|" | lower | nospace }}
-{{- $others = $others | replace "," "|" | replace "." "[.]" | replace "*" ".*" }}
-{{- $_ := replace "volcano|kai-scheduler" $others $asks.expression | set $asks "expression" }}
+{{- $_ := replace "volcano|kai-scheduler" (include "gpuslice.takenOverPattern" $) $asks.expression | set $asks "expression" }}
 {{- with include "gpuslice.keys" $.Values.ignoredNamespaces | fromJsonArray }}
 {{- $ignoring := dict "name" "is-not-ignored" "expression" (printf "!(request.namespace in %s)" (toJson .)) }}
 {{- $_ := append $webhook.matchConditions $ignoring | set $webhook "matchConditions" }}

@@ -64,7 +64,7 @@ def admit_on_claim(
     annotations = dict(pod.metadata.annotations)
     annotations.pop(names.ALLOCATION, None)
     patch = rewrite(pod, settled, context, annotations, [])
-    warnings += in_new_pod(pod, context.conventions.aliases, asks=False)
+    warnings += in_new_pod(pod, context.conventions, asks=False)
     own, profiles = pod.spec.scheduler_name, (scheduler, scheduler + names.TICKET_PROFILE)
     replaced = (*profiles, *context.conventions.taken_over_schedulers)
     if own != "default-scheduler" and matches(own, replaced):

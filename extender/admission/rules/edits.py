@@ -11,12 +11,13 @@ from gpuslice.allocations.resizing import UnknownGpu, check_shape, is_divided_by
 from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod_details import PodDetails
+from gpuslice.requests import kai
 from gpuslice.requests.parsing import read_request, slots_of
 from gpuslice.requests.spare import is_spare
-from gpuslice.requests.statements import MAX_WARNINGS
+from gpuslice.requests.statements import MAX_WARNINGS, quote
 
 # How the annotations begin that can change what a pod's containers ask for.
-_SIZES = (*names.AMOUNTS, *names.AMOUNT_ALIASES, names.MOVED_LIMITS, names.ADMISSION)
+_SIZES = (*names.AMOUNTS, *names.AMOUNT_ALIASES, *kai.AMOUNTS, names.MOVED_LIMITS, names.ADMISSION)
 
 
 def judge_edit(pod: PodDetails, before: PodDetails, context: Context) -> list[str]:
@@ -66,9 +67,13 @@ def _marked(pod: PodDetails) -> PodDetails:
 
 def _judge_resize(pod: PodDetails, before: PodDetails, context: Context) -> list[str]:
     new, old = pod.metadata.annotations, before.metadata.annotations
-    warnings: list[str] = []
-    if new.get(names.CONTAINER) != old.get(names.CONTAINER):
-        warnings.append(f"{names.CONTAINER} is read only when the pod is created")
+    warnings = _of_container_edit(pod, before)
+    if names.GPUMEM in new:
+        warnings += [
+            f"{key} is ignored: the pod has {quote(names.GPUMEM, new[names.GPUMEM])}"
+            for key in (kai.FRACTION, kai.MEMORY)
+            if key in new and new[key] != old.get(key)
+        ]
     if new.get(names.COMPUTE_PRIORITY) != old.get(names.COMPUTE_PRIORITY):
         warnings.append(f"{names.COMPUTE_PRIORITY} is read only when a container starts")
     if not _is_resize(pod, before):
@@ -118,8 +123,8 @@ def _judge_request(pod: PodDetails, before: PodDetails, context: Context) -> lis
             "a pod's part of a claim cannot change once the pod has a node, since that would "
             "change its neighbours' parts. Create the pod anew"
         )
-    if new.get(names.CONTAINER) != old.get(names.CONTAINER):
-        warnings.append(f"{names.CONTAINER} is read only when the pod is created")
+    if of_container := _of_container_edit(pod, before):
+        warnings += of_container
     elif is_same:
         return []
     if pod.spec.node_name:
@@ -135,6 +140,14 @@ def _judge_request(pod: PodDetails, before: PodDetails, context: Context) -> lis
             )
         context.ranges.check(pod, request)
     return warnings
+
+
+def _of_container_edit(pod: PodDetails, before: PodDetails) -> list[str]:
+    return [
+        f"{key} is read only when the pod is created"
+        for key in (names.CONTAINER, kai.CONTAINER)
+        if pod.metadata.annotations.get(key) != before.metadata.annotations.get(key)
+    ]
 
 
 def _read(pod: PodDetails, warnings: list[str]) -> Request | str | None:

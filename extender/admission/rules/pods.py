@@ -18,15 +18,15 @@ from gpuslice.objects import names
 from gpuslice.objects.pod import Container, Pod, Quantity
 from gpuslice.objects.pod_details import ContainerWithEnv, PodDetails
 from gpuslice.objects.resources import footprint_of, number_in
+from gpuslice.requests import kai
 from gpuslice.requests.admission_record import moved_limits
-from gpuslice.requests.main_container import matches
+from gpuslice.requests.conventions import DEFAULT_SCHEDULERS
 from gpuslice.requests.other_gangs import restated, restated_topology
 from gpuslice.requests.parsing import is_for_gpuslice
 from gpuslice.requests.statements import MAX_WARNINGS, Warn
 
 Patch = list[dict[str, Any]]
 
-_DEFAULT_SCHEDULERS = ("", "default-scheduler", hami_options.SCHEDULER)
 _NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 _VARIABLE_PREFIXES = tuple(hami_options.VARIABLES)
 
@@ -82,8 +82,8 @@ def admit(
     warnings: list[str] = []
     own, written = pod.spec.scheduler_name, pod.metadata.annotations
     is_ours = own in (scheduler, scheduler + names.TICKET_PROFILE)
-    goes_to_us = is_ours or _is_replaced(own, context)
-    is_taken_over = goes_to_us and not is_ours and own not in _DEFAULT_SCHEDULERS
+    goes_to_us = is_ours or context.conventions.replaces(own)
+    is_taken_over = goes_to_us and not is_ours and own not in DEFAULT_SCHEDULERS
     if goes_to_us and (marks := restated(pod, is_taken_over=is_taken_over)):
         pod = replace(pod, metadata=replace(pod.metadata, annotations=written | marks))
     annotations = dict(pod.metadata.annotations)
@@ -94,7 +94,8 @@ def admit(
     patch: Patch = []
     request, has_alias = None, _has_alias(pod, context)
     has_ticket = False
-    if is_for_gpuslice(pod, manage_whole_gpus or has_alias):
+    is_for_kai = goes_to_us and bool(kai.keys_in(written))
+    if is_for_gpuslice(pod, manage_whole_gpus or has_alias or is_for_kai):
         new = NewPod(pod, context)
         gang = name_gang(pod, annotations, context.controller)
         settled = with_charge(pod, new.settle(warnings.append, gang=gang), context)
@@ -108,7 +109,7 @@ def admit(
             patch += rewrite(
                 pod, settled, context, annotations, slots, ticket if has_ticket else ""
             )
-            warnings += in_new_pod(pod, context.conventions.aliases, asks=bool(request))
+            warnings += in_new_pod(pod, context.conventions, asks=bool(request))
 
     in_gang = is_member(pod.metadata, asks=bool(request))
     if goes_to_us and (request or in_gang):
@@ -209,14 +210,10 @@ def rewrite(
     return patch
 
 
-def _is_replaced(scheduler: str, context: Context) -> bool:
-    return matches(scheduler, (*_DEFAULT_SCHEDULERS, *context.conventions.taken_over_schedulers))
-
-
 def _can_hold_back(pod: Pod, scheduler: str, context: Context, warn: Warn) -> bool:
     """Of a gang's member that asks for no share."""
     own = pod.spec.scheduler_name
-    if own != scheduler and not _is_replaced(own, context):
+    if own != scheduler and not context.conventions.replaces(own):
         if has_own_marks(pod.metadata):
             warn(
                 f"the pod keeps the scheduler {own}, so it does not wait for the rest of its gang. "
@@ -232,7 +229,7 @@ def _can_hold_back(pod: Pod, scheduler: str, context: Context, warn: Warn) -> bo
 
 
 def _has_alias(pod: Pod, context: Context) -> bool:
-    """No device plugin but HAMi's knows such a name."""
+    """An administrator who lists such a name wants us to serve it."""
     aliases = context.conventions.aliases
     return bool(aliases) and any(
         not aliases.keys().isdisjoint(each.resources.limits) for each in pod.all_containers

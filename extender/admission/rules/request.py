@@ -1,6 +1,6 @@
 """A new pod's request, whatever a LimitRange, another webhook or an earlier call has put in it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -11,6 +11,9 @@ from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Owner, Pod
 from gpuslice.objects.resources import number_in
+from gpuslice.objects.units import ALL_CORES
+from gpuslice.objects.vendors import NVIDIA
+from gpuslice.requests import kai
 from gpuslice.requests import syntax as request_syntax
 from gpuslice.requests.admission_record import (
     NO_RECORD,
@@ -20,26 +23,17 @@ from gpuslice.requests.admission_record import (
     limited_containers,
     moved_limits,
 )
+from gpuslice.requests.conventions import NO_CONVENTIONS, Conventions
 from gpuslice.requests.limit_ranges import NO_RANGES, Ranges
 from gpuslice.requests.main_container import app_containers, check_kubectl_default, main_container
 from gpuslice.requests.parsing import merge, read_amounts, slots_of
 from gpuslice.requests.statements import Statement, Warn, quote
 
 
-class Conventions(NamedTuple):
-    """What the administrator has told us of the cluster's other tools."""
-
-    # Patterns of names.
-    sidecars: Sequence[str] = ()
-    taken_over_schedulers: Sequence[str] = ()
-    # By another name for a resource, that resource.
-    aliases: Mapping[str, str] = {}
-
-
 class Context(NamedTuple):
     """What admission knows besides the fields of a Pod."""
 
-    conventions: Conventions = Conventions()
+    conventions: Conventions = NO_CONVENTIONS
     ranges: Ranges = NO_RANGES
     managed_fields: Raw = Raw(b"[]")
     controller: Owner | None = None
@@ -73,20 +67,24 @@ class NewPod:
         matters = context.ranges or len(pod.spec.containers) > 1
         self._authored: Authored = authored_in(context.managed_fields) if matters else {}
         self._aliases = dict(self._before.aliases)
+        self._slices = dict(self._before.slices)
         self.slots = [name for name in slots_of(pod) if name not in self._before.slots]
         self.limits = self._own_limits()
 
     def settle(self, warn: Warn, *, is_on_claim: bool = False, gang: str = "") -> Settled:
         """gang: the name that admission has given the pod's gang."""
         pod, ranges = self._pod, self._context.ranges
-        amounts = read_amounts(pod, self.limits, warn)
-        main = self._main_container(amounts, warn)
+        reads_kai, kai_warning = self._reads_kai(is_on_claim)
+        amounts = read_amounts(pod, self.limits, warn, reads_kai=reads_kai)
+        main = self._main_container(amounts, warn, reads_kai)
         limits, defaults = self.limits, {}
-        if (ranges or self._before.defaults) and not is_on_claim:
-            defaults = self._defaults(amounts, main)
+        if (ranges or self._before.defaults or self._slices) and not is_on_claim:
+            defaults = self._with_slices(self._defaults(amounts, main), amounts, main, warn)
             limits = limits | {name: limits.get(name, {}) | own for name, own in defaults.items()}
-            amounts = read_amounts(pod, limits, warn, defaults)
+            amounts = read_amounts(pod, limits, warn, defaults, reads_kai=reads_kai)
         request = merge(pod, amounts, main, self.slots, warn)
+        if kai_warning and (request or is_on_claim):
+            warn(kai_warning)
         if request and not is_on_claim:
             ranges.check(pod, request)
         asking = [each.name for each in request.containers] if request else []
@@ -97,8 +95,43 @@ class NewPod:
             placeholders=self._placeholders(),
             aliases=self._aliases,
             gang=gang,
+            kai=reads_kai,
+            slices=self._slices,
         )
         return Settled(request, limits, record)
+
+    def _reads_kai(self, is_on_claim: bool) -> tuple[bool, str]:
+        """Returns whether KAI's amounts count, and a warning if the pod has some that do not."""
+        annotations = self._pod.metadata.annotations
+        if not (keys := kai.keys_in(annotations)):
+            return False, ""
+        if is_on_claim:
+            return False, f"{keys[0]} has no effect beside a claim. Write {names.GPUMEM}"
+        limits = (key for own in self.limits.values() for key in own)
+        why = (
+            "" if self._before.kai else kai.why_unread(self._pod, limits, self._context.conventions)
+        )
+        if not why and any(number_in(own.get(NVIDIA.count, 0)) for own in self.limits.values()):
+            raise RequestError(f"{quote(keys[0], annotations[keys[0]])}: {kai.ONE_SIZE}")
+        return not why, why
+
+    def _with_slices(
+        self, defaults: MovedLimits, amounts: list[Statement], main: str, warn: Warn
+    ) -> MovedLimits:
+        """Adds a slice for each container whose memory neither it nor a LimitRange states."""
+        for name, size in self._slices.items():
+            own = {each.amount: each.value for each in amounts if (each.container or main) == name}
+            filled = {names.LIMIT_AMOUNTS.get(key) for key in defaults.get(name, ())}
+            is_exclusive = own.get(names.GPUCORES) == ALL_CORES
+            if names.GPUS not in own or names.GPUMEM in (*own, *filled) or is_exclusive:
+                continue
+            defaults[name] = defaults.get(name, {}) | {names.GPUMEM: size}
+            if own[names.GPUS] != 1:
+                warn(
+                    f"container {name} gets {size} of each of {own[names.GPUS]} different GPUs. "
+                    f"For more of one GPU, ask for 1 and add {names.GPUMEM}"
+                )
+        return defaults
 
     def _own_limits(self) -> MovedLimits:
         limits, movable = {}, self._context.movable
@@ -112,6 +145,9 @@ class NewPod:
                         is_authored or not self._context.ranges.could_have_set(key, amounts[key])
                     ):
                         stated[key] = str(amounts[key])
+            for key, size in self._context.conventions.time_slices.items():
+                if key in stated:
+                    self._slices[name] = size
             defaults = self._before.defaults.get(name, ())
             kept = {key: text for key, text in moved.items() if key not in defaults}
             if own := kept | self._without_aliases(stated):
@@ -128,7 +164,7 @@ class NewPod:
             self._aliases[resource] = alias
         return stated
 
-    def _main_container(self, amounts: list[Statement], warn: Warn) -> str:
+    def _main_container(self, amounts: list[Statement], warn: Warn, reads_kai: bool) -> str:
         pod, before = self._pod, self._before
         apps = app_containers(pod, self._context.conventions.sidecars, self._authored)
         has_plain = any(not each.container for each in amounts)
@@ -137,7 +173,7 @@ class NewPod:
             first = pod.spec.containers[0].name
             if first not in apps and first in (self._authored or [first]):
                 self.slots = [name for name in self.slots if name != first]
-        if named := request_syntax.named_container(pod):
+        if named := request_syntax.named_container(pod, reads_kai=reads_kai):
             return named
         if any(each.name == before.container for each in pod.spec.containers):
             # In a backup every container looks authored, so the earlier choice among them stands.

@@ -3,10 +3,11 @@
 import msgspec
 import pytest
 
-from extender.admission.rules.request import Context, Conventions
+from extender.admission.rules.request import Context
 from gpuslice.gpus.request import RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Owner
+from gpuslice.requests.conventions import Conventions
 from gpuslice.requests.gangs import (
     KUEUE_COUNT,
     KUEUE_GROUP,

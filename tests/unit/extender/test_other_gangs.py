@@ -4,11 +4,12 @@ import msgspec
 import pytest
 
 from extender.admission.rules.pods import admit
-from extender.admission.rules.request import Context, Conventions
+from extender.admission.rules.request import Context
 from gpuslice.explain.controllers import Controller, why_never_complete
 from gpuslice.gpus.request import RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata, Owner, Pod
+from gpuslice.requests.conventions import Conventions
 from gpuslice.requests.gangs import Terms, gang_of
 from gpuslice.requests.pod_groups import PodGroup
 from tests.builders import manifest
