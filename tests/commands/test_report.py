@@ -242,7 +242,7 @@ async def test_departments_as_they_stood_with_their_costs(server):
         assert rows[row] == pytest.approx(wanted, rel=0.01, abs=1e-6)
     lines = (await report_of(server, *words, "-nmoved", "-ocsv")).splitlines()
     assert lines[0].split(",") == ["department", "model", *wanted, "cost"]
-    assert lines[2] == "'007,T4,0.375000,0.300000,0.000000,0.000000,0.125000,"
+    assert lines[2] == "'007,T4,0.375000,0.300000,0.000000,0.000000,0.125000,0.000000,"
 
 
 @needs_prometheus
@@ -250,7 +250,7 @@ async def test_from_and_to_cut_the_pods_that_ran_across_them(server):
     day = written(server, 0)
     words = f"--from={day}T04:30+02:00", f"--to={day} 04:30", "-ngap", "--price=2"
     table = (await report_of(server, *words)).splitlines()
-    assert table[1].split() == ["gap", "A100", "0.50", "0.00", "0.50", "0.00", "0.00", "1.00"]
+    assert table[1].split() == ["gap", "A100", "0.50", "0.00", "0.50", *["0.00"] * 3, "1.00"]
     assert f"from {day} 02:30 to {day} 04:30 UTC" in table[3]
     whole_day = json.loads(await report_of(server, "--from", day, "--to", day, "-nidle", "-ojson"))
     assert whole_day["items"][0]["allocatedGpuHours"] == pytest.approx(22.5 / 4, rel=0.01)
