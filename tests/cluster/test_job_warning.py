@@ -30,6 +30,7 @@ def pasted(warning):
 async def test_a_job_that_can_be_reclaimed_is_warned_unless_nobody_would_read_it(env):
     await state(env, weight=1)
     assert "can be reclaimed" in await warning_for(env, job({}, {"nvidia.com/gpu": 1}))
+    assert "can be reclaimed" in await warning_for(env, job({"gpu-fraction": "0.5"}))
     owner = {"apiVersion": "v1", "kind": "Pod", "name": "a", "uid": "a", "controller": True}
     for content in (job({}), job(about={"ownerReferences": [owner]})):
         assert await warning_for(env, content) == ""

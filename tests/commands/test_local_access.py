@@ -33,8 +33,9 @@ async def test_it_closes_the_ports_of_the_extender_and_the_simulated_agents(tmp_
         ready = json.loads((tmp_path / "ready.json").read_text())
         async with connect(ready["kubeconfig"]) as api:
             agent = (await api.get(paths.named(paths.GPU_NODES, "a"), dict))["spec"]["agent"]
-        for url in (ready["metrics"], f"{agent}/usage?node=a"):
+        for url in (ready["metrics"], f"{agent}/usage?node=a", f"{agent}/metrics"):
             assert (await get(url))[0] == 401
+        assert not (tmp_path / "gpuslice-local/prometheus.json").exists()
         shown = await cli.gpuslice("nodes", "-ojson", f"--kubeconfig={ready['kubeconfig']}")
         assert json.loads(shown)["items"][0]["cards"][0]["usedMiB"] == 0
     finally:
