@@ -123,6 +123,10 @@ def _cells(row: _Row) -> Sequence[Cell]:
     marks = ["spare"] * each.is_spare
     marks += ["over its limit"] if is_over else ["borrowing"] * each.is_borrowing
     marks += ["throttled"] * each.is_throttled
+    if each.uses_little:
+        marks.append("uses little")
+    if each.is_idle:
+        marks.append(each.idleness_in_words())
     filled = min(round(row.fullness * _BAR), _BAR)
     colour = "red" if is_over else "yellow" if each.is_borrowing else "cyan"
     return [

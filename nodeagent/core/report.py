@@ -17,6 +17,7 @@ _FULL = 0.9
 class Idleness(NamedTuple):
     seconds: int | None = None
     timeout: int | None = None
+    fate: str = ""
 
 
 IdlenessOf = Callable[[Metadata], Idleness]
@@ -48,6 +49,7 @@ def _of_gpu(usage: Usage, claims: Mapping[str, Prepared], idleness_of: IdlenessO
             is_throttled=_is_throttled(usage, divided),
             idle_seconds=idleness[share.pod.uid].seconds,
             idle_timeout_seconds=idleness[share.pod.uid].timeout,
+            idle_fate=idleness[share.pod.uid].fate,
         )
         for (share, memory, load), divided in zip(
             usage.uses, with_pools_divided(usage).uses, strict=True

@@ -8,7 +8,7 @@ from typing import NoReturn
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.events import Events
-from gpuslice.kube.eviction import Outcome, evict
+from gpuslice.kube.eviction import Eviction, Outcome, evict
 from gpuslice.objects import names
 from gpuslice.objects.durations import written_duration
 from gpuslice.objects.pod import Metadata, Object, Pod
@@ -46,6 +46,8 @@ class IdleEvictor:
             is_over = bool(timer.clock.expired(timeouts))
             could_stay = bool(timer.gang) or self._timers.waits_until_needed(about)
             timer.is_offered &= is_over and could_stay
+            timer.is_kept_by_gang &= bool(timer.clock.seconds)
+            timer.refusal = timer.refusal if is_over else None
             is_due = (timer.clock.unwarned(timeouts) or is_over) and not timer.is_offered
             if not is_due or timer.is_evicted or time.monotonic() < timer.retry_at:
                 continue
@@ -66,9 +68,12 @@ class IdleEvictor:
         """False if it is to be tried again later."""
         clock, own = timer.clock, timer.pod.metadata
         members = await other_members(self._api, own, timer.gang) if timer.gang else []
-        if members:
+        if not members:
+            timer.is_kept_by_gang = False
+        else:
             shortest = min(self._timers.timeouts_of(own), default=0)
             others = await least_idle_seconds(self._api, own, shortest, members)
+            timer.is_kept_by_gang = others is None or others < shortest - notice_seconds(shortest)
             if others is None:
                 log.warning("%s stays, as the use of its gang is unknown", timer.pod.full_name)
                 return False
@@ -107,23 +112,23 @@ class IdleEvictor:
 
     async def _evict_all(self, timer: Timer, members: Sequence[Pod], cause: str) -> bool:
         """The pod itself goes last, so that its timer finishes what a failure has cut short."""
-        refusal = await why_not_all(self._api, [*members, timer.pod]) if members else ""
+        refusal = await why_not_all(self._api, [*members, timer.pod]) if members else None
         for member in members:
             refusal = refusal or await self._evict(
                 member, "The pod's gang has been idle for its timeout"
             )
         refusal = refusal or await self._evict(timer.pod, cause)
-        timer.is_evicted, now = not refusal, time.monotonic()
+        timer.is_evicted, timer.refusal, now = not refusal, refusal, time.monotonic()
         if refusal:
             self._counters.evictions.labels("refused").inc()
             if timer.refusal_said_at is None or now - timer.refusal_said_at > _QUIET_SECONDS:
                 timer.refusal_said_at = now
-                message = f"{cause}. But it cannot be evicted: {refusal}"
+                message = f"{cause}. But it cannot be evicted: {refusal.cause}"
                 self._events.record("Pod", timer.pod.metadata, "GPUEvictionRefused", message)
         return not refusal
 
-    async def _evict(self, pod: Pod, cause: str) -> str:
-        """Returns why the pod stays, or nothing."""
+    async def _evict(self, pod: Pod, cause: str) -> Eviction | None:
+        """Returns the refusal, if the pod stays."""
         grace = min(pod.spec.termination_grace_period_seconds, LONGEST_GRACE_SECONDS)
         eviction = await evict(
             self._api, pod.metadata, grace_seconds=grace, timeout_seconds=self._timers.stale_seconds
@@ -133,7 +138,7 @@ class IdleEvictor:
             self._events.record("Pod", pod.metadata, "GPUIdleEvicted", f"{cause}. It is evicted")
             if timer := self._timers.by_uid.get(pod.metadata.uid):
                 timer.is_evicted = True
-        return "" if eviction.is_done else eviction.cause
+        return None if eviction.is_done else eviction
 
     def _is_idle(self, timer: Timer) -> bool:
         return self._timers.by_uid.get(timer.pod.metadata.uid) is timer and timer.clock.is_idle_at(

@@ -10,7 +10,7 @@ from gpuslice.allocations.records import record_of
 from gpuslice.gpus.readings import ContainerReading
 from gpuslice.kube import paths, relay
 from gpuslice.kube.client import Api
-from gpuslice.kube.eviction import evict
+from gpuslice.kube.eviction import Eviction, Outcome, evict
 from gpuslice.kube.watch import FROM_CACHE, list_all
 from gpuslice.objects.pod import Fields, Metadata, Object, Pod
 from gpuslice.objects.pod_details import PodDetails
@@ -40,16 +40,16 @@ async def other_members(api: Api, pod: Metadata, gang: str) -> list[PodDetails]:
     ]
 
 
-async def why_not_all(api: Api, members: Sequence[Pod]) -> str:
-    """Returns what would refuse the eviction of some member, or nothing."""
+async def why_not_all(api: Api, members: Sequence[Pod]) -> Eviction | None:
+    """Returns the refusal that the eviction of some member would meet, if any."""
     path = paths.within(members[0].metadata.namespace, paths.DISRUPTION_BUDGETS)
     pods = {member.metadata.uid: allocated_pod_of(member) for member in members}
     if not Budgets(await list_all(api, path, Budget)).allow(pods.values(), pods):
-        return "a disruption budget does not allow all of its gang to go"
+        return Eviction(Outcome.REFUSED, "a disruption budget does not allow all of its gang to go")
     for member in members:
         if not (trial := await evict(api, member.metadata, dry_run=True)).is_done:
-            return f"of {member.metadata.name} in its gang, {trial.cause}"
-    return ""
+            return trial._replace(cause=f"of {member.metadata.name} in its gang, {trial.cause}")
+    return None
 
 
 async def least_idle_seconds(

@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gpuslice.kube.eviction import Eviction
 from gpuslice.kube.named_watches import NamedWatches
 from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.requests.gangs import gang_of, widened
@@ -32,6 +33,9 @@ class Timer:
     is_evicted: bool = False
     # Its time is up, and the extender evicts it when another pod needs its room.
     is_offered: bool = False
+    # As the evictor last found them.
+    is_kept_by_gang: bool = False
+    refusal: Eviction | None = None
     retry_at: float = 0
     refusal_said_at: float | None = None
     faults_said: tuple[str, ...] = ()
@@ -92,7 +96,17 @@ class IdleTimers:
         timer = self.by_uid.get(pod.uid)
         is_fresh = time.monotonic() - self._observed_at <= self.stale_seconds
         seconds = int(timer.clock.seconds) if timer and timer.clock.is_known and is_fresh else None
-        return Idleness(seconds, min(self.timeouts_of(pod), default=None))
+        timeout = min(self.timeouts_of(pod), default=None)
+        return Idleness(seconds, timeout, self._fate_of(timer) if timer and timeout else "")
+
+    def _fate_of(self, timer: Timer) -> str:
+        if timer.is_offered or self.waits_until_needed(timer.pod.metadata):
+            return "when-needed"
+        if timer.is_kept_by_gang:
+            return "gang"
+        if timer.refusal:
+            return "budget" if timer.refusal.is_for_a_budget else "refused"
+        return "evict-with-gang" if timer.gang else "evict"
 
     def _new_timer(self, pod: Pod) -> Timer:
         if saved := self._saved.get(pod.metadata.uid):
@@ -130,7 +144,7 @@ class IdleMetrics(Collector):
         )
         for timer in list(self._timers.by_uid.values()):
             about = timer.pod.metadata
-            seconds, timeout = self._timers.idleness_of(about)
+            seconds, timeout, _ = self._timers.idleness_of(about)
             if timeout:
                 labels = self._node, about.namespace, about.name
                 timeouts.add_metric(labels, timeout)

@@ -2,6 +2,7 @@
 
 import random
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -35,6 +36,7 @@ class Node:
         self.now, self.warnings, self.evictions, self.failing = 0, [], [], {}
         for module in (evictor, timers):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.cause = "no"
         self.restart()
 
     def restart(self):
@@ -50,7 +52,7 @@ class Node:
 
     async def call(self, method, path, body, query=None):
         if status := self.failing.get(kind := path.rpartition("/")[2]):
-            raise ApiError(status, "no")
+            raise ApiError(status, self.cause)
         (self.warnings if kind == "events" else self.evictions).append(self.now)
         self.sent = body
 
@@ -64,6 +66,10 @@ class Node:
     @property
     def seconds(self):
         return self.timers.idleness_of(self.pod.metadata).seconds
+
+    @property
+    def fate(self):
+        return self.timers.idleness_of(self.pod.metadata).fate
 
 
 @pytest.fixture
@@ -216,6 +222,39 @@ async def test_a_pod_cannot_join_a_gang_later_even_across_a_restart(node, monkey
     late.restart()
     await late.read(False, 20)
     assert late.evictions == [6]
+
+
+async def test_the_readings_say_what_keeps_a_pod_for_as_long_as_it_does(node):
+    node = node(idle_timeout="4s")
+    node.failing["eviction"], node.cause = 429, "it would violate the pod's disruption budget"
+    await node.read(False, 3)
+    assert node.fate == "evict"
+    await node.read(False, 5)
+    assert node.fate == "budget"
+    node.failing["eviction"], node.cause = 403, "a webhook denies it"
+    await node.read(False, 3)
+    assert node.fate == "refused"
+    await node.read(True)
+    assert node.fate == "evict"
+    node.pod.metadata.annotations[names.IDLE_ACTION] = "when-needed"
+    assert node.fate == "when-needed"
+    node.pod.metadata.annotations.clear()
+    assert node.fate == ""
+
+
+@pytest.mark.parametrize("busy_or_unknown", [0, None])
+async def test_the_readings_say_when_a_gang_keeps_its_member(node, monkeypatch, busy_or_unknown):
+    others = AsyncMock(return_value=busy_or_unknown)
+    monkeypatch.setattr(evictor, "least_idle_seconds", others)
+    monkeypatch.setattr(evictor, "other_members", AsyncMock(return_value=[Pod()]))
+    node = node(idle_timeout="40s", gang="ring", gang_size=2)
+    await node.read(False, 10)
+    assert node.fate == "evict-with-gang"
+    await node.read(False, 45)
+    assert node.fate == "gang"
+    others.return_value = 1000
+    await node.read(False, 10)
+    assert (node.fate, len(node.warnings)) == ("evict-with-gang", 1)
 
 
 async def test_a_pod_has_time_to_start_but_not_for_ever(node):
