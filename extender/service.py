@@ -117,5 +117,7 @@ async def run_extender(options: Options) -> None:
         collect_seldom()
         leader_tasks.informed.set()
         if options.page:
-            await stack.enter_async_context(running(page.views.keep_summaries()))
+            await stack.enter_async_context(
+                running(page.views.keep_summaries(), page.views.survey.run())
+            )
         await keep_refreshing(placer)

@@ -19,20 +19,21 @@ def has_chromium():
     return bool(shutil.which("chromium") or debian_source())
 
 
+def program_from_debian(package, path):
+    """Returns the program, and the environment in which it finds its libraries."""
+    root = unpack_from_debian(debian_source(), package, with_libraries=True)
+    triplet = f"{platform.machine()}-linux-gnu"
+    folders = os.path.split(path)[0], f"usr/lib/{triplet}", f"lib/{triplet}"
+    libraries = (str(root / folder) for folder in (*folders, f"usr/lib/{triplet}/pulseaudio"))
+    return root / path, os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries)}
+
+
 @contextlib.asynccontextmanager
 async def chromium():
     program, environment = shutil.which("chromium"), dict(os.environ)
     if not program:
-        root = unpack_from_debian(debian_source(), "chromium-headless-shell", with_libraries=True)
-        program = root / "usr/lib/chromium/chromium-headless-shell"
-        triplet = f"{platform.machine()}-linux-gnu"
-        folders = (
-            "usr/lib/chromium",
-            f"usr/lib/{triplet}",
-            f"lib/{triplet}",
-            f"usr/lib/{triplet}/pulseaudio",
-        )
-        environment["LD_LIBRARY_PATH"] = os.pathsep.join(str(root / each) for each in folders)
+        shell = "chromium-headless-shell"
+        program, environment = program_from_debian(shell, f"usr/lib/chromium/{shell}")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(
             executable_path=program, args=_QUIET, env=environment

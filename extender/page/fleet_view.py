@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import logging
-import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -13,6 +12,7 @@ import msgspec
 from extender.autoscaling.planning.scale_up import ScalePlan
 from extender.execution.pacing import result_in_slices
 from extender.page.pending_advice import Adviser, PendingRow, PodReader
+from extender.page.survey import Coverage, Survey
 from extender.page.view_cache import Effort
 from extender.page.views import lists
 from extender.page.views.pending import PendingSummaries, PendingSummary, select_pending
@@ -20,13 +20,10 @@ from extender.page.views.query import Listing, Query, natural
 from extender.page.views.selection import Selection, select_nodes
 from extender.page.views.shown_nodes import NodeShower
 from extender.page.views.summaries import Summaries
-from gpuslice.access import passes
 from gpuslice.access.key import AccessKey
 from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.bounds import NO_BOUNDS, Bounds
-from gpuslice.gpus.readings import NodeReading
 from gpuslice.gpus.selftest import LastTest
-from gpuslice.kube import relay
 from gpuslice.kube.client import Api
 from gpuslice.objects.pod import Pod
 from gpuslice.requests.limit_ranges import NO_RANGES, Ranges
@@ -65,6 +62,7 @@ class FleetView(msgspec.Struct, rename="camel"):
     waiting_page: int
     waiting_pages: int
     lists: dict[str, Listing[Any]]
+    coverage: Coverage = msgspec.field(default_factory=Coverage)
     # Whether the use is still to come.
     awaits_agents: bool = False
     # Of the oldest figure, when the answer is sent.
@@ -76,10 +74,11 @@ class FleetView(msgspec.Struct, rename="camel"):
 
 class FleetViews:
     def __init__(self, api: Api, key: AccessKey, placer: Placer, sources: PageSources) -> None:
-        self._api, self._key, self._placer, self._sources = api, key, placer, sources
+        self._api, self._placer, self._sources = api, placer, sources
         self._forgetting: asyncio.TimerHandle | None = None
         self._additions: set[asyncio.Task[None]] = set()
-        self._summaries = Summaries(placer)
+        self.survey = Survey(api, key, lambda: self._summaries.latest.values())
+        self._summaries: Summaries = Summaries(placer, sources.tolerated, self.survey.readings)
         self._pending = PendingSummaries(placer, sources.unbound)
         self._forget()
 
@@ -108,16 +107,23 @@ class FleetViews:
             await self._reader.read(pods, effort)
         rows = await effort.work_on(Adviser(placer, fleet, view_of, self._reader).rows(pods))
         view = FleetView(selection, rows, pending.count, pending.page, pending.pages, listed)
-        nodes, shower = selection.nodes, NodeShower(placer, query, bounds)
+        agents = {node.name: node.agent for node in selection.nodes if node.agent and is_connected}
+        due = self.survey.older_than(_READING_SECONDS, agents)
+        shower = NodeShower(placer, query, bounds)
 
         async def add_use() -> None:
-            if is_connected:
-                await self._read_agents(nodes, effort)
-            selection.nodes = await effort.work_on(self._show(nodes, shower))
+            chosen = selection
+            if due:
+                effort.count_calls(len(due))
+                await self.survey.read(due)
+                # The counts must come from the same readings as the pods beneath them.
+                measured = await effort.work_on(self._summaries.read())
+                chosen = await effort.work_on(select_nodes(measured, query, view_of, bounds))
+            await effort.work_on(self._show(view, chosen, shower))
             view.awaits_agents = False
 
-        if query.is_hurried and any(n.agent and n.name not in self._readings for n in nodes):
-            selection.nodes = await effort.work_on(self._show(nodes, shower))
+        if query.is_hurried and not due.keys() <= self.survey.readings.keys():
+            await effort.work_on(self._show(view, selection, shower))
             view.awaits_agents = True
             self._additions.add(task := asyncio.create_task(add_use()))
             task.add_done_callback(self._additions.discard)
@@ -131,7 +137,6 @@ class FleetViews:
 
     def _forget(self) -> None:
         self._reader = PodReader(self._api)
-        self._readings: dict[str, tuple[float, NodeReading]] = {}
 
     def _bounds_of(self, namespace: str) -> Bounds:
         if not namespace:
@@ -161,24 +166,15 @@ class FleetViews:
         listed = {name: Listing.of(own, query.page_of(name)) for name, own in rows.items()}
         return Listing.of(chosen, query.page_of("pending"), query.pending_a_page), listed
 
-    async def _read_agents(self, nodes: Sequence[NodeView], effort: Effort) -> None:
-        oldest = time.monotonic() - _READING_SECONDS
-        due = {
-            node.name: node.agent
-            for node in nodes
-            if node.agent and self._readings.get(node.name, (0, {}))[0] < oldest
-        }
-        effort.count_calls(len(due))
-        found = await relay.readings(self._api, due, await self._key.issue(passes.USAGE))
-        self._readings |= {name: (time.monotonic(), found.get(name, {})) for name in due}
-
     def _show(
-        self, nodes: Sequence[NodeView], shower: NodeShower
-    ) -> Generator[None, None, list[NodeView]]:
+        self, view: FleetView, selection: Selection, shower: NodeShower
+    ) -> Generator[None, None, None]:
         shown: list[NodeView] = []
-        for node in nodes:
-            _, reading = self._readings.get(node.name, (0, {}))
-            selftest = self._sources.selftests.get(node.name, LastTest())
-            shown.append(shower.show(node, reading, selftest))
+        for node in selection.nodes:
+            if summary := self._summaries.latest.get(node.name):
+                selftest = self._sources.selftests.get(node.name, LastTest())
+                shown.append(shower.show(node, summary, selftest))
             yield
-        return shown
+        namespaces = view.fleet.namespaces
+        view.fleet = msgspec.structs.replace(selection, nodes=shown, namespaces=namespaces)
+        view.coverage = self.survey.coverage(shower.query.namespace)

@@ -163,6 +163,8 @@ class FleetRoutes:
         self._check_informed()
         view, built_at = await self._cache.get(query)
         unheard = self._seconds_unheard()
+        if unheard <= _CUT_OFF_SECONDS:
+            self.views.survey.note_viewer(query.namespace)
         return _json(
             msgspec.structs.replace(
                 view,

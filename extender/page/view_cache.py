@@ -16,7 +16,7 @@ PART = 0.02
 # What one call costs this process and the API server.
 _CALL_SECONDS = 0.003
 # A view that nobody has asked for in this time is no longer open.
-_OPEN_SECONDS = 10
+OPEN_SECONDS = 10
 _MOST_VIEWS = 100
 
 
@@ -73,7 +73,7 @@ class ViewCache(Generic[K, V]):
     async def get(self, key: K) -> tuple[V, float]:
         """With the time at which it was built."""
         now = self._clock()
-        recent = [(k, e) for k, e in self._entries.items() if e.asked_at > now - _OPEN_SECONDS]
+        recent = [(k, e) for k, e in self._entries.items() if e.asked_at > now - OPEN_SECONDS]
         self._entries = dict(recent[-_MOST_VIEWS:])
         if entry := self._entries.get(key):
             entry.asked_at, entry.is_open = now, True

@@ -241,8 +241,7 @@ def _with_use(gpu: GpuView, reading: NodeReading) -> GpuView:
     used: dict[tuple[str, str, bool], int] = {}
     for each in seen.containers:
         if each.used_mib is not None:
-            key = each.namespace, each.claim or each.pod, bool(each.claim)
-            used[key] = used.get(key, 0) + each.used_mib
+            used[each.holder] = used.get(each.holder, 0) + each.used_mib
     occupants = (
         replace(t, used_mib=used.get((t.namespace, t.name, t.is_claim))) for t in gpu.tenants
     )

@@ -39,6 +39,11 @@ class ContainerReading(msgspec.Struct, frozen=True, kw_only=True, rename="camel"
     idle_fate: str = ""
 
     @property
+    def holder(self) -> tuple[str, str, bool]:
+        """Returns the namespace and name of what has the share, and whether that is a claim."""
+        return self.namespace, self.claim or self.pod, bool(self.claim)
+
+    @property
     def is_over_limit(self) -> bool:
         return (self.used_mib or 0) > self.limit_mib
 

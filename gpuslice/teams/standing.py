@@ -2,8 +2,9 @@
 
 import msgspec
 
+from gpuslice.objects.words import mib
 from gpuslice.teams.demand import Demand
-from gpuslice.teams.quota import Limit
+from gpuslice.teams.quota import MEMORY, Limit, meaning_of
 
 
 class Amounts(msgspec.Struct, rename="camel"):
@@ -20,6 +21,11 @@ class OtherLimit(msgspec.Struct):
     key: str
     most: int
     scoped: bool
+
+    def __str__(self) -> str:
+        meaning = meaning_of(self.key)
+        most = mib(self.most) if meaning and meaning[1] == MEMORY else self.most
+        return f"{self.key}: {most}{' for some pods' if self.scoped else ''} in {self.quota}"
 
 
 class Team(msgspec.Struct, rename="camel"):

@@ -6,8 +6,7 @@ from gpuslice.kube.client import Api
 from gpuslice.objects.words import counted, mib
 from gpuslice.teams.demand import Demand
 from gpuslice.teams.guarantees import in_words
-from gpuslice.teams.quota import MEMORY, meaning_of
-from gpuslice.teams.standing import OtherLimit, Team
+from gpuslice.teams.standing import Team
 from gpuslice_cli import kubectl
 from gpuslice_cli.fleet.source import Source
 from gpuslice_cli.fleet.teams import read_standings
@@ -65,14 +64,8 @@ def _remarks(teams: Sequence[Team]) -> Iterator[str]:
             amounts = " and ".join(in_words(amount, n) for amount, n in stated if n is not None)
             yield f"{team.namespace} is guaranteed {amounts} on the model {model}."
         if team.other_limits:
-            yield f"{team.namespace} also has {', '.join(map(_described, team.other_limits))}."
+            yield f"{team.namespace} also has {', '.join(map(str, team.other_limits))}."
         if count := team.pending.unclear_pods:
             yield f"{team.namespace} has {counted(count, 'pending pod')} with an unclear request."
     if any(team.pending.memory_gpus for team in teams):
         yield "Memory that is asked for in percent or whole GPUs has no size until it is placed."
-
-
-def _described(limit: OtherLimit) -> str:
-    is_memory = (meaning := meaning_of(limit.key)) and meaning[1] == MEMORY
-    most = mib(limit.most) if is_memory else limit.most
-    return f"{limit.key}: {most}" + " for some pods" * limit.scoped + f" in {limit.quota}"

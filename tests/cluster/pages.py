@@ -6,6 +6,8 @@ import pytest
 from axe_playwright_python.async_playwright import Axe
 from playwright.async_api import expect
 
+from gpuslice.kube import paths
+from gpuslice.runtime.program import for_each
 from tests.browser import chromium, has_chromium
 
 needs_chromium = pytest.mark.skipif(not has_chromium(), reason="needs Debian, or chromium on PATH")
@@ -34,6 +36,18 @@ async def checked_page(browser):
 async def page_in_a_new_browser():
     async with chromium() as browser, checked_page(browser) as page:
         yield page
+
+
+async def add_gpu_nodes(env, specs):
+    """With no Node and no agent."""
+    env.stack.push_async_callback(env.metric_reaches, 0, "gpu_memory_capacity_bytes")
+    env.stack.push_async_callback(env.api.call, "DELETE", paths.GPU_NODES)
+
+    async def add(name):
+        about = {"apiVersion": "gpuslice.io/v1alpha1", "kind": "GPUNode", "spec": specs[name]}
+        await env.api.call("POST", paths.GPU_NODES, about | {"metadata": {"name": name}})
+
+    await for_each(list(specs), add, 8)
 
 
 async def accessibility_findings(page):

@@ -9,6 +9,7 @@ from playwright.async_api import expect
 from benchmarks.replicas import SHORT_LEASE, replicated
 from gpuslice.kube import paths
 from gpuslice.objects.names import GPUMEM
+from nodeagent.simulation.usage import HOLDS
 from tests.builders import manifest
 from tests.cluster.conftest import needs_host_names
 from tests.cluster.environment import gpus, in_a_task_of_its_own, scrape
@@ -119,19 +120,28 @@ async def test_a_claim_that_lands_late_does_not_leave_the_cluster_without_a_lead
 async def test_a_page_on_the_standby_shows_what_the_leader_knows(replicas, leader, env):
     (standby,) = set(replicas.members) - {leader}
     await env.run("growing", gpumem=4000)
-    await env.run("neighbour", gpumem=16000)
+    await env.run("neighbour", {HOLDS: 17000}, gpumem=16000, gpumem_limit=18000)
     await env.api.patch(f"{env.pods}/growing", {"metadata": {"annotations": {GPUMEM: "9000"}}})
     async with page_in_a_new_browser() as page:
         # Only a leader has tried to grow it.
         cause, remark = row(page, "resizes", "growing").last, page.locator("#remark")
+        borrowers = page.locator("[data-show=borrowing]")
         await page.goto(standby.status_url)
         await expect(cause).to_contain_text("too little memory")
+        await expect(borrowers).to_have_text("1 borrower")
+        # Its scheduler keeps the Lease, so the standby stays one and has to answer by itself.
+        with leader.away(signal.SIGSTOP, leader.extender):
+            await expect(remark).to_contain_text("The leading extender cannot be reached")
+            await expect(borrowers).to_have_text("1 borrower")
         with leader.away(signal.SIGKILL):
             await eventually(lambda: env.admits(manifest(gpumem=4000)))
             await env.run("later", gpumem=1000)
             await expect(page.locator(".node li")).to_have_count(3)
             await expect(remark).to_be_hidden()
             await expect(cause).to_contain_text("too little memory")
+            await borrowers.click()
+            await expect(page.locator(".node li")).to_contain_text(["neighbour"])
+            await expect(page.locator(".node li")).to_have_count(1)
         await replicas.ready()
         await page.goto(leader.status_url)
         await expect(cause).to_contain_text("too little memory")

@@ -22,6 +22,7 @@ from tests.cluster.fleets import on_node
 from tests.cluster.pages import (
     MARKUP,
     accessibility_findings,
+    add_gpu_nodes,
     checked_page,
     needs_chromium,
     row,
@@ -46,18 +47,6 @@ async def page(browser):
         yield opened
 
 
-async def add_gpu_nodes(env, specs):
-    """With no Node and no agent."""
-    env.stack.push_async_callback(env.metric_reaches, 0, "gpu_memory_capacity_bytes")
-    env.stack.push_async_callback(env.api.call, "DELETE", paths.GPU_NODES)
-
-    async def add(name):
-        about = {"apiVersion": "gpuslice.io/v1alpha1", "kind": "GPUNode", "spec": specs[name]}
-        await env.api.call("POST", paths.GPU_NODES, about | {"metadata": {"name": name}})
-
-    await for_each(list(specs), add, 8)
-
-
 async def test_it_shows_gpus_pods_use_and_pending_pods_as_text(env, page):
     await env.add_nodes(a=gpus(2, model=MARKUP), t4=gpus(1, 15360, "Tesla T4"))
     await env.running("tenant", {HOLDS: 1920}, gpumem=7680, gpumem_limit=10240, model="T4")
@@ -80,7 +69,12 @@ async def test_it_shows_gpus_pods_use_and_pending_pods_as_text(env, page):
     assert await parts_of_the_bar("allocated", "used") == pytest.approx([1 / 2, 1 / 8], abs=0.01)
     await env.api.patch(f"{env.pods}/tenant", {"metadata": {"annotations": {HOLDS: "9216"}}})
     await expect(page.locator(".node li")).to_contain_text("borrows9 GiB of 7.5 GiB")
-    await expect(page.locator(".gpu").last).to_contain_text("6 GiB free and 1.5 GiB borrowed")
+    await expect(page.locator(".gpu").last).to_contain_text("7.5 GiB free of 15 GiB")
+    await expect(page.locator(".gpu").last).to_contain_text("1.5 GiB borrowed")
+    assert (await env.answer("nodes", "t4"))["items"][0]["cards"][0]["freeMiB"] == 7680
+    await expect(page.locator("#totals")).to_contain_text(
+        "in use100%7.5 GiB of 7.5 GiB, and 1.5 GiB borrowed"
+    )
     assert await parts_of_the_bar("borrowed") == pytest.approx([1 / 10], abs=0.01)
 
     await page.get_by_label("Model").select_option(MARKUP)
@@ -129,7 +123,7 @@ async def test_a_large_fleet_is_searched_sorted_and_paged(env, page):
     await expect(page.locator(".bad").nth(1)).to_have_text(f"Unhealthy: {MARKUP}")
     assert "GPUNode cannot be read" in await env.gpuslice("nodes")
 
-    following = page.get_by_role("button", name="Next")
+    following = page.get_by_role("button", name="Next nodes").first
     await following.press("Enter")
     await expect(page.locator("h3").first).to_have_text("n-24")
     await expect(following).to_be_focused()

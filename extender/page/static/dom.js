@@ -18,6 +18,14 @@ export function update(parent, ...children) {
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
+// A page has several, so each says what it turns.
+export function makePager(key, things) {
+  const button = (text, value) => Object.assign(make("button", "", `${text} ${things}`), { type: "button", value });
+  const pager = make("nav", "", button("Previous", -1), make("span"), button("Next", 1));
+  pager.dataset.key = key;
+  return Object.assign(pager, { ariaLabel: `Pages of ${things}`, hidden: true });
+}
+
 export function drawPager(pager, page, pages) {
   const [previous, position, next] = pager.children;
   pager.hidden = pages === 1;

@@ -31,16 +31,14 @@ function drawPod(pod, index, gpu) {
 
 function roomOf(gpu, pods) {
   if (pods.some((each) => each.exclusive)) return `Exclusive, ${size(gpu.memoryMiB)}`;
-  if (!gpu.freeMiB) return `Full, ${size(gpu.memoryMiB)}`;
-  const borrowed = pods.reduce((total, pod) => total + borrowedBy(pod), 0);
-  if (!borrowed) return `${size(gpu.freeMiB)} free of ${size(gpu.memoryMiB)}`;
-  return `${size(Math.max(0, gpu.freeMiB - borrowed))} free and ${size(borrowed)} borrowed of ${size(gpu.memoryMiB)}`;
+  return gpu.freeMiB ? `${size(gpu.freeMiB)} free of ${size(gpu.memoryMiB)}` : `Full, ${size(gpu.memoryMiB)}`;
 }
 
 function drawGpu(gpu, showsModel, nodeState) {
   const pods = gpu.tenants ?? [];
   const drawn = pods.map((pod, index) => drawPod(pod, index, gpu));
   const others = pods.filter((each) => !each.matches && each.memoryMiB);
+  const borrowed = pods.reduce((total, pod) => total + borrowedBy(pod), 0);
   const spare = pods.reduce((total, each) => total + (each.spareMiB ?? 0), 0);
   // Until a share leaves some unused, what is spare is just what is free.
   const showsSpare = spare || gpu.spareMiB > gpu.freeMiB;
@@ -58,6 +56,7 @@ function drawGpu(gpu, showsModel, nodeState) {
     isBounded && make("p", "soft", gpu.fitsMiB ? `At most ${size(gpu.fitsMiB)} fits` : "No further pod fits"),
     lines.length && make("ul", "", ...lines),
     others.length && make("p", "soft", `${counted(shares, "other share")}, ${size(sum(others, "memoryMiB"))}`),
+    borrowed && make("p", "soft", `${size(borrowed)} borrowed, which a new share can take back`),
     showsSpare && make("p", "soft spare", joined(", ", spare && `${size(spare)} with spare pods`, `${size(gpu.spareMiB ?? 0)} to spare`)),
     gpu.outsideMiB && make("p", "soft", `${size(gpu.outsideMiB)} unmanaged`),
   );
@@ -70,8 +69,10 @@ function drawSelftest({ outcome, time, failures }) {
 
 export function drawNode(node) {
   const gpus = node.cards;
-  const models = new Set(gpus.map((gpu) => gpu.model));
-  const about = joined(" · ", models.size === 1 && `${gpus.length} × ${gpus[0].model}`, node.mode === "dra" && "claims");
+  const models = Object.entries(node.models);
+  const isInPart = gpus.length < models.reduce((total, [, count]) => total + count, 0);
+  const hardware = models.map(([model, count]) => `${count} × ${model}`).join(", ");
+  const about = joined(" · ", hardware, node.mode === "dra" && "claims", isInPart && `${gpus.length} shown`);
   const state = [`closed: ${node.problem}`, node.unschedulable];
   return make(
     "article", "node",
@@ -79,6 +80,6 @@ export function drawNode(node) {
     make("p", "row soft", make("span", "about", about), drawSelftest(node.selftest)),
     node.problem && make("p", "bad", `Takes no pods: ${node.problem}`),
     node.unschedulable && make("p", "warn", sentence(node.unschedulable)),
-    ...gpus.map((gpu) => drawGpu(gpu, models.size > 1, state)),
+    ...gpus.map((gpu) => drawGpu(gpu, models.length > 1, state)),
   );
 }

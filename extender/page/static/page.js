@@ -1,9 +1,9 @@
 // Keeps the view in the address, fetches it, and says how old it is.
-import { drawPager, update } from "./dom.js";
+import { drawPager, makePager, update } from "./dom.js";
 import { addLists, drawLists } from "./lists.js";
 import { drawNode } from "./nodes.js";
 import { drawPending } from "./pending.js";
-import { drawTotals } from "./totals.js";
+import { drawAttention, drawTotals } from "./totals.js";
 import { duration } from "./words.js";
 
 const REFRESH_MS = 3000;
@@ -50,11 +50,14 @@ function draw(view) {
   find("#remark").hidden = !view.remark;
   update(find("#remark"), view.remark);
   update(find("#totals"), ...drawTotals(fleet, view.waitingCount, wanted().get("namespace")));
+  const show = wanted().get("show") ?? "";
+  drawAttention(find("#attention"), view, show, addressFor);
+  find("main").classList.toggle("focused", !!find("#attention [aria-current]:not([hidden])"));
   drawPending(find("#waiting"), view);
   drawLists(view.lists);
   const nothing = fleet.models.length ? "No GPU matches." : "No agent has reported a GPU. Run gpuslice doctor.";
   update(find("#nodes"), ...(fleet.nodes.length ? fleet.nodes.map(drawNode) : [nothing]));
-  drawPager(find("#pages"), fleet.page, fleet.pages);
+  for (const pager of document.querySelectorAll("#gpus nav")) drawPager(pager, fleet.page, fleet.pages);
 }
 
 async function refresh(isAsked) {
@@ -85,14 +88,18 @@ async function refresh(isAsked) {
   timer = setTimeout(refresh, pause);
 }
 
-function choose(name, value) {
+function addressFor(name, value) {
   const view = wanted();
   const isPage = (key) => /page$/i.test(key);
   if (!isPage(name)) [...view.keys()].filter(isPage).forEach((key) => view.delete(key));
   if (value) view.set(name, value);
   else view.delete(name);
+  return view.size ? `?${view}` : location.pathname;
+}
+
+function choose(name, value) {
   // Back undoes a search as a whole, and not letter by letter.
-  history[isTyping && name === "q" ? "replaceState" : "pushState"](null, "", view.size ? `?${view}` : location.pathname);
+  history[isTyping && name === "q" ? "replaceState" : "pushState"](null, "", addressFor(name, value));
   isTyping = name === "q";
   clearTimeout(timer);
   request?.abort();
@@ -106,14 +113,25 @@ function followAddress() {
   refresh(true);
 }
 
-addLists(find("#lists"), find("#waiting nav"));
+addLists(find("#lists"));
+find("#waiting h2").after(makePager("pendingPage", "pods"));
+find("#gpus h2").after(makePager("page", "nodes"));
+find("#gpus").append(Object.assign(makePager("page", "nodes"), { ariaLabel: "Pages of nodes, again" }));
+find("#attention").addEventListener("click", (event) => {
+  const { show } = event.target.dataset;
+  // With one of these keys, the browser opens the link elsewhere.
+  if (show === undefined || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  choose("show", show);
+});
 find("main").addEventListener("input", ({ target }) => choose(target.name, target.value));
 find("main").addEventListener("click", ({ target }) => {
   const pager = target.closest("nav");
   if (!pager || !target.value || target.ariaDisabled === "true") return;
   choose(pager.dataset.key, Number(pager.dataset.page) + Number(target.value));
-  pager.parentElement.querySelector(".panel")?.scrollTo(0, 0);
-  pager.parentElement.scrollIntoView();
+  const section = pager.closest("section");
+  section.querySelector(".panel")?.scrollTo(0, 0);
+  section.scrollIntoView();
 });
 find("[name=q]").addEventListener("change", () => (isTyping = false));
 find("#filters").addEventListener("submit", (event) => event.preventDefault());

@@ -1,20 +1,44 @@
-import { make } from "./dom.js";
-import { counted, percent, size, sum } from "./words.js";
+import { make, update } from "./dom.js";
+import { counted, duration, joined, percent, size } from "./words.js";
 
-export function drawTotals({ totals, nodes, pages }, pendingCount, namespace) {
-  const measured = nodes
-    .flatMap((node) => node.cards.flatMap((gpu) => gpu.tenants ?? []))
-    .filter((each) => each.usedMiB !== undefined && each.matches && !each.spareMiB);
-  const [used, allocated] = [sum(measured, "usedMiB"), sum(measured, "memoryMiB")];
-  const closed = totals.closed ? `, ${totals.closed} closed` : "";
+const NOTABLY_OLD_SECONDS = 30;
+// By its name in the address and in the totals, what each count is called.
+const COUNTS = {
+  borrowing: (count) => counted(count, "borrower"),
+  idle: (count) => counted(count, "idle pod"),
+  underused: (count) => `${counted(count, "pod")} using under 20% of ${count === 1 ? "its" : "their"} share`,
+  closed: (count) => counted(count, "closed or unhealthy GPU"),
+};
+
+export function drawAttention(section, { fleet, coverage }, chosen, addressFor) {
+  for (const link of section.querySelectorAll("a")) {
+    const { show } = link.dataset;
+    const count = fleet.totals[show];
+    if (show) update(link, COUNTS[show](count));
+    link.href = addressFor("show", show);
+    link.hidden = !(show || chosen);
+    link.className = count ? "warn" : "soft";
+    link.ariaCurrent = show === chosen ? "true" : null;
+  }
+  const { nodes, measured, ageSeconds } = coverage;
+  update(section.querySelector("p"), joined(
+    " ",
+    measured < nodes && `Use is known on ${measured.toLocaleString("en")} of the ${counted(nodes, "node")} with pods.`,
+    ageSeconds >= NOTABLY_OLD_SECONDS && `The oldest reading is ${duration(ageSeconds)} old.`,
+  ));
+}
+
+export function drawTotals({ totals }, pendingCount, namespace) {
+  const { used, measured, borrowed } = totals;
+  const closed = totals.closed ? `, ${totals.closed.toLocaleString("en")} closed` : "";
   const byClaim = totals.largestFitByClaim ? `; ${size(totals.largestFitByClaim)} by claim` : "";
   const tiles = [
     ["GPUs", totals.cards.toLocaleString("en"), `on ${counted(totals.nodes, "node")}${closed}`],
     ["Memory allocated", percent(totals.booked, totals.capacity), `${size(totals.booked)} of ${size(totals.capacity)}`],
     [
-      pages > 1 ? "Of that in use, on this page" : "Of that in use",
-      allocated ? percent(used, allocated) : "–",
-      allocated ? `${size(used)} of ${size(allocated)}` : "nothing measured",
+      "Of that in use",
+      measured ? percent(used, measured) : "–",
+      measured ? joined(", and ", `${size(used)} of ${size(measured)}`, borrowed && `${size(borrowed)} borrowed`) : "nothing measured",
     ],
     ["Largest that fits", size(totals.largestFit), `on one GPU${namespace ? `, for ${namespace}` : ""}${byClaim}`],
     ["Pending", pendingCount.toLocaleString("en"), pendingCount === 1 ? "pod" : "pods"],

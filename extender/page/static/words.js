@@ -4,6 +4,9 @@ export function size(mib) {
   return `${(Math.floor((mib / scale) * 10) / 10).toLocaleString("en")} ${unit}`;
 }
 
+// For two sizes that must not look the same.
+export const exactSize = (mib) => (mib % 512 || mib >= 2 ** 20 ? `${mib.toLocaleString("en")} MiB` : size(mib));
+
 export function duration(seconds) {
   const minutes = Math.floor(seconds / 60);
   if (seconds < 120) return `${Math.max(0, Math.floor(seconds))} s`;

@@ -1,13 +1,15 @@
 """The page's smaller lists: teams, gangs, reservations, resizes and requested nodes."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import msgspec
+from msgspec.structs import asdict
 
 from extender.autoscaling.planning.scale_up import ScalePlan
 from extender.page.views.pending import PendingSummary, could_use
 from extender.page.views.query import Query, natural
-from gpuslice.gpus.allocation import pod_loads
+from gpuslice.gpus.allocation import Allocation
 from gpuslice.objects.pod import Metadata
 from gpuslice.objects.words import counted
 from gpuslice.requests import reasons
@@ -16,8 +18,13 @@ from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.standings import for_namespace, standings_of
 from gpuslice.scheduling.state.gangs import Gang
 from gpuslice.scheduling.state.resizes import STILL_IN_USE
-from gpuslice.teams.accounts import Use
-from gpuslice.teams.standing import Amounts, Team
+from gpuslice.teams.standing import Team
+
+
+class ShownTeam(Team):
+    # The other limits, in the words of gpuslice quota.
+    other_ceilings: list[str]
+    has_unclear_guarantee: bool
 
 
 class PendingGang(msgspec.Struct):
@@ -37,12 +44,23 @@ class Reservation(msgspec.Struct):
     cause: str
 
 
+class Share(msgspec.Struct, rename="camel"):
+    """What one container has on all its GPUs."""
+
+    # Empty if the pod has no other with a GPU.
+    container: str
+    memory_mib: int = msgspec.field(name="memoryMiB")
+    limit_mib: int = msgspec.field(name="limitMiB")
+    cores: int
+
+
 class PendingResize(msgspec.Struct):
     namespace: str
     name: str
     node: str
-    has: Amounts
-    wanted: Amounts | None
+    has: list[Share]
+    # Empty until that is known.
+    wanted: list[Share]
     cause: str
 
 
@@ -54,12 +72,23 @@ class RequestedNodes(msgspec.Struct):
     unanswered: bool
 
 
-def teams(placer: Placer, pending: Iterable[PendingSummary], query: Query) -> list[Team]:
+_Row = TypeVar("_Row", PendingGang, Reservation, PendingResize)
+
+
+def teams(placer: Placer, pending: Iterable[PendingSummary], query: Query) -> list[ShownTeam]:
     demands = ((summary.pod.metadata.namespace, summary.demand) for summary in pending)
     standings = standings_of(placer, demands)
     if query.hides_others:
         standings = for_namespace(standings, placer.ledger.teams, query.namespace)
-    return [team for team in standings.teams if query.shows(team.namespace, "")]
+    found = [team for team in standings.teams if query.shows(team.namespace, "")]
+    return [
+        ShownTeam(
+            **asdict(team),
+            other_ceilings=list(map(str, team.other_limits)),
+            has_unclear_guarantee=placer.ledger.teams.tree.of(team.namespace).has_unclear_guarantee,
+        )
+        for team in sorted(found, key=lambda team: query.inexactness(team.namespace))
+    ]
 
 
 def gangs(placer: Placer, query: Query) -> list[PendingGang]:
@@ -74,7 +103,7 @@ def gangs(placer: Placer, query: Query) -> list[PendingGang]:
             bound = len(gang.bound) + gang.succeeded
             count = bound + len(gang.pending)
             found.append(PendingGang(namespace, name, gang.size, count, bound, _awaited_by(gang)))
-    return sorted(found, key=_by_name)
+    return _in_order(found, query)
 
 
 def _awaited_by(gang: Gang) -> str:
@@ -95,7 +124,7 @@ def _awaited_by(gang: Gang) -> str:
 
 def reservations(placer: Placer, query: Query) -> list[Reservation]:
     found = (r for r in _reservations(placer) if _shows(placer, query, r, r.nodes))
-    return sorted(found, key=_by_name)
+    return _in_order(found, query)
 
 
 def _reservations(placer: Placer) -> Iterator[Reservation]:
@@ -118,16 +147,24 @@ def _reservations(placer: Placer) -> Iterator[Reservation]:
 def resizes(placer: Placer, query: Query) -> list[PendingResize]:
     found = []
     for resize in placer.resizes.by_uid.values():
-        pod, about, node = resize.pod, resize.pod.metadata, resize.pod.spec.node_name
+        about, node = resize.pod.metadata, resize.pod.spec.node_name
         if _shows(placer, query, about, [node]):
-            has, wanted = (
-                Amounts(*Use.of(pod_loads(each, pod).values()))
-                for each in (resize.has, resize.wanted or resize.has)
-            )
+            has, wanted = _shares(resize.has), _shares(resize.wanted) if resize.wanted else []
             cause = resize.refusal or resize.obstacle or STILL_IN_USE * resize.shrinks
-            new = wanted if resize.wanted else None
-            found.append(PendingResize(about.namespace, about.name, node, has, new, cause))
-    return sorted(found, key=_by_name)
+            found.append(PendingResize(about.namespace, about.name, node, has, wanted, cause))
+    return _in_order(found, query)
+
+
+def _shares(allocation: Allocation) -> list[Share]:
+    return [
+        Share(
+            name if len(allocation.containers) > 1 else "",
+            sum(grant.memory_mib for grant in grants),
+            sum(max(grant.limit_mib, grant.memory_mib) for grant in grants),
+            sum(grant.cores for grant in grants),
+        )
+        for name, grants in allocation.containers.items()
+    ]
 
 
 def requested_nodes(plan: ScalePlan, query: Query) -> list[RequestedNodes]:
@@ -152,5 +189,8 @@ def _shows(placer: Placer, query: Query, pod: Reservation | Metadata, nodes: lis
     return query.model in ("", *models) and query.shows(pod.namespace, pod.name, *nodes, *models)
 
 
-def _by_name(row: PendingGang | Reservation | PendingResize) -> str:
-    return natural(f"{row.namespace}/{row.name}")
+def _in_order(rows: Iterable[_Row], query: Query) -> list[_Row]:
+    def rank(row: _Row) -> tuple[int, str]:
+        return query.inexactness(row.namespace, row.name), natural(f"{row.namespace}/{row.name}")
+
+    return sorted(rows, key=rank)

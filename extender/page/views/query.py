@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 ROWS_A_PAGE = 20
 _MOST_PENDING = 100
+_MOST_WORDS = 8
 LISTS = ("pending", "teams", "gangs", "reservations", "resizes", "requestedNodes")
 
 
@@ -32,10 +33,12 @@ class Listing(msgspec.Struct, Generic[T]):
 class Query(NamedTuple):
     namespace: str = ""
     model: str = ""
-    # Part of any name or model, in lower case.
+    # Words in lower case, each of which must be part of some name or model.
     text: str = ""
     node_order: str = ""
     pod_order: str = ""
+    # Keeps the list of GPUs to those that call for attention in that way.
+    show: str = ""
     page: int = 1
     # In the order of LISTS.
     list_pages: tuple[int, ...] = (1,) * len(LISTS)
@@ -51,15 +54,15 @@ class Query(NamedTuple):
             text = parameters.get(key, "")
             return max(int(text[:9]), 1) if text.isdecimal() else default
 
-        namespace, model, text, node_order, pod_order = (
-            parameters.get(key, "") for key in ("namespace", "model", "q", "sort", "pendingSort")
-        )
+        keys = "namespace", "model", "q", "sort", "pendingSort", "show"
+        namespace, model, text, node_order, pod_order, show = (parameters.get(k, "") for k in keys)
         return cls(
             namespace,
             model,
-            text.strip().lower(),
+            " ".join(text.lower().split()[:_MOST_WORDS]),
             node_order,
             pod_order,
+            show,
             number("page"),
             tuple(number(f"{name}Page") for name in LISTS),
             min(number("pendingSize", _MOST_PENDING), _MOST_PENDING),
@@ -70,7 +73,15 @@ class Query(NamedTuple):
         return self.list_pages[LISTS.index(name)]
 
     def finds(self, *texts: str) -> bool:
-        return not self.text or any(self.text in each.lower() for each in texts)
+        return not self.words_missing_from("\n".join(texts).lower())
+
+    def words_missing_from(self, text: str) -> list[str]:
+        return [word for word in self.text.split() if word not in text]
+
+    def inexactness(self, *texts: str) -> int:
+        """Counts the words that are no whole name there, so that the best match sorts first."""
+        names = "/".join(["", *texts, ""]).replace("\n", "/").lower()
+        return sum(f"/{word}/" not in names for word in self.text.split())
 
     def shows(self, namespace: str, name: str, *beside: str) -> bool:
         """beside: other names by which it can be found, such as its node's."""

@@ -7,27 +7,17 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from extender.page.views.query import Query, natural
-from extender.page.views.summaries import Holder, NodeSummary
+from extender.page.views.summaries import CLOSED, CONCERNS, GpuSummary, NodeSummary, Totals
 from gpuslice.allocations.overview import GpuView, NodeView
 from gpuslice.explain.bounds import NO_BOUNDS, Bounds
-from gpuslice.gpus.inventory import Gpu
 
 # What a person can take in, and a browser draw at once.
 _GPUS_A_PAGE = 192
 _NODES_A_PAGE = 48
+_NODES_A_STEP = 32
 
 # None if the node has gone meanwhile.
 ViewOf = Callable[[str], NodeView | None]
-
-
-class Totals(msgspec.Struct, rename="camel"):
-    nodes: int = 0
-    cards: int = 0
-    closed: int = 0
-    capacity: int = 0
-    booked: int = 0
-    largest_fit: int = 0
-    largest_fit_by_claim: int = 0
 
 
 class Selection(msgspec.Struct, rename="camel"):
@@ -40,106 +30,132 @@ class Selection(msgspec.Struct, rename="camel"):
 
 
 class _Match(NamedTuple):
+    """A node, with the GPUs and holders that a view leaves of it."""
+
     node: NodeSummary
-    gpus: Sequence[Gpu]
+    gpus: Sequence[GpuSummary]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.gpus is self.node.gpus
+
+    def totals(self) -> Totals:
+        return self.node.totals if self.is_whole else Totals.of_node(self.gpus)
+
+    def most_free(self) -> int:
+        return self.node.most_free if self.is_whole else max(gpu.fits for gpu in self.gpus)
+
+    def fullness(self) -> float:
+        capacity = sum(gpu.gpu.memory_mib for gpu in self.gpus)
+        return sum(gpu.allocated for gpu in self.gpus) / max(capacity, 1)
+
+    def texts(self) -> list[str]:
+        holders = (holder.text for gpu in self.gpus for holder in gpu.holders)
+        return [self.node.name, *(gpu.text for gpu in self.gpus), *holders]
 
 
 _ORDERS: dict[str, Callable[[_Match], float]] = {
-    "free": lambda each: -each.node.most_free,
-    "allocated": lambda each: -each.node.allocated / max(each.node.capacity, 1),
+    "free": _Match.most_free,
+    "allocated": _Match.fullness,
 }
 
 
 def select_nodes(
     fleet: Sequence[NodeSummary], query: Query, view_of: ViewOf, bounds: Bounds = NO_BOUNDS
 ) -> Generator[None, None, Selection]:
-    """With a namespace: the GPUs on which it has a pod, and only its allocations in the total.
+    """Keeps a namespace's view to the GPUs on which it has a pod, and its totals to those pods.
 
     Its next pod may go to any GPU, so the largest request that fits is sought on the others too.
     """
-    totals, found, shown = Totals(), list[_Match](), list[_Match]()
+    found, counted = list[_Match](), list[Totals]()
+    ranked = list[tuple[tuple[float, int, bool, str], _Match]]()
     for number, node in enumerate(fleet):
-        if (gpus := _found_on(node, query)) is not None:
-            found.append(match := _Match(node, gpus))
-            if own := _counted(match, query, totals):
-                shown.append(own)
-        if not number % 64:
+        if not number % _NODES_A_STEP:
             yield
+        if not (match := _found_on(node, query)):
+            continue
+        found.append(match)
+        if query.namespace and not (match := _narrowed(match, lambda gpu: bool(gpu.holders))):
+            continue
+        counted.append(match.totals())
+        if match := _in_need_of_attention(match, query.show):
+            ranked.append((_rank(match, query), match))
+    totals = Totals.sum_of(counted)
+    yield
     totals.largest_fit = yield from _largest(found, "shares", view_of, bounds)
     totals.largest_fit_by_claim = yield from _largest(found, "dra", view_of, bounds)
-    # A node that cannot be read is not left on a late page.
-    shown.sort(key=lambda each: (bool(each.gpus), natural(each.node.name)))
-    yield
-    if order := _ORDERS.get(query.node_order):
-        shown.sort(key=order)
-    pages = _in_pages(shown)
+    # No two ranks are equal, as each ends with the node's name.
+    pages = _in_pages([match for _, match in sorted(ranked)])
     page, views = min(max(query.page, 1), len(pages)), []
     for node, gpus in pages[page - 1]:
+        yield
         if view := view_of(node.name):
-            ids = {gpu.id for gpu in gpus}
+            ids = {gpu.gpu.id for gpu in gpus}
             kept = (gpu for gpu in view.laid_out().cards if gpu.id in ids)
             views.append(replace(view, cards=tuple(kept)))
-        yield
     namespaces = set[str]().union(*(node.namespaces for node in fleet))
     models = set[str]().union(*(node.models for node in fleet))
     choices = (sorted(each, key=natural) for each in (namespaces, models))
     return Selection(totals, views, page, len(pages), *choices)
 
 
-def _found_on(node: NodeSummary, query: Query) -> Sequence[Gpu] | None:
-    """By the model and the search. None if the node does not match."""
-    gpus, text = node.gpus, query.text
-    if query.model and node.models != {query.model}:
-        gpus = [gpu for gpu in gpus if gpu.model == query.model]
-    if text in node.name:
-        return gpus if gpus or not query.model else None
-    if text not in node.text:
+def _found_on(node: NodeSummary, query: Query) -> _Match | None:
+    """Applies the model and the search, and leaves only the namespace's holders."""
+    if query.words_missing_from(node.text):
         return None
-    # Only among the namespace's own, or a tenant could spell out the others' names.
-    return [
-        gpu for gpu in gpus if text in gpu.model.lower() or _shown_holders(node, gpu, query)
-    ] or None
+    words = query.words_missing_from(node.name)
+    if not (words or query.namespace) and (not query.model or node.models == {query.model}):
+        return _Match(node, node.gpus)
+    gpus = []
+    for gpu in node.gpus:
+        left = [word for word in words if word not in gpu.text]
+        # Only among the namespace's own, or a tenant could spell out the others' names.
+        holders = [holder for holder in gpu.holders if query.namespace in ("", holder.namespace)]
+        for word in left:
+            holders = [holder for holder in holders if word in holder.text]
+        if query.model in ("", gpu.gpu.model) and (holders or not left):
+            gpus.append(replace(gpu, holders=holders))
+    return _Match(node, gpus) if gpus else None
 
 
-def _counted(match: _Match, query: Query, totals: Totals) -> _Match | None:
-    """Adds what the view shows of it to the totals, and gives that part."""
-    node, gpus = match
-    if query.namespace and query.namespace not in node.namespaces:
-        return None
-    if not query.namespace and gpus is node.gpus:
-        capacity, allocated, closed = node.capacity, node.allocated, node.closed_gpus
-    else:
-        holders = [(gpu, _shown_holders(node, gpu, query)) for gpu in gpus]
-        if not (gpus := [gpu for gpu, own in holders if own or not query.namespace]):
-            return None
-        capacity = sum(gpu.memory_mib for gpu in gpus)
-        allocated = sum(mib for _, own in holders for _, _, mib in own)
-        closed = sum(node.is_closed or not gpu.is_open for gpu in gpus)
-    totals.nodes += 1
-    totals.cards += len(gpus)
-    totals.capacity += capacity
-    totals.booked += allocated
-    totals.closed += closed
-    return _Match(node, gpus)
+def _narrowed(match: _Match, keeps: Callable[[GpuSummary], bool]) -> _Match | None:
+    gpus = list(filter(keeps, match.gpus))
+    return _Match(match.node, gpus) if gpus else None
 
 
-def _shown_holders(node: NodeSummary, gpu: Gpu, query: Query) -> list[Holder]:
-    namespace, text = query.namespace, "" if query.finds(node.name, gpu.model) else query.text
-    holders = node.holders.get(gpu.id, ())
-    return [each for each in holders if namespace in ("", each[0]) and text in each[1]]
+def _in_need_of_attention(match: _Match, show: str) -> _Match | None:
+    if show == CLOSED:
+        return _narrowed(match, lambda gpu: gpu.is_closed)
+    if show in CONCERNS:
+        return _narrowed(
+            match, lambda gpu: any(own[0] == show for h in gpu.holders for own in h.concerns)
+        )
+    return match
+
+
+def _rank(match: _Match, query: Query) -> tuple[float, int, bool, str]:
+    order = _ORDERS.get(query.node_order)
+    return (
+        -order(match) if order else 0,
+        query.inexactness(*match.texts()) if query.text else 0,
+        # A node that cannot be read is not left on a late page.
+        bool(match.gpus),
+        natural(match.node.name),
+    )
 
 
 def _largest(
     found: Sequence[_Match], mode: str, view_of: ViewOf, bounds: Bounds
 ) -> Generator[None, None, int]:
-    """The emptiest nodes come first, so that few need a full view."""
-    matches = sorted((each for each in found if each.node.mode == mode), key=_ORDERS["free"])
+    """Begins with the emptiest nodes, so that few need a full view."""
+    matches = [match for match in found if match.node.mode == mode]
+    matches.sort(key=lambda match: -match.node.most_free)
     ceiling, best = _ceiling(matches, bounds) if mode == "shares" else None, 0
-    for node, gpus in matches:
-        if best >= node.most_free or best == ceiling:
+    for match in matches:
+        if best >= match.node.most_free or best == ceiling:
             break
-        if view := view_of(node.name):
-            ids = {gpu.id for gpu in gpus}
+        if best < match.most_free() and (view := view_of(match.node.name)):
+            ids = {gpu.gpu.id for gpu in match.gpus}
             sizes = (bounds.largest_on(view, gpu)[0] for gpu in view.cards if gpu.id in ids)
             best = max(best, max(sizes, default=0))
         yield
@@ -150,7 +166,7 @@ def _ceiling(matches: Sequence[_Match], bounds: Bounds) -> int | None:
     """What the bounds would allow if every GPU were empty."""
     if not (bounds.allowance.limits or bounds.ranges):
         return None
-    kinds = {(gpu.model, gpu.memory_mib): gpu for each in matches for gpu in each.node.gpus}
+    kinds = {(own.gpu.model, own.gpu.memory_mib): own.gpu for m in matches for own in m.gpus}
     sound = (replace(gpu, healthy=True, cordoned=False, outside_mib=0) for gpu in kinds.values())
     empty = (GpuView(**asdict(gpu)) for gpu in sound)
     return max((bounds.largest_on(NodeView(""), gpu)[0] for gpu in empty), default=0)

@@ -1,6 +1,6 @@
 """A node's view with all that the page says of it, its GPUs and their pods."""
 
-import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -8,15 +8,12 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from extender.page.views.query import Query, natural
+from extender.page.views.summaries import CONCERNS, NodeSummary
 from gpuslice.allocations.overview import GpuView, NodeView, Occupant
 from gpuslice.explain.bounds import Bounds
-from gpuslice.gpus.readings import ContainerReading, NodeReading
+from gpuslice.gpus.readings import ContainerReading
 from gpuslice.gpus.selftest import LastTest
-from gpuslice.objects.durations import written_duration
 from gpuslice.scheduling.placer import Placer
-
-# A shorter pause between two batches is nothing to act on.
-_NOTABLY_IDLE_SECONDS = 300
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -41,6 +38,8 @@ class ShownGpu(GpuView, frozen=True, kw_only=True):
 class ShownNode(NodeView, frozen=True, kw_only=True):
     # With no default, so that it is written also for a node that has none.
     cards: tuple[GpuView, ...]
+    # How many GPUs it has of each, also those that the view leaves out.
+    models: dict[str, int]
     selftest: LastTest
 
 
@@ -49,12 +48,15 @@ class NodeShower(NamedTuple):
     query: Query
     bounds: Bounds
 
-    def show(self, node: NodeView, reading: NodeReading, selftest: LastTest) -> ShownNode:
+    def show(self, node: NodeView, summary: NodeSummary, selftest: LastTest) -> ShownNode:
+        reading, models = summary.reading, Counter(gpu.gpu.model for gpu in summary.gpus)
         gpus = (
             self._gpu(node, gpu, reading[gpu.id].containers if gpu.id in reading else ())
             for gpu in node.with_use(reading).cards
         )
-        return ShownNode(**asdict(replace(node, cards=tuple(gpus))), selftest=selftest)
+        return ShownNode(
+            **asdict(replace(node, cards=tuple(gpus))), models=models, selftest=selftest
+        )
 
     def _gpu(self, node: NodeView, gpu: GpuView, read: Sequence[ContainerReading]) -> ShownGpu:
         ordered = sorted(gpu.tenants, key=lambda each: natural(f"{each.namespace}/{each.name}"))
@@ -81,18 +83,15 @@ class NodeShower(NamedTuple):
         self, node: str, gpu: GpuView, occupant: Occupant, read: Sequence[ContainerReading]
     ) -> ShownOccupant:
         namespace, name = occupant.namespace, occupant.name
-        own = [
-            each
-            for each in read
-            if (each.namespace, each.claim or each.pod, bool(each.claim))
-            == (namespace, name, occupant.is_claim)
-        ]
+        own = [each for each in read if each.holder == (namespace, name, occupant.is_claim)]
+        concern = CONCERNS.get(self.query.show)
         pods = self._pods_of(node, occupant) if occupant.is_claim else []
-        found_by = node, gpu.model, *(f"{namespace}/{each}" for each in pods)
+        found_by = node, gpu.id, gpu.model, *(f"{namespace}/{each}" for each in pods)
         marks = [*self._marks_of_record(node, occupant), *_marks_of_use(occupant, own)]
         return ShownOccupant(
             **asdict(occupant),
-            matches=self.query.shows(namespace, name, *found_by),
+            matches=self.query.shows(namespace, name, *found_by)
+            and (not concern or any(map(concern, own))),
             pods=pods,
             marks=list(dict.fromkeys(marks)),
         )
@@ -132,11 +131,10 @@ def _marks_of_use(occupant: Occupant, read: Sequence[ContainerReading]) -> Itera
             yield Mark(f"{subject}{'is ' * bool(subject)}over its limit", "bad")
         elif each.is_borrowing:
             yield Mark(f"{subject}borrows", "warn")
-        idle, timeout = each.idle_seconds or 0, each.idle_timeout_seconds
-        if idle >= min(_NOTABLY_IDLE_SECONDS, (timeout or math.inf) / 2):
-            text = f"{each.pod} " * occupant.is_claim + f"idle for {written_duration(idle)}"
-            yield (
-                Mark(f"{text} of {written_duration(timeout)}", "warn")
-                if timeout
-                else Mark(text, "soft")
+        if each.uses_little:
+            yield Mark(f"{subject}uses little", "soft")
+        if each.is_idle:
+            pod = f"{each.pod} " if occupant.is_claim else ""
+            yield Mark(
+                pod + each.idleness_in_words(), "warn" if each.idle_timeout_seconds else "soft"
             )

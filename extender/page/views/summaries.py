@@ -1,29 +1,103 @@
 """Each node in brief, for searching and adding up. A full view costs several times as much."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
+from msgspec.structs import astuple
+
 from gpuslice.allocations.assignment import loads_by_gpu
+from gpuslice.allocations.overview import NodeView
+from gpuslice.gpus.fit import free_beside
 from gpuslice.gpus.inventory import Gpu, Inventory
 from gpuslice.gpus.mig import layout
+from gpuslice.gpus.readings import ContainerReading, NodeReading
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.ledger import NodeState
 
-# A pod or a claim on one GPU: its namespace, the names by which it is found, and its MiB.
-Holder = tuple[str, str, int]
+# What calls for attention to a pod, by its name in the address.
+CONCERNS: Mapping[str, Callable[[ContainerReading], bool]] = {
+    "borrowing": lambda container: container.is_borrowing,
+    "idle": lambda container: container.is_idle,
+    "underused": lambda container: container.uses_little,
+}
+CLOSED = "closed"
+
+
+class Holder(msgspec.Struct, gc=False):
+    """A pod or a claim, on one GPU."""
+
+    namespace: str
+    # The names by which it is found, one on each line.
+    text: str
+    memory_mib: int
+    used_mib: int | None = None
+    # Each concern with the pod that it is about, since a claim can have several.
+    concerns: tuple[tuple[str, str, str], ...] = ()
+
+
+class GpuSummary(msgspec.Struct, gc=False):
+    gpu: Gpu
+    # Those that a view shows. The other figures count all.
+    holders: Sequence[Holder]
+    allocated: int
+    # The memory of the largest request that would be placed.
+    fits: int
+    is_closed: bool
+
+    @property
+    def text(self) -> str:
+        return f"{self.gpu.id}\n{self.gpu.model}".lower()
+
+
+class Totals(msgspec.Struct, rename="camel", gc=False):
+    nodes: int = 0
+    cards: int = 0
+    closed: int = 0
+    capacity: int = 0
+    booked: int = 0
+    # The shares whose use is known, their use up to their size, and the use beyond that.
+    measured: int = 0
+    used: int = 0
+    borrowed: int = 0
+    # Pods, by concern.
+    borrowing: int = 0
+    idle: int = 0
+    underused: int = 0
+    largest_fit: int = 0
+    largest_fit_by_claim: int = 0
+
+    @classmethod
+    def of_node(cls, gpus: Sequence[GpuSummary]) -> "Totals":
+        totals, concerns = cls(nodes=1, cards=len(gpus)), set[tuple[str, str, str]]()
+        for gpu in gpus:
+            totals.closed += gpu.is_closed
+            totals.capacity += gpu.gpu.memory_mib
+            for holder in gpu.holders:
+                totals.booked += holder.memory_mib
+                concerns.update(holder.concerns)
+                if holder.memory_mib and holder.used_mib is not None:
+                    totals.measured += holder.memory_mib
+                    totals.used += min(holder.used_mib, holder.memory_mib)
+                    totals.borrowed += max(holder.used_mib - holder.memory_mib, 0)
+        for concern, _, _ in concerns:
+            setattr(totals, concern, getattr(totals, concern) + 1)
+        return totals
+
+    @classmethod
+    def sum_of(cls, parts: Iterable["Totals"]) -> "Totals":
+        return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
 class NodeSummary(NamedTuple):
     name: str
-    gpus: Sequence[Gpu]
-    # By GPU id.
-    holders: Mapping[str, Sequence[Holder]]
-    is_closed: bool
     mode: str
-    capacity: int
-    allocated: int
-    closed_gpus: int
-    # The memory that is free on the emptiest open GPU.
+    agent: str
+    gpus: Sequence[GpuSummary]
+    reading: NodeReading
+    totals: Totals
+    # The most that fits on one of its GPUs.
     most_free: int
     models: frozenset[str]
     namespaces: frozenset[str]
@@ -31,70 +105,118 @@ class NodeSummary(NamedTuple):
     text: str
 
     @classmethod
-    def of(
-        cls,
-        name: str,
-        gpus: Sequence[Gpu],
-        holders: Mapping[str, Sequence[Holder]],
-        is_closed: bool,
-        mode: str,
-    ) -> "NodeSummary":
-        capacity = allocated = closed = most_free = 0
-        models, namespaces, texts = set(), set(), []
-        for gpu in gpus:
-            taken = 0
-            for namespace, text, mib in holders.get(gpu.id, ()):
-                namespaces.add(namespace)
-                texts.append(text)
-                taken += mib
-            models.add(gpu.model)
-            capacity += gpu.memory_mib
-            allocated += taken
-            if is_closed or not gpu.is_open:
-                closed += 1
-            elif (free := gpu.memory_mib - gpu.outside_mib - taken) > most_free:
-                most_free = free
-        figures = capacity, allocated, closed, most_free
-        found_by = frozenset(models), frozenset(namespaces), "\n".join([*models, *texts]).lower()
-        return cls(name, gpus, holders, is_closed, mode, *figures, *found_by)
+    def of(cls, node: NodeView, gpus: Sequence[GpuSummary], reading: NodeReading) -> "NodeSummary":
+        holders = [holder for gpu in gpus for holder in gpu.holders]
+        return cls(
+            name=node.name,
+            mode=node.mode,
+            agent=node.agent,
+            gpus=gpus,
+            reading=reading,
+            totals=Totals.of_node(gpus),
+            most_free=max((gpu.fits for gpu in gpus), default=0),
+            models=frozenset(gpu.gpu.model for gpu in gpus),
+            namespaces=frozenset(holder.namespace for holder in holders),
+            text="\n".join([node.name, *(g.text for g in gpus), *(h.text for h in holders)]),
+        )
+
+    @property
+    def capacity(self) -> int:
+        return self.totals.capacity
+
+    @property
+    def allocated(self) -> int:
+        return self.totals.booked
 
 
 class Summaries:
-    """The ledger gives a node a new state at each change, so only those are summed up again."""
+    """Sums a node up again only when its state in the ledger, its Node or its reading is new."""
 
-    def __init__(self, placer: Placer) -> None:
-        self._placer = placer
-        self._known: dict[str, tuple[NodeState, NodeSummary]] = {}
+    def __init__(
+        self,
+        placer: Placer,
+        tolerated: Sequence[str] = (),
+        readings: Mapping[str, NodeReading] = {},
+    ) -> None:
+        self._placer, self._tolerated, self._readings = placer, tolerated, readings
+        self._made_from: dict[str, tuple[NodeState, object]] = {}
+        self.latest: dict[str, NodeSummary] = {}
 
     def read(self) -> Generator[None, None, list[NodeSummary]]:
-        """Of the nodes that have GPUs, or may have."""
-        known, ledger = {}, self._placer.ledger
+        """Returns the nodes that have GPUs, or may have."""
+        made_from, latest = dict[str, tuple[NodeState, object]](), {}
+        ledger, facts = self._placer.ledger, self._placer.facts
         for name, state in list(ledger.states().items()):
-            if (before := self._known.get(name)) and before[0] is state:
-                known[name] = before
+            rest = facts.limits.get(name), facts.pods.on(name), self._readings.get(name)
+            before = self._made_from.get(name)
+            if before and before[0] is state and before[1] == rest:
+                made_from[name], latest[name] = before, self.latest[name]
             elif (state.cards or state.unreadable) and name in ledger.inventories:
-                known[name] = state, self._summary(name, state)
+                made_from[name], latest[name] = (state, rest), self._summary(name, state)
                 yield
-        self._known = known
-        return [summary for _, summary in known.values()]
+        self._made_from, self.latest = made_from, latest
+        return list(latest.values())
 
-    def _summary(self, node: str, state: NodeState) -> NodeSummary:
-        placer, holders = self._placer, dict[str, list[Holder]]()
+    def _summary(self, name: str, state: NodeState) -> NodeSummary:
+        placer, reading = self._placer, self._readings.get(name, {})
+        inventory = placer.ledger.inventories[name]
+        if not isinstance(inventory, Inventory):
+            return NodeSummary.of(NodeView(name), (), reading)
+        requests = (pod.requests for pod in placer.facts.pods.on(name).values())
+        node = NodeView(name, mode=inventory.mode, agent=inventory.agent)
+        node = node.with_limits(placer.facts.limits.get(name), requests, self._tolerated)
+        is_node_closed = bool(state.unreadable or inventory.problem or node.unschedulable)
+        reserved = placer.ledger.reserved_gpus.get(name, {})
+        loads = {gpu.id: load for gpu, load in zip(state.cards, state.promised, strict=True)}
+        holders = defaultdict[str, list[Holder]](list)
+        for gpu_id, holder in self._holders(name, state, reading):
+            holders[gpu_id].append(holder)
+
+        def of_gpu(gpu: Gpu) -> GpuSummary:
+            """NodeView.why_closed and largest_on in brief. A test keeps them in agreement."""
+            is_closed = is_node_closed or not gpu.is_open
+            if gpu.id in reserved:
+                is_closed |= placer.queue.pods[reserved[gpu.id]].pod.spec.priority >= 0
+            fits, _, slots = free_beside(loads[gpu.id], gpu)
+            if is_closed or (node.mode == "shares" and not slots):
+                fits = 0
+            elif node.mode == "shares" and gpu.unified and inventory.ram_mib:
+                fits = min(fits, max(inventory.ram_mib - state.requested.ram_mib, 0))
+            own = holders.get(gpu.id, ())
+            return GpuSummary(gpu, own, sum(holder.memory_mib for holder in own), fits, is_closed)
+
+        return NodeSummary.of(node, [*map(of_gpu, layout(state.cards, holders))], reading)
+
+    def _holders(
+        self, node: str, state: NodeState, reading: NodeReading
+    ) -> Iterator[tuple[str, Holder]]:
+        """Yields each with its GPU's id. A pod that has gone since the reading is left out."""
+        placer, measured = self._placer, defaultdict(list)
+        for gpu, of_gpu in reading.items():
+            for container in of_gpu.containers:
+                measured[gpu, container.holder].append(container)
         for uid, assignment in placer.ledger.assignments_on(node).items():
             if (assignment.loads or assignment.is_spare) and (pod := placer.name_of(uid)):
-                text = f"{pod.namespace}/{pod.name}"
+                text, key = f"{pod.namespace}/{pod.name}", (pod.namespace, pod.name, False)
                 for gpu, load in loads_by_gpu(assignment, state.cards).items():
-                    holders.setdefault(gpu, []).append((pod.namespace, text, load.memory_mib))
+                    yield gpu, _holder(pod.namespace, text, load.memory_mib, measured[gpu, key])
                 for gpu in assignment.spare_loads:
-                    holders.setdefault(gpu, []).append((pod.namespace, text, 0))
+                    yield gpu, _holder(pod.namespace, text, 0, measured[gpu, key])
         for claim in placer.ledger.claims.get(node, {}).values():
-            for gpu, each in claim.occupants(state.cards):
-                text = "\n".join(f"{each.namespace}/{n}" for n in (each.name, *claim.pod_names))
-                holders.setdefault(gpu, []).append((each.namespace, text, each.memory_mib))
-        inventory = placer.ledger.inventories[node]
-        if not isinstance(inventory, Inventory):
-            return NodeSummary.of(node, (), {}, True, "shares")
-        is_closed = state.unreadable or bool(inventory.problem)
-        return NodeSummary.of(
-            node, layout(state.cards, holders), holders, is_closed, inventory.mode
-        )
+            namespace, name = claim.metadata.namespace, claim.metadata.name
+            text = "\n".join(f"{namespace}/{own}" for own in (name, *claim.pod_names))
+            for gpu, occupant in claim.occupants(state.cards):
+                containers = measured[gpu, (namespace, name, True)]
+                yield gpu, _holder(namespace, text, occupant.memory_mib, containers)
+
+
+def _holder(namespace: str, text: str, mib: int, containers: Sequence[ContainerReading]) -> Holder:
+    if not containers:
+        return Holder(namespace, text, mib)
+    used = [container.used_mib for container in containers if container.used_mib is not None]
+    concerns = tuple(
+        (concern, namespace, container.pod)
+        for concern, applies_to in CONCERNS.items()
+        for container in filter(applies_to, containers)
+    )
+    return Holder(namespace, text, mib, sum(used) if used else None, concerns)

@@ -20,6 +20,7 @@ from gpuslice.explain.bounds import Bounds
 from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.readings import GpuReading
 from gpuslice.objects import names
+from gpuslice.objects.node import Node
 from gpuslice.runtime.program import running
 from gpuslice.scheduling.overview import node_view_now, overview_later
 from gpuslice.scheduling.placer import Placer
@@ -90,6 +91,30 @@ def test_the_totals_are_those_of_the_full_views_while_the_fleet_changes(seed):
 
     listed = [each.name for each in selected(placer, Query.of({"q": " N-"})).nodes]
     assert listed == sorted(placer.ledger.inventories, key=lambda name: int(name[2:]))
+
+
+@pytest.mark.parametrize("seed", seeds(30, quick=5))
+def test_a_summary_agrees_with_the_full_view_on_what_fits_and_what_is_closed(seed):
+    chance, placer = random.Random(seed), Placer(Rules())
+    summaries = Summaries(placer, ["tolerated"])
+    for _ in range(150):
+        change(placer, chance)
+        node = {
+            "metadata": {"name": f"n-{chance.randrange(12)}"},
+            "spec": {
+                "unschedulable": chance.random() < 0.1,
+                "taints": [
+                    {"key": chance.choice(["x", *["tolerated"] * 5]), "effect": "NoSchedule"}
+                ],
+            },
+            "status": {"allocatable": {"pods": "9", names.SLOT: chance.choice("09999")}},
+        }
+        placer.facts.put_node(msgspec.convert(node, Node), 0)
+        for summary in finished(summaries.read()):
+            view = node_view_now(placer, ["tolerated"], summary.name)
+            assert [(gpu.fits, gpu.is_closed) for gpu in summary.gpus] == [
+                (view.largest_on(gpu)[0], bool(view.why_closed(gpu))) for gpu in view.cards
+            ]
 
 
 def test_a_pending_pod_is_read_again_only_if_it_asks_for_something_else():
