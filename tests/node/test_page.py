@@ -34,6 +34,8 @@ async def test_it_counts_and_marks_pods_by_the_agents_readings(env):
         read = [(own["usedMiB"], own["idleFate"]) for own in (await env.answer("top"))["items"]]
         assert read == [(3072, ""), (100, "budget")]
 
+        # The kubelet cannot end the pods without it.
+        env.stack.push_async_callback(env.restart_agent)
         env.node.stop("agent")
         await expect(page.locator("#attention p")).to_contain_text("Use is known on 0 of")
         await expect(counts.filter(has_text="pod")).to_have_count(0)

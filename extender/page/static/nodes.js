@@ -56,7 +56,7 @@ function drawGpu(gpu, showsModel, nodeState) {
     isBounded && make("p", "soft", gpu.fitsMiB ? `At most ${size(gpu.fitsMiB)} fits` : "No further pod fits"),
     lines.length && make("ul", "", ...lines),
     others.length && make("p", "soft", `${counted(shares, "other share")}, ${size(sum(others, "memoryMiB"))}`),
-    borrowed && make("p", "soft", `${size(borrowed)} borrowed, which a new share can take back`),
+    borrowed && make("p", "soft", `${size(borrowed)} borrowed beyond the shares`),
     showsSpare && make("p", "soft spare", joined(", ", spare && `${size(spare)} with spare pods`, `${size(gpu.spareMiB ?? 0)} to spare`)),
     gpu.outsideMiB && make("p", "soft", `${size(gpu.outsideMiB)} unmanaged`),
   );
