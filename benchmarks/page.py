@@ -13,7 +13,7 @@ import typer
 
 from benchmarks import fleet
 from benchmarks.decisions import PODS
-from benchmarks.processes import paused, settle
+from benchmarks.processes import cpu_seconds, paused, settle
 from benchmarks.scale import fill, filter_requests
 from benchmarks.spread import TURNS, ratios, spread
 from gpuslice.objects import names
@@ -21,6 +21,7 @@ from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.program import command, for_each, run, running
 from gpuslice_cli.localcluster.cluster import LocalCluster
 from tests.browser import chromium
+from tests.waiting import eventually
 
 _OPEN_PAGES = 10
 # As in page.js.
@@ -36,6 +37,11 @@ _UNTIL_DRAWN = """async ([selector, count]) => {
 class Outcome(NamedTuple):
     first_view: list[float]
     search: list[float]
+    # The seconds until one view has the use of every node.
+    survey: list[float]
+    # The part of a core that the extender takes with that view open, until then and afterwards.
+    first_cost: list[float]
+    later_cost: list[float]
     # Placements a second, turn by turn.
     alone: list[float]
     watched: list[float]
@@ -75,6 +81,29 @@ async def _views(cluster: LocalCluster, nodes: list[str], turns: int) -> list[li
     return [first, search]
 
 
+async def _survey(
+    cluster: LocalCluster, session: aiohttp.ClientSession, seconds: float
+) -> list[list[float]]:
+    """Keeps one view open on a new extender, until all use is known and that much longer."""
+    (extender := cluster.processes["extender"]).kill()
+    extender.start()
+    await cluster.extender_ready()
+    await settle(cluster)
+
+    async def is_complete() -> bool:
+        query = {"pendingSize": _PENDING_A_PAGE}
+        async with session.get(f"{cluster.page_url}/fleet", params=query) as reply:
+            coverage = (await reply.json())["coverage"]
+        return bool(0 < coverage["nodes"] == coverage["measured"])
+
+    started, before = time.monotonic(), cpu_seconds(extender.pid)
+    await eventually(is_complete, 1800, least_pause=_REFRESH_SECONDS)
+    took, between = time.monotonic() - started, cpu_seconds(extender.pid)
+    async with running(_look(session, cluster.page_url, 0)):
+        await asyncio.sleep(seconds)
+    return [[took], [(between - before) / took], [(cpu_seconds(extender.pid) - between) / seconds]]
+
+
 async def _look(session: aiohttp.ClientSession, url: str, number: int) -> NoReturn:
     """Each shows another view. It makes a browser's calls, whose drawing would take our cores."""
     query = {"page": number + 1, "pendingPage": number + 1, "pendingSize": _PENDING_A_PAGE}
@@ -106,7 +135,9 @@ async def measure(count: int, pending: int, turns: int, rounds: int) -> Outcome:
         with paused(cluster.processes["nodes"]):
             await fill(cluster, nodes, chance, ends_nodes=False)
             await _add_backlog(cluster, pending, chance)
-        outcome = Outcome(*await _views(cluster, nodes, turns), [], [])  # type: ignore[call-arg]
+        first_view, search = await _views(cluster, nodes, turns)
+        survey, first, later = await _survey(cluster, session, 2 * _REFRESH_SECONDS * rounds)
+        outcome = Outcome(first_view, search, survey, first, later, [], [])
         requests = filter_requests(nodes, chance, (number % 199 for number in range(400)))
 
         async def rate(pages: int, seconds: float) -> float:
@@ -117,6 +148,7 @@ async def measure(count: int, pending: int, turns: int, rounds: int) -> Outcome:
         for _ in range(turns):
             # The machine's speed drifts within a minute, so the two alternate quickly. The views
             # stay open over the gaps, and all their renewal counts against the time with pages.
+            # The fleet's agents are read during both, so _survey measures what that costs.
             pairs = [
                 (await rate(0, _REFRESH_SECONDS), await rate(_OPEN_PAGES, 2 * _REFRESH_SECONDS))
                 for _ in range(rounds)
@@ -133,6 +165,8 @@ async def measure(count: int, pending: int, turns: int, rounds: int) -> Outcome:
 async def _report(nodes: int, pending: int, turns: int, rounds: int) -> None:
     own = await measure(nodes, pending, turns, rounds)
     print(f"first view: {spread(own.first_view)} s\nsearch: {spread(own.search)} s")
+    print(f"use is known on all nodes after {own.survey[0]:.0f} s")
+    print(f"the extender takes {own.first_cost[0]:.1%} of a core, and then {own.later_cost[0]:.1%}")
     print(f"placements a second with no page open: {spread(own.alone, 0)}")
     print(f"with {_OPEN_PAGES} pages, over that: {spread(ratios(own.watched, own.alone), 3)}")
 

@@ -168,5 +168,5 @@ def test_moves_bring_the_node_hours_nearer_to_their_bound(tmp_path):
 @needs_chromium
 async def test_page():
     outcome = await page.measure(25, 25, 1, 1)
-    assert [len(each) for each in outcome] == [1] * 4
+    assert [len(each) for each in outcome] == [1] * 7
     assert min(outcome.alone + outcome.watched) > 0

@@ -9,7 +9,6 @@ from msgspec.structs import astuple
 
 from gpuslice.allocations.assignment import loads_by_gpu
 from gpuslice.allocations.overview import NodeView
-from gpuslice.gpus.fit import free_beside
 from gpuslice.gpus.inventory import Gpu, Inventory
 from gpuslice.gpus.mig import layout
 from gpuslice.gpus.readings import ContainerReading, NodeReading
@@ -114,7 +113,7 @@ class NodeSummary(NamedTuple):
             gpus=gpus,
             reading=reading,
             totals=Totals.of_node(gpus),
-            most_free=max((gpu.fits for gpu in gpus), default=0),
+            most_free=max([gpu.fits for gpu in gpus], default=0),
             models=frozenset(gpu.gpu.model for gpu in gpus),
             namespaces=frozenset(holder.namespace for holder in holders),
             text="\n".join([node.name, *(g.text for g in gpus), *(h.text for h in holders)]),
@@ -177,13 +176,15 @@ class Summaries:
             is_closed = is_node_closed or not gpu.is_open
             if gpu.id in reserved:
                 is_closed |= placer.queue.pods[reserved[gpu.id]].pod.spec.priority >= 0
-            fits, _, slots = free_beside(loads[gpu.id], gpu)
-            if is_closed or (node.mode == "shares" and not slots):
+            load = loads[gpu.id]
+            fits = max(gpu.memory_mib - gpu.outside_mib - load.memory_mib, 0)
+            has_no_slot = load.exclusive or load.containers >= gpu.max_containers
+            if is_closed or (node.mode == "shares" and has_no_slot):
                 fits = 0
             elif node.mode == "shares" and gpu.unified and inventory.ram_mib:
                 fits = min(fits, max(inventory.ram_mib - state.requested.ram_mib, 0))
             own = holders.get(gpu.id, ())
-            return GpuSummary(gpu, own, sum(holder.memory_mib for holder in own), fits, is_closed)
+            return GpuSummary(gpu, own, load.memory_mib if own else 0, fits, is_closed)
 
         return NodeSummary.of(node, [*map(of_gpu, layout(state.cards, holders))], reading)
 

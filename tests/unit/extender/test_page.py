@@ -48,13 +48,15 @@ def change(placer, chance):
     if node not in placer.ledger.inventories or chance.random() < 0.1:
         gpus = (
             make_gpu(size, model=f"M{size}", cordoned=chance.random() < 0.2, max_containers=2)
+            | {"outside_mib": chance.choice([0, 500])}
             for size in chance.choices([8000, 24000], k=3)
         )
         placer.ledger.set_inventory(node, inventory(*gpus, problem="no" * (chance.random() < 0.2)))
     elif uid in placer.ledger.uids:
         placer.forget(uid)
     else:
-        team, loads = chance.choice("xy"), {f"gpu-{chance.randrange(3)}": Load(2000, 0, 1)}
+        load = Load(2000, 100, 1, True) if chance.random() < 0.2 else Load(2000, 0, 1)
+        team, loads = chance.choice("xy"), {f"gpu-{chance.randrange(3)}": load}
         placer.allocated_pods.put(AllocatedPod(uid, team, uid, 0, "", {}, 0, True, False))
         placer.ledger.allocate(uid, Assignment(node, loads))
 
@@ -112,8 +114,9 @@ def test_a_summary_agrees_with_the_full_view_on_what_fits_and_what_is_closed(see
         placer.facts.put_node(msgspec.convert(node, Node), 0)
         for summary in finished(summaries.read()):
             view = node_view_now(placer, ["tolerated"], summary.name)
-            assert [(gpu.fits, gpu.is_closed) for gpu in summary.gpus] == [
-                (view.largest_on(gpu)[0], bool(view.why_closed(gpu))) for gpu in view.cards
+            assert [(gpu.fits, gpu.is_closed, gpu.allocated) for gpu in summary.gpus] == [
+                (view.largest_on(gpu)[0], bool(view.why_closed(gpu)), gpu.allocated_mib)
+                for gpu in view.cards
             ]
 
 
