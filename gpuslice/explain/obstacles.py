@@ -130,8 +130,7 @@ def passing_obstacles(
     requests: Quantities, node: str, cluster: Snapshot, check: NodeCheck
 ) -> Iterator[Obstacle]:
     """Yields those that other pods cause, and the resources that the node does not have."""
-    if rule := check.broken_rule(node):
-        yield _OF_RULES[rule]
+    yield from map(_OF_RULES.__getitem__, check.broken_rules(node))
     allocatable = cluster.facts.limits[node].allocatable
     others = [*cluster.bound.on(node).values(), *cluster.coming.on(node).values()]
     for name, amount in requests.items() if allocatable else ():

@@ -90,7 +90,7 @@ def _blame_room(
     left_out = min(left, key=lambda other: other.pod.metadata.name)
     subject = Subject(left_out.pod, Wanted(left_out.request, "shares", []))
     (short, inquiry), cause = (yield from end.causes(subject)), lack_of_room(gang.status, member)
-    like = f"like {left_out.pod.metadata.name}"
+    like = "like " + min(m.pod.metadata.name for m in workload.members if _is_like(m, left_out))
     cause.obstacles += [Blocker(o.kind, f"for a member {like}, {o.text}") for o in short.obstacles]
     cause.nearest = short.nearest
     if not short.fits_on:
@@ -105,6 +105,10 @@ def _blame_room(
         yield from blame_restrictions(forecast, workload, answer)
 
 
+def _is_like(member: Member, other: Member) -> bool:
+    return (member.request, member.footprint) == (other.request, other.footprint)
+
+
 def _remedies(
     start: Forecast,
     end: Forecast,
@@ -116,7 +120,7 @@ def _remedies(
     """Takes what would let one more member in, and tries it on all that are like that one."""
 
     def edited(member: Member, proposal: Proposal) -> Member:
-        if (member.request, member.footprint) != (left_out.request, left_out.footprint):
+        if not _is_like(member, left_out):
             return member
         pod = proposal.edited(member.pod)
         return dataclasses.replace(

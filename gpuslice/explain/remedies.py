@@ -57,8 +57,9 @@ class _Remedy(NamedTuple):
     parts: list[str]
 
     @property
-    def size(self) -> tuple[int, float]:
-        return len(self.parts), self.cost
+    def size(self) -> tuple[int, bool, float]:
+        """What users can do themselves comes before what needs an administrator."""
+        return len(self.parts), _QUOTA in self.kinds, self.cost
 
 
 # Returns the room that all the pods would get in that cluster, with the proposal followed.
@@ -192,7 +193,7 @@ class Remedies:
                 continue
             raises = " and ".join(dict.fromkeys(over_limit(*excess)[1] for excess in over))
             parts = [*remedy.parts, raises.replace(" and raise ", " and ")]
-            self._found.append(_Remedy(remedy.kinds | {_QUOTA}, remedy.cost + 1, parts))
+            self._found.append(_Remedy(remedy.kinds | {_QUOTA}, remedy.cost, parts))
             if (cut := self._within(over, proposal, rooms)) and cut != proposal.request:
                 smaller = proposal._replace(request=cut)
                 waiting.appendleft((self._described(smaller), smaller))

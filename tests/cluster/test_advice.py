@@ -10,7 +10,7 @@ from tests.builders import container, manifest
 from tests.cluster import fleets
 from tests.cluster.advice import advice_for, follow, kinds_in, rows_on_the_page
 from tests.cluster.environment import gpus
-from tests.cluster.pages import needs_chromium, page_in_a_new_browser
+from tests.cluster.pages import needs_chromium, page_in_a_new_browser, tile
 from tests.cluster.teams import new_team
 from tests.waiting import eventually
 
@@ -80,11 +80,10 @@ async def test_no_size_is_advised_that_a_limit_range_refuses(env):
 
 async def test_no_size_is_advised_that_only_a_reserved_gpu_has(env):
     await env.restart_extender("--reserve-after-seconds=1")
-    env.stack.push_async_callback(env.restart_extender)
     await env.add_nodes(a=gpus())
     await env.running("first", gpumem=12000)
     await env.create("whole", gpus=1)
-    await env.refusal("whole", "reserved")
+    await env.metric_reaches(1, "gpu_reserved")
     answer = await tried(env, manifest(gpumem=16000))
     assert (kinds_in(answer), answer["changes"]) == ({"reservation"}, [])
     assert answer["waitsFor"] == "the pod for which the GPUs are reserved to start"
@@ -129,6 +128,8 @@ async def test_the_page_says_that_a_pod_waits_because_of_its_guarantee(env):
     async with page_in_a_new_browser() as page:
         await page.goto(env.cluster.page_url)
         rows = page.locator("#waiting li")
-        await expect(rows).to_contain_text(["its namespace has no guarantee", "2 members pending"])
-        await expect(rows.first).to_contain_text("gpuslice.io/guaranteed-gpumem: 8000Mi")
+        own = rows.filter(has_text="its namespace has no guarantee")
+        await expect(own).to_contain_text("gpuslice.io/guaranteed-gpumem: 8000Mi")
+        await expect(rows.filter(has_text="/pair")).to_contain_text("2 members pending")
         await expect(rows).to_have_count(2)
+        await expect(tile(page, "Pending")).to_have_text("3")

@@ -10,6 +10,7 @@ from gpuslice.gpus.request import Request, RequestError
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
+from gpuslice.requests.gangs import gang_of
 from gpuslice.scheduling.placer import Placer
 from gpuslice.teams.demand import Demand
 
@@ -75,7 +76,8 @@ def _shape_of(pod: Pod) -> bytes:
 
 
 def _summary(pod: Pod, request: Request | None, demand: Demand) -> PendingSummary:
-    name, texts = pod.full_name, list[str]()
+    name, gang = pod.full_name, gang_of(pod.metadata)
+    texts = [gang.name] if gang else []
     for each in request.containers if request else ():
         texts += each.selector.models + each.selector.model_parts
     demand = Demand() if pod.metadata.deletion_timestamp else demand
@@ -94,7 +96,7 @@ def select_pending(
         each
         for each in pending
         if query.namespace in ("", each.pod.metadata.namespace)
-        and query.text in each.text
+        and query.finds(each.text)
         and (not query.model or could_use(each.request, of_model))
     ]
     found.sort(key=lambda each: (each.pod.metadata.creation_timestamp or "", each.natural_name))
@@ -105,7 +107,9 @@ def select_pending(
     found = list(firsts.values())
     if order := _ORDERS.get(query.pod_order):
         found.sort(key=order)
-    return found[::-1] if query.pod_order == "newest" else found
+    if query.pod_order == "newest":
+        found.reverse()
+    return sorted(found, key=lambda each: query.inexactness(each.text)) if query.text else found
 
 
 def could_use(request: Request | None, kinds: Sequence[GpuKind]) -> bool:

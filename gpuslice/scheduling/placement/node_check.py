@@ -95,24 +95,28 @@ class NodeCheck:
         return (is_offered or self._has_labels_for(node)) and not self.broken_rule(node, without)
 
     def broken_rule(self, node: str, without: Collection[str] = ()) -> PodRule | None:
+        has_rules = self._ports or self.has_rules_about_pods
+        return next(self.broken_rules(node, without), None) if has_rules else None
+
+    def broken_rules(self, node: str, without: Collection[str] = ()) -> Iterator[PodRule]:
         if self._ports and any(
             own.clashes_with(port)
             for pod in self._pods_on(node, without)
             for port in pod.ports
             for own in self._ports
         ):
-            return PodRule.PORTS
+            yield PodRule.PORTS
         if not self.has_rules_about_pods:
-            return None
+            return
         if not self.is_in_domain(node):
-            return PodRule.DOMAIN
+            yield PodRule.DOMAIN
         labels = self._around.facts.labels.get(node, {})
         if any(self._has(group, labels.get(group.key), without) for group in self._repelling):
-            return PodRule.ANTI_AFFINITY
+            yield PodRule.ANTI_AFFINITY
         if not self._is_near_companions(labels, without):
-            return PodRule.AFFINITY
-        is_spread = all(self._is_spread(*rule, labels, without) for rule in self._spread_counts)
-        return None if is_spread else PodRule.SPREAD
+            yield PodRule.AFFINITY
+        if not all(self._is_spread(*rule, labels, without) for rule in self._spread_counts):
+            yield PodRule.SPREAD
 
     def is_in_domain(self, node: str) -> bool:
         labels = self._around.facts.labels.get(node, {})
