@@ -50,9 +50,9 @@ def closest_nodes(ranking: Sequence[str], trial: Trial) -> Steps[list[str]]:
             return first_few(known, trial.is_open)
         yield
 
-    def hindrance(node: str) -> tuple[bool, int]:
+    def hindrance(node: str) -> tuple[int, int]:
         obstacles = trial.obstacles(node)
-        return any(obstacle.kind in _UNSELECTED for obstacle in obstacles), len(obstacles)
+        return sum(obstacle.kind in _UNSELECTED for obstacle in obstacles), len(obstacles)
 
     return sorted(known, key=hindrance)[:FIRST]
 

@@ -85,6 +85,8 @@ async def test_no_size_is_advised_that_only_a_reserved_gpu_has(env):
     await env.create("whole", gpus=1)
     await env.metric_reaches(1, "gpu_reserved")
     answer = await tried(env, manifest(gpumem=16000))
+    assert (kinds_in(answer), answer["changes"]) == ({"room"}, [])
+    answer = await tried(env, manifest(gpumem=4000))
     assert (kinds_in(answer), answer["changes"]) == ({"reservation"}, [])
     assert answer["waitsFor"] == "the pod for which the GPUs are reserved to start"
 

@@ -83,7 +83,9 @@ def pod_with(causes, name, neighbours):
     requests = chosen(cpu={"cpu": "500"}, ram={"memory": "9Ti"})
     spec = {
         "containers": [container(resources={"requests": requests}, **chosen(port={"ports": PORT}))],
-        "nodeSelector": {"pool": cause for cause in causes & {"selector", "taint", "cordon"}},
+        "nodeSelector": chosen(
+            **{pool: {"pool": pool} for pool in ("selector", "taint", "cordon")}
+        ),
         "affinity": chosen(
             affinity={"nodeAffinity": {required: {"nodeSelectorTerms": [nowhere]}}},
             **{"anti-affinity": {"podAntiAffinity": {required: [apart]}}},
