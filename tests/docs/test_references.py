@@ -10,6 +10,7 @@ from tests.docs.markdown import PAGES, ROOT, anchors, files, links, name_of, nod
 # A test cannot count on the network, so open a link yourself before you add it here.
 EXTERNAL = {
     "https://docs.nvidia.com/datacenter/tesla/mig-user-guide/supported-gpus.html",
+    "https://github.com/alibaba/clusterdata",
     "https://github.com/hkust-adsl/kubernetes-scheduler-simulator",
     "https://github.com/NVIDIA/KAI-Scheduler",
     "https://github.com/Project-HAMi/HAMi",
