@@ -10,7 +10,7 @@ NEED_A_BINARY := --ignore tests/kueue --ignore tests/karpenter --ignore tests/nv
 
 .PHONY: demo test test-system lint test-node test-install test-limiter test-vendors test-hardware
 .PHONY: test-unit test-slow test-cgroup-v2 test-selinux test-kueue test-karpenter test-nvml
-.PHONY: test-controllers test-simulation format protos constraints compiled clean
+.PHONY: test-controllers test-simulation format docs protos constraints compiled clean
 
 demo: $(INSTALLED)
 	@$(BIN)/gpuslice demo $(ARGS)
@@ -88,6 +88,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(INSTALLED)
+	$(BIN)/python -m tests.docs.generate
 
 protos: $(INSTALLED)
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. nodeagent/kubelet/proto/*.proto

@@ -95,49 +95,80 @@ class Options:
     """Allocates GPU shares for kube-scheduler, and admits GPU pods."""
 
     kubeconfig: Annotated[
-        Path | None, typer.Option(help="Default: the pod's service account.", dir_okay=False)
+        Path | None,
+        typer.Option(help="The credentials. Default: the pod's service account.", dir_okay=False),
     ] = None
     policy: Annotated[
-        DefaultPolicy, typer.Option(case_sensitive=False, help="For pods that name none.")
+        DefaultPolicy,
+        typer.Option(case_sensitive=False, help="The policy for pods that name none."),
     ] = DefaultPolicy.PACKED
     manage_whole_gpu_pods: Annotated[
         bool | None,
         typer.Option(
-            help="Take pods with only nvidia.com/gpu or amd.com/gpu. "
-            "Default: those that no vendor's plugin could serve."
+            help="Take all pods with only nvidia.com/gpu or amd.com/gpu, or none. By default, take "
+            "those that no vendor's plugin could serve. To take none, also edit the webhook's "
+            "match condition, as deploy/base/webhook.yaml says."
         ),
     ] = None
     tickets: Annotated[
-        bool, typer.Option(help="Let pods with no controller wait for the agent. Needs a profile.")
+        bool,
+        typer.Option(
+            help="Give tickets to pods with no controller. The scheduler needs a second profile,"
+            " whose name is --scheduler-name with -tickets added."
+        ),
     ] = False
     scheduler_name: Annotated[
-        str, typer.Option(parser=parse_name, metavar="NAME", help="Where GPU pods are sent.")
+        str,
+        typer.Option(
+            parser=parse_name,
+            metavar="NAME",
+            help="The profile that GPU pods are sent to. Change the webhook's match condition too.",
+        ),
     ] = names.SCHEDULER
     runtime_class: Annotated[
         str | None,
-        typer.Option(parser=parse_name, metavar="NAME", help="For GPU pods that name none."),
+        typer.Option(
+            parser=parse_name, metavar="NAME", help="A RuntimeClass for GPU pods that name none."
+        ),
     ] = None
     tolerate: Annotated[
         list[str] | None,
         typer.Option(
-            parser=_taint_key, metavar="KEY", help="A NoSchedule taint of GPU nodes; repeatable."
+            parser=_taint_key,
+            metavar="KEY",
+            help="A NoSchedule taint that GPU pods tolerate. Can be repeated.",
         ),
     ] = None
     namespace: Annotated[
         str,
-        typer.Option(parser=parse_name, metavar="NAME", help="Of our Lease, Secret and Service."),
+        typer.Option(
+            parser=parse_name,
+            metavar="NAME",
+            help="The namespace of gpuslice's Lease, Secret and Service.",
+        ),
     ] = "gpuslice-system"
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="For the scheduler. Loopback, or with TLS.")
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="The address for the scheduler's calls: /filter, /prioritize, /preempt and "
+            "/bind. Any other than loopback needs TLS.",
+        ),
     ] = "127.0.0.1:8888"
-    tls_cert: Annotated[Path | None, typer.Option(help="For --listen, in PEM.")] = None
-    tls_key: Annotated[Path | None, typer.Option(help="Its key.")] = None
-    client_ca: Annotated[
-        Path | None, typer.Option(help="Who signs the scheduler's certificate.")
+    tls_cert: Annotated[
+        Path | None, typer.Option(help="The certificate for --listen, in PEM. It is read once.")
     ] = None
-    client_name: Annotated[str, typer.Option(help="The common name on it.")] = (
-        "system:kube-scheduler"
-    )
+    tls_key: Annotated[Path | None, typer.Option(help="The key of that certificate.")] = None
+    client_ca: Annotated[
+        Path | None, typer.Option(help="The authority that signs the scheduler's certificate.")
+    ] = None
+    client_name: Annotated[
+        str,
+        typer.Option(
+            help="The common name that the scheduler's certificate must have, since a cluster's "
+            "authority also signs for every kubelet."
+        ),
+    ] = "system:kube-scheduler"
     own_user_only: Annotated[
         bool, typer.Option(help="Without TLS, answer only this user and root on --listen.")
     ] = False
@@ -149,27 +180,43 @@ class Options:
             help="Place pods only while the kube-scheduler on this host holds that Lease.",
         ),
     ] = ""
-    preemption: Annotated[bool, typer.Option(help="Evict for pods of higher priority.")] = True
+    preemption: Annotated[
+        bool, typer.Option(help="Evict pods for a priority, a guarantee or a fair share.")
+    ] = True
     page: Annotated[bool, typer.Option(help="Serve the web page beside the metrics.")] = True
     hami_metrics: HamiMetrics = False
     metrics_config: MetricsConfig = None
     open_metrics: OpenMetrics = False
     metrics_listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="For Prometheus and probes.")
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="The address for /metrics, /healthz, /readyz and the web page, which reads "
+            "/fleet, /overview, /usage, /teams and /queue.",
+        ),
     ] = ":9400"
     webhook_listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="For the API server.")
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="The address for the API server's calls, over TLS: /admit, /admit-last, /evict,"
+            " /guard, /guard-queued, /pass and /uninstall.",
+        ),
     ] = ":8443"
     webhook_host: Annotated[
         list[str] | None,
         typer.Option(
             parser=parse_name,
             metavar="HOST",
-            help="A name on the certificate; repeatable. Default: gpuslice-webhook.NAMESPACE.svc.",
+            help="A name on the webhook's certificate. Can be repeated. Default: "
+            "gpuslice-webhook.NAMESPACE.svc.",
         ),
     ] = None
     certificate_seconds: Annotated[
-        float, typer.Option(parser=parse_seconds, metavar="N", help="The certificate's lifetime.")
+        float,
+        typer.Option(
+            parser=parse_seconds, metavar="N", help="The lifetime of the webhook's certificate."
+        ),
     ] = 365 * DAY
     linger_seconds: Annotated[
         float | None,
@@ -179,9 +226,15 @@ class Options:
     ] = None
     hold_seconds: Annotated[
         float,
-        typer.Option(parser=parse_seconds, metavar="N", help="How long a GPU awaits its bind."),
+        typer.Option(
+            parser=parse_seconds,
+            metavar="N",
+            help="How long a chosen GPU is kept for a pod until the scheduler binds it.",
+        ),
     ] = Rules.hold_seconds
-    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False, help="How much to log.")] = (
+        LogLevel.INFO
+    )
     reserve_after_seconds: Annotated[
         float,
         typer.Option(
@@ -192,15 +245,24 @@ class Options:
     ] = Rules.reserve_after_seconds
     direct_bind: Annotated[
         bool,
-        typer.Option(help="With a long queue, bind its next pod without the scheduler's call."),
+        typer.Option(
+            help="With a long queue, bind its next pod without the scheduler's call. Turn it off"
+            " if the scheduler's profile has plugins of its own."
+        ),
     ] = True
     sidecar_containers: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME,...", help="Never a pod's main container. * matches any text."),
+        typer.Option(
+            metavar="NAME,...",
+            help="Containers that never get the share by default. * matches any text.",
+        ),
     ] = None
     take_over_schedulers: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME,...", help="Their GPU pods come to us. * matches any text."),
+        typer.Option(
+            metavar="NAME,...",
+            help="Schedulers whose GPU pods come to gpuslice. * matches any text.",
+        ),
     ] = None
     resource_aliases: Annotated[
         list[str] | None,
@@ -215,7 +277,10 @@ class Options:
     moves_per_minute: Annotated[
         int,
         typer.Option(
-            min=0, max=MOST_MOVES_A_MINUTE, metavar="N", help="Of pods that are movable. 0: none."
+            min=0,
+            max=MOST_MOVES_A_MINUTE,
+            metavar="N",
+            help="How many pods may be moved in a minute. 0: none.",
         ),
     ] = Rules.moves_per_minute
     order: Annotated[
@@ -224,7 +289,9 @@ class Options:
     usage_half_life: Annotated[
         float,
         typer.Option(
-            parser=_time_or_never, metavar="TIME", help="How fast past use fades. 0: at once."
+            parser=_time_or_never,
+            metavar="TIME",
+            help="The time after which past use counts half. 0: it does not count.",
         ),
     ] = "7d"  # type: ignore[assignment]
     min_run_seconds: Annotated[

@@ -23,25 +23,36 @@ class Format(enum.StrEnum):
 
 
 Kubeconfig = Annotated[
-    Path | None, typer.Option(help="Default: $KUBECONFIG, or ~/.kube/config.", dir_okay=False)
+    Path | None,
+    typer.Option(help="The credentials. Default: $KUBECONFIG, or ~/.kube/config.", dir_okay=False),
 ]
-Context = Annotated[str | None, typer.Option(help="Default: the current context.")]
+Context = Annotated[
+    str | None, typer.Option(help="The kubeconfig's context. Default: the current one.")
+]
 Namespace = Annotated[
     str,
     typer.Option(
-        "--namespace", "-n", help="Default: the context's.", autocompletion=namespace_names
+        "--namespace",
+        "-n",
+        help="The namespace. Default: the context's.",
+        autocompletion=namespace_names,
     ),
 ]
 Nodes = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[NODE]...", help="Default: all.", autocompletion=node_names),
+    typer.Argument(metavar="[NODE]...", help="The nodes. Default: all.", autocompletion=node_names),
 ]
-PodName = Annotated[str, typer.Argument(metavar="POD", autocompletion=pod_names)]
+PodName = Annotated[
+    str, typer.Argument(metavar="POD", help="The pod's name.", autocompletion=pod_names)
+]
 Timeout = Annotated[
-    float | None, typer.Option(parser=parse_seconds, metavar="SECONDS", help="Default: none.")
+    float | None,
+    typer.Option(
+        parser=parse_seconds, metavar="SECONDS", help="How long to wait. Default: for ever."
+    ),
 ]
 AllNamespaces = Annotated[bool, typer.Option("--all-namespaces", "-A", help="Every namespace.")]
-Output = Annotated[Format, typer.Option("--output", "-o", case_sensitive=False)]
+Output = Annotated[Format, typer.Option("--output", "-o", case_sensitive=False, help="The format.")]
 
 
 def with_cluster(

@@ -28,7 +28,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Device], float | None]]] = {
 _CONTAINER_GAUGES: dict[str, tuple[str, Callable[[Use], float | None]]] = {
     "memory_used_bytes": ("Memory in use, measured from outside.", lambda use: use.memory),
     "memory_share_bytes": ("Memory allocated.", lambda use: use.share.memory),
-    "memory_limit_bytes": ("How far it may borrow.", lambda use: use.share.limit),
+    "memory_limit_bytes": ("The most memory that it may use.", lambda use: use.share.limit),
     "utilization_ratio": ("Its part of the GPU's compute.", lambda use: use.load),
     "cores_share_ratio": ("Compute allocated.", lambda use: use.share.cores / ALL_CORES),
 }
@@ -48,7 +48,8 @@ class Counters:
         )
         self.evictions = Counter(
             "gpuslice_evictions",
-            "The watchdog's evictions, and those that were refused or only observed.",
+            "The watchdog's evictions. The cause is over_limit, spare, or borrowing for a "
+            "pod that burst. The result is evicted, refused or observed.",
             ("cause", "result"),
             registry=registry,
         )
@@ -60,7 +61,10 @@ class Counters:
         )
         self._dropped = Counter(
             "gpuslice_impossible_readings",
-            "Figures from a driver, the kernel or a ledger that were dropped as impossible.",
+            "Figures that were dropped as impossible, and so evict nobody. The figure is "
+            "process_memory, process_memory_total, memory_used, utilization, "
+            "process_utilization, temperature, power, numa_node, memory_size, compute_size,"
+            " id or ledger.",
             ("gpu", "figure"),
             registry=registry,
         )
@@ -87,7 +91,7 @@ class IdleCounters:
         )
         self.evictions = Counter(
             "gpuslice_idle_evictions",
-            "Evictions of idle pods, and those that were refused.",
+            "Evictions of idle pods. The result is evicted or refused.",
             ("result",),
             registry=registry,
         )
@@ -128,7 +132,7 @@ class GpuMetrics(Collector):
     def _of_devices(self, devices: Sequence[Device]) -> Iterable[Metric]:
         info = GaugeMetricFamily(
             "gpuslice_gpu_info",
-            "What the GPU is.",
+            "Always 1. Its labels say what the GPU is.",
             labels=("node", "gpu", "vendor", "model", "driver_version", "pci_address"),
         )
         for gpu in devices:
@@ -145,14 +149,14 @@ class GpuMetrics(Collector):
     def _of_use(self, usages: Sequence[Usage]) -> Iterable[Metric]:
         enforcement = GaugeMetricFamily(
             "gpuslice_gpu_enforcement_info",
-            "What keeps containers to their limits.",
+            "Always 1. Its label says what keeps containers to their limits.",
             labels=("node", "gpu", "mechanism"),
         )
         for device in self._gpus:
             enforcement.add_metric((self._node, device.id, device.enforcement), 1)
         outside = GaugeMetricFamily(
             "gpuslice_gpu_memory_outside_bytes",
-            "Held by processes that have no share.",
+            "Memory that unmanaged processes use.",
             labels=("node", "gpu"),
         )
         for usage in usages:

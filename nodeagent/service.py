@@ -55,7 +55,9 @@ class Options:
 
     node: Annotated[
         str,
-        typer.Option(envvar="NODE_NAME", parser=parse_name, metavar="NAME", help="This node."),
+        typer.Option(
+            envvar="NODE_NAME", parser=parse_name, metavar="NAME", help="The name of this node."
+        ),
     ]
     config: Annotated[
         Path | None, typer.Option(help="A YAML file of node settings.", dir_okay=False)
@@ -64,22 +66,39 @@ class Options:
         Path, typer.Option(help="Where the host's / is mounted.", exists=True, file_okay=False)
     ] = Path("/")
     kubeconfig: Annotated[
-        Path | None, typer.Option(help="Default: the pod's service account.", dir_okay=False)
+        Path | None,
+        typer.Option(
+            help="The credentials, whose token must name the node, as one from kubectl create "
+            "token --bound-object-kind Node does. Default: the pod's service account.",
+            dir_okay=False,
+        ),
     ] = None
     metrics_listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="For Prometheus and probes.")
+        str,
+        typer.Option(
+            metavar="HOST:PORT", help="The address for /metrics, /healthz, /readyz and /usage."
+        ),
     ] = ":9401"
     read_seconds: Annotated[
-        float, typer.Option(parser=parse_seconds, metavar="N", help="Time between readings.")
+        float,
+        typer.Option(
+            parser=parse_seconds, metavar="N", help="The time between two readings of the GPUs."
+        ),
     ] = 2
     pod: Annotated[
-        str, typer.Option(metavar="NAMESPACE/NAME", help="Its own, by which readings are fetched.")
+        str,
+        typer.Option(
+            metavar="NAMESPACE/NAME",
+            help="The agent's own pod. Without it, the commands and the page show no measured use.",
+        ),
     ] = ""
     spare_window_seconds: SpareWindow = SPARE_WINDOW_SECONDS
     hami_metrics: HamiMetrics = False
     metrics_config: MetricsConfig = None
     open_metrics: OpenMetrics = False
-    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False, help="How much to log.")] = (
+        LogLevel.INFO
+    )
 
     def __post_init__(self) -> None:
         listen = self.listen = parse_address("--metrics-listen", self.metrics_listen)

@@ -1,4 +1,4 @@
-# AMD Instinct beside AMD GPU Operator: docs/platforms/amd-operator.md
+# AMD Instinct beside AMD GPU Operator: docs/tasks/platforms/amd-operator.md
 manageWholeGpuPods: true
 ignoredNamespaces: {kube-amd-gpu: true}
 gpuPods:

@@ -1,4 +1,4 @@
-# GKE with Container-Optimized OS: docs/platforms/gke.md
+# GKE with Container-Optimized OS: docs/tasks/platforms/gke.md
 manageWholeGpuPods: true
 ignoredNamespaces: {gpu-operator: true}
 priorityQuota: true

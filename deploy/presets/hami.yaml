@@ -1,4 +1,4 @@
-# Taking over from HAMi, a node at a time: docs/hami.md
+# Taking over from HAMi, a node at a time: docs/tasks/hami.md
 manageWholeGpuPods: true
 agent:
   nodeSelector: {gpuslice.io/agent: "true"}

@@ -1,4 +1,4 @@
-# k3s beside NVIDIA GPU Operator: docs/platforms/k3s.md
+# k3s beside NVIDIA GPU Operator: docs/tasks/platforms/k3s.md
 manageWholeGpuPods: true
 ignoredNamespaces: {gpu-operator: true}
 agent:

@@ -1,4 +1,4 @@
-# OpenShift beside a vendor's GPU operator: docs/platforms/openshift.md
+# OpenShift beside a vendor's GPU operator: docs/tasks/platforms/openshift.md
 openshift: true
 manageWholeGpuPods: true
 ignoredNamespaces: {nvidia-gpu-operator: true, openshift-amd-gpu: true}

@@ -1,4 +1,4 @@
-# Strix Halo on k3s: docs/platforms/strix-halo.md
+# Strix Halo on k3s: docs/tasks/platforms/strix-halo.md
 manageWholeGpuPods: true
 scheduler:
   # On one box a second replica adds nothing, and its disruption budget would stall a drain.

@@ -40,7 +40,7 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"gpuslice_{name}", meaning, labels, registry=registry)
 
-        meaning = "Calls from the scheduler and the API server, by outcome"
+        meaning = "Calls to the extender. The result is ok, no_fit, refused, bad_request or error"
         self.calls = counter("extender_requests", meaning, "verb", "result")
         self.seconds = Histogram(
             "gpuslice_extender_request_duration_seconds",
@@ -49,7 +49,7 @@ class Metrics:
             buckets=_BUCKETS,
             registry=registry,
         )
-        self.wakeups = counter("wakeups", "Waiting pods sent back to the scheduler")
+        self.wakeups = counter("wakeups", "Pending pods that were sent back to the scheduler")
         self.holds_expired = counter("holds_expired", "Holds that no bind followed in time")
         self.preemptions = counter("preemptions", "Pods evicted for more important ones")
         self.reclaimed = counter(
@@ -57,7 +57,12 @@ class Metrics:
         )
         meaning = "Spare pods, idle pods and timed-out gangs evicted, by the reason of their Event"
         self.agreed_evictions = counter("agreed_evictions", meaning, "reason")
-        self.moves = counter("moves", "Moves that have ended", "cause", "result")
+        self.moves = counter(
+            "moves",
+            "Moves for a pending_pod or for defrag that have ended as moved or failed",
+            "cause",
+            "result",
+        )
         self.resizes = counter("resizes", "Resizes that are done")
         self.direct_binds = counter(
             "direct_binds", "Pending pods bound without waiting for the scheduler to retry them"
@@ -96,7 +101,7 @@ class Metrics:
 
         capacity = by_gpu("memory_capacity_bytes", "Memory that can be allocated")
         memory = by_gpu("memory_allocated_bytes", "Memory that is allocated or held")
-        outside = by_gpu("memory_unbookable_bytes", "Memory that is left to outside processes")
+        outside = by_gpu("memory_unbookable_bytes", "Memory that is left to unmanaged processes")
         cores = by_gpu("cores_allocated_ratio", "Compute that is allocated or held")
         containers = by_gpu("containers", "Containers that have a share")
         blocked = GaugeMetricFamily(

@@ -49,11 +49,17 @@ class TeamMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._families
-        pending = GaugeMetricFamily("gpuslice_gangs_pending", "Gangs that wait", labels=["reason"])
+        pending = GaugeMetricFamily(
+            "gpuslice_gangs_pending",
+            "Gangs that wait. The reason is incomplete or no_room",
+            labels=["reason"],
+        )
         for reason in ("incomplete", "no_room"):
             pending.add_metric([reason], self._pending[reason])
         attempts = CounterMetricFamily(
-            "gpuslice_gang_attempts", "Times that room was kept for a gang", labels=["result"]
+            "gpuslice_gang_attempts",
+            "Times that room was kept for a gang. The result is bound or abandoned",
+            labels=["result"],
         )
         for result, count in self._placer.gangs.outcomes.items():
             attempts.add_metric([result], count)

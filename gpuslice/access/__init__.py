@@ -1,1 +1,1 @@
-"""Who may read what the extender and the agents serve. docs/security.md has the design."""
+"""Who may read what the extender and the agents serve. contributing/internals.md has the design."""

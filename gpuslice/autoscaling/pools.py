@@ -47,13 +47,25 @@ class _Taint(Taint, frozen=True, forbid_unknown_fields=True):
 
 
 class Pool(msgspec.Struct, rename="camel", forbid_unknown_fields=True, dict=True):
+    """A pool goes under the chart value `autoscaling.pools`, by any name."""
+
+    # Labels that the pool's nodes have, and that the autoscaler knows a new one would have. A node
+    # that matches several pools is in the one with the most labels.
     node_selector: dict[str, str]
+    # The GPUs of one node. Take `memoryMiB` from `gpuslice nodes`, since the data sheet says more.
     gpus: list[GpuGroup]
+    # No node is asked for that would give the pool more than this.
     max_nodes: Annotated[int, msgspec.Meta(ge=0, le=MAX_NODES)] = 32
-    # What a new node has for pods. Empty: not known.
+    # The CPU that a new node has left after its DaemonSets. Without this and `memory`, the pods for
+    # one node may add up to more than any machine has, which costs five minutes.
     cpu: str = ""
+    # The same for RAM.
     memory: str = ""
+    # The same for other resources, such as `{ephemeral-storage: 400Gi, rdma/hca: 2, pods: 50}`. A
+    # pod that needs a device or huge pages asks only the pools that state them, if any does.
     resources: dict[str, str] = {}
+    # The nodes' taints, each with `key`, `value` and `effect`. A pod that does not tolerate them
+    # asks this pool for no node.
     taints: list[_Taint] | None = None
 
     def __post_init__(self) -> None:

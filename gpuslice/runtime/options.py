@@ -72,14 +72,18 @@ def _items(texts: Iterable[str], lower: bool = True) -> tuple[str, ...]:
 
 MetricsConfig = Annotated[
     Path | None,
-    typer.Option(help="A YAML file that chooses metrics and pod labels.", dir_okay=False),
+    typer.Option(
+        help="A YAML file with the keys metrics and podLabels, as in the chart.", dir_okay=False
+    ),
 ]
 HamiMetrics = Annotated[
     bool,
-    typer.Option(envvar="GPUSLICE_HAMI_METRICS", help="Also export those of HAMi's dashboard."),
+    typer.Option(
+        envvar="GPUSLICE_HAMI_METRICS", help="Also export the metrics of HAMi's dashboard."
+    ),
 ]
 OpenMetrics = Annotated[
-    bool, typer.Option(help="Serve all that names pods and quotas to anyone, with no check.")
+    bool, typer.Option(help="Serve the metrics, the page and the measured use to anyone.")
 ]
 SpareWindow = Annotated[
     float,

@@ -64,14 +64,23 @@ def require_cpu_and_memory(cpu: str, memory: str) -> None:
 
 
 class GpuGroup(msgspec.Struct, forbid_unknown_fields=True):
+    """Each entry of `gpus` describes like GPUs, which get the ids `gpu-0`, `gpu-1` and so on."""
+
+    # `nvidia` or `amd`.
     vendor: str
+    # The model's name, as the driver gives it.
     model: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
+    # The memory that can be allocated, from 512 MiB to 2 TiB.
     memory_mib: int = msgspec.field(name="memoryMiB")
+    # The number of such GPUs. A node can have 256 in all.
     count: Count = 1
+    # The architecture that a claim can select, such as `hopper`.
     architecture: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    # The driver's version that a claim can select.
     driver_version: Annotated[str, msgspec.Meta(max_length=64)] = msgspec.field(
         name="driverVersion", default=""
     )
+    # `mig`, `partition`, or `dynamic-mig` for an A100 or H100. A pool cannot have the last.
     isolation: str = ""
     # Whether its memory is part of the node's RAM.
     unified: bool = False
@@ -126,14 +135,25 @@ def simulated_gpus(groups: Sequence[GpuGroup]) -> tuple[Gpu, ...]:
 
 
 class NodeGroup(msgspec.Struct, forbid_unknown_fields=True):
+    """Each entry of `nodes` describes like nodes. A file can have 4 MiB and 20,000 nodes."""
+
+    # The node's name, of up to 253 characters.
     name: str
+    # The GPUs of each node.
     gpus: list[GpuGroup] = []
+    # The number of such nodes, which are then named NAME-0, NAME-1 and so on.
     count: Count | None = None
+    # The node's CPU, in any form that kubectl prints.
     cpu: str = "64"
+    # Its RAM.
     memory: str = "512Gi"
+    # The most pods that it runs.
     pods: Count = 256
+    # Its labels. Values are read as text, so `gpu: on` stays `on`.
     labels: dict[str, str] = {}
+    # `dra` offers the GPUs to ResourceClaims, with consumable capacity turned on.
     mode: str = "shares"
+    # Whether it takes tickets. A simulated node never reboots, so it needs none.
     tickets: bool = False
 
     def __post_init__(self) -> None:

@@ -58,7 +58,16 @@ async def defrag(
     ] = None,
     output: kubectl.Output = kubectl.Format.TEXT,
 ) -> int:
-    """Show the moves of movable pods that would empty the most GPUs and nodes."""
+    """Show the moves of movable pods that would empty the most GPUs and nodes.
+
+    It empties whole nodes first and then single GPUs, the least used first, with at most 1000
+    moves. --apply waits up to five minutes for a disruption budget. If a move fails, the others
+    from that node or GPU are left out, and the exit status is 1.
+
+    You must be allowed to list pods, Nodes, GPUNodes, namespaces and disruption budgets, and to get
+    the webhook configuration gpuslice and the ConfigMap gpuslice-moves. --apply patches that
+    ConfigMap.
+    """
     home = await home_namespace(api)
     path = paths.config_map(home, names.MOVES_CONFIG_MAP)
     if not (record := await api.find(path, MovesConfigMap)):

@@ -43,7 +43,19 @@ async def fit(
     namespace: kubectl.Namespace = "",
     output: kubectl.Output = kubectl.Format.TEXT,
 ) -> int:
-    """Say how many replicas of each workload would fit now. Exits 3 if one falls short."""
+    """Say how many replicas of each workload would fit now. Exits 3 if one falls short.
+
+    It creates nothing. It finds the pod templates in any kind of object, sends each to the API
+    server as a dry run, and counts up to 1000 replicas. Pods that already run keep their room.
+
+    The number that must fit follows from replicas, parallelism and the like. It is one for a
+    DaemonSet and for each step of an Argo or Tekton workflow, and the minimum scale for Knative and
+    KServe. The templates of one object must fit together, and a gang is judged as a whole. Separate
+    objects are checked apart, unless they name the same gang.
+
+    The scheduler places pods in their order of arrival, so a very tight fit of different sizes may
+    still leave a pod pending.
+    """
     items, status = [], 0
     contents = contents_of(file, read_documents(file))
     templates = [

@@ -15,7 +15,9 @@ from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.cordons import Drain, cordon_gpus, gpus_named, uncordon_gpus
 from gpuslice_cli.terminal import say
 
-Node = Annotated[str, typer.Argument(metavar="NODE", autocompletion=node_names)]
+Node = Annotated[
+    str, typer.Argument(metavar="NODE", help="The node's name.", autocompletion=node_names)
+]
 GpuNames = Annotated[
     list[str] | None,
     typer.Argument(
@@ -34,7 +36,7 @@ async def cordon(api: Api, node: Node, cards: GpuNames = None) -> None:
 
 @kubectl.command
 async def uncordon(api: Api, node: Node, cards: GpuNames = None) -> None:
-    """Open them again. After a drain, the agent takes the driver again."""
+    """Open a node's GPUs to new pods again. After a drain, the agent takes the driver again."""
     named = await gpus_named(api, node, cards)
     await uncordon_gpus(api, node, named)
     say(f"{_subject(node, named)} uncordoned")

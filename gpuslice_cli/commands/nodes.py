@@ -38,7 +38,16 @@ async def nodes(
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
 ) -> None:
-    """List each GPU: what is allocated, used and free, and the largest request that still fits."""
+    """List each GPU: what is allocated, used and free, and the largest request that still fits.
+
+    FITS is the largest share that a pod of priority 0 with no other wishes would get now. It keeps
+    within the namespace's quotas and LimitRanges, unless you give -A. It is empty for a GPU that is
+    unhealthy, cordoned, reserved or out of slots, and HEALTH gives the cause. Name a node to get
+    full ids and the causes of problems.
+
+    Room that is kept for a move, a growth or a gang's lost member is not free. It is listed among
+    the GPU's pods as the replacement, growth or vacancy of POD.
+    """
     source = Source(api, namespace)
     wanted = {name.strip().removeprefix("node/") for name in named or ()}
     everything = await source.nodes()

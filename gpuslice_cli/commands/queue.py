@@ -23,7 +23,14 @@ async def queue(
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
 ) -> None:
-    """List the pending pods and gangs in their order of service."""
+    """List the pending pods and gangs in their order of service.
+
+    The places are the order in which they would get room if each fitted in its turn and no pod
+    ended. A pod that fits can pass one that does not. A pod that is not in line, such as one with a
+    scheduling gate, has a dash.
+
+    While no extender is up, queue and quota assume the default order and half-life.
+    """
     only = "" if all_namespaces else namespace
     found = await read_queue(Source(api, only), only)
     if output is kubectl.Format.JSON:

@@ -23,7 +23,13 @@ async def quota(
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
 ) -> None:
-    """Show each team's guarantee, ceiling and fair share, beside what it has and waits for."""
+    """Show each team's guarantee, ceiling and fair share, beside what it has and waits for.
+
+    Teams are indented beneath their department, whose amounts include theirs. CEILING is the
+    smallest limit on all of a namespace's shares. BORROWED is what it has above its guarantee. FAIR
+    SHARE is one part of the fleet written in both amounts, and a team has reached it when either
+    amount has. Claims are not counted.
+    """
     only = "" if all_namespaces else namespace
     teams = (await read_standings(Source(api, only), only)).teams
     if output is kubectl.Format.JSON:

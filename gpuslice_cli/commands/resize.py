@@ -19,11 +19,15 @@ from gpuslice_cli.terminal import say
 
 def resize(
     name: kubectl.PodName,
-    gpumem: Annotated[str, typer.Option(metavar="SIZE", help="Such as 8Gi, 8000 or 50%.")] = "",
-    gpumem_limit: Annotated[str, typer.Option(metavar="SIZE", help="How far it may borrow.")] = "",
-    gpucores: Annotated[str, typer.Option(metavar="PERCENT", help="Such as 30.")] = "",
+    gpumem: Annotated[
+        str, typer.Option(metavar="SIZE", help="The new share, such as 8Gi, 8000 or 50%.")
+    ] = "",
+    gpumem_limit: Annotated[str, typer.Option(metavar="SIZE", help="How far it may burst.")] = "",
+    gpucores: Annotated[
+        str, typer.Option(metavar="PERCENT", help="The new cores, such as 30.")
+    ] = "",
     container: Annotated[
-        str, typer.Option("--container", "-c", help="Default: the main one.")
+        str, typer.Option("--container", "-c", help="The container. Default: the main one.")
     ] = "",
     timeout: kubectl.Timeout = None,
     namespace: kubectl.Namespace = "",

@@ -37,7 +37,20 @@ async def selftest(
     namespace: kubectl.Namespace = "",
     output: kubectl.Output = kubectl.Format.TEXT,
 ) -> int:
-    """Share a GPU of each node between two pods, and check their limits. Exits 1 on a failure."""
+    """Share a GPU of each node between two pods, and check their limits. Exits 1 on a failure.
+
+    One pod asks for 1536 MiB and 30 cores, and the other for 2048 MiB and 70. The check start
+    passes if both can use the GPU, and limit if each sees its limit as the GPU's size. The check
+    allocation passes if each can fill its limit, less its context and 256 MiB. The checks refusal,
+    pools and graphs pass if each kind of memory is refused within 256 MiB past the limit. The check
+    measurement passes if the agent sees what was allocated, and compute if the work is divided 30
+    to 70, give or take 5 points.
+
+    The exit status is 3 if a GPU could not be tested. The last result is stored in the annotation
+    gpuslice.io/selftest of the GPUNode. Everything that the test creates has the label
+    app.kubernetes.io/name=gpuslice-selftest, and its pods end by themselves if the command is
+    killed.
+    """
     results: list[Result] = []
 
     def tell(result: Result) -> None:

@@ -49,9 +49,15 @@ def simulate(
     ],
     load: Annotated[
         float,
-        typer.Option(parser=_parse_load, metavar="X", help="GPUs asked for, over those there are."),
+        typer.Option(
+            parser=_parse_load,
+            metavar="X",
+            help="Copy or drop pods until they ask for this part of all GPUs.",
+        ),
     ] = 1.3,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the order of the pods.")] = 42,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The seed for shuffling the pods.")
+    ] = 42,
     policy: Annotated[
         list[str] | None,
         typer.Option(metavar="P", help=f"{', '.join(POLICIES)}; several compare. Default: packed."),
@@ -62,7 +68,9 @@ def simulate(
     timeline: Annotated[
         bool, typer.Option("--timeline", help="Follow creation_time and deletion_time instead.")
     ] = False,
-    json: Annotated[bool, typer.Option("--json", help="A line of JSON for each policy.")] = False,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print a line of JSON for each policy.")
+    ] = False,
     placements: Annotated[
         Path | None, typer.Option(metavar="CSV", help="Write where each pod went.")
     ] = None,
@@ -70,7 +78,18 @@ def simulate(
         Path | None, typer.Option(metavar="SVG", help="Draw allocation against load.")
     ] = None,
 ) -> None:
-    """Replay a list of pods offline, through the extender's own placement code."""
+    """Replay a list of pods offline, through the extender's own placement code.
+
+    The nodes file needs the columns sn (the name), cpu_milli, memory_mib and gpu (the number of
+    GPUs). It may have model, and gpu_memory_mib if the GPUs differ in size.
+
+    The pods file needs name, cpu_milli, memory_mib, num_gpu, and either gpu_milli (thousandths of
+    each GPU) or gpu_memory_mib. It may have gpu_spec (the allowed models, joined by |), gpu_cores
+    (in percent), and creation_time and deletion_time (in seconds).
+
+    The files are UTF-8 of at most 64 MiB, with commas, semicolons or tabs. A run has at most
+    2,000,000 pods, and each gets one attempt at placement.
+    """
     policies = _policies(policy or ["packed"])
     if departures and timeline:
         raise typer.BadParameter("choose --departures or --timeline")

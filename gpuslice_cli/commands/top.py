@@ -57,12 +57,20 @@ async def top(
     api: Api,
     named: kubectl.Nodes = None,
     once: Annotated[bool, typer.Option("--once", help="Print and end, as in a pipe.")] = False,
-    interval: Annotated[float, typer.Option(parser=parse_seconds, metavar="SECONDS")] = 2,
+    interval: Annotated[
+        float,
+        typer.Option(parser=parse_seconds, metavar="SECONDS", help="The time between updates."),
+    ] = 2,
     namespace: kubectl.Namespace = "",
     all_namespaces: kubectl.AllNamespaces = False,
     output: kubectl.Output = kubectl.Format.TEXT,
 ) -> None:
-    """Watch each container's use against its share, the fullest first."""
+    """Watch each container's use against its share, the fullest first.
+
+    A container is throttled when it uses all of its allocated compute and cannot get more. That is
+    inferred from the measured load. The use comes from the agents, for at most 200 nodes at a time,
+    so in a larger cluster name some nodes or a namespace.
+    """
     only = "" if all_namespaces else namespace
     view = _View(Source(api, only), only, named or [])
     await view.list_nodes()

@@ -23,12 +23,17 @@ _TYPES = {route: kind for route, (_, kind) in FILES.items()} | {"/fleet": "appli
 async def ui(
     api: Api,
     port: Annotated[
-        int, typer.Option(min=0, max=65535, help="On loopback. Default: a free one.")
+        int, typer.Option(min=0, max=65535, help="The port on loopback. Default: a free one.")
     ] = 0,
     browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
     namespace: kubectl.Namespace = "",
 ) -> None:
-    """Open the web page: of the whole fleet if you may see that, or else of your namespace."""
+    """Open the web page: of the whole fleet if you may see that, or else of your namespace.
+
+    The address holds the whole view. q, namespace and model filter it. sort is free or allocated,
+    and pendingSort is newest, name, priority or largest. page and pendingPage choose a page of the
+    nodes and of the pending pods.
+    """
     extender = Extender(api, namespace)
 
     async def pass_on(request: web.Request) -> web.Response:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 FIXES = {
-    "not-installed": "Run helm install gpuslice deploy/chart, as docs/install.md says.",
+    "not-installed": "Run helm install gpuslice deploy/chart, as docs/tasks/install.md says.",
     "selftest": (
         "gpuslice selftest --last NODE gives the figures and the remedy. Then run the test again."
     ),
@@ -16,7 +16,8 @@ FIXES = {
     ),
     "firewall": (
         "Let the control plane reach TCP ports 9400 and 9401 of gpuslice's pods, in the firewall "
-        "and in any NetworkPolicy. docs/platforms/gke.md has the rule for a private GKE cluster."
+        "and in any NetworkPolicy. docs/tasks/platforms/gke.md has the rule for a private GKE "
+        "cluster."
     ),
     "runtime-class": (
         "Install the operator that makes this RuntimeClass, or set the value "
@@ -32,7 +33,7 @@ FIXES = {
         "scheduler.image and imagePullSecrets."
     ),
     "scheduler-settings": (
-        "Restore the setting, which docs/scheduler.md explains, and restart the scheduler. "
+        "Restore the setting, which docs/tasks/scheduler.md explains, and restart the scheduler. "
         "helm upgrade does both for the chart's."
     ),
     "scheduler-version": "Run helm upgrade with no scheduler.image.tag, which takes the cluster's.",
@@ -41,7 +42,8 @@ FIXES = {
         "ignorable: false, or name that scheduler in the value takeOverSchedulers."
     ),
     "unread-request": (
-        "Correct the manifest as this says, and apply it again. docs/requests.md has each spelling."
+        "Correct the manifest as this says, and apply it again. docs/reference/requests.md has "
+        "each spelling."
     ),
     "unreadable-guarantee": (
         "Correct the annotation with kubectl annotate --overwrite. A namespace with a value that "
@@ -67,7 +69,9 @@ FIXES = {
         "Lower some guarantees, which gpuslice quota -A lists, or add GPUs. Until then a pod "
         "within its guarantee may find no borrower to evict."
     ),
-    "bad-pools": "Correct that field of the value autoscaling. docs/autoscaling.md describes each.",
+    "bad-pools": (
+        "Correct that field of the value autoscaling. docs/reference/settings.md describes each."
+    ),
     "no-autoscaler": (
         "See the autoscaler's Events on the pods with the label gpuslice.io/placeholder. It must "
         "be able to make a node with their nodeSelector, GPUs, CPU and RAM."
@@ -111,8 +115,8 @@ FIXES = {
         "To share the GPU, run nvidia-smi --compute-mode=DEFAULT on the node. To keep it "
         "exclusive, set the agent's setting containersPerCard to 1."
     ),
-    "dynamic-mig": "See docs/mig.md for what dynamic MIG needs, and what can be in its way.",
-    "unhealthy-card": "Mend the cause. The GPU returns by itself, as docs/agent.md says.",
+    "dynamic-mig": "See docs/tasks/mig.md for what dynamic MIG needs, and what can be in its way.",
+    "unhealthy-card": "Mend the cause. The GPU returns by itself, as docs/concepts/nodes.md says.",
     "unasked-access": (
         "Take privileged or the runtimeClassName out of the pod, and have it ask for a share if it "
         "needs a GPU. Under a vendor's runtime, NVIDIA_VISIBLE_DEVICES=void in env does too."

@@ -11,7 +11,7 @@ from nodeagent.core.shares import Share
 from nodeagent.core.spare import by_pod, held_in, kept_for
 from nodeagent.core.usage import STEP_MIB, Usage
 
-# Above a container's peak. docs/benchmarks.md shows what they give on a trace.
+# Above a container's peak. docs/reference/benchmarks.md shows what they give on a trace.
 _MARGIN_OF_A_SHARE, _LEAST_MARGIN = 0.05, 512 * MIB
 _LONGEST_PAUSE_SECONDS = 60
 

@@ -1,1 +1,1 @@
-"""The C library that containers preload. docs/limits.md says what it does."""
+"""The C library that containers preload. docs/concepts/limits.md says what it does."""

@@ -11,6 +11,7 @@ from markdown_it.tree import SyntaxTreeNode
 
 ROOT = Path(__file__).parents[2]
 ANY_TEXT = "…"
+GENERATED = "<!-- `make docs` writes this page from the code. Do not edit it. -->"
 
 
 def files(*suffixes, under=ROOT):
@@ -27,6 +28,13 @@ PAGES = files(".md")
 
 def name_of(path):
     return str(path.relative_to(ROOT))
+
+
+def words_by_hand():
+    """Counts the manual's pages as `wc -w` does, so examples count too."""
+    manual = ROOT / "README.md", *files(".md", under=ROOT / "docs")
+    texts = {name_of(page): page.read_text() for page in manual}
+    return {name: len(text.split()) for name, text in texts.items() if GENERATED not in text}
 
 
 @functools.cache

@@ -15,7 +15,8 @@ EXTERNAL = {
     "https://github.com/NVIDIA/KAI-Scheduler",
     "https://github.com/Project-HAMi/HAMi",
 }
-_FOLDERS = r"\.ci|\.github|benchmarks|deploy|docs|extender|gpuslice|gpuslice_cli|nodeagent|tests"
+_FOLDERS = r"\.ci|\.github|benchmarks|contributing|deploy|docs|extender|gpuslice|gpuslice_cli"
+_FOLDERS += "|nodeagent|tests"
 _PATH = re.compile(rf"(?<![\w./-])(?:{_FOLDERS})/[\w./-]*\w")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -62,15 +63,16 @@ def test_each_make_target_exists(page):
 
 def test_each_page_that_the_source_names_exists():
     text = "".join(file.read_text() for file in files(".py", ".yaml", ".txt", ".toml", ".tpl"))
-    named = set(re.findall(r"(?<![\w/])docs/[\w/-]+\.md", text))
-    assert "docs/install.md" in named
+    named = set(re.findall(r"(?<![\w/])(?:docs|contributing)/[\w/-]+\.md", text))
+    assert "docs/tasks/install.md" in named
     assert {path for path in named if not (ROOT / path).exists()} == set()
 
 
 def test_the_readme_leads_to_every_page():
     readme = ROOT / "README.md"
     (table,) = (t for t in nodes(tree(readme), "table") if text_of(t).startswith("Page"))
-    listed = {ROOT / each.attrs["href"] for each in nodes(table, "link")}
-    install = ROOT / "docs/install.md"
+    introduced = nodes(table.previous_sibling, "link") + nodes(table, "link")
+    listed = {ROOT / each.attrs["href"] for each in introduced}
+    install = ROOT / "docs/tasks/install.md"
     platforms = {install.parent / link for link in links(install) if link.startswith("platforms/")}
     assert set(files(".md", under=ROOT / "docs")) - listed - platforms == set()

@@ -19,7 +19,7 @@ FROM_KUBERNETES = {
 
 
 def quoted():
-    rows = nodes(tree(ROOT / "docs/troubleshooting.md"), "tr")
+    rows = nodes(tree(ROOT / "docs/reference/troubleshooting.md"), "tr")
     return {code.content for row in rows for code in nodes(row.children[0], "code_inline")}
 
 

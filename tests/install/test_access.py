@@ -101,7 +101,7 @@ async def a_prometheus_that_follows_the_manual_gets_the_metrics(installation, en
     role = {"kind": "ClusterRole", "name": "gpuslice-metrics-reader"}
     subjects = [await account(env, "prometheus")]
     await env.add(RBAC, "ClusterRoleBinding", env.namespace, roleRef=role, subjects=subjects)
-    page = (DEPLOY.parent / "docs/metrics.md").read_text()
+    page = (DEPLOY.parent / "docs/tasks/monitoring.md").read_text()
     volume, (job,) = map(yaml.safe_load, re.findall("```yaml\n(.*?)```", page, re.S)[:2])
     audience = volume["projected"]["sources"][0]["serviceAccountToken"]["audience"]
     (folder / "token").write_text(await token_of(env, "prometheus", audience))

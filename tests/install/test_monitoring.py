@@ -134,7 +134,7 @@ async def test_every_panel_has_data_and_the_metrics_can_be_chosen(
     gpu.ecc_errors = 1
     assert await eventually(alerts) == ["GpusliceCardUnhealthy"]
 
-    page = (DEPLOY.parent / "docs/metrics.md").read_text()
+    page = (DEPLOY.parent / "docs/reference/metrics.md").read_text()
     job = await job_of(rendered["ServiceMonitor", "gpuslice-agent"], installation)
     headers = {"Authorization": f"Bearer {job['authorization']['credentials']}"}
     for target in (await server.get("targets"))["activeTargets"]:

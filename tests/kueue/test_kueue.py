@@ -119,6 +119,6 @@ async def test_a_plain_pod_cannot_escape_its_charge(env):
 
 
 async def test_the_manual_s_job_runs(env):
-    (job,) = (b for b in nodes(tree(ROOT / "docs/kueue.md"), "fence") if b.info == "yaml")
+    (job,) = (b for b in nodes(tree(ROOT / "docs/tasks/kueue.md"), "fence") if b.info == "yaml")
     await env.kubectl("apply", "--warnings-as-errors", "-f-", stdin=yaml.safe_load(job.content))
     await env.reaches(["", ""], 8192, 60)

@@ -22,7 +22,7 @@ def current():
     scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
     facts = {"scripts": [name for name, main in scripts.items() if pkgutil.resolve_name(main)]}
     for name in _PROGRAMS:
-        facts |= of_application(name, _application_run_by(name, scripts[name]))
+        facts |= of_application(name, application_run_by(name, scripts[name]))
     return facts
 
 
@@ -30,7 +30,7 @@ def of_application(name, application):
     return _of_command(name, typer.main.get_command(application))
 
 
-def _application_run_by(name, main):
+def application_run_by(name, main):
     with (
         mock.patch.object(typer.Typer, "__call__", autospec=True) as call,
         mock.patch.multiple(sys, argv=[name], stdout=mock.Mock()),

@@ -1,4 +1,4 @@
-# How people and Prometheus get to read what they may. docs/security.md explains it.
+# How people and Prometheus get to read what they may. docs/concepts/security.md explains it.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

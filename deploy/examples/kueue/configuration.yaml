@@ -1,4 +1,4 @@
-# Add the section resources to Kueue's own configuration. docs/kueue.md says how.
+# Add the section resources to Kueue's own configuration. docs/tasks/kueue.md says how.
 # It turns each spelling of a share into two totals: gpuslice.io/gpumem in bytes, and
 # gpuslice.io/gpucores. gpuslice's webhook counts on exactly this arithmetic.
 apiVersion: config.kueue.x-k8s.io/v1beta2

@@ -1,4 +1,4 @@
-# Trains on two nodes of one NVLink domain. It needs JobSet. See docs/recipes.md.
+# Trains on two nodes of one NVLink domain. It needs JobSet. See docs/tasks/training.md.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:

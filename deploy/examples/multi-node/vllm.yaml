@@ -1,4 +1,4 @@
-# Serves one model from two nodes. It needs LeaderWorkerSet. See docs/recipes.md.
+# Serves one model from two nodes. It needs LeaderWorkerSet. See docs/tasks/serving.md.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:

@@ -101,7 +101,7 @@ def _check(request: Request, charge: Use, context: Context) -> None:
             "so state the limits in a spelling that the LimitRange does not have"
         )
     elif len(request.containers) > 1:
-        remedy = "docs/kueue.md says how to state those of several containers"
+        remedy = "docs/tasks/kueue.md says how to state those of several containers"
     else:
         ((name, own),) = kueue.limits_for(request).items()
         written = ", ".join(f"{key}: {text}" for key, text in ({names.GPUS: "1"} | own).items())
