@@ -16,6 +16,11 @@ _MODULES = dict.fromkeys(("cordon", "drain", "uncordon"), "maintenance")
 _TAKE_A_VALUE = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
 
 
+def _unwrapped(docstring: str) -> str:
+    """Puts each paragraph on one line, since typer keeps the line breaks of all but the first."""
+    return "\n\n".join(" ".join(paragraph.split()) for paragraph in docstring.split("\n\n"))
+
+
 def _application(asked: str, is_plugin: bool) -> typer.Typer:
     """With only the command that was asked for, since loading them all takes a second."""
     app = typer.Typer(
@@ -29,7 +34,8 @@ def _application(asked: str, is_plugin: bool) -> typer.Typer:
     panels = {name: panel for panel, names in _PANELS.items() for name in names}
     for name in [asked] if asked in panels else panels:
         module = importlib.import_module(f"gpuslice_cli.commands.{_MODULES.get(name, name)}")
-        app.command(rich_help_panel=panels[name])(getattr(module, name))
+        command = getattr(module, name)
+        app.command(help=_unwrapped(command.__doc__ or ""), rich_help_panel=panels[name])(command)
     return app
 
 
