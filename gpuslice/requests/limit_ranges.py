@@ -226,7 +226,7 @@ def _ratio_fault(pod: Pod, group: list[ContainerRequest], bound: Entry) -> str:
         )
         if most and share:
             is_within = most <= share * bound.number
-            return "" if is_within else f"may borrow up to {most / share:.3g} times its share"
+            return "" if is_within else f"may burst to {most / share:.3g} times its share"
     return f"states {names.GPUMEM} and {names.GPUMEM_LIMIT} in different units"
 
 

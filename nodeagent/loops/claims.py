@@ -160,7 +160,7 @@ class Claims:
                 self._warned.add(each.pod.metadata.uid)
                 message = (
                     f"The claim has only {each.memory_mib} MiB of GPU {each.gpu} left for "
-                    f"container {each.container}. Beyond that it borrows, and can be evicted"
+                    f"container {each.container}. Beyond that it bursts, and can be evicted"
                 )
                 self._agent.events.record("Pod", each.pod.metadata, "GPUClaimShort", message)
 

@@ -125,14 +125,14 @@ async def test_a_page_on_the_standby_shows_what_the_leader_knows(replicas, leade
     async with page_in_a_new_browser() as page:
         # Only a leader has tried to grow it.
         cause, remark = row(page, "resizes", "growing").last, page.locator("#remark")
-        borrowers = page.locator("[data-show=borrowing]")
+        borrowers = page.locator("[data-show=bursting]")
         await page.goto(standby.status_url)
         await expect(cause).to_contain_text("too little memory")
-        await expect(borrowers).to_have_text("1 borrower")
+        await expect(borrowers).to_have_text("1 bursting pod")
         # Its scheduler keeps the Lease, so the standby stays one and has to answer by itself.
         with leader.away(signal.SIGSTOP, leader.extender):
             await expect(remark).to_contain_text("The leading extender cannot be reached")
-            await expect(borrowers).to_have_text("1 borrower")
+            await expect(borrowers).to_have_text("1 bursting pod")
         with leader.away(signal.SIGKILL):
             await eventually(lambda: env.admits(manifest(gpumem=4000)))
             await env.run("later", gpumem=1000)

@@ -68,14 +68,14 @@ async def test_it_shows_gpus_pods_use_and_pending_pods_as_text(env, page):
 
     assert await parts_of_the_bar("allocated", "used") == pytest.approx([1 / 2, 1 / 8], abs=0.01)
     await env.api.patch(f"{env.pods}/tenant", {"metadata": {"annotations": {HOLDS: "9216"}}})
-    await expect(page.locator(".node li")).to_contain_text("borrows9 GiB of 7.5 GiB")
+    await expect(page.locator(".node li")).to_contain_text("bursts9 GiB of 7.5 GiB")
     await expect(page.locator(".gpu").last).to_contain_text("7.5 GiB free of 15 GiB")
-    await expect(page.locator(".gpu").last).to_contain_text("1.5 GiB borrowed")
+    await expect(page.locator(".gpu").last).to_contain_text("1.5 GiB above the shares")
     assert (await env.answer("nodes", "t4"))["items"][0]["cards"][0]["freeMiB"] == 7680
     await expect(page.locator("#totals")).to_contain_text(
-        "in use100%7.5 GiB of 7.5 GiB, and 1.5 GiB borrowed"
+        "in use100%7.5 GiB of 7.5 GiB, and 1.5 GiB above the shares"
     )
-    assert await parts_of_the_bar("borrowed") == pytest.approx([1 / 10], abs=0.01)
+    assert await parts_of_the_bar("burst") == pytest.approx([1 / 10], abs=0.01)
 
     await page.get_by_label("Model").select_option(MARKUP)
     await expect(page.locator("h3")).to_have_text(["a"])

@@ -57,7 +57,7 @@ async def test_on_300_nodes_each_count_leads_to_its_list(env):
         counts, nodes, pods = map(page.locator, ("#attention a:visible", "h3", ".node li"))
         await expect(counts).to_have_text(
             [
-                "1 borrower",
+                "1 bursting pod",
                 "3 idle pods",
                 "1 pod using under 20% of its share",
                 "1 closed or unhealthy GPU",
@@ -67,7 +67,7 @@ async def test_on_300_nodes_each_count_leads_to_its_list(env):
         await expect(page.locator("#totals")).to_contain_text("in use21%6 GiB of 29.2 GiB")
 
         await counts.nth(0).click()
-        await expect(pods).to_have_text([f"{env.namespace}/borrowerborrows6.8 GiB of 1.9 GiB"])
+        await expect(pods).to_have_text([f"{env.namespace}/borrowerbursts6.8 GiB of 1.9 GiB"])
         await expect(page.locator("section:visible h2")).to_have_text(["GPUs"])
         await counts.nth(1).press("Enter")
         await expect(pods).to_have_text(
@@ -84,7 +84,7 @@ async def test_on_300_nodes_each_count_leads_to_its_list(env):
         await expect(nodes).to_have_count(48)
 
     lines = (await env.gpuslice("top", "--once", "-n", env.namespace)).splitlines()
-    for pod, mark in (fates | {"borrower": "borrowing", "hoarder": "uses little"}).items():
+    for pod, mark in (fates | {"borrower": "bursting", "hoarder": "uses little"}).items():
         assert [line.split()[0] for line in lines if mark in line] == [pod]
 
 
@@ -174,11 +174,11 @@ async def test_it_works_in_firefox(env, tmp_path):
     async with firefox_tab(env.cluster.page_url, tmp_path) as tab:
         await tab.shows(".about", [f"1 {TIMES} {MARKUP}", f"1 {TIMES} NVIDIA A10"])
         await tab.shows("#waiting .name", [f"{env.namespace}/pending"])
-        await tab.shows("#attention .warn", ["1 borrower"])
+        await tab.shows("#attention .warn", ["1 bursting pod"])
         await tab.click("#attention .warn")
         await tab.shows("h2, h3", ["GPUs", "b"])
-        await tab.shows("[aria-current]", ["1 borrower"])
-        parts = json.dumps([".bar", ".bar .allocated", ".bar .borrowed"])
+        await tab.shows("[aria-current]", ["1 bursting pod"])
+        parts = json.dumps([".bar", ".bar .allocated", ".bar .burst"])
         bar, *widths = await tab.value_of(
             f"{parts}.map(s => document.querySelector(s).offsetWidth)"
         )

@@ -23,11 +23,13 @@ async def test_it_counts_and_marks_pods_by_the_agents_readings(env):
         await page.goto(env.cluster.page_url)
         counts, pods = page.locator("#attention .warn"), page.locator(".node li")
         await expect(counts).to_have_text(
-            ["1 borrower", "1 idle pod", "1 pod using under 20% of its share"]
+            ["1 bursting pod", "1 idle pod", "1 pod using under 20% of its share"]
         )
-        await expect(page.locator("#totals")).to_contain_text("2 GiB of 12 GiB, and 1 GiB borrowed")
+        await expect(page.locator("#totals")).to_contain_text(
+            "2 GiB of 12 GiB, and 1 GiB above the shares"
+        )
         await counts.nth(0).click()
-        await expect(pods).to_have_text([f"{env.namespace}/borrowerborrows3 GiB of 2 GiB"])
+        await expect(pods).to_have_text([f"{env.namespace}/borrowerbursts3 GiB of 2 GiB"])
         await counts.nth(1).click()
         marks = r"uses littleidle for \w+ of 2s: kept by a disruption budget"
         await expect(pods).to_have_text([re.compile(f"/idle{marks}100 MiB of 10 GiB")])

@@ -60,7 +60,7 @@ def _why_no_charge(request: Request) -> str:
                 f"State the memory as a size, such as {names.GPUMEM}: 4Gi"
             )
         if each.memory_limit not in (None, each.memory):
-            return f"{start} memory that it borrows. Remove {names.GPUMEM_LIMIT}"
+            return f"{start} memory above its share. Remove {names.GPUMEM_LIMIT}"
         if each.selector.isolated and each.cores != ALL_CORES:
             return (
                 f"{start} a whole MIG instance or partition, unless the container asks for all "
@@ -101,7 +101,7 @@ def _check(request: Request, charge: Use, context: Context) -> None:
             "so state the limits in a spelling that the LimitRange does not have"
         )
     elif len(request.containers) > 1:
-        remedy = "docs/kueue.md says how to state those of several containers"
+        remedy = "docs/tasks/kueue.md says how to state those of several containers"
     else:
         ((name, own),) = kueue.limits_for(request).items()
         written = ", ".join(f"{key}: {text}" for key, text in ({names.GPUS: "1"} | own).items())

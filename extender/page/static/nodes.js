@@ -8,7 +8,7 @@ function sized(element, part, whole) {
   return element;
 }
 
-const borrowedBy = (pod) => (pod.spareMiB ? 0 : Math.max(0, (pod.usedMiB ?? 0) - pod.memoryMiB));
+const burstOf = (pod) => (pod.spareMiB ? 0 : Math.max(0, (pod.usedMiB ?? 0) - pod.memoryMiB));
 
 function drawPod(pod, index, gpu) {
   const isMeasured = pod.usedMiB !== undefined;
@@ -18,7 +18,7 @@ function drawPod(pod, index, gpu) {
   const used = isMeasured && sized(make("div", "used"), pod.usedMiB, pod.memoryMiB);
   const share = sized(make("div", pod.matches ? "allocated" : "other", pod.matches && used), pod.memoryMiB, gpu.memoryMiB);
   const isOver = pod.marks.some((mark) => mark.level === "bad");
-  const beyond = borrowedBy(pod) && sized(make("div", isOver ? "over" : "borrowed"), borrowedBy(pod), gpu.memoryMiB);
+  const beyond = burstOf(pod) && sized(make("div", isOver ? "over" : "burst"), burstOf(pod), gpu.memoryMiB);
   const line = make(
     "li", "row", make("i", "used"), make("span", "name", fullName(pod)),
     ...pod.marks.map((mark) => make("span", mark.level, mark.text)),
@@ -38,7 +38,7 @@ function drawGpu(gpu, showsModel, nodeState) {
   const pods = gpu.tenants ?? [];
   const drawn = pods.map((pod, index) => drawPod(pod, index, gpu));
   const others = pods.filter((each) => !each.matches && each.memoryMiB);
-  const borrowed = pods.reduce((total, pod) => total + borrowedBy(pod), 0);
+  const burst = pods.reduce((total, pod) => total + burstOf(pod), 0);
   const spare = pods.reduce((total, each) => total + (each.spareMiB ?? 0), 0);
   // Until a share leaves some unused, what is spare is just what is free.
   const showsSpare = spare || gpu.spareMiB > gpu.freeMiB;
@@ -56,7 +56,7 @@ function drawGpu(gpu, showsModel, nodeState) {
     isBounded && make("p", "soft", gpu.fitsMiB ? `At most ${size(gpu.fitsMiB)} fits` : "No further pod fits"),
     lines.length && make("ul", "", ...lines),
     others.length && make("p", "soft", `${counted(shares, "other share")}, ${size(sum(others, "memoryMiB"))}`),
-    borrowed && make("p", "soft", `${size(borrowed)} borrowed beyond the shares`),
+    burst && make("p", "soft", `${size(burst)} above the shares`),
     showsSpare && make("p", "soft spare", joined(", ", spare && `${size(spare)} with spare pods`, `${size(gpu.spareMiB ?? 0)} to spare`)),
     gpu.outsideMiB && make("p", "soft", `${size(gpu.outsideMiB)} unmanaged`),
   );

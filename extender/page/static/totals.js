@@ -4,7 +4,7 @@ import { counted, duration, joined, percent, size } from "./words.js";
 const NOTABLY_OLD_SECONDS = 30;
 // By its name in the address and in the totals, what each count is called.
 const COUNTS = {
-  borrowing: (count) => counted(count, "borrower"),
+  bursting: (count) => counted(count, "bursting pod"),
   idle: (count) => counted(count, "idle pod"),
   underused: (count) => `${counted(count, "pod")} using under 20% of ${count === 1 ? "its" : "their"} share`,
   closed: (count) => counted(count, "closed or unhealthy GPU"),
@@ -29,7 +29,7 @@ export function drawAttention(section, { fleet, coverage }, chosen, addressFor) 
 }
 
 export function drawTotals({ totals }, pendingCount, namespace) {
-  const { used, measured, borrowed } = totals;
+  const { used, measured, burst } = totals;
   const closed = totals.closed ? `, ${totals.closed.toLocaleString("en")} closed` : "";
   const byClaim = totals.largestFitByClaim ? `; ${size(totals.largestFitByClaim)} by claim` : "";
   const tiles = [
@@ -38,7 +38,7 @@ export function drawTotals({ totals }, pendingCount, namespace) {
     [
       "Of that in use",
       measured ? percent(used, measured) : "–",
-      measured ? joined(", and ", `${size(used)} of ${size(measured)}`, borrowed && `${size(borrowed)} borrowed`) : "nothing measured",
+      measured ? joined(", and ", `${size(used)} of ${size(measured)}`, burst && `${size(burst)} above the shares`) : "nothing measured",
     ],
     ["Largest that fits", size(totals.largestFit), `on one GPU${namespace ? `, for ${namespace}` : ""}${byClaim}`],
     ["Pending", pendingCount.toLocaleString("en"), pendingCount === 1 ? "pod" : "pods"],

@@ -130,7 +130,7 @@ def _marks_of_use(occupant: Occupant, read: Sequence[ContainerReading]) -> Itera
         if each.is_over_limit:
             yield Mark(f"{subject}{'is ' * bool(subject)}over its limit", "bad")
         elif each.is_borrowing:
-            yield Mark(f"{subject}borrows", "warn")
+            yield Mark(f"{subject}bursts", "warn")
         if each.uses_little:
             yield Mark(f"{subject}uses little", "soft")
         if each.is_idle:

@@ -17,7 +17,7 @@ from gpuslice.scheduling.state.ledger import NodeState
 
 # What calls for attention to a pod, by its name in the address.
 CONCERNS: Mapping[str, Callable[[ContainerReading], bool]] = {
-    "borrowing": lambda container: container.is_borrowing,
+    "bursting": lambda container: container.is_borrowing,
     "idle": lambda container: container.is_idle,
     "underused": lambda container: container.uses_little,
 }
@@ -59,9 +59,9 @@ class Totals(msgspec.Struct, rename="camel", gc=False):
     # The shares whose use is known, their use up to their size, and the use beyond that.
     measured: int = 0
     used: int = 0
-    borrowed: int = 0
+    burst: int = 0
     # Pods, by concern.
-    borrowing: int = 0
+    bursting: int = 0
     idle: int = 0
     underused: int = 0
     largest_fit: int = 0
@@ -79,7 +79,7 @@ class Totals(msgspec.Struct, rename="camel", gc=False):
                 if holder.memory_mib and holder.used_mib is not None:
                     totals.measured += holder.memory_mib
                     totals.used += min(holder.used_mib, holder.memory_mib)
-                    totals.borrowed += max(holder.used_mib - holder.memory_mib, 0)
+                    totals.burst += max(holder.used_mib - holder.memory_mib, 0)
         for concern, _, _ in concerns:
             setattr(totals, concern, getattr(totals, concern) + 1)
         return totals

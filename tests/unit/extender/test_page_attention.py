@@ -67,7 +67,7 @@ class Fleet:
 
 
 def counts(totals):
-    return totals.borrowing, totals.idle, totals.underused, totals.closed
+    return totals.bursting, totals.idle, totals.underused, totals.closed
 
 
 def test_a_pod_counts_once_while_it_is_there_and_only_for_those_who_may_see_it():
@@ -78,8 +78,8 @@ def test_a_pod_counts_once_while_it_is_there_and_only_for_those_who_may_see_it()
 
     totals = fleet.select().totals
     assert (counts(totals), totals) == ((1, 1, 1, 1), fleet.select(show="idle").totals)
-    assert (totals.measured, totals.used, totals.borrowed) == (4000, 2020, 5000)
-    assert fleet.shown(show="borrowing") == ["a/0", "a/1"]
+    assert (totals.measured, totals.used, totals.burst) == (4000, 2020, 5000)
+    assert fleet.shown(show="bursting") == ["a/0", "a/1"]
     assert fleet.shown(show="idle") == fleet.shown(show="underused") == ["a/1", "a/2"]
     assert fleet.shown(show="closed") == ["b/1"]
     assert fleet.shown(show="nonsense") == fleet.shown()

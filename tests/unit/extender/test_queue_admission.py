@@ -112,7 +112,7 @@ def test_no_pod_is_allocated_more_than_its_charge(annotations, spec, free):
         ({"limits": {"nvidia.com/gpumem-percentage": 25}}, "for 25% of a GPU"),
         ({"limits": {"nvidia.com/gpu": 1}}, "for 100% of a GPU"),
         ({"limits": {"nvidia.com/gpumem": 0}}, "for 100% of a GPU"),
-        ({"limits": SIZE, "gpumem_limit": "8Gi"}, "memory that it borrows"),
+        ({"limits": SIZE, "gpumem_limit": "8Gi"}, "memory above its share"),
         ({"limits": SIZE, "isolation": "required"}, "a whole MIG instance"),
     ],
 )
