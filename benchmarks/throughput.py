@@ -33,6 +33,16 @@ class Run(NamedTuple):
     writes: Counter[str]
 
 
+class _Timed(Decisions):
+    # When a pod was first seen to be nominated or bound.
+    started = 0.0
+
+    def changed(self, pod: PodDetails) -> None:
+        if not self.started and (pod.spec.node_name or pod.status.nominated_node_name):
+            self.started = time.monotonic()
+        super().changed(pod)
+
+
 class Setup:
     """Pods are created first, so that only the scheduler and what it calls are timed."""
 
@@ -51,7 +61,7 @@ class Setup:
         chance = random.Random(1)
         pods = [make(f"run-{self._runs}-{number}", chance) for number in range(count)]
         await for_each(pods, lambda pod: api.call("POST", PODS, pod), 16)
-        decisions, times = Decisions(api), list[float]()
+        decisions, times = _Timed(api), list[float]()
         bound = [decisions.bound(pod["metadata"]["name"]) for pod in pods]
         for each in bound:
             each.add_done_callback(lambda _: times.append(time.monotonic()))
@@ -59,6 +69,8 @@ class Setup:
         self._file.write_text(json.dumps(config))
         async with running(list_and_watch(api, PODS, PodDetails, decisions)):
             await settle(self._cluster)
+            if decisions.started:
+                raise Failure("a pod was nominated before the scheduler had started")
             scheduler.start()
             await asyncio.wait(bound, timeout=_PATIENCE_SECONDS)
             if len(times) < 2:
@@ -66,7 +78,8 @@ class Setup:
             ended = times[-1] if len(times) == count else time.monotonic()
         # For the last Events.
         await asyncio.sleep(1)
-        run = Run(len(times), (len(times) - 1) / (ended - times[0]), await self._writes() - before)
+        rate = (len(times) - 1) / (ended - decisions.started)
+        run = Run(len(times), rate, await self._writes() - before)
         scheduler.kill()
         await asyncio.sleep(1)
         await api.call("DELETE", PODS, fleet.NOW)
@@ -93,6 +106,10 @@ def _on(node: str, pod: Json, scheduler: str) -> Json:
         "nodeSelector": {"kubernetes.io/hostname": node} if node else {},
     }
     return pod
+
+
+def _without_a_gpu(name: str, chance: random.Random) -> Json:
+    return _on("", fleet.pod(name, chance), "alone")
 
 
 def _with_gpuslice(node: str = "") -> Callable[[str, random.Random], Json]:
@@ -146,13 +163,16 @@ async def measure(
         setup = Setup(cluster)
         profile = setup.config["profiles"][1] | {"schedulerName": "alone"}
         alone = setup.config | {"extenders": [], "profiles": [profile]}
+        baselines = {
+            "no extender": alone,
+            "default profile": alone | {"profiles": [{"schedulerName": "alone"}]},
+        }
         for _ in range(turns):
             # Or its watch would take CPU from the others.
             with paused(cluster.processes["extender"]):
                 runs = await _hami_runs(cluster, setup, program, nodes, counts) if program else {}
-                runs["no extender"] = await setup.run(
-                    count, alone, lambda name, chance: _on("", fleet.pod(name, chance), "alone")
-                )
+                for label, config in baselines.items():
+                    runs[label] = await setup.run(count, config, _without_a_gpu)
             await settle(cluster)
             for node, pods in counts.items():
                 runs[_label("gpuslice", node)] = await setup.run(
@@ -171,6 +191,7 @@ def _report(rates: dict[str, list[float]], nodes: int) -> None:
         print(f"{label:22}{spread(own, 1)} pods/s")
     for ours, other in (
         ("gpuslice", "no extender"),
+        ("gpuslice", "default profile"),
         ("gpuslice", "HAMi"),
         ("gpuslice, one node", "HAMi, one node"),
     ):

@@ -248,6 +248,15 @@ class Options:
             " if the scheduler's profile has plugins of its own."
         ),
     ] = True
+    nominate_from_nodes: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="In a cluster of at least this many nodes, choose the nodes of a burst of pods"
+            " ahead of the scheduler. 0: never, which suits a profile with scores of its own.",
+        ),
+    ] = Rules.nominates_from_nodes
     sidecar_containers: Annotated[
         list[str] | None,
         typer.Option(
@@ -346,6 +355,7 @@ class Options:
             min_run_seconds=self.min_run_seconds,
             reclaim_past_budgets_after_seconds=self.reclaim_past_budgets_after_seconds,
             topology=_label_keys(self.topology),
+            nominates_from_nodes=self.nominate_from_nodes,
         )
         files = self.tls_cert, self.tls_key, self.client_ca
         self.client_auth = client_auth_for(

@@ -26,6 +26,7 @@ async def _report(pods: int, seed: int) -> None:
         f"{len(checker.resized)} resizes; {len(checker.instances)} MIG placements used; "
         f"{checker.moved} moves; {checker.nodes_asked_for} requests for a node checked; "
         f"{checker.rule_cases} cases of affinity and host ports; "
+        f"{len(checker.nominated)} pods nominated; "
         f"{checker.moments} moments checked; {len(checker.findings)} findings"
     )
     if checker.findings:

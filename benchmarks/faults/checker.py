@@ -21,6 +21,7 @@ from benchmarks.faults.teams import GangChecker, gang_of, size_of
 from benchmarks.recount import Count, GpuKey, Json, count, overlap
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
+from gpuslice.objects import names
 from gpuslice.runtime.program import running
 
 MEMORY, CORES = "limits.gpuslice.io/gpumem", "limits.gpuslice.io/gpucores"
@@ -47,6 +48,7 @@ class Checker:
         self.moments = 0
         self.placed: set[str] = set()
         self.resized: set[str] = set()
+        self.nominated: set[str] = set()
         # The MIG placements that have been allocated.
         self.instances: set[GpuKey] = set()
         # By uid, in the order of their evictions.
@@ -69,6 +71,8 @@ class Checker:
                 pod = event["object"]
                 uid, version = pod["metadata"]["uid"], pod["metadata"]["resourceVersion"]
                 pods[uid] = pod
+                if names.NOMINATED in pod["metadata"].get("annotations", {}):
+                    self.nominated.add(uid)
                 if event["type"] == "DELETED":
                     del pods[uid]
                 elif pod["spec"].get("nodeName") and _asks(pod, "gpumem"):
@@ -111,6 +115,11 @@ class Checker:
             split = self.gangs.split(pods) | stuck_resizes(
                 pods, allocated, reserved, self._quota_left(used)
             )
+            split |= {
+                f"pod {pod['metadata']['name']} kept its nomination"
+                for pod in waiting
+                if names.NOMINATED in pod["metadata"].get("annotations", {})
+            }
             if not (fitting or split) or time.monotonic() > deadline:
                 self.findings |= split
                 self.findings |= {f"pod {name} fits, but was left waiting" for name in fitting}

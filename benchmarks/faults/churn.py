@@ -25,6 +25,7 @@ _ALIVE = 70
 _GANGS = 5
 _PER_SECOND = 16
 _PODS_FOR_A_RESIZE = 2
+_BURST = 32
 # These pods outlast many others. One is replaced each second.
 _BACKLOG = 24
 _PATIENCE_SECONDS = 120
@@ -65,9 +66,14 @@ class Churn:
         return pods / _PER_SECOND
 
     async def run(self, pods: int) -> None:
-        """Each takes the place of one chosen at random."""
+        """Each takes the place of one chosen at random. A burst of small ones comes among them."""
+        burst_at, namespace = self._chance.randrange(pods), self._chance.choice(_NAMESPACES)
+        burst = [self._pod({"gpumem": 300}) for _ in range(_BURST)]
+        self._finished += [paths.pod(namespace, pod["metadata"]["name"]) for pod in burst]
         for number in range(pods):
             steps = [self._arrive(), self._depart(), asyncio.sleep(1 / _PER_SECOND)]
+            if number == burst_at:
+                steps += [self._create(namespace, pod) for pod in burst]
             if number % _PODS_FOR_A_RESIZE == 0:
                 steps.append(self._resize())
             if number % _PER_SECOND == 0:

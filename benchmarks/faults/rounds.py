@@ -32,7 +32,7 @@ from nodeagent.simulation.nodes import simulate
 # A hold lasts 30 s and the scheduler's back-off 10 s. Its own last resort takes 300 s.
 _PATIENCE_SECONDS = 90
 # Most pods live for about 4 s.
-_OPTIONS = ("--reserve-after-seconds=3",)
+_OPTIONS = ("--reserve-after-seconds=3", "--nominate-from-nodes=1")
 _ROUNDS_BETWEEN_LOOP_CHECKS = 10
 _FIRST_REPLACED = 12
 _MOST_GENERATIONS = 12
@@ -112,6 +112,8 @@ async def fault_run(folder: Path, seed: int, rounds: int, pods_a_round: int) -> 
             checker.findings.add("no reservation was announced")
         if not checker.most_reserved:
             checker.findings.add("the metrics never showed a reserved GPU")
+        if not checker.nominated:
+            checker.findings.add("no pod was ever nominated")
         if not checker.nodes_asked_for:
             checker.findings.add("no node was ever asked for")
         return checker

@@ -16,6 +16,7 @@ from extender.execution.gangs import GangScheduler
 from extender.execution.history import HistoryKeeper
 from extender.execution.journal import Journal
 from extender.execution.moves import DefragRequests, follow_moves
+from extender.execution.nominator import Nominator
 from extender.execution.ram_keeper import RamKeeper
 from extender.execution.requeue import Requeuer
 from extender.execution.resizer import Resizer
@@ -66,6 +67,9 @@ class LeaderTasks:
         direct = DirectBinder(api, placer, self.binder, self._events, metrics)
         self.requeuer = Requeuer(api, placer, metrics, self.pods.unbound, direct.bind)
         self.gangs = GangScheduler(api, placer, self.requeuer)
+        self.nominator = Nominator(
+            api, placer, self.pods, requeuer=self.requeuer, gangs=self.gangs, metrics=metrics
+        )
         self.claims = ClaimHandler(placer.ledger)
         self.nodes = NodeHandler(placer.facts, self.pods.agents)
         self._namespaces, self._budgets = NamespaceHandler(placer), BudgetHandler(placer)
@@ -93,6 +97,7 @@ class LeaderTasks:
             self._history.keep_storing,
             requeuer.run,
             self.gangs.run,
+            self.nominator.run,
             journal.follow,
             lambda: _after(watched, defrag.run),
             lambda: follow_moves(

@@ -59,13 +59,16 @@ class Metrics:
         self.agreed_evictions = counter("agreed_evictions", meaning, "reason")
         self.moves = counter(
             "moves",
-            "Moves for a pending_pod or for defrag that have ended as moved or failed",
+            "Moves for a pending pod or for defrag that have ended as moved or failed",
             "cause",
             "result",
         )
         self.resizes = counter("resizes", "Resizes that are done")
         self.direct_binds = counter(
             "direct_binds", "Pending pods bound without waiting for the scheduler to retry them"
+        )
+        self.nominations = counter(
+            "nominations", "Pods of a burst whose node was chosen before the scheduler asked"
         )
         leader = Gauge("gpuslice_leader", "Whether this replica places pods", registry=registry)
         leader.set_function(lambda: self.leads())

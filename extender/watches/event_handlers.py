@@ -25,6 +25,7 @@ from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.objects.resources import footprint_of
 from gpuslice.requests import reasons
 from gpuslice.runtime.program import running
+from gpuslice.scheduling.nominations import Nominations
 from gpuslice.scheduling.placement.packed.demand import REMEMBERED
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.cluster_state import ClusterState
@@ -44,18 +45,23 @@ class PodHandler:
         self._placer = placer
         self.synced = asyncio.Event()
         self.unbound: dict[str, Pod] = {}
+        self.nominations = Nominations(placer)
+        # Set at each change of a pod, for whoever clears it.
+        self.has_changed = asyncio.Event()
         self._arrivals = itertools.count()
         self._sample: list[tuple[str, Pod]] = []
 
     def changed(self, pod: Pod) -> None:
         uid = pod.metadata.uid
         self.agents.changed(pod)
+        self.has_changed.set()
         before = self._placer.ledger.assignment(uid)
         try:
             self._placer.observe(pod)
         except Exception:
             self._close_node_if_uncounted(pod)
             raise
+        self.nominations.observe(pod)
         if pod.spec.node_name and (fault := hami_fault_of(pod)):
             report_fault(pod.metadata, fault)
         assignment = self._placer.ledger.assignment(uid)
@@ -79,6 +85,7 @@ class PodHandler:
 
     def deleted(self, pod: Pod) -> None:
         self.unbound.pop(pod.metadata.uid, None)
+        self.nominations.remove(pod)
         self._placer.remove(pod.metadata, time.monotonic())
         self.agents.deleted(pod)
 

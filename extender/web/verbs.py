@@ -80,7 +80,7 @@ class Verbs:
         if call.pod.ticket and (lacking := self._placer.ledger.nodes_without_tickets):
             barred = dict.fromkeys(lacking.intersection(nodes), reasons.NO_TICKETS)
             nodes = [node for node in nodes if node not in lacking]
-        verdict = await self._leader_tasks.gangs.filter(call.pod, nodes)
+        verdict = await self._leader_tasks.nominator.filter(call.pod, nodes)
         refusals = verdict.refusals | barred if barred else verdict.refusals
         # Never FailedNodes: the scheduler would try to preempt there, fail, and spin.
         reply = {"NodeNames": verdict.nodes, "FailedAndUnresolvableNodes": refusals}

@@ -50,7 +50,7 @@ class Placer(Ranker):
                 return FilterResult([assignment.node], {})
             return FilterResult([], dict.fromkeys(nodes, reasons.BIND_UNSETTLED))
         try:
-            asking = self._asking(pod, now)
+            asking = self.asking(pod, now)
         except RequestError as cause:
             self.forget(uid)
             return FilterResult([], dict.fromkeys(nodes, reasons.unclear_request(str(cause))))
@@ -102,7 +102,7 @@ class Placer(Ranker):
 
     def note_no_offer(self, pod: Pod, now: float) -> None:
         """Queues the pod if some node may lack only CPU or RAM. Raises RequestError."""
-        if asking := self._asking(pod, now):
+        if asking := self.asking(pod, now):
             asking = self._offered(asking, ())
             if any(map(self.check(pod, is_offered=False).suits, asking.nodes)):
                 self.refuse(asking)
@@ -134,7 +134,7 @@ class Placer(Ranker):
             self.records.send(write, self.ledger.assignment(uid))
             return allocation
         try:
-            asking = self._asking(pod, now)
+            asking = self.asking(pod, now)
         except RequestError as cause:
             self.forget(uid)
             raise CannotPlace(reasons.unclear_request(str(cause))) from None
@@ -175,7 +175,7 @@ class Placer(Ranker):
         self.choices[uid].gpus = grant.gpus
         return True
 
-    def _asking(self, pod: Pod, now: float) -> PendingPod | None:
+    def asking(self, pod: Pod, now: float) -> PendingPod | None:
         """Raises RequestError. None if the pod needs no GPU."""
         known = self.waiting.get(pod.metadata.uid)
         if known and _asks(known.pod) == _asks(pod):

@@ -63,7 +63,9 @@ def test_the_worst_pod_is_as_large_as_its_label_says():
 @pytest.mark.slow
 async def test_throughput():
     rates = await throughput.measure(nodes=2, count=10, turns=2, program=None)
-    assert {label: len(own) for label, own in rates.items()} == {"no extender": 2, "gpuslice": 2}
+    assert {label: len(own) for label, own in rates.items()} == dict.fromkeys(
+        ("no extender", "default profile", "gpuslice"), 2
+    )
 
 
 @pytest.mark.slow

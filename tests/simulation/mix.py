@@ -24,7 +24,7 @@ FEATURES = (
     *("gangs", "priorities", "guarantees", "quotas", "budgets", "reservations", "moves"),
     *("resizes", "idle", "mig", "pools", "rules", "cpu", "cordons", "containers"),
     *("crashes", "failed-calls", "broken-watches", "stray-calls"),
-    *("weights", "departments", "domains", "spare", "when-needed"),
+    *("weights", "departments", "domains", "spare", "when-needed", "bursts"),
 )
 _PLACEMENTS_BETWEEN_RUSHES = 200
 _LONGEST_SECONDS = 3600
@@ -97,6 +97,7 @@ class Mix:
             self._cordon: 0.02 * self._has("cordons"),
             self._request_move: 0.1 * self._has("moves"),
             self._delete_pod: 0.1,
+            self._burst: 0.1 * self._has("bursts"),
             StrayCalls(cluster, chance).make_one: 2 * self._has("stray-calls"),
         }
         if "spare" in features:
@@ -172,6 +173,7 @@ class Mix:
             default_policy=chance.choice(["packed", "binpack", "binpack", "spread"]),
             reserve_after_seconds=chance.choice([3, 10]) if self._has("reservations") else 0,
         )
+        cluster.configure(nominates_from_nodes=int(self._has("bursts")))
         cluster.configure(topology=(ZONE, RACK) if self._has("domains") else ())
         if self._has("pools"):
             pool = {"gpus": [A10 | {"count": 2}], "cpu": "24", "memory": "512Gi", "maxNodes": 3}
@@ -235,6 +237,14 @@ class Mix:
     def _add_job(self, workloads, patience, stay):
         now = self._cluster.loop.now
         self._jobs.append(_Job(workloads, now + patience, now + stay))
+
+    def _burst(self):
+        """Many pods come while the scheduler is busy, and other jobs come among them."""
+        chance = self._chance
+        self._cluster.scheduler.pause(0.3)
+        self._add_job(
+            self._random_jobs.deploy_many(), chance.uniform(1, 3), stay=self._lifetime / 2
+        )
 
     def _some_running_pod(self):
         """Returns a list of one pod with a share, or of none."""

@@ -49,6 +49,14 @@ class RandomJobs:
         lifetime = chance.choice([None, self._lifetime / 3, self._lifetime / 3])
         return [cluster.deploy(name, replicas, lifetime=lifetime, **pod)]
 
+    def deploy_many(self):
+        chance, name = self._chance, f"w{next(self._numbers)}"
+        pod = {"namespace": chance.choice(TEAMS), "grace": 0} | self._ask()
+        if self._has("priorities"):
+            pod["priority"] = chance.choice([0, 0, 10])
+        pod |= self._needs(name, is_demanding=False)
+        return [self._cluster.deploy(name, chance.randint(9, 14), **pod)]
+
     def _deploy_spare(self, name, pod):
         chance, replicas = self._chance, self._chance.choice([1, 2, 4])
         if self._has("cpu", 0.7):

@@ -10,7 +10,7 @@ from tests.simulation.history import ALLOCATION
 from tests.simulation.node_filters import AFFINITY, ANTI_AFFINITY, NODE, SPREAD, Layout, Needs
 from tests.simulation.spare_checks import SpareChecks
 from tests.simulation.split_gangs import split_gangs
-from tests.simulation.store import annotations_of, name_of, node_of, uid_of
+from tests.simulation.store import annotations_of, is_waiting, name_of, node_of, uid_of
 from tests.simulation.teams import Teams, allocated_mib
 
 # A broken watch, a slow list and a call that times out can follow one another.
@@ -89,6 +89,9 @@ class StepChecks:
         for replica in self._replicas:
             for key in replica.ownerless_holds(set(map(uid_of, pods))):
                 yield f"a hold has no owner: {key} on {replica.host}"
+        for pod in pods:
+            if "scheduling.gpuslice.io/nominated" in annotations_of(pod) and is_waiting(pod):
+                yield f"a nomination lasts: {name_of(pod)}"
         yield from self._spare.passing_faults(pods)
         for name in split_gangs(self._history, pods):
             yield f"split gang: {name}"

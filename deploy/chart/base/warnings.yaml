@@ -178,7 +178,8 @@ spec:
     - name: gpuAnnotations
       expression: >-
         variables.annotations.filter(key, key.lowerAscii().contains('gpu') && !(key in
-        ['gpuslice.io/allocation', 'gpuslice.io/moved-limits', 'gpuslice.io/woken', 'admission.gpuslice.io/record']))
+        ['gpuslice.io/allocation', 'gpuslice.io/moved-limits', 'gpuslice.io/woken',
+          'admission.gpuslice.io/record', 'scheduling.gpuslice.io/nominated']))
     # Each template with KAI's amounts, and why they do not count.
     - name: kai
       expression: >-

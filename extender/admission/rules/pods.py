@@ -88,6 +88,7 @@ def admit(
         pod = replace(pod, metadata=replace(pod.metadata, annotations=written | marks))
     annotations = dict(pod.metadata.annotations)
     annotations.pop(names.WOKEN, None)
+    annotations.pop(names.NOMINATED, None)
     if annotations.pop(names.ALLOCATION, None) is not None:
         warnings.append(f"{names.ALLOCATION} was dropped: gpuslice writes it when it places a pod")
 

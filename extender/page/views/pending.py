@@ -71,7 +71,7 @@ class PendingSummaries:
 
 def _shape_of(pod: Pod) -> bytes:
     own = [(c.name, c.restart_policy, c.resources.limits) for c in pod.all_containers]
-    annotations = pod.metadata.annotations | {names.WOKEN: ""}
+    annotations = pod.metadata.annotations | {names.WOKEN: "", names.NOMINATED: ""}
     return msgspec.json.encode((annotations, own, len(pod.spec.containers)))
 
 

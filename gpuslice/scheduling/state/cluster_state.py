@@ -59,6 +59,8 @@ class Rules:
     # 0: never.
     reclaim_past_budgets_after_seconds: float = 600
     topology: tuple[str, ...] = names.TOPOLOGY
+    # On a smaller fleet, writing a nomination costs more than it saves. 0: never.
+    nominates_from_nodes: int = 500
 
     def is_our_profile(self, pod: Pod) -> bool:
         return pod.spec.scheduler_name.removesuffix(names.TICKET_PROFILE) == self.scheduler_name
@@ -84,6 +86,7 @@ class ClusterState:
         # Each of these is by the pod's uid.
         self.waiting, self.writes = self.queue.by_uid, self.records.writes
         self.choices, self.grants = holds.of_kind[HoldKind.CHOICE], holds.of_kind[HoldKind.GRANT]
+        self.nominations = holds.of_kind[HoldKind.NOMINATION]
         self.clearings = holds.of_kind[HoldKind.CLEARING]
         self.reservations = holds.of_kind[HoldKind.RESERVATION]
         # When the GPU pods started that have lately ended while others were pending.

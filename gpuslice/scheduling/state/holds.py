@@ -22,6 +22,8 @@ ReservedGpus = Mapping[str, tuple[str, ...]]
 class HoldKind(enum.Enum):
     # Filter has chosen the room, and the scheduler is about to bind the pod.
     CHOICE = "choice"
+    # The room is chosen for a new pod, about which the scheduler is soon to ask.
+    NOMINATION = "nomination"
     # The queue has given free room to a pending pod, about which the scheduler has yet to ask.
     GRANT = "grant"
     # Victims are to leave the room for a pending pod.
@@ -36,7 +38,7 @@ class HoldKind(enum.Enum):
 
 
 # A pod has at most one of these, under its own uid, so that its share takes that hold's place.
-_OWN_KINDS = HoldKind.CHOICE, HoldKind.GRANT, HoldKind.CLEARING
+_OWN_KINDS = HoldKind.CHOICE, HoldKind.NOMINATION, HoldKind.GRANT, HoldKind.CLEARING
 
 
 @dataclass(eq=False)
@@ -120,8 +122,9 @@ class Holds:
 
     @property
     def are_unknown_to_the_scheduler(self) -> bool:
-        """Tells whether there is any hold but those that filter has just made."""
-        return len(self.by_key) > len(self.of_kind[HoldKind.CHOICE])
+        """Tells whether there is any hold but filter's latest choices and the nominations."""
+        known = self.of_kind[HoldKind.CHOICE], self.of_kind[HoldKind.NOMINATION]
+        return len(self.by_key) > sum(map(len, known))
 
     def release(self, key: str) -> None:
         self.drop(key)

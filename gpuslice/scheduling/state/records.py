@@ -26,7 +26,7 @@ class Stage(enum.Enum):
     PENDING = "nothing fitted"
     PREEMPTING = "pending, and the room of its victims is kept for it"
     GRANTED = "pending, and free room is kept for it until the scheduler asks again"
-    HELD = "filter chose its GPUs"
+    HELD = "its GPUs are chosen, by filter or for a nomination"
     BINDING = "a Binding was sent; the share stays until that has landed or never can"
     DENIED = "the API server refused its Binding"
 
@@ -35,6 +35,7 @@ QUEUED = Stage.PENDING, Stage.PREEMPTING, Stage.GRANTED
 _UNSENT = Stage.NEW, *QUEUED, Stage.HELD, Stage.DENIED
 _STAGES = {
     HoldKind.CHOICE: Stage.HELD,
+    HoldKind.NOMINATION: Stage.HELD,
     HoldKind.GRANT: Stage.GRANTED,
     HoldKind.CLEARING: Stage.PREEMPTING,
 }
