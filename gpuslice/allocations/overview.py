@@ -146,7 +146,11 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
             return self
         requested = {name: n for name, n in total_of(pods).items() if name in limits.allocatable}
         cause = _why_unschedulable(limits, requested, self.mode, tolerated)
-        return replace(self, requested=requested, unschedulable=cause)
+        gpus = self.cards
+        if not limits.allocatable.get(names.SLOT):
+            # Its agent is away, so nobody would evict a spare pod.
+            gpus = tuple(replace(gpu, spare_mib=gpu.spare_mib and 0) for gpu in gpus)
+        return replace(self, cards=gpus, requested=requested, unschedulable=cause)
 
     def with_gpus(self, gpus: Iterable[GpuView]) -> "NodeView":
         """For GPUs whose occupants have changed."""

@@ -126,18 +126,19 @@ def _for_one_of(parts: int, obstacle: Obstacle, node: str) -> Obstacle:
 
 
 def _smaller(inquiry: Inquiry, node: str, parts: int) -> Iterator[Request]:
-    """Yields the request with less of each GPU, and with fewer GPUs."""
-    view, less, fewer = inquiry.fleet.views[node], inquiry.request, inquiry.request
+    """Yields the request with less of each GPU, with its cores kept, and with fewer GPUs."""
+    view, variants = inquiry.fleet.views[node], [inquiry.request] * 3
     for container in inquiry.request.containers:
         gaps = list(filter(is_usable, inquiry.gaps.on(view, container)))
-        gaps.sort(key=lambda gap: (bool(gap.distance), gap.cores > 0, -gap.card.room.memory_mib))
         if not gaps:
             return
-        gpus = [gap.card for gap in gaps[: container.gpus]]
-        less = changes.with_container(less, changes.within(container, gpus, parts))
-        fitting = [gap.card for gap in gaps[: container.gpus] if not gap.distance]
-        fewer = changes.with_container(fewer, changes.within(container, fitting or gpus[:1], parts))
-    yield from dict.fromkeys((less, fewer))
+        gaps.sort(key=lambda gap: (bool(gap.distance), -gap.card.room.memory_mib))
+        with_its_cores = sorted(gaps, key=lambda gap: gap.cores > 0)
+        fitting = [gap for gap in gaps if not gap.distance] or with_its_cores[:1]
+        for number, chosen in enumerate((gaps, with_its_cores, fitting)):
+            smaller = changes.within(container, [g.card for g in chosen[: container.gpus]], parts)
+            variants[number] = changes.with_container(variants[number], smaller)
+    yield from dict.fromkeys(variants)
 
 
 def placing_alone(trial: Trial) -> Placing:

@@ -64,7 +64,9 @@ RIGHTS = {
     "gpuslice-agent": {
         "default": {
             "nodes": "get list watch",
-            "pods": "list watch",
+            # An admission policy keeps both writes to the spare pods of its own node.
+            "pods": "delete list watch",
+            "pods/status": "patch",
             "pods/eviction": "create",
             "events": "create",
             "gpunodes": "create get list patch watch",

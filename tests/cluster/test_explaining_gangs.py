@@ -50,7 +50,7 @@ async def test_why_counts_the_members_and_then_their_room(env):
     assert answer["nearest"][0]["shortMiB"] == 8000
     assert answer["waitsFor"] == "room for 1 more member"
     assert answer["changes"] == [
-        "for each member like train-5, set gpuslice.io/gpumem: 6000Mi",
+        "for each member like train-0, set gpuslice.io/gpumem: 6000Mi",
         'give every member gpuslice.io/gang-size: "5"',
     ]
 
@@ -59,7 +59,10 @@ async def test_why_counts_the_members_and_then_their_room(env):
     await env.create("seventh", **member)
     await env.refusal("seventh")
     answer = await env.answer("why", "seventh")
-    assert (answer["gang"]["bound"], said(answer)) == (6, [])
+    assert (answer["gang"]["bound"], said(answer)) == (
+        6,
+        ["other pods have the room: no GPU that it may use has enough free"],
+    )
 
 
 async def test_why_knows_members_with_no_gpu_and_missing_pod_groups(env):

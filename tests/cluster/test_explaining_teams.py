@@ -103,7 +103,7 @@ async def test_why_follows_a_pod_from_beyond_its_guarantee_until_it_has_reclaime
     assert answer["changes"][-1].endswith(f"{GUARANTEE}: 16000Mi")
     # That would take the other namespace below its own guarantee.
     for asker in (None, tenant):
-        assert said(await env.answer("why", "huge", kubeconfig=asker)) == {}
+        assert list(said(await env.answer("why", "huge", kubeconfig=asker))) == ["quota"]
     await env.delete("huge")
 
     quota = await guarantee(env, 12000)

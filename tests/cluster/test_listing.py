@@ -50,6 +50,8 @@ async def test_shares_claims_and_instances_with_the_extender_up_and_down(busy):
     async def everything():
         return [(await busy.answer(command))["items"] for command in ("nodes", "pods", "top")]
 
+    # The agent has then published that the first pod counts with its limit.
+    await busy.metric_reaches(10000 << 20, "gpu_memory_spare_bytes", node="a", gpu="gpu-0")
     nodes, pods, top = before = await everything()
     gpus = {(node["name"], gpu["id"]): gpu for node in nodes for gpu in node["cards"]}
     amounts = {

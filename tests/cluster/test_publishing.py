@@ -17,6 +17,7 @@ async def test_it_writes_only_on_a_change(env):
     await env.add_nodes(a=gpus())
     first = await stored(env)
     host = {"cpu_milli": 64000, "ram_mib": 512 << 10, "agent": first["spec"]["agent"]}
+    host["expected_mib"] = {"gpu-0": {}}
     same = inventory(make_gpu(24000, enforcement="none"), **host)
     env.publisher.publish("a", same)
     assert env.publisher.up_to_date.is_set()

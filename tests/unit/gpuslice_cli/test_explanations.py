@@ -92,17 +92,17 @@ def test_what_is_said_to_fit_does(layouts, taints, earlier, asks):
     assert bool(explanation.fits_on) == bool(count) == would_place(**asks)
     assert explanation.fits_on or explanation.nearest or explanation.obstacles
     for change in explanation.changes:
-        if change == "allow other models":
-            assert would_place(**{key: asks[key] for key in asks.keys() - {"model"}})
-        elif change.startswith("add the toleration {key: theirs"):
-            offered, cluster.nodes = cluster.nodes, list(nodes)
-            assert would_place(**asks)
-            cluster.nodes = offered
-        else:
-            written = (each.split(": ") for each in change.removeprefix("set ").split(" and "))
-            assert would_place(
-                **asks | {key.rpartition("/")[2]: value.strip('"') for key, value in written}
-            )
+        edited, offered = dict(asks), cluster.nodes
+        for step in change.split(", and "):
+            if step == "allow other models":
+                del edited["model"]
+            elif step.startswith("add the toleration {key: theirs"):
+                cluster.nodes = list(nodes)
+            else:
+                written = (each.split(": ") for each in step.removeprefix("set ").split(" and "))
+                edited |= {key.rpartition("/")[2]: value.strip('"') for key, value in written}
+        assert would_place(**edited)
+        cluster.nodes = offered
     if asks["gpus"] == 1:
         assert sum(bool(places(**asks)) for _ in range(count + 1)) == count
 
