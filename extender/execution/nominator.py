@@ -56,6 +56,8 @@ class Nominator:
                 nominations.release_all()
                 await self._requeuer.dispatch()
                 verdict = await self._gangs.filter(pod, nodes)
+        if len(verdict.nodes) > 1:
+            nominations.note_undecided(pod.metadata.uid)
         if not self._is_due.is_set() and nominations.next_batch():
             self._is_due.set()
         await self._keep_the_lead()

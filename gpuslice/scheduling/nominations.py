@@ -40,6 +40,8 @@ class Nominations:
         # The pods whose nominated node has just been refused.
         self._sent_back: set[str] = set()
         self._pause = 0
+        # The pods for which the scheduler may yet choose another node than the one that is held.
+        self._undecided: set[str] = set()
         # By what a pod requires of labels and taints, when it was judged and the nodes that suit.
         self._suitable: dict[tuple[bytes, bool], tuple[float, list[str]]] = {}
 
@@ -95,6 +97,9 @@ class Nominations:
         self._sent_back.discard(uid)
         return None
 
+    def note_undecided(self, uid: str) -> None:
+        self._undecided = {uid, *(self._undecided & self._placer.choices.keys())}
+
     def next_batch(self) -> list[Pod]:
         """Returns the pods to nominate now, in order."""
         placer, least = self._placer, self._placer.rules.nominates_from_nodes
@@ -112,7 +117,8 @@ class Nominations:
         placer, about = self._placer, pod.metadata
         if pod not in self.arrivals or self._pause or placer.records.stage_of(about.uid):
             return None
-        if pod.has_soft_preferences or about.uid in placer.gangs.of_pod:
+        is_behind = any(uid in placer.choices for uid in self._undecided)
+        if is_behind or pod.has_soft_preferences or about.uid in placer.gangs.of_pod:
             return None
         is_schedulers = pod.status.nominated_node_name and about.uid not in self.marked
         if is_schedulers or placer.is_fixed(about.uid) or placer.moves.replaced_by(about):

@@ -60,7 +60,7 @@ class Rules:
     reclaim_past_budgets_after_seconds: float = 600
     topology: tuple[str, ...] = names.TOPOLOGY
     # On a smaller fleet, writing a nomination costs more than it saves. 0: never.
-    nominates_from_nodes: int = 500
+    nominates_from_nodes: int = 1000
 
     def is_our_profile(self, pod: Pod) -> bool:
         return pod.spec.scheduler_name.removesuffix(names.TICKET_PROFILE) == self.scheduler_name
