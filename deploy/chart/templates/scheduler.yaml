@@ -63,7 +63,7 @@ spec:
             - {{ printf "--%s=%v" (kebabcase $value) (get $.Values $value) | quote }}
             {{- end }}
             {{- end }}
-            {{- range $value := list "reserveAfterSeconds" "holdSeconds" "certificateSeconds" "movesPerMinute" "minRunSeconds" "reclaimPastBudgetsAfterSeconds" }}
+            {{- range $value := list "reserveAfterSeconds" "holdSeconds" "certificateSeconds" "movesPerMinute" "nominateFromNodes" "minRunSeconds" "reclaimPastBudgetsAfterSeconds" }}
             {{- if hasKey $.Values $value }}
             {{- /* Without toJson, a million is written as 1e+06. */}}
             - --{{ kebabcase $value }}={{ get $.Values $value | toJson }}
