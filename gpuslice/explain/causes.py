@@ -90,7 +90,7 @@ def _near_gpus(inquiry: Inquiry, candidates: Sequence[Candidate]) -> list[NearGp
     if most == 1:
         gaps.sort(key=lambda pair: pair[0].distance)
     return [
-        NearGpu(view.name, gap.card.id, gap.card.model, gap.card.room[0], *gap[2:5], container.name)
+        NearGpu(view.name, gap.card.id, gap.card.model, gap.room[0], *gap[2:5], container.name)
         for gap, (_, container, _, view) in gaps[: max(SHOWN, most)]
     ]
 

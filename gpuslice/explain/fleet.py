@@ -3,7 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,6 +12,9 @@ from msgspec.structs import replace
 from gpuslice.allocations.overview import NodeView
 from gpuslice.gpus.sizing import GpuKind
 from gpuslice.scheduling.state.table import Floats, Indexes
+
+if TYPE_CHECKING:
+    from gpuslice.explain.inquiry import Inquiry
 
 
 class Likenesses:
@@ -51,6 +55,7 @@ class Fleet:
     def __init__(self, views: Iterable[NodeView], likenesses: Likenesses | None = None) -> None:
         self.views = {view.name: view for view in views}
         self._likenesses = likenesses or Likenesses()
+        self.inquiries: dict[Hashable, Inquiry] = {}
 
     def with_views(self, views: Iterable[NodeView]) -> "Fleet":
         """Returns a fleet in which those stand for the nodes of the same names."""
@@ -67,13 +72,17 @@ class Fleet:
     def samples(self) -> list[NodeView]:
         return [self._likenesses.samples[number] for number in self._gpus[1].tolist()]
 
-    def best_sums(self, score: Callable[[NodeView], float], count: int, missing: float) -> Floats:
+    @functools.cached_property
+    def has_reservations(self) -> bool:
+        return any(view.cards[0].reserved_at is not None for view in self.samples)
+
+    def best_sums(self, by_sample: Sequence[float], count: int, missing: float) -> Floats:
         """Returns by node the sum of its `count` lowest scores, with `missing` for any it lacks.
 
         An infinite score is none. The sum is infinite if no GPU has one.
         """
         nodes, _, sample_of = self._gpus
-        scores = np.array(list(map(score, self.samples)), float).take(sample_of)
+        scores = np.array(by_sample, float).take(sample_of)
         nodes, scores = nodes[scores < math.inf], scores[scores < math.inf]
         counts = np.bincount(nodes, minlength=len(self.names))
         scores = scores.take(np.lexsort((scores, nodes)))

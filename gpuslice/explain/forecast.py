@@ -73,7 +73,7 @@ class Subject(NamedTuple):
 
     def _inquiry(self, request: Request, fleet: Fleet, priority: int | None) -> Inquiry:
         fleet = fleet.only([self.wanted.node]) if self.wanted.node else fleet
-        return Inquiry(self.pod, request, self.wanted.mode, fleet, priority)
+        return Inquiry.of(self.pod, request, self.wanted.mode, fleet, priority)
 
 
 @dataclass

@@ -38,6 +38,8 @@ class Gap(NamedTuple):
     needs: Room = Room(0, 0, 0)
     # Whether it takes no pods, whatever they ask for.
     is_closed: bool = False
+    # What is free of the GPU.
+    room: Room = Room(0, 0, 0)
 
 
 class Gaps:
@@ -54,7 +56,8 @@ class Gaps:
         for gpu in node.cards if node.mode == self._mode else ():
             if not (needs := self._needs_on(container, gpu)):
                 continue
-            (memory, cores, slots), size = excess(needs, gpu.room), max(gpu.memory_mib, 1)
+            room = gpu.room
+            (memory, cores, slots), size = excess(needs, room), max(gpu.memory_mib, 1)
             other, distance = self._state_of(node, gpu), memory / size + cores / ALL_CORES
             if is_closed := bool(other):
                 distance += 1 + 2 * (needs[0] > size)
@@ -66,13 +69,14 @@ class Gaps:
                 other, distance = TOO_SMALL, distance + 2
             elif slots and not distance:
                 other, distance = "it takes no further container", 0.5
-            gap = Gap(distance, gpu, memory, cores, other)
+            gap = Gap(distance, gpu, memory, cores, other, False, needs, is_closed, room)
             if (lack := self._lack_of_ram(gpu, node.free_ram_mib)) > memory and not other:
                 # It is shown with only the memory that the pod could have.
-                unusable = gpu.room.memory_mib - max(needs[0] - lack, 0)
+                unusable = room.memory_mib - max(needs[0] - lack, 0)
                 shown = replace(gpu, outside_mib=gpu.outside_mib + unusable)
-                gap = Gap(distance + (lack - memory) / size, shown, lack, cores, "", lacks_ram=True)
-            found.append(gap._replace(needs=needs, is_closed=is_closed))
+                distance += (lack - memory) / size
+                gap = Gap(distance, shown, lack, cores, "", True, needs, is_closed, shown.room)
+            found.append(gap)
         found.sort(key=lambda gap: gap.distance)
         return _in_the_nearest_set(container, found) if container.is_linked else found
 

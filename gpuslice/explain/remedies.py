@@ -132,7 +132,7 @@ def _smaller(inquiry: Inquiry, node: str, parts: int) -> Iterator[Request]:
         gaps = list(filter(is_usable, inquiry.gaps.on(view, container)))
         if not gaps:
             return
-        gaps.sort(key=lambda gap: (bool(gap.distance), -gap.card.room.memory_mib))
+        gaps.sort(key=lambda gap: (bool(gap.distance), -gap.room.memory_mib))
         with_its_cores = sorted(gaps, key=lambda gap: gap.cores > 0)
         fitting = [gap for gap in gaps if not gap.distance] or with_its_cores[:1]
         for number, chosen in enumerate((gaps, with_its_cores, fitting)):
