@@ -253,8 +253,9 @@ class Options:
         typer.Option(
             min=0,
             metavar="N",
-            help="In a cluster of at least this many nodes, choose the nodes of a burst of pods"
-            " ahead of the scheduler. 0: never, which suits a profile with scores of its own.",
+            help="In a cluster of at least this many nodes, nominate nodes for the pods that"
+            " arrive faster than the scheduler takes them. 0: never, which suits a profile with"
+            " scores of its own.",
         ),
     ] = Rules.nominates_from_nodes
     sidecar_containers: Annotated[

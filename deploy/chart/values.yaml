@@ -49,8 +49,8 @@ reserveAfterSeconds: 600
 # When 200 pods or more are pending, the extender itself binds the next one to a node that the
 # scheduler has offered that pod.
 directBind: true
-# In a cluster of at least this many nodes, the extender chooses the nodes of a burst of pods ahead
-# of the scheduler. 0 turns that off.
+# In a cluster of at least this many nodes, the extender nominates nodes for the pods that
+# arrive faster than the scheduler takes them. 0 turns that off.
 nominateFromNodes: 1000
 # How many pods may be moved in a minute, at most 120. 0 turns moves off.
 movesPerMinute: 30

@@ -68,7 +68,7 @@ class Metrics:
             "direct_binds", "Pending pods bound without waiting for the scheduler to retry them"
         )
         self.nominations = counter(
-            "nominations", "Pods of a burst whose node was chosen before the scheduler asked"
+            "nominations", "Pods whose node was chosen before the scheduler asked"
         )
         leader = Gauge("gpuslice_leader", "Whether this replica places pods", registry=registry)
         leader.set_function(lambda: self.leads())

@@ -123,8 +123,8 @@ MOVED_LIMITS = PREFIX + "moved-limits"
 #: On a pending pod, a value that the extender changes to make the scheduler try it again.
 WOKEN = PREFIX + "woken"
 WRITTEN = (ALLOCATION, MOVED_LIMITS, WOKEN)
-#: On a pod of a burst, the node that the extender has nominated. It tells that nomination from one
-#: of the scheduler's own.
+#: On a pod, the node that the extender has nominated. It tells that nomination from one of the
+#: scheduler's own.
 NOMINATED = "scheduling.gpuslice.io/nominated"
 #: On a pod, what the webhook has decided. It is not under `gpuslice.io/`, where an unknown key
 #: counts as a misspelt request.
