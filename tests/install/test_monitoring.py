@@ -179,7 +179,7 @@ async def test_the_commands_reach_the_extender_and_the_agent_through_the_api_ser
     assert "the limiter, and the watchdog" in await env.gpuslice("why", "pod", kubeconfig=viewer)
     async with relayed_page(viewer) as url, page_in_a_new_browser() as page:
         await page.goto(f"{url}?q={env.namespace}/pod")
-        await expect(page.locator(".node li")).to_contain_text("borrows2.9 GiB of 1,000 MiB")
+        await expect(page.locator(".node li")).to_contain_text("bursts2.9 GiB of 1,000 MiB")
         async with aiohttp.request("GET", f"{url}fleet") as response:
             (node,) = (await response.json())["fleet"]["nodes"]
     assert node["cards"][0]["tenants"][0]["usedMiB"] == 3000
