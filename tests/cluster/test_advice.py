@@ -6,6 +6,7 @@ import pytest
 from playwright.async_api import expect
 
 from gpuslice.objects import names
+from tests.browser import has_chromium
 from tests.builders import container, manifest
 from tests.cluster import fleets
 from tests.cluster.advice import advice_for, follow, kinds_in, rows_on_the_page
@@ -17,12 +18,23 @@ from tests.waiting import eventually
 GPUMEM_QUOTA = "limits.gpuslice.io/gpumem"
 
 
+async def browser_shows(env, name, answer):
+    causes = [obstacle["text"] for obstacle in answer["obstacles"]]
+    async with page_in_a_new_browser() as page:
+        await page.goto(env.cluster.page_url)
+        row = page.locator("#waiting li", has_text=f"{env.namespace}/{name}")
+        for text in filter(None, (*causes, *answer["changes"], answer["waitsFor"])):
+            await expect(row).to_contain_text(text)
+
+
 async def tried(env, *pods, row=None):
     """Returns the advice for the pods, after each of its remedies has placed them."""
     for pod in pods:
         await env.submit(pod)
     answer = await advice_for(env, pods[-1]["metadata"]["name"], row)
     assert list(await rows_on_the_page(env)).count(row or pods[0]["metadata"]["name"]) == 1
+    if has_chromium():
+        await browser_shows(env, row or pods[0]["metadata"]["name"], answer)
     await asyncio.gather(*(env.delete(pod["metadata"]["name"]) for pod in pods))
     for remedy in answer["changes"]:
         await follow(env, pods, remedy)
