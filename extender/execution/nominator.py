@@ -78,7 +78,7 @@ class Nominator:
         nominations, held = self._nominations, self._placer.nominations
 
         def is_ready(uid: str) -> bool:
-            return nominations.is_written(uid) if uid in held else not self._is_due.is_set()
+            return nominations.is_written(held[uid]) if uid in held else not self._is_due.is_set()
 
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while (left := deadline - time.monotonic()) > 0 and not all(

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from gpuslice.explain.explanation import SHOWN, Blocker, Explanation, NearGpu, Steps
+from gpuslice.explain.explanation import NODES_A_STEP, SHOWN, Blocker, Explanation, NearGpu, Steps
 from gpuslice.explain.gaps import RESERVED, TOO_SMALL, Gap
 from gpuslice.explain.inquiry import FIRST, Candidate, Inquiry, first_few
 from gpuslice.explain.obstacles import PASSING, Obstacle
@@ -17,7 +17,6 @@ from gpuslice.requests import reasons
 from gpuslice.teams.accounts import Charges, GpuType, account_of
 
 _CAUSES_SHOWN = 6
-_NODES_A_STEP = 50
 _NOT_TOGETHER = "the containers fit one by one, but not together, or not on one NUMA node"
 _NOTHING_TO_SPARE = (
     "it is a spare pod, so only memory that nobody uses counts as free. "
@@ -45,8 +44,8 @@ def closest_nodes(ranking: Sequence[str], trial: Trial) -> Steps[list[str]]:
     if open_to_it := list(filter(trial.is_open, ranking[:FIRST])):
         return open_to_it
     known = list(filter(trial.knows, ranking))
-    for start in range(0, len(known), _NODES_A_STEP):
-        if sum(map(trial.is_open, known[start : start + _NODES_A_STEP])):
+    for start in range(0, len(known), NODES_A_STEP):
+        if sum(map(trial.is_open, known[start : start + NODES_A_STEP])):
             return first_few(known, trial.is_open)
         yield
 
@@ -102,7 +101,7 @@ def _node_causes(inquiry: Inquiry, trial: Trial, closest: str) -> Steps[list[Blo
         obstacles = trial.obstacles(node)
         unselected = [obstacle for obstacle in obstacles if obstacle.kind in _UNSELECTED]
         counts.update(obstacle[:2] for obstacle in unselected or obstacles)
-        if not count % _NODES_A_STEP:
+        if not count % NODES_A_STEP:
             yield
     commonest = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:_CAUSES_SHOWN]
     places = {cause: f"{counted(count, 'node')} with room" for cause, count in commonest}

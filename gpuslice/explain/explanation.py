@@ -10,6 +10,7 @@ T = TypeVar("T")
 Steps = Generator[None, None, T]
 
 SHOWN = 3
+NODES_A_STEP = 50
 
 
 class NearGpu(msgspec.Struct, rename="camel"):

@@ -9,7 +9,7 @@ from gpuslice.allocations.assignment import Assignment
 from gpuslice.explain import changes
 from gpuslice.explain.causes import closest_nodes
 from gpuslice.explain.changes import Spelling
-from gpuslice.explain.explanation import SHOWN, Steps
+from gpuslice.explain.explanation import NODES_A_STEP, SHOWN, Steps
 from gpuslice.explain.inquiry import Inquiry, is_usable
 from gpuslice.explain.obstacles import Obstacle, of_resource
 from gpuslice.explain.quotas import Admission, Excess, exceeded, over_limit
@@ -26,7 +26,6 @@ from gpuslice.teams.registry import Teams
 _LEAST_MIB = 200
 # Of each ranking, the nodes for which a smaller request is worked out.
 _NODES_FOR_LESS = 4
-_NODES_A_STEP = 50
 # How many things a node or a pod may have wrong that hide one another.
 _ROUNDS = 4
 _QUOTA = "quota"
@@ -95,7 +94,7 @@ def on_nodes(
             best[texts] = free, node
         if not obstacles:
             break
-        if not count % _NODES_A_STEP:
+        if not count % NODES_A_STEP:
             yield
     fewest = sorted(best, key=len)[: 2 * SHOWN]
     opened = (_opening(best[texts][1], request, trial, admission, parts) for texts in fewest)

@@ -115,7 +115,7 @@ class Nominations:
     def hold(self, pod: Pod, now: float) -> Hold | None:
         """Holds room for the pod. If it cannot, the pods behind it must wait for its turn."""
         placer, about = self._placer, pod.metadata
-        if pod not in self.arrivals or self._pause or placer.records.stage_of(about.uid):
+        if self._pause or placer.records.stage_of(about.uid):
             return None
         is_behind = any(uid in placer.choices for uid in self._undecided)
         if is_behind or pod.has_soft_preferences or about.uid in placer.gangs.of_pod:
@@ -142,10 +142,10 @@ class Nominations:
         placer.records.hold(hold)
         return hold
 
-    def is_written(self, uid: str) -> bool:
-        """Tells whether the watch has shown the pod's nomination, if room is held for one."""
-        hold, pod = self._placer.nominations.get(uid), self.marked.get(uid)
-        return not hold or bool(pod and pod.status.nominated_node_name == hold.node)
+    def is_written(self, hold: Hold) -> bool:
+        """Tells whether the watch has shown that nomination."""
+        pod = self.marked.get(hold.owner.uid)
+        return bool(pod and pod.status.nominated_node_name == hold.node)
 
     def outlived(self) -> list[Pod]:
         """Returns the pods whose nomination has no hold any more. Autoscalers pass over those."""

@@ -14,6 +14,7 @@ from tests.builders import container, manifest
 from tests.cluster.environment import gpus, grants
 from tests.cluster.pages import page_in_a_new_browser
 from tests.cluster.teams import new_team
+from tests.cluster.test_idle import only_these_stay
 from tests.waiting import eventually
 
 MIB = 1 << 20
@@ -23,15 +24,6 @@ SPARE = {"spare": "true", "gpumem": 4000}
 async def holds(env, name, mib):
     change = {"metadata": {"annotations": {HOLDS: str(mib)}}}
     await env.api.patch(paths.named(env.pods, name), change)
-
-
-async def only_these_stay(env, *pods):
-    async def reached():
-        left = {each["metadata"]["name"] for each in await env.all()}
-        assert left >= set(pods)
-        return left == set(pods)
-
-    await eventually(reached)
 
 
 async def test_it_runs_in_unused_memory_until_the_owner_grows(env):
