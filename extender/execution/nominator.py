@@ -23,7 +23,8 @@ from gpuslice.scheduling.state.holds import Hold
 log = logging.getLogger(__name__)
 
 # Filter waits until the watch shows this many of the next nominations, but no longer than this.
-_LEAD, _PATIENCE_SECONDS = 3, 0.1
+# The scheduler's own watch may lag behind ours, so a lead of a few pods would not do.
+_LEAD, _PATIENCE_SECONDS = 12, 0.2
 _LOOK_SECONDS = 0.2
 _AT_ONCE = 8
 

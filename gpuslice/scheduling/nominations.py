@@ -23,7 +23,7 @@ from gpuslice.scheduling.state.records import Stage
 # Fewer pods than this are no burst.
 _FEWEST = 8
 # Nominations come in batches, so that one reading of the Lease covers many Bindings.
-_LEAST_AHEAD, _MOST_AHEAD = 16, 48
+_LEAST_AHEAD, _MOST_AHEAD = 32, 64
 # After the room has run out, the scheduler takes this many pods by itself.
 _PAUSE = 16
 # A pod that needs a longer search is left to filter.

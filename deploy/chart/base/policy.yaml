@@ -12,6 +12,17 @@ spec:
         apiVersions: [v1]
         resources: [pods, pods/status]
         operations: [CREATE, UPDATE]
+  # Most updates are of the status alone, and these spare the API server a tenth of their cost.
+  matchConditions:
+    - name: changes-the-metadata
+      expression: >-
+        oldObject == null || object.metadata.?labels != oldObject.metadata.?labels ||
+        object.metadata.?annotations != oldObject.metadata.?annotations
+    - name: is-not-a-nomination
+      expression: >-
+        request.userInfo.username != 'system:serviceaccount:gpuslice-system:gpuslice-extender' ||
+        request.?subResource.orValue('') != 'status' ||
+        object.metadata.?annotations[?'gpuslice.io/allocation'] != oldObject.metadata.?annotations[?'gpuslice.io/allocation']
   validations:
     - expression: >-
         object.metadata.?annotations[?'gpuslice.io/allocation'] ==
