@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 # The scheduler's own watch may lag behind ours, so a lead of a few pods would not do.
 _LEAD, _PATIENCE_SECONDS = 12, 0.2
 _LOOK_SECONDS = 0.2
-_AT_ONCE = 8
+# Each write under way takes a connection, and a handshake costs more than the write.
+_AT_ONCE = 16
 
 
 class Nominator:
@@ -45,6 +46,7 @@ class Nominator:
         self._requeuer, self._gangs = requeuer, gangs
         # Only the scheduler's calls set it, so nothing is nominated while that is away.
         self._is_due = asyncio.Event()
+        self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def filter(self, pod: Pod, nodes: Sequence[str]) -> FilterResult:
         """For any pod."""
@@ -128,7 +130,8 @@ class Nominator:
         }
         try:
             path = paths.pod(about.namespace, about.name) + "/status"
-            await self._api.patch(path, {"metadata": metadata, "status": status})
+            async with self._turns:
+                await self._api.patch(path, {"metadata": metadata, "status": status})
         except ApiError as error:
             if error.status not in (404, 409):
                 log.warning("cannot change the nomination of %s: %s", pod.full_name, error)

@@ -28,6 +28,8 @@ _Send = Callable[[Credential, float], Awaitable[aiohttp.ClientResponse]]
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 _TIMEOUT_SECONDS = 30
+# A burst would otherwise begin with dozens of handshakes. Load balancers allow a minute or more.
+_IDLE_SECONDS = 55
 # As in client-go.
 _RETRIES = 10
 _SOCKS = ("socks5://", "socks5h://")
@@ -291,7 +293,8 @@ async def _open(
         from gpuslice.kube.socks import connector_for
 
         make = functools.partial(connector_for, proxy)
-    connector = make(ssl=tls_for(settings), limit=settings.connection_pool_maxsize)
+    most = settings.connection_pool_maxsize
+    connector = make(ssl=tls_for(settings), limit=most, keepalive_timeout=_IDLE_SECONDS)
     # The library's own session reads the environment and .netrc anew, in threads, for every call.
     session = aiohttp.ClientSession(connector=connector, read_bufsize=1 << 21)
     return Api(settings, await stack.enter_async_context(session), credentials, retries)
