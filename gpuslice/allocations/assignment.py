@@ -9,7 +9,7 @@ from gpuslice.gpus.allocation import (
     Allocation,
     Load,
     UnreadableAllocation,
-    borrowable_loads,
+    loads_beyond_share,
     peak_loads,
     pod_loads,
 )
@@ -42,15 +42,15 @@ class Assignment(msgspec.Struct, frozen=True, gc=False):
     # Set if HAMi placed the pod. Only loads_by_gpu then gives the node's own ids and amounts.
     from_hami: HamiAllocation | None = None
     # What its limits let it take beyond its loads. None of that is allocated.
-    borrowable: dict[str, Load] = {}
+    beyond_share: dict[str, Load] = {}
 
     @property
     def is_spare(self) -> bool:
-        return bool(self.borrowable) and not self.loads
+        return bool(self.beyond_share) and not self.loads
 
     @property
     def spare_loads(self) -> dict[str, Load]:
-        return {} if self.loads else self.borrowable
+        return {} if self.loads else self.beyond_share
 
     @classmethod
     def planned(
@@ -64,8 +64,8 @@ class Assignment(msgspec.Struct, frozen=True, gc=False):
         is_reserved: bool = False,
     ) -> "Assignment":
         loads, beyond = peak_loads(allocation, request.phases), allocation.beyond_shares()
-        borrowable = peak_loads(beyond, request.phases) if beyond else {}
-        return cls(node, loads, "", footprint, account, is_reserved, borrowable=borrowable)
+        beyond_share = peak_loads(beyond, request.phases) if beyond else {}
+        return cls(node, loads, "", footprint, account, is_reserved, beyond_share=beyond_share)
 
 
 def assignment_of(pod: Pod) -> Assignment | None:
@@ -85,7 +85,7 @@ def assignment_of(pod: Pod) -> Assignment | None:
             footprint,
             account_of(pod),
             from_hami=from_hami,
-            borrowable=borrowable_loads(record.allocation, pod),
+            beyond_share=loads_beyond_share(record.allocation, pod),
         )
     if charges := plugin_charges(pod):
         return Assignment(node, {}, "", footprint, account_of(pod), from_plugin=charges)

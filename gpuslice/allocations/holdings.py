@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuslice.allocations.claims import ResourceClaim, portions
 from gpuslice.allocations.records import counted_record
-from gpuslice.gpus.allocation import IDLE, Load, UnreadableAllocation, borrowable_loads, pod_loads
+from gpuslice.gpus.allocation import IDLE, Load, UnreadableAllocation, loads_beyond_share, pod_loads
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.hami.allocation import HamiAllocation
 from gpuslice.objects.pod_details import PodDetails
@@ -61,7 +61,7 @@ def _of_record(pod: PodDetails, gpus: Sequence[Gpu]) -> Iterator[Holding]:
     if isinstance(record, HamiAllocation) and (matched := record.loads_on(loads, gpus)):
         allocation, loads = record.allocation_on(gpus), matched
     grants = [(name, grant) for name, own in allocation.containers.items() for grant in own]
-    spare = borrowable_loads(allocation, pod) if allocation.is_spare else {}
+    spare = loads_beyond_share(allocation, pod) if allocation.is_spare else {}
     for gpu, load in (loads | dict.fromkeys(spare, IDLE)).items():
         parts = [
             (name, grant.memory_mib, grant.cores) for name, grant in grants if grant.gpu == gpu

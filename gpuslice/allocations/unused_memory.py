@@ -14,7 +14,7 @@ class Unused(NamedTuple):
     spare_mib: int
     # Below 0 if shares have come since the spare pods did.
     spare_slots: int
-    # What one more borrower can count on. Those that are not measured yet count with their limits.
+    # What one more bursting container can count on. One not yet measured counts with its limit.
     headroom_mib: int
 
 
@@ -34,7 +34,7 @@ def unused_on(
         for uid, assignment in assignments.items():
             if uid in expected and (share := assignment.loads.get(gpu.id)):
                 left += share.memory_mib - expected[uid]
-            elif (beyond := assignment.borrowable.get(gpu.id)) and assignment.is_spare:
+            elif (beyond := assignment.beyond_share.get(gpu.id)) and assignment.is_spare:
                 left, slots = left - beyond.memory_mib, slots - beyond.containers
             elif beyond:
                 unmeasured += beyond.memory_mib

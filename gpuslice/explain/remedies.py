@@ -242,7 +242,7 @@ class Remedies:
 
     def _charges_of(self, rooms: Iterable[Assignment]) -> Charges:
         gpus_on = self._trial.cluster.ledger.gpus_on
-        loads = ((room.loads or room.borrowable, gpus_on(room.node)) for room in rooms)
+        loads = ((room.loads or room.beyond_share, gpus_on(room.node)) for room in rooms)
         return [charge for pair in loads for charge in charges_of(*pair)]
 
     def _within(
@@ -253,7 +253,7 @@ class Remedies:
             return None
         (container,), pods = (
             proposal.request.containers,
-            sum(bool(r.loads or r.borrowable) for r in rooms),
+            sum(bool(r.loads or r.beyond_share) for r in rooms),
         )
         left: Mapping[int, int] = {
             excess.limit.amount: max(excess.left, 0) // pods

@@ -19,7 +19,7 @@ class Grant(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
         name="memoryMiB"
     )
     cores: Annotated[int, msgspec.Meta(ge=0, le=ALL_CORES)]
-    # How far it may borrow. 0: not at all.
+    # How far it may burst. 0: not at all.
     limit_mib: Annotated[int, msgspec.Meta(ge=0, le=MAX_MEMORY_MIB)] = msgspec.field(
         name="limitMiB", default=0
     )
@@ -45,7 +45,7 @@ class Allocation(msgspec.Struct, frozen=True):
         return self._with(lambda grant: Grant(grant.gpu, 0, 0, grant.memory_mib))
 
     def beyond_shares(self) -> "Allocation | None":
-        """Makes a share of what each container may borrow. None if none may."""
+        """Makes a share of how far each container may burst. None if none may."""
         if not any(grant.limit_mib for grant in self.grants):
             return None
         return self._with(lambda g: Grant(g.gpu, max(g.limit_mib - g.memory_mib, 0), 0))
@@ -135,7 +135,7 @@ def pod_loads(allocation: Allocation, pod: Pod) -> dict[str, Load]:
     return lasting
 
 
-def borrowable_loads(allocation: Allocation, pod: Pod) -> dict[str, Load]:
+def loads_beyond_share(allocation: Allocation, pod: Pod) -> dict[str, Load]:
     """The same for what the limits allow beyond the shares."""
     return pod_loads(beyond, pod) if (beyond := allocation.beyond_shares()) else {}
 

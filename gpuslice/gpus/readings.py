@@ -29,7 +29,7 @@ class ContainerReading(msgspec.Struct, frozen=True, kw_only=True, rename="camel"
     used_mib: int | None = msgspec.field(name="usedMiB")
     cores: int
     used_cores: int | None
-    is_borrowing: bool = msgspec.field(name="borrowing")
+    is_bursting: bool = msgspec.field(name="borrowing")
     is_throttled: bool = msgspec.field(name="throttled")
     is_spare: bool = msgspec.field(name="spare", default=False)
     # Of the whole pod: how long it has used no compute, and the timeout that applies, if one does.

@@ -14,7 +14,7 @@ from gpuslice.objects import names
 from gpuslice.objects.node_rules import NodeConstraints
 from gpuslice.objects.pod import Pod
 from gpuslice.scheduling.placement.node_check import best_admitted
-from gpuslice.scheduling.placer import FilterResult, Placer
+from gpuslice.scheduling.placer import FilterResult, Placer, asks_the_same
 from gpuslice.scheduling.state.arrivals import Arrivals
 from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.pending import assignment_for
@@ -156,7 +156,7 @@ class Nominations:
         placer, room = self._placer, hold.assignment
         assert room
         assert hold.pod
-        if _asks(hold.pod) != _asks(pod) or placer.facts.could_outvote(pod, hold.node):
+        if not asks_the_same(hold.pod, pod) or placer.facts.could_outvote(pod, hold.node):
             return False
         if not placer.ledger.is_valid(room) or placer.open_gpus_on(hold.node) is not hold.gpus:
             return False
@@ -165,8 +165,7 @@ class Nominations:
         # A quota may have been lowered since.
         with placer.ledger.set_aside(pod.metadata.uid):
             allowance = placer.ledger.teams.allowance(room.account)
-        charges = placer.ledger.charges_of(room)
-        return all(limit.part_of(charges) <= max(left, 0) for limit, left in allowance.limits)
+        return not allowance.objection(placer.ledger.charges_of(room))
 
     def _nodes_for(self, pod: Pod, now: float) -> list[str]:
         facts, constraints = self._placer.facts, NodeConstraints.of(pod)
@@ -180,8 +179,3 @@ class Nominations:
             ]
             self._suitable[key] = now, nodes
         return self._suitable[key][1]
-
-
-def _asks(pod: Pod) -> tuple[object, ...]:
-    ours = {names.NOMINATED: "", names.WOKEN: ""}
-    return pod.metadata.annotations | ours, pod.metadata.labels, pod.spec

@@ -10,6 +10,7 @@ import msgspec
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.gpus.allocation import Allocation
 from gpuslice.gpus.request import RequestError
+from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
 from gpuslice.objects.pod_terms import spread_of
 from gpuslice.objects.resources import footprint_of
@@ -29,6 +30,7 @@ TOP_SCORE = 10
 _STEPS_FOR_A_RETRY = 100
 # How many grants to later pods a newcomer tries to do without.
 _MOST_OVERTAKEN = 16
+_OWN_MARKS = {names.NOMINATED: "", names.WOKEN: ""}
 
 
 class FilterResult(NamedTuple):
@@ -162,12 +164,8 @@ class Placer(Ranker):
         """Holds what was granted, as filter would. False if the pod asks for something else now."""
         uid = pod.metadata.uid
         pending_pod, assignment = self.waiting.get(uid), self.ledger.assignment(uid)
-        if (
-            uid not in self.grants
-            or not pending_pod
-            or not assignment
-            or _asks(pending_pod.pod) != _asks(pod)
-        ):
+        is_granted = uid in self.grants
+        if not (is_granted and pending_pod and assignment and asks_the_same(pending_pod.pod, pod)):
             return False
         grant, firm = self.grants[uid], msgspec.structs.replace(assignment, is_reserved=False)
         self.choose(pod, firm, grant.allocation, now)
@@ -178,7 +176,7 @@ class Placer(Ranker):
     def asking(self, pod: Pod, now: float) -> PendingPod | None:
         """Raises RequestError. None if the pod needs no GPU."""
         known = self.waiting.get(pod.metadata.uid)
-        if known and _asks(known.pod) == _asks(pod):
+        if known and asks_the_same(known.pod, pod):
             return known._replace(pod=pod, since=now)
         if not (request := self.request_of(pod)):
             return None
@@ -321,5 +319,7 @@ class Placer(Ranker):
         return {node: TOP_SCORE - 1 - int(levels[cost] * step) for node, cost in costs.items()}
 
 
-def _asks(pod: Pod) -> tuple[object, ...]:
-    return pod.metadata.annotations, pod.metadata.labels, pod.spec
+def asks_the_same(old: Pod, new: Pod) -> bool:
+    """Our own marks on a pod are no part of what it asks for."""
+    was, now = (pod.metadata.annotations | _OWN_MARKS for pod in (old, new))
+    return was == now and old.metadata.labels == new.metadata.labels and old.spec == new.spec

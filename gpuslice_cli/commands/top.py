@@ -129,14 +129,14 @@ def _cells(row: _Row) -> Sequence[Cell]:
     each = row.reading
     is_over = each.is_over_limit
     marks = ["spare"] * each.is_spare
-    marks += ["over its limit"] if is_over else ["bursting"] * each.is_borrowing
+    marks += ["over its limit"] if is_over else ["bursting"] * each.is_bursting
     marks += ["throttled"] * each.is_throttled
     if each.uses_little:
         marks.append("uses little")
     if each.is_idle:
         marks.append(each.idleness_in_words())
     filled = min(round(row.fullness * _BAR), _BAR)
-    colour = "red" if is_over else "yellow" if each.is_borrowing else "cyan"
+    colour = "red" if is_over else "yellow" if each.is_bursting else "cyan"
     return [
         each.namespace,
         each.pod,

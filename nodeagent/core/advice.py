@@ -26,7 +26,7 @@ class UntrackedMemory:
 
 
 def withheld(usage: Usage, use: Use) -> int:
-    """On unified memory no driver stops a borrower at the GPU's size: it takes the host's RAM."""
+    """On unified memory no driver stops a burst at the GPU's size: it takes the host's RAM."""
     if not usage.card.unified or usage.free is None or use.memory is None:
         return 0
     return max(0, use.share.limit - max(use.share.memory, use.memory + usage.free))
@@ -38,5 +38,5 @@ def eviction_wait(usage: Usage, settings: NodeSettings, stale_seconds: float) ->
         return 0
     if excesses(usage, tolerance_on(usage, settings)):
         return stale_seconds + settings.grace_seconds + _LEAVING_SECONDS
-    # One may have borrowed since the last reading.
+    # One may have burst since the last reading.
     return stale_seconds * any(use.share.limit > use.share.memory for use in usage.uses)

@@ -99,7 +99,7 @@ class ExpectedUse:
         def least(share: Share) -> int:
             if (peak := peaks.get(share.container_id)) is not None:
                 return kept_for(share, peak)
-            # A borrower that nears the end of its share counts with all that it may take.
+            # One that may burst and nears the end of its share counts with its limit.
             is_within = kept_for(share, used := held.get(share.container_id, 0)) <= share.memory
             return share.memory if is_within else max(share.limit, used)
 

@@ -44,7 +44,7 @@ def _of_gpu(usage: Usage, claims: Mapping[str, Prepared], idleness_of: IdlenessO
             used_mib=None if memory is None else memory // MIB,
             cores=share.cores,
             used_cores=None if load is None else round(load * ALL_CORES),
-            is_borrowing=(memory or 0) > divided.share.memory and not share.is_spare,
+            is_bursting=(memory or 0) > divided.share.memory and not share.is_spare,
             is_spare=share.is_spare,
             is_throttled=_is_throttled(usage, divided),
             idle_seconds=idleness[share.pod.uid].seconds,

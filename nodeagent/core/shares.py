@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuslice.allocations.records import OwnAllocation, record_of
-from gpuslice.gpus.allocation import IDLE, Grant, borrowable_loads, pod_loads
+from gpuslice.gpus.allocation import IDLE, Grant, loads_beyond_share, pod_loads
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.hami.allocation import HamiAllocation
 from gpuslice.objects.pod import Metadata, Pod
@@ -62,7 +62,7 @@ def shares_running(pod: Pod, running: Mapping[str, str], gpus: Sequence[Gpu]) ->
     allocation = record.allocation
     if gpus and isinstance(record, HamiAllocation):
         allocation = record.allocation_on(gpus)
-    peaks, beyond = pod_loads(allocation, pod), borrowable_loads(allocation, pod)
+    peaks, beyond = pod_loads(allocation, pod), loads_beyond_share(allocation, pod)
     return [
         Share(
             pod=pod.metadata,

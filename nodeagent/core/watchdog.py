@@ -13,7 +13,8 @@ from nodeagent.core.usage import Usage, Use
 _HEADROOM = 0.05
 
 OVER_LIMIT = "over_limit"
-BORROWING = "borrowing"
+# The metric has this word for it.
+BURSTING = "borrowing"
 SPARE = "spare"
 
 
@@ -52,9 +53,9 @@ def excesses(usage: Usage, tolerance: int) -> list[Excess]:
     found = []
     for uses in _by_pod(usage):
         worst = max(uses, key=lambda use: (use.memory or 0) - use.share.memory)
-        may_borrow = worst.share.limit > worst.share.memory
+        may_burst = worst.share.limit > worst.share.memory
         excess = _above_share(uses)
-        if excess > (0 if may_borrow else tolerance) and usage.is_enforced(worst.share):
+        if excess > (0 if may_burst else tolerance) and usage.is_enforced(worst.share):
             found.append(Excess(worst.share.pod, excess, worst))
     return sorted(found, key=lambda each: (-each.bytes, each.pod.uid))
 
@@ -97,7 +98,7 @@ class Watchdog:
         self._spared_until = {uid: end for uid, end in self._spared_until.items() if end > now}
         over = excesses(usage, tolerance)
         staying = [each for each in over if not self._is_leaving(each.pod)]
-        # What a leaving pod gives back may be enough, and spare pods go before any borrower.
+        # What a leaving pod gives back may be enough, and spare pods go before any that bursts.
         can_wait = len(staying) < len(over) or any(use.share.is_spare for use in usage.uses)
         if can_wait or not (is_starved or is_short(usage)):
             self._short_since = None
@@ -110,7 +111,7 @@ class Watchdog:
             if excess.pod.uid in overdue:
                 return Verdict(newly_over, excess, OVER_LIMIT)
         if candidates and self._short_since is not None and at - self._short_since >= grace:
-            return Verdict(newly_over, candidates[0], BORROWING)
+            return Verdict(newly_over, candidates[0], BURSTING)
         return Verdict(newly_over)
 
     def note_eviction(self, pod_uid: str, now: float) -> None:

@@ -19,7 +19,7 @@ struct allowance {
     _Atomic int64_t fresh_until;
     /* Memory that the agent measures and the ledger lacks, such as modules. */
     _Atomic int64_t unseen;
-    /* The part of the limit that cannot be borrowed now. */
+    /* The part of the limit that it cannot burst into now. */
     _Atomic int64_t withheld;
     /* How long an eviction may take to free memory. */
     _Atomic int64_t patience;

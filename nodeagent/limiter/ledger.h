@@ -9,7 +9,7 @@ void adjust(struct gpu *, int64_t bytes);
 /* None of these three counts what dead processes held. */
 bool has_room(struct gpu *, int64_t bytes);
 int64_t used_on(struct gpu *);
-/* No more than the GPU has, except that the rest of the share can be taken back from borrowers. */
+/* No more than the GPU has, except that the rest of the share can be taken back from those that burst. */
 int64_t free_on(struct gpu *, int64_t really_free);
 /* This process's place in the ledger, or -1 if all are taken. */
 int own_slot(void);
@@ -17,6 +17,6 @@ int own_slot(void);
 static inline void note_use(struct gpu *gpu, int64_t time) { gpu->account->bytes[MAX_PROCESSES] = time; }
 
 struct wait { struct gpu *gpu; int64_t since; };
-/* After the driver's own refusal on that GPU, if any: whether to ask again, since a borrower may be evicted. */
+/* After the driver's own refusal on that GPU, if any: whether to ask again, since a pod that bursts may be evicted. */
 bool await_room(struct gpu *, int64_t bytes, struct wait *);
 void end_wait(struct wait *);

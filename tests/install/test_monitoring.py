@@ -167,7 +167,7 @@ async def test_the_commands_reach_the_extender_and_the_agent_through_the_api_ser
     assert await pod.ask("plain 3000") == "0"
     viewer = await env.user("gpuslice-viewer")
 
-    async def is_borrowing():
+    async def is_bursting():
         rows = json.loads(
             await env.gpuslice("top", "-ojson", kubeconfig=viewer, status=None) or "{}"
         )
@@ -175,7 +175,7 @@ async def test_the_commands_reach_the_extender_and_the_agent_through_the_api_ser
             (3000, True)
         ]
 
-    await eventually(is_borrowing)
+    await eventually(is_bursting)
     assert "the limiter, and the watchdog" in await env.gpuslice("why", "pod", kubeconfig=viewer)
     async with relayed_page(viewer) as url, page_in_a_new_browser() as page:
         await page.goto(f"{url}?q={env.namespace}/pod")

@@ -129,7 +129,7 @@ def _marks_of_use(occupant: Occupant, read: Sequence[ContainerReading]) -> Itera
         subject = f"{each.pod if occupant.is_claim else each.container} " * (len(read) > 1)
         if each.is_over_limit:
             yield Mark(f"{subject}{'is ' * bool(subject)}over its limit", "bad")
-        elif each.is_borrowing:
+        elif each.is_bursting:
             yield Mark(f"{subject}bursts", "warn")
         if each.uses_little:
             yield Mark(f"{subject}uses little", "soft")

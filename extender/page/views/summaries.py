@@ -17,7 +17,7 @@ from gpuslice.scheduling.state.ledger import NodeState
 
 # What calls for attention to a pod, by its name in the address.
 CONCERNS: Mapping[str, Callable[[ContainerReading], bool]] = {
-    "bursting": lambda container: container.is_borrowing,
+    "bursting": lambda container: container.is_bursting,
     "idle": lambda container: container.is_idle,
     "underused": lambda container: container.uses_little,
 }

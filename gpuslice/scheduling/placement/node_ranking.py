@@ -11,9 +11,9 @@ from gpuslice.gpus.request import Request
 from gpuslice.gpus.unified_memory import ram_to_hold
 from gpuslice.objects.resources import NOTHING, Footprint
 from gpuslice.requests import reasons
-from gpuslice.scheduling.placement.borrowing import AroundSparePods, RoomToBorrow
 from gpuslice.scheduling.placement.fit import Fit, Limits
 from gpuslice.scheduling.placement.instances import SmallestInstance
+from gpuslice.scheduling.placement.measured_use import AroundSparePods, RoomToBurst
 from gpuslice.scheduling.placement.policies import Policy, Ranking, loads
 from gpuslice.scheduling.placement.topology import in_connected_sets, loneliness
 from gpuslice.scheduling.state.ledger import Ledger
@@ -258,7 +258,7 @@ def _with_measured_use(
     weighed = AroundSparePods(policy) if ledger.spare_uids else policy
     # A pod that names binpack wants the fullest GPU, and so does a gang that fits no other way.
     if request.policy != "binpack" and any(each.memory_limit for each in request.containers):
-        weighed = RoomToBorrow(weighed)
+        weighed = RoomToBurst(weighed)
     arrays = ledger.gpu_arrays if weighed is policy else ledger.measured_arrays
     return arrays(nodes), weighed
 

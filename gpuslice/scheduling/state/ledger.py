@@ -192,7 +192,7 @@ class Ledger:
         return assignment.from_plugin or charges_of(assignment.loads, self.gpus_on(assignment.node))
 
     def spare_charges_of(self, assignment: Assignment) -> Charges:
-        return charges_of(assignment.borrowable, self.gpus_on(assignment.node))
+        return charges_of(assignment.beyond_share, self.gpus_on(assignment.node))
 
     def gpus_on(self, node: str) -> Sequence[Gpu]:
         inventory = self.inventories.get(node)

@@ -28,7 +28,7 @@ from tests.unit.extender.cluster import ServedCluster
 
 def reading(name="pod", namespace="team", used=500, share=1000, **fields):
     return ContainerReading(
-        **{"container": "app", "is_borrowing": 0 < share < (used or 0)} | fields,
+        **{"container": "app", "is_bursting": 0 < share < (used or 0)} | fields,
         namespace=namespace,
         pod=name,
         share_mib=share,

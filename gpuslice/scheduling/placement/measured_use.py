@@ -15,7 +15,7 @@ _FIRST = 1e9
 _DISPLACING = 1e-12
 
 
-class RoomToBorrow:
+class RoomToBurst:
     """Prefers the GPUs on which a container could reach its limit."""
 
     def __init__(self, policy: Policy) -> None:
