@@ -103,6 +103,20 @@ def test_a_replacement_returns_to_the_rack(cluster, marks):
     assert places(cluster, job) == {"a"}
 
 
+def test_a_victim_keeps_its_gang_in_the_rack_until_it_is_terminating(cluster):
+    add_racks(cluster, a=1)
+    job = cluster.run("job", gang="job", gang_size=1, gang_within=RACK, gpus=1)
+    add_racks(cluster, b=1)
+    faults = cluster.network.planned_faults
+    faults["job-0", "eviction"] = "lost"
+    cluster.deploy("urgent", gpus=1, priority=URGENT, rules=[on_nodes({RACK: "a"})])
+    cluster.wait_until(lambda: not faults)
+
+    job.scale(2)
+    cluster.wait_until(lambda: cluster.evicted or len(job.running) > 1)
+    assert (cluster.evicted, len(job.pending)) == (["job-0"], 1)
+
+
 @EITHER_WAY
 def test_preemption_clears_the_cheapest_rack(cluster, marks):
     add_racks(cluster, a=3, b=3, c=3)
