@@ -11,6 +11,7 @@ import trustme
 from gpuslice.kube import paths
 from gpuslice.kube.client import ApiError, connect
 from gpuslice.kube.eviction import Outcome, evict
+from gpuslice.objects import names
 from gpuslice.objects.pod import Metadata
 from tests.cluster.environment import gpus
 from tests.waiting import eventually
@@ -101,6 +102,16 @@ async def test_each_account_has_these_rights_and_no_others(cluster, account):
 async def agent_of(env, node):
     kubeconfig = await env.cluster.kubeconfig_of("gpuslice-agent", node)
     return await env.stack.enter_async_context(connect(kubeconfig))
+
+
+async def test_the_extender_may_mark_a_nomination_but_not_allocate_through_the_status(env):
+    await env.create("waiting", spec={"schedulerName": "nobody"})
+    kubeconfig = await env.cluster.kubeconfig_of("gpuslice-extender")
+    extender = await env.stack.enter_async_context(connect(kubeconfig))
+    status = f"{env.pods}/waiting/status"
+    await extender.patch(status, {"metadata": {"annotations": {names.NOMINATED: "a"}}})
+    with pytest.raises(ApiError, match="cannot be set, changed or removed"):
+        await extender.patch(status, {"metadata": {"annotations": {names.ALLOCATION: "{}"}}})
 
 
 async def test_an_agent_writes_only_its_own_gpunode(env):

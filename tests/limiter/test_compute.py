@@ -1,5 +1,6 @@
 """Shares of a stand-in GPU's time. The GPU counts the work that it does for each process."""
 
+import contextlib
 import os
 
 import pytest
@@ -9,10 +10,14 @@ from tests.waiting import eventually
 MILLISECOND = 1_000_000
 
 
-def busy(env, cores, order, processes=1, priority="normal"):
+def busy(env, cores, order, processes=1, priority="normal", gets_a_cpu=False):
+    """A program that waits for a CPU leaves the GPU idle, which lowers its part of the work."""
     container = env.container(cores=cores, priority=priority)
     programs = [env.start(container) for _ in range(processes)]
     for program in programs:
+        if gets_a_cpu:
+            with contextlib.suppress(PermissionError):
+                os.sched_setscheduler(program.process.pid, os.SCHED_RR, os.sched_param(1))
         assert program.ask(order) == "0"
     return programs
 

@@ -34,9 +34,10 @@ def quiet_server(env):
     "order", [KERNELS, f"kernels {40 * MILLISECOND}", f"graphs {40 * MILLISECOND}"]
 )
 async def test_a_flood_of_high_leaves_the_neighbour_its_cores(plain, order):
-    other = busy(plain, 70, KERNELS)
+    other = busy(plain, 70, KERNELS, gets_a_cpu=True)
     await parts(plain, other, seconds=0.1)
-    await settles_at(plain, [0.3, 0.7], busy(plain, 30, order, priority="high"), other)
+    high = busy(plain, 30, order, priority="high", gets_a_cpu=True)
+    await settles_at(plain, [0.3, 0.7], high, other)
 
 
 @pytest.mark.parametrize("priority", ["high", "normal"])
