@@ -7,13 +7,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from benchmarks.recount import recount
 from gpuslice.kube.client import ApiError
 from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster import manifests
 from gpuslice_cli.localcluster.cluster import local_cluster
 from gpuslice_cli.localcluster.controlplane import LOOPBACK
-from tests.cluster.environment import ClusterEnv
+from tests.cluster.conftest import env as env
 
 (TRAINING,) = manifests.load(manifests.DEPLOY / "examples/multi-node/training.yaml")
 (SERVING,) = manifests.load(manifests.DEPLOY / "examples/multi-node/vllm.yaml")
@@ -75,13 +74,3 @@ async def cluster(tmp_path_factory):
         for variable, about in _CONTROLLERS.items():
             await install(started, variable, *about)
         yield started
-
-
-@pytest.fixture
-async def env(cluster):
-    async with contextlib.AsyncExitStack() as stack:
-        opened = ClusterEnv(cluster, stack)
-        await opened.open()
-        stack.push_async_callback(opened.clear)
-        yield opened
-        assert (await recount(cluster.api)).overbooked() == []

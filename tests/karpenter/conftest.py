@@ -1,12 +1,10 @@
-import contextlib
-
 import msgspec
 import pytest
 
-from benchmarks.recount import recount
 from gpuslice.simulation.fleet import Fleet
 from gpuslice_cli.localcluster.cluster import local_cluster
-from tests.autoscaling.environment import POOLS, PoolEnv
+from tests.autoscaling.conftest import env as env
+from tests.autoscaling.environment import POOLS
 from tests.karpenter.installation import find_karpenter, install_karpenter
 
 
@@ -19,12 +17,3 @@ async def cluster(tmp_path_factory):
     async with local_cluster(Fleet([]), folder, extender_options=options) as started:
         await install_karpenter(started, program, source)
         yield started
-
-
-@pytest.fixture
-async def env(cluster):
-    async with contextlib.AsyncExitStack() as stack:
-        opened = PoolEnv(cluster, stack)
-        await opened.open()
-        yield opened
-        assert (await recount(cluster.api)).overbooked() == []
