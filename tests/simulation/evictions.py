@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tests.simulation.history import Cause
 from tests.simulation.store import gang_of, name_of, node_of, uid_of
-from tests.simulation.teams import namespace_of
+from tests.simulation.teams import allocated_mib, namespace_of
 
 FOR_A_POD = "Preempting", "GPUReclaiming", "GPUMakingRoom"
 _AGREED = "GPUSpareEvicted", "GPUIdleEvicted"
@@ -178,6 +178,7 @@ class EvictionAudit:
             uid_of(event.pod) == uid_of(pod) and "within its guarantee" in event.detail
             for event in history.events("GPUReclaiming")
         )
+        is_owner = is_owner and not self._came_to_borrow(own_line[0], plan.at, end)
         for uid, (created_at, rival, _) in history.created.items():
             binding = history.bindings.get(uid)
             if created_at > end or (binding.at if binding else created_at) < start:
@@ -197,6 +198,19 @@ class EvictionAudit:
             if binding and rival["spec"].get("schedulerName") == "default-scheduler":
                 return True
         return False
+
+    def _came_to_borrow(self, namespace, start, end):
+        """Tells whether later pods took the team past its guarantee, which then covers no hold."""
+        history = self._history
+        own = [bound for bound in history.bindings.values() if namespace_of(bound.pod) == namespace]
+        gone = {uid: at for uid, (at, *_) in (history.ended | history.removals).items()}
+
+        def mib_at(time):
+            running = (pod for at, pod, _ in own if at <= time < gone.get(uid_of(pod), math.inf))
+            return allocated_mib(running)
+
+        guarantee = self._teams.guarantee_of(namespace)
+        return any(mib_at(at) > guarantee for at, *_ in own if start <= at < end)
 
 
 def _spans_nodes(pod):

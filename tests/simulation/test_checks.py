@@ -5,9 +5,11 @@ import json
 import pytest
 
 from tests.simulation.api_server import EXTENDER
+from tests.simulation.evictions import EvictionAudit
 from tests.simulation.history import ALLOCATION
 from tests.simulation.manifests import GPU_MIB, host_port, on_nodes
 from tests.simulation.store import key_of, name_of, uid_of
+from tests.simulation.teams import Teams
 
 NOWHERE = on_nodes({"no-node": "has-this"})
 
@@ -89,6 +91,22 @@ def test_an_eviction_in_vain_is_found(cluster):
     announce(cluster, urgent, "Preempting", "")
     with pytest.raises(AssertionError, match=r"evicted in vain: low-0 .* never bound"):
         cluster.settle()
+
+
+@pytest.mark.parametrize(("later_gpus", "faults"), [(1, 1), (2, 0)])
+def test_another_owner_is_an_excuse_only_once_the_team_borrows(cluster, later_gpus, faults):
+    cluster.add_nodes(gpus=3)
+    for team, guarantee in (("red", 0), ("blue", GPU_MIB), ("green", GPU_MIB)):
+        cluster.add_team(team, guarantee=guarantee)
+    (victim,) = cluster.run("low", gpus=1, namespace="red").running
+    (owner,) = cluster.deploy("owner", gpus=1, namespace="blue", rules=[NOWHERE]).pending
+    cluster.server.evict(victim, EXTENDER)
+    announce(cluster, victim, "Preempted", "For owner-0")
+    announce(cluster, owner, "GPUReclaiming", "It is within its guarantee")
+    cluster.run("later", gpus=later_gpus, namespace="blue")
+    cluster.deploy("rival", gpus=1, namespace="green", rules=[NOWHERE])
+    cluster.wait(60)
+    assert len(list(EvictionAudit(cluster.history, Teams(cluster.store)).faults())) == faults
 
 
 def test_a_move_with_no_replacement_is_found(cluster):
