@@ -247,16 +247,22 @@ class Placer(Ranker):
             _MOST_OVERTAKEN, ((self.waiting[uid].position, uid) for uid in grants)
         )
         later = [uid for position, uid in last if asking.position.outranks(position)]
-        if not later:
+        if not (later and self._has_room_without(later, asking)):
             return False
-        with contextlib.ExitStack() as stack:
-            for uid in later:
-                stack.enter_context(self.ledger.set_aside(uid))
-            if not self.has_room_for(asking, list(asking.nodes - asking.crowded)):
-                return False
+        # Room that victims have left is taken back only if needed, or its pod might evict again.
+        for cleared in [uid for uid in reversed(later) if self.grants[uid].clearing]:
+            others = [uid for uid in later if uid != cleared]
+            if others and self._has_room_without(others, asking):
+                later = others
         for uid in later:
             self.records.withdraw(uid)
         return True
+
+    def _has_room_without(self, uids: Sequence[str], asking: PendingPod) -> bool:
+        with contextlib.ExitStack() as stack:
+            for uid in uids:
+                stack.enter_context(self.ledger.set_aside(uid))
+            return self.has_room_for(asking, list(asking.nodes - asking.crowded))
 
     def _may_be_overtaken(self, uid: str, asking: PendingPod) -> bool:
         """Not a gang, and not a pod that would only evict for the room again."""

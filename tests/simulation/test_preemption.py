@@ -134,3 +134,21 @@ def test_a_lost_eviction_is_not_sent_again_once_its_pod_has_gone(cluster, pods):
     pods.release("urgent")
     cluster.wait(60)
     assert cluster.evicted == []
+
+
+def test_a_more_important_newcomer_takes_only_the_cleared_room_that_it_needs(cluster, pods):
+    slow, here, there = ([on_nodes({HOST: node})] for node in cluster.add_nodes(3))
+    pods.run("slow", gpus=1, priority=-1, rules=slow)
+    pods.run("low-here", gpus=1, rules=here)
+    pods.run("low-there", gpus=1, rules=there)
+    for name, rules in (("first", []), ("stays", here), ("yields", there)):
+        pods.create_pending(name, gpus=1, priority=10, rules=rules)
+    cluster.wait_until(lambda: len(cluster.evicted) == 3)
+    cluster.wait(5)
+
+    cluster.scheduler.pause(2)
+    pods.create("top", gpus=1, priority=100, rules=there)
+    cluster.wait(1)
+    pods.release("low-here", "low-there")
+    cluster.wait(20)
+    assert pods.bound == {"slow", "stays", "top"}
