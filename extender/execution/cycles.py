@@ -75,6 +75,7 @@ class CycleRunner:
         placer, uid = self._placer, pod.metadata.uid
         if uid in placer.clearings or uid in placer.records.denied_until:
             return []
+        placer.note_full_nodes(pod, victims.keys())
         position, cluster = placer.queue.position_of(pod), Snapshot(placer, time.time())
         unqueued = PendingPod(
             pod, request, account_of(pod), 0, frozenset(), footprint_of(pod), position

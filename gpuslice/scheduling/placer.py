@@ -2,7 +2,7 @@
 
 import contextlib
 import heapq
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import msgspec
@@ -20,7 +20,7 @@ from gpuslice.scheduling.placement.node_ranking import STEPS_PER_NODE, NodeRanki
 from gpuslice.scheduling.ranker import Ranker
 from gpuslice.scheduling.state.holds import Hold, HoldKind
 from gpuslice.scheduling.state.pending import PendingPod, assignment_for
-from gpuslice.scheduling.state.records import Write
+from gpuslice.scheduling.state.records import Stage, Write
 from gpuslice.teams.accounts import account_of
 
 # Every node that filter returns costs the scheduler time to score.
@@ -108,6 +108,13 @@ class Placer(Ranker):
             asking = self._offered(asking, ())
             if any(map(self.check(pod, is_offered=False).suits, asking.nodes)):
                 self.refuse(asking)
+
+    def note_full_nodes(self, pod: Pod, nodes: Set[str]) -> None:
+        """The scheduler would have to evict on those, so an earlier offer of them is void."""
+        if self.records.stage_of(uid := pod.metadata.uid) is Stage.PENDING:
+            known = self.waiting[uid]
+            if not (offered := known.nodes - known.crowded).isdisjoint(nodes):
+                self.refuse(self._offered(known._replace(pod=pod), list(offered - nodes)))
 
     def prioritize(self, pod: Pod, nodes: Sequence[str], now: float) -> dict[str, int]:
         """Scores from 0 to 10. At weight 1 they beat a tie, and lose to a soft preference."""

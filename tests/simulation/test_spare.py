@@ -138,3 +138,12 @@ def test_an_idle_pod_stays_if_its_replacement_would_take_the_room_back(cluster, 
     pods.create("equal", gpus=1, priority=100)
     pods.wait_until_bound("equal")
     assert cluster.evicted == ["important-0"]
+
+
+def test_spare_pods_go_for_cpu_that_they_took_after_the_node_was_offered(cluster, pods, lending):
+    cluster.add_nodes(gpus=2, cpu=8)
+    pods.run("first", gpus=1)
+    pods.create_pending("large", gpus=2, cpu=6)
+    pods.run("spare", gpumem=1000, spare="true", cpu=4, grace=1)
+    pods.release("first")
+    pods.wait_until_bound("large")
