@@ -33,6 +33,11 @@ static int other_order(const char *kind, long number);
 
 static _Atomic int surprises, refusals;
 
+static void note_surprise(const char *call, const char *kind, int error) {
+    surprises += error != 0;
+    if (error) fprintf(stderr, "%s of %s failed with %d\n", call, kind, error);
+}
+
 static void *churn(void *start) {
     static const char *const kinds[] = {"plain", "managed", "pitched", "array", "virtual", "async"};
     unsigned seed = (uintptr_t)start;
@@ -40,11 +45,11 @@ static void *churn(void *start) {
     enter();
     for (int turn = 0; turn < TURNS + 4; turn++) {
         struct held *slot = &held[turn % 4];
-        if (slot->pointer) surprises += release(slot->kind, slot->pointer, 0) != 0;
+        if (slot->pointer) note_surprise("release", slot->kind, release(slot->kind, slot->pointer, 0));
         strcpy(slot->kind, kinds[rand_r(&seed) % 6]);
         int error = turn < TURNS ? allocate(slot->kind, &slot->pointer, (1 + rand_r(&seed) % 1500) * unit) : 2;
         if (error) slot->pointer = NULL;
-        surprises += error && error != 2;
+        if (error != 2) note_surprise("allocation", slot->kind, error);
         refusals += error && turn < TURNS;
     }
     return NULL;
