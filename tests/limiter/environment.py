@@ -16,6 +16,9 @@ from tests.standins.rocm import hip_caller, install_kfd
 _RUNTIMES = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 SANITIZERS = tuple(_RUNTIMES)
 _SUPPRESSIONS = Path(__file__).with_name("tsan.supp")
+# For threads that allocate together. HIP 6.3 frees managed memory once for each GPU that it sees,
+# and the second time can hit what another thread has just got at that address, limiter or not.
+ONE_GPU = {"ROCR_VISIBLE_DEVICES": "0"}
 
 
 class LimiterEnv(contextlib.ExitStack):

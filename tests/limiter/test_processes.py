@@ -4,6 +4,7 @@ import random
 import signal
 
 from tests.limiter.container import MIB, OUT_OF_MEMORY
+from tests.limiter.environment import ONE_GPU
 from tests.waiting import eventually
 
 REFUSED = str(OUT_OF_MEMORY)
@@ -48,7 +49,7 @@ def test_a_killed_process_s_memory_is_released(env):
 
 def test_many_threads_in_many_processes(env):
     container = env.container()
-    programs = [env.start(container) for _ in range(6 if env.vendor == "cuda" else 2)]
+    programs = [env.start(container, **ONE_GPU) for _ in range(6 if env.vendor == "cuda" else 2)]
     for seed, program in enumerate(programs):
         program.tell(f"churn {seed}")
     for program in programs:

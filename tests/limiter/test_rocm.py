@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.limiter.container import MIB, OUT_OF_MEMORY
-from tests.limiter.environment import LimiterEnv
+from tests.limiter.environment import ONE_GPU, LimiterEnv
 from tests.seeds import seeds
 
 LIMIT, OVERDRAFT = 1024, 64
@@ -108,7 +108,7 @@ def test_a_gpu_keeps_its_mask_however_a_process_numbers_it(rocm, visible, masks)
 @pytest.mark.parametrize("seed", seeds(30, 4))
 def test_any_sequence_stays_within_the_limit_and_is_refused_only_near_it(rocm, seed):
     chance, container = random.Random(seed), rocm.container(limit := (300, 1024, 2500)[seed % 3])
-    programs = {rocm.start(container): [] for _ in range(2)}
+    programs = {rocm.start(container, **ONE_GPU): [] for _ in range(2)}
     for program in programs:
         program.ask("unit 1024")
     refusals = 0
