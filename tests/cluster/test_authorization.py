@@ -110,8 +110,10 @@ async def test_the_extender_may_mark_a_nomination_but_not_allocate_through_the_s
     extender = await env.stack.enter_async_context(connect(kubeconfig))
     status = f"{env.pods}/waiting/status"
     await extender.patch(status, {"metadata": {"annotations": {names.NOMINATED: "a"}}})
-    with pytest.raises(ApiError, match="cannot be set, changed or removed"):
-        await extender.patch(status, {"metadata": {"annotations": {names.ALLOCATION: "{}"}}})
+    for mark in ("a", "b"):
+        annotations = {names.NOMINATED: mark, names.ALLOCATION: "{}"}
+        with pytest.raises(ApiError, match="cannot be set, changed or removed"):
+            await extender.patch(status, {"metadata": {"annotations": annotations}})
 
 
 async def test_an_agent_writes_only_its_own_gpunode(env):

@@ -22,6 +22,7 @@ spec:
       expression: >-
         request.userInfo.username != 'system:serviceaccount:gpuslice-system:gpuslice-extender' ||
         request.?subResource.orValue('') != 'status' ||
+        object.metadata.?annotations[?'scheduling.gpuslice.io/nominated'] == oldObject.metadata.?annotations[?'scheduling.gpuslice.io/nominated'] ||
         object.metadata.?annotations[?'gpuslice.io/allocation'] != oldObject.metadata.?annotations[?'gpuslice.io/allocation']
   validations:
     - expression: >-
