@@ -111,6 +111,15 @@ async def test_a_gpu_pod_needs_nothing_of_the_platform_in_its_manifest(env):
 
 
 async def test_the_extender_has_no_root_and_its_scheduler_follows_it(installation, env):
+    async def containers():
+        pods = await installation.pods_of("extender")
+        return [each for pod in pods for each in pod["status"].get("containerStatuses", ())]
+
+    async def all_are_ready():
+        """A scheduler whose extender was slow to start sits out a back-off, and is no standby."""
+        return [each["ready"] for each in await containers()] == [True] * 4
+
+    await eventually(all_are_ready, 180)
     extenders = installation.node.processes_running("/opt/gpuslice/bin/gpuslice-extender")
     assert len(extenders) == 2
     for process in extenders:
@@ -129,7 +138,10 @@ async def test_the_extender_has_no_root_and_its_scheduler_follows_it(installatio
             now = await installation.api.get(paths.lease(NAMESPACE, "gpuslice-scheduler"), dict)
             return now["spec"]["holderIdentity"].rpartition("_")[0] not in ("", leader)
 
-        await eventually(has_passed_on, 120)
+        try:
+            await eventually(has_passed_on, 120)
+        finally:
+            print(await containers())
 
         async def is_created():
             # The webhook's calls go to the hung replica too, until it has left the Service.
