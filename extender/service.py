@@ -18,9 +18,8 @@ from extender.metrics.registry import Metrics
 from extender.options import Options
 from extender.page.fleet_view import PageSources
 from extender.page.routes import FleetRoutes
-from extender.watches.cluster import LimitRangeHandler
+from extender.watches.cluster import LimitRangeHandler, volume_watches
 from extender.watches.event_handlers import GpuNodeHandler, QuotaHandler
-from extender.watches.volumes import volume_watches
 from extender.web.json_routes import ReviewReads, application
 from extender.web.shutdown import GracefulShutdown
 from extender.web.verbs import Verbs

@@ -45,11 +45,11 @@ async def send_binding(
         "target": {"kind": "Node", "name": node},
     }
     path = paths.pod(pod.namespace, pod.name) + "/binding"
-    await api.call("POST", path + "?dryRun=All" * is_dry_run, binding)
+    await api.call("POST", f"{path}?dryRun=All" if is_dry_run else path, binding)
 
 
 async def can_be_bound(api: Api, placer: Placer, pod: Pod, node: str, gpus: Iterable[str]) -> bool:
-    """By a dry run, before others lose anything for the pod's sake. Raises ApiError if unsure."""
+    """Tests the Binding with a dry run, so that nobody is evicted in vain. Raises ApiError."""
     about, uid = pod.metadata, pod.metadata.uid
     grants = [Grant(gpu, 1, 0) for gpu in gpus]
     stand_in = Allocation(1, {pod.all_containers[-1].name: grants}) if grants else None
@@ -80,21 +80,19 @@ class Binder:
         self,
         api: Api,
         placer: Placer,
+        *,
         confirm: Callable[[], Awaitable[None]],
-        is_confirmed: Callable[[Metadata], bool] = lambda _: False,
-        ram: RamKeeper | None = None,
+        is_confirmed: Callable[[Metadata], bool],
+        ram: RamKeeper,
     ) -> None:
-        """confirm raises CannotPlace if another replica has taken over.
+        """`confirm` raises CannotPlace if another replica has taken over.
 
-        is_confirmed tells whether that was checked after this version of the pod came to be.
+        `is_confirmed` tells whether that was checked after this version of the pod came to be.
         """
-        self._confirm = confirm
-        self._ram = ram
-        self._is_confirmed = is_confirmed
+        self._api, self._placer, self._ram = api, placer, ram
+        self._confirm, self._is_confirmed = confirm, is_confirmed
         # Unsettled pods whose change the API server refuses.
         self._untouchable: set[str] = set()
-        self._api = api
-        self._placer = placer
         # The scheduler may bind a pod again while its first call still runs.
         self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
@@ -167,8 +165,7 @@ class Binder:
 
     async def _hold_ram(self, pod: Metadata) -> None:
         try:
-            if self._ram:
-                await self._ram.hold(pod.uid, pod)
+            await self._ram.hold(pod.uid, pod)
         except CannotPlace:
             self._placer.refused(pod.uid)
             raise
@@ -180,7 +177,7 @@ class Binder:
         return self._turns.setdefault(uid, asyncio.Lock())
 
     async def _after_failure(self, target: Metadata, error: ApiError) -> Pod | None:
-        """The pod, if the bind has landed or is worth another attempt."""
+        """Returns the pod, if the bind has landed or is worth another attempt."""
         if _is_denial(error):
             self._placer.denied(target.uid, time.monotonic())
             raise error

@@ -115,7 +115,7 @@ class Executor:
             return
         placer, uid = self._placer, pod.pod.metadata.uid
         deadline = time.monotonic() + placer.seconds_to_retry
-        await self._requeuer.requeue(pod)
+        await self._requeuer.requeue_pod(pod.pod.metadata)
         while stands() and placer.waiting[uid].since <= pod.since:
             if time.monotonic() > deadline:
                 placer.forget(uid)

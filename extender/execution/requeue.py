@@ -26,7 +26,6 @@ from gpuslice.scheduling.actions import attempts
 from gpuslice.scheduling.actions import place as dispatch
 from gpuslice.scheduling.placer import Placer
 from gpuslice.scheduling.state.holds import Hold
-from gpuslice.scheduling.state.pending import PendingPod
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +62,9 @@ class Requeuer:
         placer: Placer,
         metrics: Metrics,
         unbound: Mapping[str, Pod],
-        bind_directly: Callable[[str], Awaitable[bool]] | None = None,
+        bind_directly: Callable[[str], Awaitable[bool]],
     ) -> None:
-        """bind_directly: takes the uid of a pod with a grant, and tells whether it is bound."""
+        """`bind_directly` takes the uid of a pod with a grant, and tells whether it is bound."""
         self._api = api
         self._placer = placer
         self._metrics = metrics
@@ -95,9 +94,6 @@ class Requeuer:
                 async for _ in in_slices(dispatch.dispatch(self._placer, time.monotonic())):
                     pass
 
-    async def requeue(self, pending_pod: PendingPod) -> None:
-        await self.requeue_pod(pending_pod.pod.metadata)
-
     def _expire(self, now: float) -> None:
         placer = self._placer
         self._metrics.holds_expired.inc(placer.expire_holds(now))
@@ -113,9 +109,7 @@ class Requeuer:
             if gang and not gang.pending[uid].asked_at and not gang.bound:
                 # It is new, and still in the scheduler's own queue.
                 return
-            if uid not in grants or (
-                not gang and self._bind_directly and await self._bind_directly(uid)
-            ):
+            if uid not in grants or (not gang and await self._bind_directly(uid)):
                 return
             if uid in grants:
                 self._due[uid] = pod, time.monotonic() + _PAUSE_SECONDS

@@ -47,8 +47,9 @@ class Resizer:
         requeuer: Requeuer,
         events: Events,
         metrics: Metrics,
+        *,
         confirm: Callable[[], Awaitable[None]],
-        ram: RamKeeper | None = None,
+        ram: RamKeeper,
     ) -> None:
         self._ram = ram
         self._api, self._resizes, self._requeuer = api, placer.resizes, requeuer
@@ -90,8 +91,7 @@ class Resizer:
             if resize.is_suspect:
                 await touch(self._api, about)
             elif allocation := self._resizes.next_allocation(resize):
-                if self._ram:
-                    await self._ram.hold(resize.key, about)
+                await self._ram.hold(resize.key, about)
                 await self._confirm()
                 await self._write(resize, allocation, attempts)
         except (ApiError, CannotPlace) as error:
@@ -125,7 +125,7 @@ class Resizer:
     def _announce_the_wait(self, resize: Resize, now: float) -> None:
         since, told = self._told[_name(resize)]
         is_overdue = resize.shrinks and now > since + _SHRINK_SECONDS
-        cause = resize.refusal or resize.obstacle or STILL_IN_USE * is_overdue
+        cause = resize.refusal or resize.obstacle or (STILL_IN_USE if is_overdue else "")
         if cause and cause != told and self._attempts[resize].not_before != math.inf:
             self._told[_name(resize)] = since, cause
             reason, message = "GPUResizePending", f"The resize waits, because {cause}"

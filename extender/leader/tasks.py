@@ -63,7 +63,9 @@ class LeaderTasks:
         self._events = Events(api, "gpuslice-extender", election.host)
         placer.own_namespace = election.namespace
         ram = RamKeeper(api, placer.ledger, election.namespace, self._events, pools)
-        self.binder = Binder(api, placer, self._confirm, self._is_confirmed_for, ram)
+        self.binder = Binder(
+            api, placer, confirm=self._confirm, is_confirmed=self._is_confirmed_for, ram=ram
+        )
         direct = DirectBinder(api, placer, self.binder, self._events, metrics)
         self.requeuer = Requeuer(api, placer, metrics, self.pods.unbound, direct.bind)
         self.gangs = GangScheduler(api, placer, self.requeuer)
@@ -104,7 +106,9 @@ class LeaderTasks:
                 placer, journal=journal, requeuer=requeuer, announcer=announcer, unbound=unbound
             ),
             lambda: self.pods.agents.keep_waking(api, self.claims.ticket_holders),
-            Resizer(api, placer, requeuer, self._events, metrics, self._confirm, ram).run,
+            Resizer(
+                api, placer, requeuer, self._events, metrics, confirm=self._confirm, ram=ram
+            ).run,
             ram.run,
         ]
         self._watched = watched

@@ -1,8 +1,9 @@
-"""The watches on Nodes, Namespaces, PodDisruptionBudgets and LimitRanges."""
+"""The watches on Nodes, Namespaces, PodDisruptionBudgets, LimitRanges and volumes."""
 
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
+from typing import Any, NoReturn
 
 from extender.watches.agents import AgentHandler
 from gpuslice.allocations.disruption import Budget
@@ -10,10 +11,11 @@ from gpuslice.allocations.moves import stated_movable
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.mirror import Mirror
-from gpuslice.kube.watch import list_all
+from gpuslice.kube.watch import list_all, list_and_watch
 from gpuslice.objects import names
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Metadata, Object, Pod
+from gpuslice.objects.volumes import PersistentVolume, PersistentVolumeClaim, StorageClass, Volumes
 from gpuslice.requests.limit_ranges import NO_RANGES, Entry, LimitRange, Ranges, entries_of
 from gpuslice.scheduling.state.cluster_state import ClusterState
 from gpuslice.scheduling.state.node_facts import NodeFacts
@@ -109,3 +111,12 @@ class LimitRangeHandler(Mirror[LimitRange]):
         others.pop(about.uid, None)
         if others:
             self._entries[about.namespace] = others
+
+
+def volume_watches(api: Api, volumes: Volumes) -> list[Coroutine[Any, Any, NoReturn]]:
+    """Placement does not wait for these, since the scheduler checks volumes."""
+    return [
+        list_and_watch(api, paths.VOLUME_CLAIMS, PersistentVolumeClaim, volumes.claims),
+        list_and_watch(api, paths.VOLUMES, PersistentVolume, volumes.volumes),
+        list_and_watch(api, paths.STORAGE_CLASSES, StorageClass, volumes.classes),
+    ]

@@ -9,8 +9,8 @@ from extender.leader.leadership import Election
 from extender.leader.policy_refresh import keep_refreshing, refresh_policy
 from extender.leader.tasks import LeaderTasks
 from extender.metrics.registry import Metrics
+from extender.watches.cluster import volume_watches
 from extender.watches.event_handlers import GpuNodeHandler, QuotaHandler
-from extender.watches.volumes import volume_watches
 from extender.web.verbs import Verbs
 from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.inventory import GPUNode
