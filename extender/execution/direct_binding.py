@@ -40,7 +40,7 @@ class DirectBinder:
         self._metrics = metrics
 
     async def bind(self, uid: str) -> bool:
-        """For a pod with a grant. Whether it is bound."""
+        """Tries to bind a pod that has a grant, and tells whether it is bound."""
         placer = self._placer
         node = self._node_for(uid) if placer.rules.binds_directly and placer.queue.is_long else ""
         if not node:
@@ -74,7 +74,7 @@ class DirectBinder:
             unannounced[node] = time.monotonic() + SKEW_SECONDS
 
     def _node_for(self, uid: str) -> str:
-        """That of the pod's grant, if the scheduler's offer of it still holds."""
+        """Returns the node of the pod's grant, if the scheduler's offer of it still holds."""
         placer = self._placer
         if uid not in placer.grants or not (assignment := placer.ledger.assignment(uid)):
             return ""
@@ -89,7 +89,7 @@ class DirectBinder:
 
 
 def _is_plain(pod: PodWithRules) -> bool:
-    """Whether a node's labels, taints, CPU and RAM are all that the scheduler weighs for it."""
+    """Tells whether the scheduler weighs only a node's labels, taints, CPU and RAM for it."""
     spec = pod.spec
     return (
         not (pod.has_other_rules or spec.topology_spread_constraints or spec.resources)

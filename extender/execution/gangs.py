@@ -52,7 +52,7 @@ class GangScheduler:
                     await for_each(pods, self._requeuer.requeue_pod, _AT_ONCE)
 
     async def filter(self, pod: Pod, nodes: Sequence[str]) -> FilterResult:
-        """For any pod."""
+        """Answers filter for any pod, whether or not it is in a gang."""
         try:
             if attempts.note_offer(self._placer, pod, nodes, time.monotonic()):
                 await self._requeuer.dispatch()

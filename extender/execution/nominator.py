@@ -49,7 +49,7 @@ class Nominator:
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def filter(self, pod: Pod, nodes: Sequence[str]) -> FilterResult:
-        """For any pod."""
+        """Answers filter for any pod, whether or not it is nominated."""
         placer, nominations = self._placer, self._nominations
         is_new = pod.metadata.uid not in placer.waiting
         if (verdict := nominations.answer(pod, nodes, time.monotonic())) is None:

@@ -15,7 +15,7 @@ _PAUSE_SECONDS = 0.001
 
 
 async def in_slices(steps: Iterable[T], part: float = 1) -> AsyncIterator[T]:
-    """part: the most of this process's time that the work may take."""
+    """Yields the steps, and pauses so that they take at most that part of our time."""
     started = time.monotonic()
     for step in steps:
         yield step

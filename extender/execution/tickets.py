@@ -50,7 +50,7 @@ class TicketOffice:
     def __init__(
         self, api: Api, ledger: Ledger, namespace: str, counts_claims: Callable[[str], bool]
     ) -> None:
-        """counts_claims: tells whether a namespace has a quota that tickets would use up."""
+        """`counts_claims` tells whether a namespace has a quota that tickets would use up."""
         self._api = api
         self._ledger = ledger
         self._namespace = namespace

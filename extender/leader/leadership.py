@@ -104,7 +104,7 @@ class Leadership:
             raise CannotPlace(NOT_LEADER)
 
     def is_confirmed_for(self, pod: Metadata) -> bool:
-        """Whether the term has lasted until after this version of the pod came to be."""
+        """Tells whether the term has lasted until after this version of the pod came to be."""
         return bool(self.term) and self._pod_watch.had_shown(pod, self._confirmed)
 
     async def page_of_the_leader(self) -> str:
@@ -174,7 +174,7 @@ class Leadership:
         self._lost.set()
 
     async def _own_scheduler(self) -> str | None:
-        """Its identity, unless it is known not to lead."""
+        """Returns our scheduler's identity, unless it is known not to lead."""
         if not self._election.scheduler_lease:
             return ""
         holder = await self._holder_of(self._election.scheduler_lease)

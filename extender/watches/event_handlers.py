@@ -40,7 +40,7 @@ _TREE_SECONDS = 2
 
 class PodHandler:
     def __init__(self, placer: Placer, namespace: str = "") -> None:
-        """namespace: the one that has the agents' pods."""
+        """The namespace is the one that has the agents' pods."""
         self.agents = AgentHandler(placer.ledger, namespace)
         self._placer = placer
         self.synced = asyncio.Event()
@@ -116,7 +116,7 @@ class PodHandler:
         self._sample = []
 
     def _close_node_if_uncounted(self, pod: Pod) -> None:
-        """Until the watch's fallback for it is counted. No tenant can write that annotation."""
+        """It reopens once the pod's fallback is counted. No tenant can write an allocation."""
         about, node, ledger = pod.metadata, pod.spec.node_name, self._placer.ledger
         if node and names.ALLOCATION in about.annotations:
             known = ledger.assignment(about.uid)

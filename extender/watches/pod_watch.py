@@ -48,7 +48,7 @@ class PodWatch:
         self._token, self._has_proof = uuid.uuid4().hex, False
 
     def offer(self, pod: Metadata) -> None:
-        """A pod that the scheduler is asking about. Until there is one, there is no hurry."""
+        """Notes a pod that the scheduler asks about. Until there is one, there is no hurry."""
         self._pod_to_touch = pod
         self._changed.set()
 
@@ -65,7 +65,7 @@ class PodWatch:
         await self._until(lambda: self._has_proof)
 
     def had_shown(self, pod: Metadata, count: int) -> bool:
-        """Whether that version of the pod was among the first so many."""
+        """Tells whether that version of the pod was among the first so many."""
         version, number = self._versions.get(pod.uid, ("", count + 1))
         return number <= count and version == pod.resource_version
 
@@ -94,7 +94,7 @@ class PodWatch:
         self._is_listing = self._has_proof = True
 
     async def _until(self, holds: Callable[[], bool]) -> None:
-        """And until no list is under way, since a list has no order."""
+        """Waits until that holds and no list is under way, since a list has no order."""
         while self._is_listing or not holds():
             self._changed.clear()
             await self._changed.wait()

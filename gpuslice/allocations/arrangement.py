@@ -75,13 +75,13 @@ def set_of(container: ContainerRequest, gpu: Gpu) -> Hashable:
 
 
 def options_of(container: ContainerRequest, gpus: Sequence[Gpu]) -> Options:
-    """The GPUs that take pods, and on which the container would fit if they were empty."""
+    """Returns the GPUs that take pods, and on which the container would fit if they were empty."""
     needs = ((index, gpu, need_of(container, gpu)) for index, gpu in enumerate(gpus) if gpu.is_open)
     return {index: need for index, gpu, need in needs if need and fits(need, capacity(gpu))}
 
 
 def step_cost(request: Request, gpus: int) -> int:
-    """How many ordinary steps one step of a search on such a node counts for."""
+    """Returns how many ordinary steps one step of a search on such a node counts for."""
     return -(-gpus * (len(request.phases) + 3) // (4 * _GPUS_A_STEP))
 
 
@@ -103,7 +103,7 @@ def arrange(
     *,
     together: bool = True,
 ) -> Arrangement:
-    """options: by container. steps: for going back on choices; the first try is always made."""
+    """`options` is by container. `steps` limits going back on choices, not the first try."""
     containers, cost = largest_first(request), step_cost(request, len(gpus))
     demands = [demand_of(request, c, gpus, options[c.name], together=together) for c in containers]
     in_all, objection = len(demands) + steps // cost, ""
@@ -154,7 +154,7 @@ def tightest(
     free: Sequence[Amounts],
     allowance: Allowance = UNLIMITED,
 ) -> Allocation | str:
-    """On the fullest GPUs that have room, or else the reason why there are none."""
+    """Allocates on the fullest GPUs that have room, or returns why there are none."""
     options = {}
     for container in request.containers:
         needs = [
@@ -184,7 +184,7 @@ class Search:
         vendors: Sequence[str] = (),
         extents: Sequence[Extent] = (),
     ):
-        """accepts: has the last word on a choice that fits. It may tell vendors apart.
+        """`accepts` has the last word on a choice that fits. It may tell vendors apart.
 
         extents: by GPU, if some of them overlap.
         """
@@ -199,7 +199,7 @@ class Search:
         self._chosen: Choice = []
 
     def run(self) -> Choice | None:
-        """The GPUs for each demand."""
+        """Returns the GPUs for each demand."""
         if len(self._chosen) == len(self._demands):
             if not self._accepts or self._accepts(self._chosen):
                 return self._chosen
@@ -219,7 +219,7 @@ class Search:
 
     @functools.cached_property
     def _is_hopeless(self) -> bool:
-        """Whether counting shows that no search can succeed. Most near misses end here."""
+        """Tells whether counting shows that no search can succeed. Most near misses end here."""
         least: Options = {}
         wanted = memory = cores = 0
         for demand in self._demands:
@@ -238,7 +238,7 @@ class Search:
 
     @functools.cached_property
     def _kinds(self) -> list[int]:
-        """By GPU, a number that is the same for GPUs that every demand treats alike."""
+        """Returns by GPU a number that is the same for GPUs that every demand treats alike."""
         numbers: dict[object, int] = {}
         sets = [demand.sets for demand in self._demands if demand.sets]
         return [

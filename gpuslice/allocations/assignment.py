@@ -69,7 +69,7 @@ class Assignment(msgspec.Struct, frozen=True, gc=False):
 
 
 def assignment_of(pod: Pod) -> Assignment | None:
-    """What a bound pod's own record says that it holds."""
+    """Returns what a bound pod's own record says that it holds."""
     node, footprint = pod.spec.node_name, footprint_of(pod)
     try:
         record = counted_record(pod)

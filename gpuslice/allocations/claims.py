@@ -23,7 +23,7 @@ from gpuslice.requests.parsing import read_request
 
 @functools.lru_cache(4096)
 def device_name(card_id: str) -> str:
-    """A DNS label."""
+    """Returns a name that is a DNS label."""
     name = re.sub("[^a-z0-9]+", "-", card_id.lower()).strip("-")
     return name if 0 < len(name) <= 63 else hashlib.sha256(card_id.encode()).hexdigest()[:32]
 
@@ -91,7 +91,7 @@ class ResourceClaim(Object):
 
     @property
     def results(self) -> list[Result]:
-        """Those of our driver."""
+        """Returns the results of our driver."""
         allocation = self.status.allocation or _Allocation()
         return [each for each in allocation.devices.results if each.driver == names.DRIVER]
 
@@ -109,7 +109,7 @@ class ResourceClaim(Object):
         return [each.name for each in self.status.reserved_for if each.resource == "pods"]
 
     def occupants(self, cards: Sequence[Gpu]) -> Iterator[tuple[str, Occupant]]:
-        """By GPU id, among those of the claim's node."""
+        """Yields each with the id of its GPU, which is one of the claim's node."""
         loads: dict[str, Load] = {}
         for claimed in filter(None, (each.on(cards) for each in self.results)):
             loads[claimed.gpu] = loads.get(claimed.gpu, Load()) + claimed.load

@@ -40,13 +40,13 @@ _QUEUED = (kueue.MANAGED, kueue.POD_SET)
 
 
 def stated_movable(about: Metadata) -> bool | None:
-    """What a pod or a namespace says. What is unclear allows nothing."""
+    """Returns what a pod or a namespace says. What is unclear allows nothing."""
     text = about.annotations.get(names.MOVABLE_POD) or about.labels.get(names.MOVABLE_POD)
     return bool(truth_in(text)) if text else None
 
 
 def lasting_obstacle(pod: Pod) -> str:
-    """Why the pod cannot be moved even if it has opted in, or nothing."""
+    """Returns why the pod cannot be moved even if it has opted in, or nothing."""
     about = pod.metadata
     if not (controller := about.controller):
         return "it has no controller"
@@ -62,7 +62,7 @@ def lasting_obstacle(pod: Pod) -> str:
 
 
 def request_as_allocated(pod: Pod, gpus: Sequence[Gpu]) -> Request | None:
-    """What its replacement will ask for. None if it was edited, so that we cannot know."""
+    """Returns what its replacement will ask for. None if it was edited, so that we cannot know."""
     try:
         request, allocation = read_request(pod), read_allocation(pod)
     except (RequestError, UnreadableAllocation):

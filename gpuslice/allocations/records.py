@@ -67,7 +67,7 @@ def counted_record(pod: Pod) -> OwnAllocation | HamiAllocation | None:
 
 
 def held_on(pod: Pod, gpus: Sequence[Gpu]) -> dict[str, Load]:
-    """By the node's own ids. Raises UnreadableAllocation if the pod might hold anything."""
+    """Returns loads by the node's own ids. Raises UnreadableAllocation if they are unknown."""
     if not (record := counted_record(pod)):
         return {}
     loads = pod_loads(record.allocation, pod)
@@ -75,12 +75,16 @@ def held_on(pod: Pod, gpus: Sequence[Gpu]) -> dict[str, Load]:
 
 
 def hami_fault_of(pod: Pod) -> str:
-    """Why the HAMi record of a bound pod does not count as it is written, if it has one."""
+    """Returns why the HAMi record of a bound pod does not count as it is written, if it has one."""
     if not has_hami_annotation(pod):
         return ""
     match record := record_of(pod):
         case HamiAllocation():
-            return "HAMi's record counts only as far as the pod's limits allow" * record.is_cut
+            return (
+                "HAMi's record counts only as far as the pod's limits allow"
+                if record.is_cut
+                else ""
+            )
         case Unreadable(estimate=HamiAllocation()):
             return f"{record.cause}, so the pod counts with its limits"
         case OwnAllocation() | Unreadable():

@@ -26,13 +26,13 @@ def unfinished_resize(pod: Metadata) -> str:
 
 
 def asked_time(pod: Metadata) -> int:
-    """The Unix time with which the token begins. One that admission did not write comes last."""
+    """Returns the token's Unix time. A token that admission did not write comes last."""
     second = pod.annotations.get(names.RESIZE, "").partition("-")[0]
     return min(int(second), 1 << 32) if second.isdecimal() and len(second) < 11 else 1 << 32
 
 
 def acknowledgement(pod: Metadata) -> str:
-    """By which the agent says that the limits have fallen for this very edit."""
+    """Returns the text by which the agent says that the limits have fallen for this edit."""
     return f"{pod.uid} {pod.annotations.get(names.RESIZE, '')}"
 
 
@@ -47,7 +47,7 @@ def check_shape(request: Request | None, allocation: Allocation) -> Request:
 
 
 def resized(request: Request | None, allocation: Allocation, gpus: Sequence[Gpu]) -> Allocation:
-    """On the same GPUs. Raises RequestError if that cannot be, and UnknownGpu."""
+    """Returns the new allocation, on the same GPUs. Raises RequestError or UnknownGpu."""
     containers = {each.name: each for each in check_shape(request, allocation).containers}
     by_id = {gpu.id: gpu for gpu in gpus}
     try:

@@ -109,7 +109,7 @@ class Pool(msgspec.Struct, rename="camel", forbid_unknown_fields=True, dict=True
 
     @property
     def resource(self) -> str:
-        """The one by which autoscalers know its GPUs."""
+        """Returns the resource by which autoscalers know its GPUs."""
         return VENDORS[self.node_gpus[0].vendor].count
 
 
@@ -138,7 +138,7 @@ class Pools:
                 raise ValueError(f"the pools {other} and {name} have the same nodeSelector")
 
     def of_node(self, labels: Mapping[str, str]) -> str:
-        """Empty if the node is in no pool."""
+        """Returns the node's pool, or nothing."""
         for name in self._most_particular_first:
             if self.by_name[name].node_selector.items() <= labels.items():
                 return name

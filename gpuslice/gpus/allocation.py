@@ -109,7 +109,7 @@ def read_allocation(pod: Pod) -> Allocation | None:
 
 
 def peak_loads(allocation: Allocation, phases: Iterable[frozenset[str]]) -> dict[str, Load]:
-    """By GPU id, the most that the pod's containers hold at any one time."""
+    """Returns by GPU id the most that the pod's containers hold at any one time."""
     peaks: dict[str, Load] = {}
     for phase in phases:
         loads: dict[str, Load] = {}
@@ -120,7 +120,7 @@ def peak_loads(allocation: Allocation, phases: Iterable[frozenset[str]]) -> dict
 
 
 def pod_loads(allocation: Allocation, pod: Pod) -> dict[str, Load]:
-    """The same for all phases of a pod, in one pass."""
+    """Returns the peak loads over all phases of a pod, in one pass."""
     grants = allocation.containers
     peaks: dict[str, Load] = {}
     lasting: dict[str, Load] = {}
@@ -136,12 +136,12 @@ def pod_loads(allocation: Allocation, pod: Pod) -> dict[str, Load]:
 
 
 def loads_beyond_share(allocation: Allocation, pod: Pod) -> dict[str, Load]:
-    """The same for what the limits allow beyond the shares."""
+    """Returns the peak loads of what the limits allow beyond the shares."""
     return pod_loads(beyond, pod) if (beyond := allocation.beyond_shares()) else {}
 
 
 def _added(loads: dict[str, Load], grants: Iterable[Grant]) -> dict[str, Load]:
-    """The new totals of the GPUs that the grants are on."""
+    """Returns the new totals of the GPUs that the grants are on."""
     totals: dict[str, Load] = {}
     for grant in grants:
         if not grant.memory_mib:

@@ -40,14 +40,14 @@ def plus(room: Amounts, others: Iterable[Amounts], times: int = 1) -> Room:
 
 
 def excess(these: Amounts, those: Amounts) -> Room:
-    """By how much each amount exceeds the other, or 0."""
+    """Returns by how much each amount exceeds the other, or 0."""
     return Room(
         max(these[0] - those[0], 0), max(these[1] - those[1], 0), max(these[2] - those[2], 0)
     )
 
 
 def capacity(gpu: Gpu) -> Room:
-    """What can be allocated in all. Memory that unmanaged processes hold cannot."""
+    """Returns what can be allocated in all. Memory that unmanaged processes hold cannot."""
     return Room(gpu.memory_mib - gpu.outside_mib, ALL_CORES, gpu.max_containers)
 
 
@@ -59,7 +59,7 @@ def taken_by(load: Load, gpu: Gpu) -> Room:
 def left_after(
     free: Sequence[Amounts], gpus: Sequence[Gpu], loads: Mapping[str, Load]
 ) -> list[Amounts]:
-    """free: on each of the GPUs."""
+    """`free` has the free room on each of the GPUs."""
     loads = with_overlaps(loads, gpus)
     return [
         plus(room, [taken_by(loads[gpu.id], gpu)], -1) if gpu.id in loads else room
@@ -72,7 +72,7 @@ def free_beside(load: Load, gpu: Gpu) -> Room:
 
 
 def need_of(container: ContainerRequest, gpu: Gpu) -> Room | None:
-    """What the container would take of the GPU. None if its selector rules that GPU out."""
+    """Returns what the container would take of the GPU. None if its selector rules that GPU out."""
     if not container.selector.allows(gpu):
         return None
     memory, cores = amounts_on_kind(container, GpuKind.of(gpu))
@@ -95,7 +95,7 @@ def need_by_claim(wanted: ContainerRequest, gpu: Gpu) -> Room:
 def largest_request(
     gpu: Gpu, free: Room, mode: Mode, most: tuple[int, int] = (MAX_MEMORY_MIB, ALL_CORES)
 ) -> tuple[int, int]:
-    """The most memory and cores that one request can have there, while taking at most `most`."""
+    """Returns the most memory and cores that a request can have there and stay within `most`."""
     memory, cores = min(free.memory_mib, most[0]), min(free.cores, gpu.compute_percent, most[1])
     # A share with all cores is exclusive, so beside any other container one percent less fits.
     for fewer in (cores, min(cores, ALL_CORES - 1)) if memory > 0 else ():

@@ -95,7 +95,7 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def slots(self) -> int:
-        """How many GPU containers the node can run."""
+        """Returns how many GPU containers the node can run."""
         return sum(gpu.max_containers for gpu in self.cards) if self.mode == "shares" else 0
 
     def spec(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def has_placements(gpus: Iterable[Gpu]) -> bool:
 
 
 def overlapping(gpu: str, gpus: Sequence[Gpu]) -> list[int]:
-    """The indexes of the other placements that cannot exist beside it."""
+    """Returns the indexes of the other placements that cannot exist beside it."""
     own = extent_of(gpu)
     return [
         n
@@ -77,7 +77,7 @@ def with_overlaps(loads: Mapping[str, Load], gpus: Sequence[Gpu]) -> Mapping[str
 
 
 def losses(gpus: Sequence[Gpu], is_free: Sequence[bool]) -> list[int]:
-    """By GPU, the compute of all the free placements that taking it would rule out."""
+    """Returns by GPU the compute of all the free placements that taking it would rule out."""
     free: dict[str, list[tuple[int, int]]] = {}
     for gpu, has_room in zip(gpus, is_free, strict=True):
         if gpu.parent and has_room:
@@ -91,7 +91,7 @@ def losses(gpus: Sequence[Gpu], is_free: Sequence[bool]) -> list[int]:
 
 
 def layout(gpus: Sequence[G], allocated: Container[str], *, finest: bool = False) -> Sequence[G]:
-    """For showing and adding up, so that no memory counts twice.
+    """Returns the GPUs to show and add up, chosen so that no memory counts twice.
 
     Of the placements, it keeps the allocated ones and the largest that fit in between.
     finest: the smallest instead.

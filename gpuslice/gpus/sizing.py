@@ -38,13 +38,13 @@ class GpuKind(NamedTuple):
 
 
 def amounts_on(container: ContainerRequest, size: int) -> tuple[int, int]:
-    """The memory and cores that it allocates on a GPU of that size."""
+    """Returns the memory and cores that it allocates on a GPU of that size."""
     memory = container.memory.on(size)
     return memory, ALL_CORES * (memory == size) if container.cores is None else container.cores
 
 
 def amounts_on_kind(container: ContainerRequest, kind: GpuKind) -> tuple[int, int]:
-    """The same for any kind. Isolation is worth nothing beside another pod."""
+    """Returns what it allocates on that kind. Isolation is worth nothing beside another pod."""
     if not kind.is_instance and not container.selector.isolated:
         return amounts_on(container, kind.size)
     memory = max(container.memory.mib, kind.size)

@@ -56,5 +56,5 @@ class AffinityTerms:
 
 
 def _short(selector: object) -> bytes:
-    """One that would be slow to apply is replaced by one that selects all."""
+    """A selector that would be slow to apply is replaced by one that selects all."""
     return text if len(text := msgspec.json.encode(selector)) <= 1024 else b"{}"

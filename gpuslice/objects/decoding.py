@@ -33,7 +33,7 @@ def decode(content: bytes | msgspec.Raw, kind: type[T]) -> T:
 
 
 def _shallow(content: bytes) -> bytes:
-    """With an empty list or object in the place of each one that lies too deep."""
+    """Puts an empty list or object in the place of each one that lies too deep."""
     # A loop over the brackets would hold up other pods. The agent has no other use for numpy.
     import numpy as np
 

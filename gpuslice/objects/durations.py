@@ -7,7 +7,7 @@ _PART = r"([0-9]{1,9}(?:\.[0-9]+)?)([smhdw]|(?:sec|second|min|minute|hr|hour|day
 
 
 def parse_duration(text: str) -> int:
-    """In seconds. Raises ValueError."""
+    """Returns seconds. Raises ValueError."""
     written = "".join(text.split()).lower()
     if len(written) < 100 and re.fullmatch(f"({_PART})+", written):
         parts = re.findall(_PART + "(?![a-z])", written)
@@ -21,5 +21,6 @@ def written_duration(seconds: float) -> str:
     left, parts = int(seconds), []
     for unit in "dhms":
         count, left = divmod(left, _UNITS[unit])
-        parts.append(f"{count}{unit}" * bool(count))
+        if count:
+            parts.append(f"{count}{unit}")
     return "".join(parts) or "0s"

@@ -24,7 +24,9 @@ class Taint(msgspec.Struct, frozen=True):
     effect: str = ""
 
     def __str__(self) -> str:
-        return f"{self.key}{f'={self.value}' * bool(self.value)}:{self.effect}"
+        return (
+            f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
+        )
 
     def is_tolerated_by(self, toleration: Toleration) -> bool:
         if toleration.get("effect", "") not in ("", self.effect):

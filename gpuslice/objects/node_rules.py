@@ -29,7 +29,7 @@ class NodeConstraints(msgspec.Struct, frozen=True, dict=True):
 
     @classmethod
     def of(cls, pod: Pod) -> "NodeConstraints":
-        """Without the default tolerations: no pod should be sent to a node that is not ready."""
+        """Leaves out the default tolerations, so no pod is sent to a node that is not ready."""
         tolerations = [
             {field: value for field, value in each.items() if field != "tolerationSeconds"}
             for each in pod.spec.tolerations
@@ -76,7 +76,7 @@ class PodWithRules(PodDetails):
 
     @property
     def has_other_rules(self) -> bool:
-        """Whether more than a node's labels, taints and resources decide if it may run there."""
+        """Tells whether more than a node's labels, taints and resources decide where it runs."""
         spec = self.spec
         return bool(
             self.uses_claims
@@ -92,7 +92,7 @@ class PodWithRules(PodDetails):
 
 
 def required_terms(pod: Pod, kind: str) -> Any:
-    """kind: a key of spec.affinity."""
+    """The kind is a key of spec.affinity."""
     affinity = pod.spec.affinity.get(kind)
     return (affinity and affinity.required_during_scheduling_ignored_during_execution) or ()
 

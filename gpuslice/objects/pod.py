@@ -107,7 +107,7 @@ class Container(Fields):
 
     @property
     def is_sidecar(self) -> bool:
-        """Of an init container."""
+        """This means something only for an init container."""
         return self.restart_policy == "Always"
 
     @property
@@ -294,7 +294,7 @@ class Pod(Object):
         return any(c.type == "PodScheduled" and c.reason == "Unschedulable" for c in conditions)
 
     def phases(self, among: Collection[str] | None = None) -> list[frozenset[str]]:
-        """The sets of containers that run at the same time; the lasting one comes last.
+        """Returns the sets of containers that run at the same time; the lasting one comes last.
 
         among: only these containers. Each set repeats the sidecars, so name those that matter.
         """
@@ -312,12 +312,12 @@ class Pod(Object):
         return phases
 
     def lasting(self) -> frozenset[str]:
-        """The containers of the last phase."""
+        """Returns the containers of the last phase."""
         sidecars = [each for each in self.spec.init_containers if each.is_sidecar]
         return frozenset(each.name for each in sidecars + self.spec.containers)
 
     def peak(self, amounts: Mapping[str, int]) -> int:
-        """The most that these containers' amounts come to in one phase."""
+        """Returns the most that these containers' amounts come to in one phase."""
         lasting = peak = 0
         for container in self.spec.init_containers:
             peak = max(peak, lasting + (amount := amounts.get(container.name, 0)))

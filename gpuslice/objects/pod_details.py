@@ -71,14 +71,14 @@ class PodDetails(Pod):
 
     @property
     def claim_names(self) -> dict[str, str]:
-        """By the pod's own name for it, each ResourceClaim that has been named or made."""
+        """Returns by the pod's own name for it each ResourceClaim that has been named or made."""
         entries = self.claims + self.status.resource_claim_statuses
         if made := self.status.extended_resource_claim_status:
             entries.append(PodClaim("", made.resource_claim_name))
         return {each.name: each.resource_claim_name for each in entries if each.resource_claim_name}
 
     def users_of(self, claim: str, request: str) -> list[str]:
-        """The containers that get the devices of that request."""
+        """Returns the containers that get the devices of that request."""
         made = self.status.extended_resource_claim_status
         if made and made.resource_claim_name == claim:
             return [m.container_name for m in made.request_mappings if m.request_name == request]
@@ -95,7 +95,7 @@ class PodDetails(Pod):
 
     @property
     def refusal(self) -> str:
-        """Why no node takes the pod, less the scheduler's remarks on claims and preemption."""
+        """Returns why no node takes the pod, without the remarks on claims and preemption."""
         scheduled = self.condition("PodScheduled")
         message = scheduled.message if scheduled.reason == "Unschedulable" else ""
         for remark in (". no new claims", ". still not schedulable", ". preemption:"):
@@ -104,12 +104,12 @@ class PodDetails(Pod):
 
     @property
     def waiting_containers(self) -> dict[str, dict[str, Any]]:
-        """By name, each one's reason and message."""
+        """Returns by name each one's reason and message."""
         return {c.name: c.state["waiting"] for c in self._statuses if "waiting" in c.state}
 
     @property
     def container_ids(self) -> dict[str, str]:
-        """By name, the runtime's id of each container that has been created."""
+        """Returns by name the runtime's id of each container that has been created."""
         return {each.name: each.id for each in self._statuses if each.id}
 
     @property

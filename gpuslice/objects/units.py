@@ -90,7 +90,7 @@ def parse_cores(text: str) -> int:
 
 
 def truth_in(text: str) -> bool | None:
-    """None if it is neither."""
+    """Returns None if the text is neither true nor false."""
     word = text.strip().lower()
     if word in ("true", "yes", "on", "1"):
         return True

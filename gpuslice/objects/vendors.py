@@ -24,7 +24,7 @@ class Vendor(msgspec.Struct, frozen=True):
 
     @property
     def shares(self) -> tuple[str, ...]:
-        """The resources that its own device plugin does not know."""
+        """Returns the resources that its own device plugin does not know."""
         return tuple(filter(None, (self.memory, self.percentage, self.cores)))
 
 

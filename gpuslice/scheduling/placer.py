@@ -272,7 +272,7 @@ class Placer(Ranker):
             return self.has_room_for(asking, list(asking.nodes - asking.crowded))
 
     def _may_be_overtaken(self, uid: str, asking: PendingPod) -> bool:
-        """Not a gang, and not a pod that would only evict for the room again."""
+        """A gang's grant stays, and so does that of a pod that would only evict for it again."""
         is_as_important = self.waiting[uid].pod.spec.priority >= asking.pod.spec.priority
         if self.grants[uid].clearing and is_as_important:
             return False

@@ -137,7 +137,7 @@ class Ranker(ClusterState):
             scan.skip_equivalent_pods(min(barred.values(), default=math.inf))
 
     def refresh_policy(self) -> Iterator[None]:
-        """The steps that bring the packed policy up to date, if that is due."""
+        """Yields the steps that bring the packed policy up to date, if that is due."""
         self.ledger.states()
         if self.packed.is_due(len(self.ledger.kinds)):
             yield from self.packed.refresh(self.ledger.gpu_arrays())
@@ -164,7 +164,7 @@ class Ranker(ClusterState):
     def steer(
         self, uid: str, footprint: Footprint, nodes: Sequence[str], most: int | None
     ) -> list[str]:
-        """The same for a pod with no GPU. Nodes that offer no GPUs are the best of all."""
+        """Places a pod with no GPU, and returns the best nodes. Those with no GPUs come first."""
         gpus = self.ledger.gpu_arrays(nodes)
         best = list(itertools.filterfalse(gpus.table.rows.__contains__, nodes))
         if len(best) < len(nodes) and not (best and most):

@@ -83,7 +83,7 @@ class NodeTrial:
                 yield candidates[:taken]
 
     def cleared_with(self, pool: list[Candidate]) -> tuple[dict[str, Load], list[Candidate]] | None:
-        """What the pod would allocate, and which of the pool must go for that."""
+        """Returns what the pod would allocate, and which of the pool must go for that."""
         if not (loads := self._arranged(pool)):
             return None
         needs = rooms_of(loads, self._gpus)
@@ -180,7 +180,7 @@ class NodeTrial:
 
 
 def _fewest_possible(lack: Amounts, gpu: int, here: list[Candidate]) -> int:
-    """As many as it takes to cover each amount on its own."""
+    """Returns how many victims it takes to cover each amount on its own."""
     freed = zip(*(each.rooms[gpu] for each in here), strict=True)
     sums = (itertools.accumulate(sorted(amounts, reverse=True)) for amounts in freed)
     return max(

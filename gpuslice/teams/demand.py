@@ -39,5 +39,5 @@ class Demand(msgspec.Struct, rename="camel"):
 
 def _cores_of(container: ContainerRequest) -> int:
     if container.cores is None:
-        return ALL_CORES * (container.memory == WHOLE_GPU)
+        return ALL_CORES if container.memory == WHOLE_GPU else 0
     return container.cores

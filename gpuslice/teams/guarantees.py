@@ -19,14 +19,14 @@ class Guarantee(NamedTuple):
     cores: int | None = None
 
     def covers(self, use: Use, more: Use) -> bool:
-        """Whether a pod that takes `more` stays within it."""
+        """Tells whether a pod that takes `more` stays within it."""
         stated = self._stated(use, more)
         return any(own for _, _, own in stated) and all(
             used + own <= most for most, used, own in stated
         )
 
     def can_spare(self, use_left: Use, victim: Use) -> bool:
-        """use_left: once this victim and all others have gone."""
+        """`use_left` is the team's use once this victim and all others have gone."""
         taken = [(most, left) for most, left, own in self._stated(use_left, victim) if own]
         return not taken or any(left >= most for most, left in taken)
 

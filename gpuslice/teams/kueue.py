@@ -36,12 +36,12 @@ _SPELLINGS = (
 
 
 def is_charged_by_template(pod: Metadata) -> bool:
-    """Of a new pod. Kueue charges a plain pod, or a Deployment's, only once it is stored."""
+    """Takes a new pod. Kueue charges a plain pod, or a Deployment's, only once it is stored."""
     return POD_SET in pod.labels or pod.annotations.get(PARENT, "deployment") != "deployment"
 
 
 def charge_for(pod: Pod, limits: Mapping[str, Mapping[str, str]]) -> Use:
-    """limits: by container and resource."""
+    """The limits are by container and resource."""
 
     def total(key: str) -> int:
         unit = MIB if key == names.GPUMEM else 1
@@ -56,12 +56,12 @@ def charge_for(pod: Pod, limits: Mapping[str, Mapping[str, str]]) -> Use:
 
 
 def most_allocated(request: Request) -> Use:
-    """Of a request that states each container's memory as a size."""
+    """The request must state each container's memory as a size."""
     return Use().plus(*map(_in_all, _counted(request)))
 
 
 def limits_for(request: Request) -> MovedLimits:
-    """The limits for which Kueue charges exactly that."""
+    """Returns the limits for which Kueue charges exactly that."""
     first, *others = containers = _counted(request)
     if not others:
         count = {names.GPUS: str(first.gpus)} if first.gpus > 1 else {}

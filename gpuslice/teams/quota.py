@@ -97,7 +97,7 @@ def split_model(key: str) -> tuple[str, str]:
 
 
 def meaning_of(key: str, aliases: Mapping[str, str] = {}) -> tuple[str, int] | None:
-    """The vendor and the amount that a key limits, if it is one of ours."""
+    """Returns the vendor and the amount that a key limits, if it is one of ours."""
     resource = re.sub(r"^(limits|requests)\.", "", split_model(key)[0])
     return _RESOURCES.get(aliases.get(resource, resource))
 

@@ -104,13 +104,13 @@ class Demand:
 
     @functools.cached_property
     def shape(self) -> int:
-        """The same for pods that fit in the same places."""
+        """Returns a number that is the same for pods that fit in the same places."""
         rules = self.constraints.key, self.ports, self.anti_affinity, self.mutual_terms
         return hash((self.request, *self.requests.items(), *rules, self.account))
 
     @functools.cached_property
     def by_pool(self) -> dict[str, NodeConstraints]:
-        """The pools whose empty nodes it fits, with what a placeholder must then require."""
+        """Returns the pools whose empty nodes it fits, with what a placeholder must require."""
         pools = self.pools.by_name
         return {name: own for name, own in self._suited.items() if self._fits_on(pools[name])}
 

@@ -132,7 +132,7 @@ class Packing:
         nodes_left: Mapping[str, int],
         allowance_of: Callable[[Account], Allowance],
     ) -> None:
-        """arriving: nodes that exist, and that pending pods have had no time to take yet.
+        """`arriving` has the nodes that exist, and that pending pods have had no time to take.
 
         nodes_left: by pool, how many more its cap allows.
         """
@@ -279,6 +279,6 @@ def _key(account: Account, limit: Limit) -> tuple[str, str, str]:
 
 
 def _size_of(demand: Demand, gpu_mib: int) -> float:
-    """In GPUs, of its largest container."""
+    """Returns the size of its largest container, in GPUs."""
     largest = largest_first(demand.request)[0]
     return largest.gpus * max(largest.memory.on(gpu_mib) / gpu_mib, (largest.cores or 0) / 100)

@@ -71,7 +71,7 @@ def has_landed(placeholder: Pod) -> bool:
 def changes_for(
     plan: ScalePlan, pools: Pools, present: Iterable[Pod], full: Container[str]
 ) -> Changes:
-    """full: the pools that have all the nodes that they may have."""
+    """`full` has the pools that have all the nodes that they may have."""
     lacking: dict[str, list[_Ask]] = defaultdict(list)
     for planned in plan.wanted:
         ask = _ask_for(planned, pools, plan.fresh)

@@ -49,7 +49,7 @@ class PoolNodes:
     def review(
         self, pools: Pools, landed: Container[str], now: float, unix_time: float
     ) -> Iterator[None]:
-        """landed: the nodes to which a placeholder has just been bound."""
+        """`landed` has the nodes to which a placeholder has just been bound."""
         facts, ledger = self._placer.facts, self._placer.ledger
         if pools is not self._pools:
             self._pools, self._judged = pools, {}
@@ -75,7 +75,7 @@ class PoolNodes:
                 yield
 
     def has_shares(self, name: str) -> bool:
-        """Also those that are only reserved or held, and those that cannot be read."""
+        """It counts reserved and held shares too, and those that cannot be read."""
         ledger = self._placer.ledger
         return name in ledger.claims or any(
             each.loads or each.fault for each in ledger.assignments_on(name).values()
@@ -85,7 +85,7 @@ class PoolNodes:
         return Counter(node.pool for node in self.by_name.values())
 
     def planned(self, name: str, pools: Pools) -> PlannedNode | None:
-        """With no share yet, it counts for what its pool promises. If it is less, that shows."""
+        """A node with no share counts for what its pool promises. If it has less, that shows."""
         facts, node = self._placer.facts, self.by_name.get(name)
         if name not in facts.limits:
             return None

@@ -68,7 +68,7 @@ class ScaleUp:
         now: float,
         unix_time: float,
     ) -> Generator[None, None, ScalePlan]:
-        """landed: the nodes to which a placeholder has been bound since the last plan."""
+        """`landed` has the nodes to which a placeholder has been bound since the last plan."""
         known, neighbours = {}, Neighbours(self._placer)
         for pod in unbound:
             if found := self._demand_of(pod, pools, neighbours, now):
@@ -185,7 +185,7 @@ class ScaleUp:
             yield
 
     def _needed(self, gang: Gang) -> int:
-        """Of its members that have a GPU."""
+        """Returns how many of its members with a GPU are needed."""
         return max(gang.needed - sum(not each.request for each in gang.pending.values()), 1)
 
     def _pack_gang(

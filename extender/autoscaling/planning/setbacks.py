@@ -54,7 +54,7 @@ class Setbacks:
         last_node: Mapping[str, float],
         now: float,
     ) -> None:
-        """asked: owners and pools. last_node: by pool, when its newest node came."""
+        """`asked` has owners and pools, and `last_node` when each pool's newest node came."""
         for owner, own in self._by_owner.items():
             own.asked_at = {pool: at for pool, at in own.asked_at.items() if (owner, pool) in asked}
             if owner in answered:

@@ -107,7 +107,7 @@ def answer(placer: Placer, pod: Pod, nodes: Sequence[str], now: float) -> Filter
 
 
 def hold_on(placer: Placer, gang: Gang, uid: str, node: str, now: float) -> Attempt | None:
-    """The scheduler wants to bind the member there. None if that cannot be."""
+    """Holds the node to which the scheduler wants to bind the member, or returns None."""
     if not (attempt := gang.attempt) or uid not in attempt.uids:
         if placer.records.stage_of(uid) is Stage.HELD:
             _give_up_room(placer, gang, gang.pending[uid])
@@ -345,7 +345,7 @@ def _hold(placer: Placer, member: Member, nodes: Sequence[str], now: float) -> F
 
 
 def _lost(placer: Placer, gang: Gang, attempt: Attempt) -> list[Member]:
-    """The members of the attempt that have no room any more."""
+    """Returns the members of the attempt that have no room any more."""
     lost = (gang.pending.get(uid) for uid in attempt.uids - placer.ledger.uids)
     return [each for each in lost if each and (each.request or not attempt.is_binding)]
 

@@ -19,7 +19,7 @@ from gpuslice.teams.quota import OUTSIDERS
 
 
 def is_due(placer: Placer) -> bool:
-    """Whether something has changed that may let a pending pod fit."""
+    """Tells whether something has changed that may let a pending pod fit."""
     nodes = placer.ledger.pop_nodes_with_more_room()
     namespaces = _pop_namespaces_with_more_quota(placer, nodes)
     if placer.holds.has_eased:
@@ -78,7 +78,7 @@ def dispatch(placer: Placer, now: float) -> Iterator[None]:
 
 
 def _grow_the_rest(placer: Placer) -> Iterator[None]:
-    """With the room that no pending pod ahead of them could use."""
+    """Gives growths the room that no pending pod ahead of them could use."""
     for _ in placer.resizes.grant():
         yield
         if is_due(placer) and placer.queue.for_free_room:

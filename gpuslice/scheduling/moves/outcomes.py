@@ -29,7 +29,7 @@ def finished_moves(placer: Placer, credited: Container[str], now: float) -> Iter
 
 
 def _failure_of(placer: Placer, move: Move, now: float) -> str | None:
-    """None while it goes on."""
+    """Returns why the move has failed, nothing if it has succeeded, or None if it goes on."""
     stored, ledger = move.stored, placer.ledger
     if move.replacement and move.replacement not in ledger.uids:
         return "the API server refused to bind its replacement"
@@ -54,7 +54,7 @@ def _failure_of(placer: Placer, move: Move, now: float) -> str | None:
 
 
 def _arrived(placer: Placer, move: Move, credited: Container[str]) -> str:
-    """The replacement, if the earlier leader has bound it."""
+    """Returns the replacement, if the earlier leader has bound it."""
     stored = move.stored
     others = {each.replacement for each in placer.moves.by_uid.values()}
     for uid, assignment in placer.ledger.assignments_on(stored.node).items():

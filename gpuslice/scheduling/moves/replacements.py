@@ -14,7 +14,7 @@ from gpuslice.teams.accounts import charges_of
 def hold_as_replacement(
     state: ClusterState, asking: PendingPod, nodes: Sequence[str], now: float
 ) -> list[str] | None:
-    """The node that is now held, or no node if the pod must wait. None if it is no replacement."""
+    """Returns the held node, no node if the pod must wait, or None if it is no replacement."""
     if not state.moves.by_uid:
         return None
     about, ledger, waits_for = asking.pod.metadata, state.ledger, []
@@ -44,7 +44,7 @@ def hold_as_replacement(
 
 
 def _takes_the_room_of(move: Move, request: Request, ledger: Ledger) -> Allocation | None:
-    """With the move's reservation set aside. A sibling of another size is no replacement."""
+    """Set the move's reservation aside first. A sibling of another size is no replacement."""
     loads = move.stored.loads
     found = allocation_on(ledger, request, move.stored.node, loads)
     if not found:

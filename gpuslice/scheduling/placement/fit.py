@@ -54,7 +54,7 @@ class Fit:
         objections: Sequence[str] = (),
         limits: Limits | None = None,
     ) -> None:
-        """objections: by kind of GPU, the quota that rules it out, if one does."""
+        """`objections` has by kind of GPU the quota that rules it out, if one does."""
         self._limits = limits = limits or Limits(cards)
         self._objections = objections
         self.container = container
@@ -105,7 +105,7 @@ class Fit:
         return list(zip(*lists, strict=True))
 
     def distance(self, fits: Bools | None = None) -> Floats:
-        """By node, how many levels of topology lack a set with enough GPUs that fit."""
+        """Returns by node how many levels of topology lack a set with enough GPUs that fit."""
         gpus = self._gpus
         fitting = np.flatnonzero(self.on_gpu if fits is None else fits)
         firsts = gpus.starts.take(gpus.node.take(fitting))
@@ -116,7 +116,7 @@ class Fit:
         return distance
 
     def shortfalls(self, words: Shortfalls, *, is_brief: bool = False) -> list[tuple[str, Bools]]:
-        """Each reason with the nodes that fail by then, the most basic reason first.
+        """Returns each reason with the nodes that fail by then, the most basic reason first.
 
         is_brief: one reason stands for every lack of room, so that it stays as pods come and go.
         """

@@ -52,7 +52,7 @@ class SmallestInstance:
         return Ranking(best, of_gpus)
 
     def on_one_node(self, gpus: GpuArrays, fit: Fit, span: slice) -> list[float]:
-        """For a pod's further containers, whose node is settled. Shared GPUs go by their load."""
+        """Ranks GPUs for further containers, whose node is settled. Shared GPUs go by load."""
         shared = loads(gpus, span) * (-1 if self.keeps_pod_together else 1)
         is_instance = _is_instance(gpus, span)
         costs: list[float] = np.where(is_instance, _costs(gpus, fit, span), shared).tolist()

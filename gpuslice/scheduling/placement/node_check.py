@@ -202,7 +202,7 @@ class NodeCheck:
 
     @functools.cached_property
     def _spread_counts(self) -> list[tuple[Term, SpreadConstraint, dict[str, set[str]], int]]:
-        """For each constraint, the pods that count in each domain, and the fewest in any."""
+        """Returns for each constraint the pods that count in each domain, and the fewest in any."""
         rules, around = [], self._around
         for term, constraint in self._spread:
             nodes = {node for node in around.facts.labels if self._spreads_over(node, constraint)}

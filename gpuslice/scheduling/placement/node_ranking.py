@@ -36,7 +36,7 @@ class SearchBudget:
     """Keeps the search for several containers short, and lets a later one carry it on."""
 
     def __init__(self, steps: int = STEPS_PER_NODE, misfits: dict[int, str] | None = None) -> None:
-        """misfits: by fingerprint, why earlier searches failed. This one adds to them."""
+        """`misfits` has by fingerprint why earlier searches failed. This one adds to them."""
         self.steps = steps
         self.misfits = {} if misfits is None else misfits
 
@@ -60,7 +60,7 @@ class NodeRanking:
         ahead: Bools | None = None,
         budget: SearchBudget | None = None,
     ) -> None:
-        """ahead: by a reservation's number, whether it closes its GPUs to this pod."""
+        """`ahead` tells by a reservation's number whether it closes its GPUs to this pod."""
         self._ledger = ledger
         self._request = request
         self._nodes = nodes
@@ -96,7 +96,7 @@ class NodeRanking:
     def best(
         self, most: int | None = None, *, checks_cpu_and_ram: bool = False
     ) -> dict[str, float]:
-        """The nodes that fit, with their costs, the best first.
+        """Returns the nodes that fit, with their costs, the best first.
 
         If all are wanted, those after the first may include some that there was no time to search.
         """
@@ -125,14 +125,14 @@ class NodeRanking:
         return [gpus.names[row] for row in np.flatnonzero(fits & (gpus.positions >= 0)).tolist()]
 
     def allocation(self, node: str) -> Allocation:
-        """The GPUs to allocate on the best node, or on another that best() gave."""
+        """Returns the GPUs to allocate on the best node, or on another that best() gave."""
         index = self._indexes[node]
         allocation = self._arranged.get(index) or self._search(index, STEPS_PER_NODE)
         assert isinstance(allocation, Allocation)
         return allocation
 
     def refusals(self, *, is_brief: bool = False) -> dict[str, str]:
-        """The reason for each node that best() found not to fit."""
+        """Returns the reason for each node that best() found not to fit."""
         gpus, texts = self._gpus, ["", reasons.NO_ROOM if is_brief else reasons.NOT_TOGETHER]
         is_asked = gpus.positions >= 0
         # By node, the number of its reason.
@@ -187,7 +187,7 @@ class NodeRanking:
         return _fingerprints_of(self._gpus, masks, hash((self._request, lefts)))
 
     def _searched(self, ranked: Indexes, most: int | None) -> list[int]:
-        """Those of the nodes on which the containers fit together."""
+        """Returns those of the nodes on which the containers fit together."""
         found, budget = list[int](), self._budget
         for index in ranked.tolist():
             outcome = self._arranged.get(index)
@@ -206,7 +206,7 @@ class NodeRanking:
         return self._budget.misfits.get(self._fingerprints[index])
 
     def _search(self, index: int, steps: int) -> Allocation | str | None:
-        """The GPUs on that node, or the reason why there are none. None: it takes more steps."""
+        """Returns GPUs on that node, or why there are none, or None if it takes more steps."""
         gpus, span, request = self._gpus, self._gpus.of_node(index), self._request
         on_node = self._ledger.states()[gpus.names[index]].cards
         options = {
@@ -229,7 +229,7 @@ class NodeRanking:
         return outcome
 
     def _options(self, fit: Fit, index: int, span: slice, *, in_detail: bool) -> Options:
-        """The GPUs of one node that suit the container, the best first."""
+        """Returns the GPUs of one node that suit the container, the best first."""
         arrays, together = self._gpus, self._policy.keeps_pod_together
         if fit is self._largest_first[0]:
             costs = self._ranking(fit).cards(index)
@@ -278,7 +278,7 @@ def _on_mixed_nodes(gpus: GpuArrays) -> Bools:
 
 
 def _fingerprints_of(gpus: GpuArrays, usable: Sequence[Bools], request: int) -> list[int]:
-    """By node, a hash of all that a search for that request depends on. Alike nodes share one."""
+    """Returns by node a hash of all that a search for that request depends on."""
     mixed = np.full(len(gpus.kind), request % 2**64, np.uint64)
     room = gpus.free_memory, gpus.free_cores, gpus.free_slots, gpus.slots
     if gpus.table.has_placements:

@@ -29,7 +29,7 @@ def _numbered(places: tuple[tuple[str, str, int | None], ...]) -> Groups:
 
 
 def intact_gpus(groups: Groups, is_untouched: Sequence[bool]) -> list[bool]:
-    """By GPU, whether taking it breaks a whole set of the best level that the node has."""
+    """Tells by GPU whether taking it breaks a whole set of the best level that the node has."""
     for level in zip(*groups, strict=True):
         if len(set(level)) < len(level):
             broken = {group for group, free in zip(level, is_untouched, strict=True) if not free}
@@ -38,7 +38,7 @@ def intact_gpus(groups: Groups, is_untouched: Sequence[bool]) -> list[bool]:
 
 
 def loneliness(groups: Groups, is_untouched: Sequence[bool]) -> list[tuple[int, ...]]:
-    """By GPU, a sort key: those with the fewest untouched GPUs near them come first."""
+    """Returns by GPU a sort key: those with the fewest untouched GPUs near them come first."""
     near = Counter(
         place
         for group, free in zip(groups, is_untouched, strict=True)
@@ -51,7 +51,7 @@ def loneliness(groups: Groups, is_untouched: Sequence[bool]) -> list[tuple[int, 
 def in_connected_sets(
     cards: Sequence[int], count: int, groups: Groups, most_sets: int = MAX_GPUS
 ) -> list[int]:
-    """The same GPUs, reordered so that each run of `count` is the best connected of the rest."""
+    """Reorders the GPUs so that each run of `count` is the best connected of the rest."""
     rest, ordered = list(cards), list[int]()
     while len(rest) > count and len(ordered) < most_sets * count:
         ordered += (closest := _closest(rest, count, groups, 0))

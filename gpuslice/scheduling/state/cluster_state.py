@@ -98,7 +98,7 @@ class ClusterState:
 
     @property
     def seconds_to_retry(self) -> float:
-        """How long the scheduler may take to ask about a pod that was requeued."""
+        """Returns how long the scheduler may take to ask about a pod that was requeued."""
         return self.rules.hold_seconds + len(self.queue) * _SECONDS_A_RETRY
 
     @property
@@ -111,7 +111,7 @@ class ClusterState:
         return QueueScan(self.queue, changes or Changes(is_everywhere=True), self.fair_shares)
 
     def spare_scan(self, changes: Changes | None = None) -> QueueScan:
-        """The same for the spare pods, which divide another kind of room."""
+        """Begins a pass over the spare pods, which divide another kind of room."""
 
         def shares() -> FairShares:
             teams = self.ledger.teams.of_spare_pods()
@@ -141,12 +141,12 @@ class ClusterState:
         return self.ledger.gpus_on(node)
 
     def open_gpus_on(self, node: str) -> Sequence[Gpu]:
-        """Empty while the node takes no pods."""
+        """Returns none while the node takes no pods."""
         state = self.ledger.states().get(node)
         return state.cards if state and not state.closed else ()
 
     def name_of(self, uid: str) -> AllocatedPod | Metadata | None:
-        """Of any entry in the ledger."""
+        """Returns what names any entry in the ledger."""
         if pod := self.allocated_pods.by_uid.get(uid):
             return pod
         if record := self.records.by_uid.get(uid):
@@ -162,7 +162,7 @@ class ClusterState:
         }
 
     def is_fixed(self, uid: str) -> bool:
-        """Whether the pod is bound, or a Binding may yet land."""
+        """Tells whether the pod is bound, or a Binding may yet land."""
         stage = self.records.stage_of(uid)
         return stage is Stage.BINDING or (not stage and uid in self.ledger.uids)
 
@@ -303,7 +303,7 @@ class ClusterState:
             self.moves.note_gone(uid)
 
     def keep_only(self, uids: set[str]) -> None:
-        """After a full list. What is not bound yet may be newer than the list, so it stays."""
+        """Follows a full list. What is not bound yet may be newer than the list, so it stays."""
         for uid in (self.ledger.uids - uids).difference(self.records.by_uid, self.holds.by_key):
             self.forget(uid)
         self.facts.keep_only_pods(uids)

@@ -101,7 +101,7 @@ class Gang:
 
     @property
     def size(self) -> int | None:
-        """None: it waits for a PodGroup that it can follow."""
+        """Returns None while the gang waits for a PodGroup that it can follow."""
         if self.group and self.group.unsupported:
             return None
         # A rollout may lower the size, and would never make enough pods for the old one.
@@ -140,7 +140,7 @@ class Gang:
 
     @property
     def needed(self) -> int:
-        """How many more must be bound together. None, once enough are: the rest go one by one."""
+        """Returns how many more must be bound together. After that the rest go one by one."""
         size = self.size or 0
         return 0 if size < 2 else max(size - self.staying - self.succeeded, 0)
 

@@ -42,7 +42,7 @@ class NodeState(NamedTuple):
     allocated: Mapping[str, Load] | None = None
 
     def laid_out(self) -> Iterable[tuple[Gpu, Load]]:
-        """To be shown or added up."""
+        """Returns the GPUs and their loads as they are to be shown or added up."""
         if (loads := self.allocated) is None:
             return zip(self.cards, self.loads, strict=True)
         return ((gpu, loads.get(gpu.id, IDLE)) for gpu in layout(self.cards, loads))
@@ -255,7 +255,7 @@ class Ledger:
             self._domains[node] = number
 
     def is_valid(self, assignment: Assignment) -> bool:
-        """Whether it is a share in the ledger that is on open GPUs, and overdraws nothing."""
+        """Tells whether it is a share in the ledger that is on open GPUs, and overdraws nothing."""
         if assignment.is_spare:
             return False
         limits = self.teams.allowance(assignment.account).limits
@@ -277,7 +277,7 @@ class Ledger:
         self._roomier.add(node)
 
     def pop_nodes_with_more_room(self) -> list[str]:
-        """The nodes that may have gained room since the last call."""
+        """Returns the nodes that may have gained room since the last call."""
         nodes, self._roomier = self._roomier, set()
         return sorted(nodes)
 
@@ -286,7 +286,7 @@ class Ledger:
         return self._states
 
     def gpu_arrays(self, nodes: Sequence[str] | None = None) -> GpuArrays:
-        """The GPUs of those nodes that take pods."""
+        """Returns the GPUs of those nodes that take pods."""
         self._refresh()
         return self._table.gpu_arrays(nodes)
 
@@ -299,7 +299,7 @@ class Ledger:
         return self._table.gpu_arrays(nodes)
 
     def spare_arrays(self, nodes: Sequence[str] | None = None) -> GpuArrays:
-        """The same, as spare pods see them. A reservation closes no GPU to those."""
+        """Returns the GPUs as spare pods see them. A reservation closes no GPU to those."""
         gpus = self.measured_arrays(nodes)
         (memory, slots, _), nobody = gpus.unused, 0 * gpus.reserved_for
         return dataclasses.replace(gpus, free_memory=memory, free_slots=slots, reserved_for=nobody)

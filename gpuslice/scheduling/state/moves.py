@@ -74,7 +74,7 @@ class ActiveMoves:
             self._holds.release(move.key)
 
     def awaits(self, uid: str) -> bool:
-        """Whether that pod is a replacement that has been told to wait."""
+        """Tells whether that pod is a replacement that has been told to wait."""
         return any(uid in move.refused for move in self.by_uid.values())
 
     def replaced_by(self, pod: Metadata) -> list[Move]:
@@ -90,7 +90,7 @@ class ActiveMoves:
                 self.reserve(move)
 
     def hand_over(self, move: Move, uid: str) -> None:
-        """To the replacement, which has just been given a hold on the same room."""
+        """Leaves the room to the replacement, which has just been given a hold on it."""
         move.replacement = uid
         self._holds.release(move.key)
 
@@ -118,7 +118,7 @@ def hold_for(move: StoredMove, ledger: Ledger) -> Hold:
 def allocation_on(
     ledger: Ledger, request: Request, node: str, ids: Container[str]
 ) -> Allocation | None:
-    """On the free room of those GPUs, whatever the pod's policy."""
+    """Allocates on the free room of those GPUs, whatever the pod's policy."""
     state = ledger.states().get(node)
     if not state or state.closed:
         return None

@@ -44,7 +44,7 @@ class NodeFacts:
 
     def put_node(self, node: Node, now: float) -> None:
         name, spec, allocatable = node.metadata.name, node.spec, node.status.allocatable
-        taints = [*spec.taints, *[Taint(effect="NoSchedule")] * spec.unschedulable]
+        taints = [*spec.taints, Taint(effect="NoSchedule")] if spec.unschedulable else spec.taints
         content = hash((*node.metadata.labels.items(), *taints, *allocatable.items()))
         if (before := self._nodes.get(name)) and before.content == content:
             return
@@ -70,7 +70,7 @@ class NodeFacts:
         self._barred_at.pop(name, None)
 
     def put_pod(self, pod: Pod) -> None:
-        """A bound one."""
+        """Takes a pod that is bound."""
         if pod.spec.affinity and pod.metadata.uid not in self.pods.by_uid:
             self._scoring.put(pod, _scoring_terms(pod))
             self._repelling.put(pod, required_terms(pod, "podAntiAffinity"))
@@ -92,21 +92,21 @@ class NodeFacts:
         return {name: amount - requested.get(name, 0) for name, amount in allocatable}
 
     def is_repelled(self, pod: Pod) -> bool:
-        """Whether the anti-affinity of a bound pod may keep it off some node."""
+        """Tells whether the anti-affinity of a bound pod may keep it off some node."""
         return self._repelling.may_select(pod)
 
     def could_outvote(self, pod: Pod, node: str) -> bool:
-        """Whether the scheduler might prefer another node, for a pod that states no preference."""
+        """Tells whether the scheduler might prefer another node, for a pod with no preference."""
         known = self._nodes.get(node)
         return not known or known.is_avoided or self._scoring.may_select(pod)
 
     def tainted_or_cordoned_since(self, offered_at: float) -> dict[str, float]:
-        """The nodes that were tainted or cordoned after an offer, each with its last good time."""
+        """Returns the last good time of each node that was tainted or cordoned after an offer."""
         times = ((node, at - SKEW_SECONDS) for node, at in self._barred_at.items())
         return {node: at for node, at in times if offered_at < at}
 
     def still_suits(self, pod: Pod, node: str, offered_at: float, arriving: int) -> bool:
-        """Whether the scheduler would offer the node again, CPU and RAM apart.
+        """Tells whether the scheduler would offer the node again, CPU and RAM apart.
 
         For a pod that has no rule about other pods. arriving: pods that may be on their way there.
         """

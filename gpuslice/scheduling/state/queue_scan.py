@@ -67,7 +67,7 @@ class QueueScan:
 
     @property
     def is_anywhere(self) -> bool:
-        """Whether some pod is to be judged on more than the nodes that changed."""
+        """Tells whether some pod is to be judged on more than the nodes that changed."""
         return bool(self._everywhere.any())
 
     @property
@@ -80,7 +80,7 @@ class QueueScan:
         return self._changed & pending_pod.nodes
 
     def keep_preemptors(self, least_priority: float, guaranteed: Collection[str] = ()) -> None:
-        """guaranteed: the namespaces whose pods may reclaim, whatever their priority."""
+        """The pods of the guaranteed namespaces may reclaim, whatever their priority."""
         has_cause = self["priority"] > least_priority
         if guaranteed:
             has_cause |= np.isin(self["namespace"], [*map(hash, guaranteed)])

@@ -73,7 +73,7 @@ class Resizes:
         self.on_change: Callable[[], None] = lambda: None
 
     def observe(self, pod: Pod) -> None:
-        """A bound one, whose own allocation is in the ledger already."""
+        """Takes a bound pod whose own allocation is in the ledger already."""
         about, token = pod.metadata, unfinished_resize(pod.metadata)
         before = self.by_uid.get(about.uid)
         if before and before.pod.metadata.resource_version == about.resource_version:
@@ -136,7 +136,7 @@ class Resizes:
                 self._holds.keep(Hold(HoldKind.GROWTH, resize.pod.metadata, self._growth(resize)))
 
     def grant(self, before: QueuePosition | None = None) -> Iterator[None]:
-        """To those that are due and ahead of that place in the queue. Pauses after each."""
+        """Grants the growths that are due and ahead of that place. Pauses after each."""
         due = sorted((self.by_uid[uid] for uid in self.due), key=lambda each: each.position)
         for resize in due:
             if before and resize.position >= before:
@@ -153,7 +153,7 @@ class Resizes:
             self._holds.release(resize.key)
 
     def next_allocation(self, resize: Resize) -> Allocation | None:
-        """As much of the resize as can be done now. None if that is nothing."""
+        """Returns as much of the resize as can be done now, or None."""
         has, wanted = resize.has, resize.wanted
         if not wanted or resize.refusal or resize.is_suspect:
             return None

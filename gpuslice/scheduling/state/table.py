@@ -88,12 +88,12 @@ class GpuArrays:
 
     @property
     def is_whole(self) -> bool:
-        """Whether these are all nodes of the table, in its own order."""
+        """Tells whether these are all nodes of the table, in its own order."""
         return self.names is self.table.names
 
     @functools.cached_property
     def positions(self) -> Indexes:
-        """By node, its place in `asked`, or -1."""
+        """Returns by node its place in `asked`, or -1."""
         rows = self.table.rows if self.is_whole else {name: n for n, name in enumerate(self.names)}
         found = np.fromiter(map(rows.get, self.asked, itertools.repeat(-1)), np.intp)
         positions = np.full(len(self.starts) + 1, -1)
@@ -101,7 +101,7 @@ class GpuArrays:
         return positions[:-1]
 
     def cheapest(self, chosen: Bools, costs: Floats, most: int | None, needs: Footprint) -> Indexes:
-        """Of the chosen nodes that were asked for, the cheapest first."""
+        """Returns those of the chosen nodes that were asked for, the cheapest first."""
         if most and len(self.asked) > _MANY:
             # Usually enough of the cheapest of all were asked for, which is quicker to check.
             has_room = (self.free_cpu >= needs.cpu_milli) & (self.free_ram >= needs.ram_mib)
@@ -143,7 +143,7 @@ class GpuArrays:
 
 
 def _lowest(nodes: Indexes, costs: Floats, most: int | None) -> Indexes:
-    """With all that tie for the last place."""
+    """Returns the cheapest so many nodes, and all that tie for the last place."""
     if not most or len(nodes) <= most:
         return nodes
     own = costs[nodes]
@@ -186,7 +186,7 @@ class Table:
 
     @property
     def gpus(self) -> int:
-        """Of the nodes that take pods."""
+        """Returns how many GPUs the nodes that take pods have."""
         return self._end - self._abandoned
 
     @property
@@ -254,11 +254,11 @@ class Table:
             self._inventories.pop(row, None)
 
     def changed_since(self, version: int) -> Indexes:
-        """The rows that have been put since then."""
+        """Returns the rows that have been put since then."""
         return (self._versions > version).nonzero()[0]
 
     def gpu_arrays(self, nodes: Sequence[str] | None = None) -> GpuArrays:
-        """Of these nodes or of all. If they are many, copying them out would take the longest."""
+        """Returns these nodes or all. If they are many, copying them out would take the longest."""
         if nodes is None or len(nodes) > max(_MANY, len(self.names) // 4):
             by_node, by_gpu = self._nodes[:, : len(self.names)], self._cells[:, : self._end]
             return self._gpus(nodes or (), self.names, by_node, by_gpu)
@@ -266,7 +266,7 @@ class Table:
         return self.copy_of(np.fromiter(map(self.rows.__getitem__, known), np.intp), nodes)[0]
 
     def copy_of(self, rows: Indexes, asked: Sequence[str] = ()) -> tuple[GpuArrays, Indexes]:
-        """The GPUs of those rows, and where each stands in the whole table."""
+        """Returns the GPUs of those rows, and where each stands in the whole table."""
         by_node = self._nodes.take(rows, axis=1)
         counts = by_node[1]
         ends = counts.cumsum()
@@ -354,7 +354,7 @@ class EquivalentNodes:
         self._members[group] += 1
 
     def samples(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """One row of each group; and by row, the place of its group's in that list."""
+        """Returns one row of each group; and by row, the place of its group's in that list."""
         group_of = self._group_of[: len(self._states)]
         sample = np.full(len(self._members), -1)
         sample[group_of] = np.arange(len(group_of))

@@ -55,7 +55,7 @@ class Supply:
         self.untouched_by_kind = np.bincount(fresh, minlength=len(self.kinds)).astype(float)
 
     def guesses(self) -> list[tuple[Shape, float]]:
-        """Before any is seen: one pod may want a GPU, and one the largest node."""
+        """Guesses, before any pod is seen, that one wants a GPU and one the largest node."""
         largest = np.lexsort((self.cpu, self.counts))[-1]
         count, cpu = int(self.counts[largest]), int(self.cpu[largest])
         # A small cluster cannot afford to keep a node empty on a guess.
@@ -139,7 +139,7 @@ class CostTableBuilder:
 
 
 def _blocks(demand: Demand, supply: Supply, stranding: Stranding) -> Generator[None, None, Floats]:
-    """The GPUs that a node could still give to each shape, the more the rarer such room is."""
+    """Returns the GPUs that a node could still give to each shape. Rarer room counts more."""
     most = min(int(supply.counts.max()), MOST_IN_BLOCK)
     blocks = np.zeros((len(supply.kinds), most + 1, CPU_STEPS + 1))
     devices, cpu = np.arange(most + 1)[:, None], np.arange(CPU_STEPS + 1) * stranding.cpu_step
@@ -158,7 +158,7 @@ def _blocks(demand: Demand, supply: Supply, stranding: Stranding) -> Generator[N
 
 
 def _pressure(demand: Demand, supply: Supply) -> Floats:
-    """By kind, its part of the choosy demand over its part of the untouched GPUs."""
+    """Returns by kind its part of the choosy demand over its part of the untouched GPUs."""
     is_choosy = ~demand.fits[:, supply.by_kind > 0].all(axis=1) & demand.fits.any(axis=1)
     fits, weights = demand.fits[is_choosy], demand.weights[is_choosy]
     free, pressure = supply.untouched_by_kind + 1, np.zeros(len(supply.kinds))

@@ -72,7 +72,7 @@ class Demand:
     def of(
         cls, shapes: list[tuple[Shape, float]], kinds: list[GpuKind], supply: Floats
     ) -> "Demand":
-        """supply: how many GPUs there are of each kind."""
+        """`supply` tells how many GPUs there are of each kind."""
         containers = {shape.container: None for shape, _ in shapes}
         rows = {each: row for row, each in enumerate(containers)}
         needs = np.array([[_needs(each, kind) for kind in kinds] for each in containers], np.intp)
@@ -89,7 +89,7 @@ class Demand:
 
     @property
     def weights(self) -> Floats:
-        """Each shape's part of all the GPUs that are asked for."""
+        """Returns each shape's part of all the GPUs that are asked for."""
         asked: Floats = self.pods * self.cards
         return asked / float(asked.sum())
 
@@ -105,6 +105,6 @@ def _needs(container: ContainerRequest | None, kind: GpuKind) -> tuple[bool, int
 
 
 def percents_taken(container: ContainerRequest, size: int) -> tuple[int, int]:
-    """Of memory and cores. Rounded down like fragments, so what really fits also fits here."""
+    """Returns memory and cores, rounded down like fragments, so that what really fits does."""
     memory, cores = amounts_on(container, size)
     return 100 if cores == 100 else min(max(memory * 100 // size, 1), 100), cores

@@ -28,7 +28,7 @@ _HIGHEST_PRICES = 300 / (100 // np.maximum(_PERCENTS, 1))
 
 
 def expected_fill(requests: Floats) -> Floats:
-    """How much of each fragment gets used, if it may turn down the offers that suit it badly."""
+    """Returns each fragment's likely use, if it may turn down offers that suit it badly."""
     sizes = np.flatnonzero(requests)
     rest = _PERCENTS - sizes[:, None]
     chances = requests[sizes] / requests.sum()
@@ -89,7 +89,7 @@ def _ways_to_fill(weights: Floats, smallest: int) -> Floats:
 
 
 def combined(memory: Floats, cores: Floats, cores_per_memory: float, best_effort: float) -> Floats:
-    """By fragment. Cores go further where requests take less of them, and the reverse.
+    """Returns a value by fragment. Cores go further the less of them requests take.
 
     best_effort: the part of the memory that is asked for with no cores, and so needs none.
     """

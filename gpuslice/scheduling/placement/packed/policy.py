@@ -38,7 +38,7 @@ class Packed:
         self._is_read = False
 
     def is_due(self, kinds: int) -> bool:
-        """kinds: how many kinds of GPU the ledger knows."""
+        """`kinds` is the number of kinds of GPU that the ledger knows."""
         known = len(self._valuer.tables.offsets) if self._valuer else 0
         is_old = self._is_read and self.history.pods_seen >= self._next_refresh
         return kinds > 0 and (kinds != known or is_old)
@@ -69,7 +69,7 @@ class Packed:
         return _rank(valuer, cards, fit, footprint)
 
     def rank_without_gpu(self, cards: GpuArrays, footprint: Footprint) -> Floats:
-        """By node, what a pod with no GPU would take from the GPUs there."""
+        """Returns by node what a pod with no GPU would take from the GPUs there."""
         self._is_read = True
         if not self._valuer:
             return cards.untouched.astype(float)

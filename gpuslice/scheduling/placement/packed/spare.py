@@ -47,6 +47,6 @@ def fullest_first(
 
 
 def _opening(costs: Floats) -> Floats:
-    """In the same order, but less than 1 away from the cost of opening."""
+    """Returns costs in the same order, but less than 1 away from the cost of opening."""
     bounded: Floats = _OPENING + np.arctan(costs) / 2
     return bounded

@@ -91,7 +91,7 @@ def estimate_stranding(
 
 
 def _endgame(demand: Demand, cpu_step: float, idle_step: float) -> Generator[None, None, Floats]:
-    """A soft minimum over the orders in which pods of the mix could fill the node."""
+    """Returns a soft minimum over the orders in which pods of the mix could fill the node."""
     # Pods that share a GPU come as one move, which takes that GPU.
     each = demand.cards / np.maximum(demand.gpus, 1)
     sharing = np.where(each > 0, np.floor(1 / np.maximum(each, 0.01) + 1e-9), 1)

@@ -43,7 +43,7 @@ class Valuation:
         self._before = trouble - _UNTOUCHED * gpus.untouched
 
     def update(self, part: "Valuation", rows: Indexes, gpus: Indexes, nodes: Ints) -> None:
-        """From a valuation of those rows alone. nodes: the row of each of those GPUs."""
+        """Takes over a valuation of those rows alone. `nodes` has the row of each of its GPUs."""
         self.places[gpus], self.is_fresh[gpus] = part.places, part.is_fresh
         self.cells[gpus] = 2 * nodes + part.is_fresh
         self.kind[rows], self.dearness[rows] = part.kind, part.dearness
@@ -52,7 +52,7 @@ class Valuation:
     def harm(
         self, gpus: GpuArrays, footprint: Footprint, worth: Floats | int, opened: Indexes | int
     ) -> Floats:
-        """What a pod does to the rest of each node, if it takes that worth and that many
+        """Returns what a pod does to the rest of each node, if it takes that worth and that many
         untouched GPUs: it strands GPUs, and breaks blocks of them."""
         cpu = np.maximum(gpus.free_cpu - float(footprint.cpu_milli), 0)
         ram = np.maximum(gpus.free_ram - float(footprint.ram_mib), 0)
@@ -96,7 +96,7 @@ class Valuer:
         return valuation
 
     def prices(self, fit: Fit, gpus: GpuArrays, valuation: Valuation) -> Floats:
-        """By GPU, the worth that the container takes from it. Infinite where it does not fit."""
+        """Returns by GPU the worth that the container takes, or infinity if it does not fit."""
         shares = tuple(percents_taken(fit.container, size) for size in self.tables.sizes)
         prices = self._price_list(shares).take(valuation.places * fit.on_gpu)
         if not self._is_even:
