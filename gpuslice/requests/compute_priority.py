@@ -9,7 +9,7 @@ from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import truth_in
 from gpuslice.requests.admission_record import admission_record, gpu_limits
-from gpuslice.requests.statements import unclear
+from gpuslice.requests.statements import stated_word
 
 ComputePriority = Literal["high", "normal", "low"]
 _PRIORITIES: dict[str, ComputePriority] = {"high": "high", "normal": "normal", "low": "low"}
@@ -17,10 +17,7 @@ _PRIORITIES: dict[str, ComputePriority] = {"high": "high", "normal": "normal", "
 
 def stated_priority(annotations: dict[str, str]) -> ComputePriority | None:
     """Raises RequestError."""
-    key = names.COMPUTE_PRIORITY
-    if (word := annotations.get(key, "").strip().lower()) and word not in _PRIORITIES:
-        raise unclear(key, annotations[key], "unknown priority", key)
-    return _PRIORITIES.get(word)
+    return stated_word(annotations, names.COMPUTE_PRIORITY, _PRIORITIES.get, "unknown priority")
 
 
 def compute_priority(pod: Pod, container: str) -> ComputePriority:

@@ -4,8 +4,7 @@ from msgspec.structs import replace
 
 from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.units import truth_in
-from gpuslice.requests.statements import Warn, unclear
+from gpuslice.requests.statements import Warn, stated_truth
 
 # An owner waits this long for its memory, besides the time until the next reading.
 GRACE_SECONDS = 5
@@ -15,11 +14,7 @@ PRIORITY = -1_000_000_000
 
 def is_spare(annotations: dict[str, str]) -> bool:
     """Raises RequestError."""
-    if not (text := annotations.get(names.SPARE, "")).strip():
-        return False
-    if (truth := truth_in(text)) is None:
-        raise unclear(names.SPARE, text, "neither true nor false", names.SPARE)
-    return truth
+    return bool(stated_truth(annotations, names.SPARE))
 
 
 def conflict_with(what: str, why: str) -> RequestError:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from gpuslice.gpus.inventory import MAX_GPUS
 from gpuslice.gpus.request import ANY_GPU, RequestError, Selector
 from gpuslice.objects import names
-from gpuslice.objects.units import Memory, parse_cores, parse_count, parse_memory
+from gpuslice.objects.units import Memory, parse_cores, parse_count, parse_memory, truth_in
 
+T = TypeVar("T")
 Warn = Callable[[str], None]
 
 MAX_SELECTOR_LENGTH = 16_384
@@ -80,7 +81,18 @@ class Filter(NamedTuple):
     vendor: str = ""
 
     def items(self) -> tuple[str, ...]:
-        return listed({self.key: self.text}, self.key, self.meaning)
+        key, text, meaning = self.key, self.text, self.meaning
+        if len(text) > MAX_SELECTOR_LENGTH:
+            raise unclear(key, text, f"longer than {MAX_SELECTOR_LENGTH} characters", meaning)
+        items = tuple(filter(None, map(str.strip, text.casefold().split(","))))
+        joined = f",{','.join(items)},"
+        if ";" in text or "|" in text or "\n" in joined:
+            raise unclear(key, text, "separate the values with commas", meaning)
+        if _NO_LETTER_OR_DIGIT.search(joined):
+            raise unclear(key, text, "a value has no letter or digit", meaning)
+        if key == names.VENDOR and not set(items) <= set(names.VENDORS):
+            raise unclear(key, text, "unknown vendor", meaning)
+        return items
 
 
 class Options(NamedTuple):
@@ -103,20 +115,19 @@ def unclear(key: str, text: str, why: object, meaning: str) -> RequestError:
     return RequestError(f"{quote(key, text)}: {why}. Write, for example, {EXAMPLES[meaning]}")
 
 
-def listed(annotations: Mapping[str, str], key: str, meaning: str) -> tuple[str, ...]:
-    if not (text := annotations.get(key)):
-        return ()
-    if len(text) > MAX_SELECTOR_LENGTH:
-        raise unclear(key, text, f"longer than {MAX_SELECTOR_LENGTH} characters", meaning)
-    items = tuple(filter(None, map(str.strip, text.casefold().split(","))))
-    joined = f",{','.join(items)},"
-    if ";" in text or "|" in text or "\n" in joined:
-        raise unclear(key, text, "separate the values with commas", meaning)
-    if _NO_LETTER_OR_DIGIT.search(joined):
-        raise unclear(key, text, "a value has no letter or digit", meaning)
-    if key == names.VENDOR and not set(items) <= set(names.VENDORS):
-        raise unclear(key, text, "unknown vendor", meaning)
-    return items
+def stated_word(
+    annotations: Mapping[str, str], key: str, meaning_of: Callable[[str], T | None], fault: str
+) -> T | None:
+    """Returns what that annotation's word means, or None if it has none. Raises RequestError."""
+    if key not in annotations or not (word := annotations[key].strip().lower()):
+        return None
+    if (meaning := meaning_of(word)) is None:
+        raise unclear(key, annotations[key], fault, key)
+    return meaning
+
+
+def stated_truth(annotations: Mapping[str, str], key: str) -> bool | None:
+    return stated_word(annotations, key, truth_in, "neither true nor false")
 
 
 def value_of(amount: str, key: str, text: str) -> Memory | int:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from gpuslice.gpus.request import MAX_GPU_CONTAINERS, RequestError
 from gpuslice.objects import names
 from gpuslice.objects.pod import Pod
-from gpuslice.objects.units import truth_in
 from gpuslice.requests import kai
 from gpuslice.requests.compute_priority import stated_priority
 from gpuslice.requests.idle_timeout import IDLE_KEYS, stated_timeout
@@ -20,6 +19,8 @@ from gpuslice.requests.statements import (
     Statement,
     Warn,
     quote,
+    stated_truth,
+    stated_word,
     switched_on,
     unclear,
     value_of,
@@ -30,6 +31,12 @@ _PLAIN_AMOUNTS = {key: key for key in names.AMOUNTS} | names.AMOUNT_ALIASES
 _GUARANTEES = names.GUARANTEED_GPUMEM, names.GUARANTEED_GPUCORES
 _NO_AMOUNTS = frozenset((*EXAMPLES, *names.WRITTEN, *_GUARANTEES)).difference(names.AMOUNTS)
 _FILTERS = dict(zip(names.SELECTORS, ("vendors", "models", "excluded_models", "ids"), strict=True))
+_POLICIES = {policy: policy for policy in names.POLICIES}
+_REQUIRED = dict.fromkeys(("required", "require", "true", "yes", "on"), True)
+_ISOLATION = _REQUIRED | dict.fromkeys(("excluded", "exclude", "false", "no", "off"), False)
+_LINKS = _REQUIRED | dict.fromkeys(("preferred", "prefer", "false", "no", "off"), False)
+_ON = dict.fromkeys(("on", "true", "yes", "enabled", "1"), True)
+_LIMITER = _ON | dict.fromkeys(("off", "false", "no", "disabled", "0"), False)
 # Tekton puts this before the name of a step.
 _STEP = "step-"
 
@@ -79,15 +86,18 @@ def limit_amounts(container: str, limits: Mapping[str, str], warn: Warn) -> list
 def options(annotations: dict[str, str]) -> Options:
     wants_limiter(annotations)
     stated_priority(annotations)
-    if (text := annotations.get(names.MOVABLE_POD, "")).strip() and truth_in(text) is None:
-        raise unclear(names.MOVABLE_POD, text, "neither true nor false", names.MOVABLE_POD)
+    stated_truth(annotations, names.MOVABLE_POD)
     filters = [
         Filter(field, key, key, annotations[key])
         for key, field in _FILTERS.items()
         if key in annotations
     ]
-    isolated, policy = _isolated(annotations), _policy(annotations)
-    return Options(tuple(filters), isolated, policy, requires_links=_requires_links(annotations))
+    isolated = stated_word(
+        annotations, names.ISOLATION, _ISOLATION.get, "neither required nor excluded"
+    )
+    policy = stated_word(annotations, names.POLICY, _POLICIES.get, "unknown policy")
+    links = stated_word(annotations, names.LINKS, _LINKS.get, "neither required nor preferred")
+    return Options(tuple(filters), isolated, policy, requires_links=bool(links))
 
 
 def named_container(pod: Pod, *, reads_kai: bool = False) -> str:
@@ -107,12 +117,7 @@ def named_container(pod: Pod, *, reads_kai: bool = False) -> str:
 
 
 def wants_limiter(annotations: dict[str, str]) -> bool:
-    text = annotations.get(names.LIMITER, "")
-    if (word := text.strip().lower()) in ("off", "false", "no", "disabled", "0"):
-        return False
-    if word not in ("", "on", "true", "yes", "enabled", "1"):
-        raise unclear(names.LIMITER, text, "neither on nor off", names.LIMITER)
-    return True
+    return stated_word(annotations, names.LIMITER, _LIMITER.get, "neither on nor off") is not False
 
 
 def _check_idle_timeout(pod: Pod) -> None:
@@ -141,32 +146,3 @@ def _split_key(key: str, text: str, containers: Collection[str]) -> tuple[str, s
         choices = ", ".join(f"{amount}.{each}" for each in list(containers)[:8])
         raise NoSuchContainer(f"{quote(key, text)}: the pod has no such container. Write {choices}")
     return amount, container
-
-
-def _isolated(annotations: dict[str, str]) -> bool | None:
-    text = annotations.get(names.ISOLATION, "")
-    word = text.strip().lower()
-    if word in ("required", "require", "true", "yes", "on"):
-        return True
-    if word in ("excluded", "exclude", "false", "no", "off"):
-        return False
-    if word:
-        raise unclear(names.ISOLATION, text, "neither required nor excluded", names.ISOLATION)
-    return None
-
-
-def _requires_links(annotations: dict[str, str]) -> bool:
-    text = annotations.get(names.LINKS, "")
-    if (word := text.strip().lower()) in ("required", "require", "true", "yes", "on"):
-        return True
-    if word not in ("", "preferred", "prefer", "false", "no", "off"):
-        raise unclear(names.LINKS, text, "neither required nor preferred", names.LINKS)
-    return False
-
-
-def _policy(annotations: dict[str, str]) -> str | None:
-    text = annotations.get(names.POLICY, "")
-    policy = text.strip().lower()
-    if policy and policy not in names.POLICIES:
-        raise unclear(names.POLICY, text, "unknown policy", names.POLICY)
-    return policy or None
