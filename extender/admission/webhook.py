@@ -77,27 +77,23 @@ class PodWebhook:
         return allowed(warnings=warnings, patchType="JSONPatch", patch=msgspec.json.encode(patch))
 
     async def _judge(self, request: _Request, is_last: bool) -> Admitted:
-        pod, namespace, scheduler = request.object, request.namespace, self.options.scheduler_name
+        pod, namespace = request.object, request.namespace
         context = Context(
             self.options.conventions,
             await self.ranges.ranges_for(namespace, pod),
             pod.metadata.managed_fields,
-            pod.metadata.controller,
-            has_claims=pod.uses_claims,
-            scheduling_gates=[gate.get("name", "") for gate in pod.spec.scheduling_gates],
-            gpus_of=self.state.gpus_on,
+            self.state.gpus_on,
         )
         if before := request.old_object:
-            patch = readmit(pod, before, context).patch + resize_patch(pod, before, time.time())
+            patch = readmit(pod, before, context) + resize_patch(pod, before, time.time())
             return Admitted(patch, judge_edit(pod, before, context))
         resources = self.leader_tasks.claims.extended_resources()
         claims = await gpu_claims_of(self.api, namespace, pod, resources)
-        gets_ticket = self.options.tickets and can_take_a_ticket(pod, context.scheduling_gates)
+        gets_ticket = self.options.tickets and can_take_a_ticket(pod)
         try:
-            return admit_on_claim(pod, claims, scheduler, context) or admit(
+            return admit_on_claim(pod, claims, context) or admit(
                 pod,
                 manage_whole_gpus=await self._takes_whole_gpus(pod),
-                scheduler=scheduler,
                 variables=pod.variables,
                 context=context,
                 ticket=await self.tickets.name_for(namespace) if gets_ticket else "",
@@ -118,6 +114,6 @@ class PodWebhook:
         pod, namespace = call.request.object, call.request.namespace
         claims = 0 if call.request.old_object else min(len(pod.claims), MAX_CLAIMS)
         must_try = self.options.tickets and self.tickets.must_try(namespace)
-        dry_runs = bool(must_try and can_take_a_ticket(pod, ()))
+        dry_runs = bool(must_try and can_take_a_ticket(pod))
         if count := claims + dry_runs + self.ranges.must_read(namespace, pod):
             await self.reads.wait_for(address, namespace, count)

@@ -20,13 +20,15 @@ class Conventions(NamedTuple):
     time_slices: Mapping[str, str] = {}
     scheduler: str = names.SCHEDULER
 
+    def is_ours(self, scheduler: str) -> bool:
+        return scheduler in (self.scheduler, self.scheduler + names.TICKET_PROFILE)
+
     def replaces(self, scheduler: str) -> bool:
         return matches(scheduler, (*DEFAULT_SCHEDULERS, *self.taken_over_schedulers))
 
     def takes(self, scheduler: str) -> bool:
         """Tells whether a GPU pod that names that scheduler is placed by ours."""
-        is_ours = scheduler.removesuffix(names.TICKET_PROFILE) == self.scheduler
-        return is_ours or self.replaces(scheduler)
+        return self.is_ours(scheduler) or self.replaces(scheduler)
 
 
 NO_CONVENTIONS = Conventions()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from extender.admission.rules.gangs import cannot_hold_back, is_member
 from extender.admission.rules.pods import Admitted, rewrite
-from extender.admission.rules.request import NO_CONTEXT, Context, NewPod
+from extender.admission.rules.request import Context, NewPod
 from gpuslice.explain.ignored_requests import in_new_pod
 from gpuslice.gpus.request import ANY_GPU, RequestError
 from gpuslice.objects import names
@@ -15,7 +15,7 @@ from gpuslice.requests.statements import MAX_WARNINGS
 
 
 def admit_on_claim(
-    pod: PodDetails, claims: Mapping[str, bool], scheduler: str, context: Context = NO_CONTEXT
+    pod: PodDetails, claims: Mapping[str, bool], context: Context
 ) -> Admitted | None:
     """claims: those for our GPUs, and False for any that does not exist. None: it has none."""
     if not claims:
@@ -65,9 +65,9 @@ def admit_on_claim(
     annotations.pop(names.ALLOCATION, None)
     patch = rewrite(pod, settled, context, annotations, [])
     warnings += in_new_pod(pod, context.conventions, asks=False)
-    own, profiles = pod.spec.scheduler_name, (scheduler, scheduler + names.TICKET_PROFILE)
-    replaced = (*profiles, *context.conventions.taken_over_schedulers)
-    if own != "default-scheduler" and matches(own, replaced):
+    own, conventions = pod.spec.scheduler_name, context.conventions
+    is_replaced = conventions.is_ours(own) or matches(own, conventions.taken_over_schedulers)
+    if own != "default-scheduler" and is_replaced:
         # Two schedulers could give the same device to two claims.
         patch.append({"op": "add", "path": "/spec/schedulerName", "value": "default-scheduler"})
     if annotations != pod.metadata.annotations:

@@ -15,7 +15,7 @@ def has_own_marks(pod: Metadata) -> bool:
     return names.GANG in pod.annotations or names.GANG_SIZE in pod.annotations
 
 
-def name_gang(pod: Pod, annotations: dict[str, str], controller: Owner | None) -> str:
+def name_gang(pod: Pod, annotations: dict[str, str]) -> str:
     """Writes a name into those annotations if the pod has only a size, and gives that name."""
     if not has_own_marks(pod.metadata):
         _check_options(pod.metadata)
@@ -28,6 +28,7 @@ def name_gang(pod: Pod, annotations: dict[str, str], controller: Owner | None) -
     _check(about)
     if gang_of(about) or names.GANG_SIZE not in annotations:
         return ""
+    controller = pod.metadata.controller
     if not (name := _name_of(controller) if controller else earlier):
         raise RequestError(
             f"{quote(names.GANG_SIZE, annotations[names.GANG_SIZE])}: the pod has no controller "

@@ -20,7 +20,7 @@ from gpuslice.objects.pod_details import ContainerWithEnv, PodDetails
 from gpuslice.objects.resources import footprint_of, number_in
 from gpuslice.requests import kai
 from gpuslice.requests.admission_record import moved_limits
-from gpuslice.requests.conventions import DEFAULT_SCHEDULERS
+from gpuslice.requests.conventions import DEFAULT_SCHEDULERS, Conventions
 from gpuslice.requests.other_gangs import restated, restated_topology
 from gpuslice.requests.parsing import is_for_gpuslice
 from gpuslice.requests.statements import MAX_WARNINGS, Warn
@@ -69,7 +69,6 @@ def admit(
     pod: Pod,
     *,
     manage_whole_gpus: bool,
-    scheduler: str,
     variables: Iterable[str] = (),
     context: Context = NO_CONTEXT,
     ticket: str = "",
@@ -81,9 +80,9 @@ def admit(
     """
     warnings: list[str] = []
     own, written = pod.spec.scheduler_name, pod.metadata.annotations
-    is_ours = own in (scheduler, scheduler + names.TICKET_PROFILE)
-    goes_to_us = is_ours or context.conventions.replaces(own)
-    is_taken_over = goes_to_us and not is_ours and own not in DEFAULT_SCHEDULERS
+    conventions = context.conventions
+    scheduler, goes_to_us = conventions.scheduler, conventions.takes(own)
+    is_taken_over = goes_to_us and not (conventions.is_ours(own) or own in DEFAULT_SCHEDULERS)
     if goes_to_us and (marks := restated(pod, is_taken_over=is_taken_over)):
         pod = replace(pod, metadata=replace(pod.metadata, annotations=written | marks))
     annotations = dict(pod.metadata.annotations)
@@ -98,7 +97,7 @@ def admit(
     is_for_kai = goes_to_us and bool(kai.keys_in(written))
     if is_for_gpuslice(pod, manage_whole_gpus or has_alias or is_for_kai):
         new = NewPod(pod, context)
-        gang = name_gang(pod, annotations, context.controller)
+        gang = name_gang(pod, annotations)
         settled = with_charge(pod, new.settle(warnings.append, gang=gang), context)
         request = settled.request
         is_recorded = names.ADMISSION in annotations or has_own_marks(pod.metadata)
@@ -110,7 +109,7 @@ def admit(
             patch += rewrite(
                 pod, settled, context, annotations, slots, ticket if has_ticket else ""
             )
-            warnings += in_new_pod(pod, context.conventions, asks=bool(request))
+            warnings += in_new_pod(pod, conventions, asks=bool(request))
 
     in_gang = is_member(pod.metadata, asks=bool(request))
     if goes_to_us and (request or in_gang):
@@ -139,7 +138,7 @@ def admit(
                 f"the pod keeps the scheduler {own}; it gets a GPU only if that scheduler calls "
                 "the gpuslice extender. The value takeOverSchedulers sends such pods to gpuslice"
             )
-    elif in_gang and _can_hold_back(pod, scheduler, context, warnings.append):
+    elif in_gang and _can_hold_back(pod, conventions, warnings.append):
         if own != scheduler:
             patch.append(_add("/spec/schedulerName", scheduler))
         patch += _have_steered(pod, patch)
@@ -151,7 +150,7 @@ def admit(
     return Admitted(patch, list(dict.fromkeys(warnings))[:MAX_WARNINGS], asking)
 
 
-def readmit(pod: Pod, before: Pod, context: Context = NO_CONTEXT) -> Admitted:
+def readmit(pod: Pod, before: Pod, context: Context) -> Patch:
     """For a manifest applied again, which brings back what admission took out of the pod."""
     old = {each.name: each.resources for each in before.all_containers}
     patch = []
@@ -165,10 +164,10 @@ def readmit(pod: Pod, before: Pod, context: Context = NO_CONTEXT) -> Admitted:
             for key, value in amounts.items() - restored.items():
                 was = moved.get(context.conventions.aliases.get(key, key))
                 if was is None or number_in(was) != number_in(value):
-                    return Admitted([], [])
+                    return []
             if restored != amounts:
                 patch.append(_add(f"{path}/resources/{field}", restored))
-    return Admitted(patch, [])
+    return patch
 
 
 def rewrite(
@@ -211,10 +210,10 @@ def rewrite(
     return patch
 
 
-def _can_hold_back(pod: Pod, scheduler: str, context: Context, warn: Warn) -> bool:
+def _can_hold_back(pod: Pod, conventions: Conventions, warn: Warn) -> bool:
     """Of a gang's member that asks for no share."""
     own = pod.spec.scheduler_name
-    if own != scheduler and not context.conventions.replaces(own):
+    if own != conventions.scheduler and not conventions.replaces(own):
         if has_own_marks(pod.metadata):
             warn(
                 f"the pod keeps the scheduler {own}, so it does not wait for the rest of its gang. "
@@ -223,10 +222,10 @@ def _can_hold_back(pod: Pod, scheduler: str, context: Context, warn: Warn) -> bo
         return False
     if pod.spec.node_name:
         cannot_hold_back(pod.metadata, "spec.nodeName", warn)
-    elif context.has_claims:
+    elif pod.uses_claims:
         # Two schedulers could give the same device to two claims.
         cannot_hold_back(pod.metadata, "a ResourceClaim", warn)
-    return not (pod.spec.node_name or context.has_claims)
+    return not (pod.spec.node_name or pod.uses_claims)
 
 
 def _has_alias(pod: Pod, context: Context) -> bool:

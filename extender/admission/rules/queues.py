@@ -25,7 +25,7 @@ def with_charge(pod: Pod, settled: Settled, context: Context) -> Settled:
     if not request:
         return settled
     by_template = kueue.is_charged_by_template(about)
-    is_read = kueue.GATE in context.scheduling_gates or kueue.MANAGED in about.labels
+    is_read = {"name": kueue.GATE} in pod.spec.scheduling_gates or kueue.MANAGED in about.labels
     if not (by_template or is_read):
         # Kueue's webhook comes after ours. It sorts a group's pods into roles by their limits, and
         # charges all pods of a role alike, so these cannot wait until we are called again.

@@ -9,7 +9,7 @@ from extender.admission.rules.authorship import Authored, authored_in
 from gpuslice.gpus.inventory import Gpu
 from gpuslice.gpus.request import Request, RequestError
 from gpuslice.objects import names
-from gpuslice.objects.pod import Owner, Pod
+from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import number_in
 from gpuslice.objects.units import ALL_CORES
 from gpuslice.objects.vendors import NVIDIA
@@ -36,9 +36,6 @@ class Context(NamedTuple):
     conventions: Conventions = NO_CONVENTIONS
     ranges: Ranges = NO_RANGES
     managed_fields: Raw = Raw(b"[]")
-    controller: Owner | None = None
-    has_claims: bool = False
-    scheduling_gates: Sequence[str] = ()
     # Takes a node's name.
     gpus_of: Callable[[str], Sequence[Gpu]] = lambda _: ()
 

@@ -18,13 +18,13 @@ MOST_CONTAINERS = 32
 _OF_KUEUE = frozenset((kueue.QUEUE_NAME, kueue.MANAGED, kueue.POD_SET, kueue.PARENT, KUEUE_COUNT))
 
 
-def can_take_a_ticket(pod: Pod, scheduling_gates: Collection[str]) -> bool:
+def can_take_a_ticket(pod: Pod) -> bool:
     """Kueue refuses a pod that names a claim, and the profile for tickets allocates no claim."""
     about = pod.metadata
     return not (
         about.controller
         or pod.claims
-        or kueue.GATE in scheduling_gates
+        or {"name": kueue.GATE} in pod.spec.scheduling_gates
         or not (_OF_KUEUE.isdisjoint(about.labels) and _OF_KUEUE.isdisjoint(about.annotations))
     )
 

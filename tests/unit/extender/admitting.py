@@ -20,12 +20,17 @@ def patched(content, patch):
     return content
 
 
+def controlled(content, kind="Job", name="train", uid="3f9a01bc-0000"):
+    owner = {"kind": kind, "name": name, "uid": uid, "controller": True}
+    return content | {"metadata": content["metadata"] | {"ownerReferences": [owner]}}
+
+
 def admitted(content, context=NO_CONTEXT):
     """The stored pod and the warnings. A second call must change nothing."""
 
     def call(pod):
         decoded = msgspec.convert(pod, Pod)
-        return admit(decoded, manage_whole_gpus=True, scheduler="gpuslice", context=context)
+        return admit(decoded, manage_whole_gpus=True, context=context)
 
     first = call(content)
     stored = patched(content, first.patch)

@@ -71,7 +71,7 @@ def after(steps, written, default, sidecar):
         else:
             decoded = msgspec.convert(pod, Pod)
             try:
-                done = admit(decoded, manage_whole_gpus=True, scheduler="gpuslice", context=context)
+                done = admit(decoded, manage_whole_gpus=True, context=context)
             except RequestError:
                 return None
             assert step == "admit" or done.patch == []

@@ -6,7 +6,7 @@ import pytest
 from extender.admission.rules.request import Context
 from gpuslice.gpus.request import RequestError
 from gpuslice.objects import names
-from gpuslice.objects.pod import Metadata, Owner
+from gpuslice.objects.pod import Metadata
 from gpuslice.requests.conventions import Conventions
 from gpuslice.requests.gangs import (
     KUEUE_COUNT,
@@ -17,9 +17,8 @@ from gpuslice.requests.gangs import (
 )
 from gpuslice.requests.pod_groups import COSCHEDULING_LABEL
 from tests.builders import manifest
-from tests.unit.extender.admitting import admitted
+from tests.unit.extender.admitting import admitted, controlled
 
-JOB = Context(controller=Owner("Job", "train", "3f9a01bc-0000"))
 OURS = {names.GANG: "a", names.GANG_SIZE: "2"}, {}
 FOREIGN = [({KUEUE_COUNT: "2"}, {KUEUE_GROUP: "a"}), ({}, {COSCHEDULING_LABEL: "a"})]
 
@@ -57,25 +56,25 @@ def test_an_unclear_gang_is_refused(asks, words, share):
 
 
 def test_a_gang_is_named_after_the_controller_and_so_is_a_copy_s():
-    stored, warnings = admitted(manifest(gang_size=2, gpumem=4000), JOB)
+    stored, warnings = admitted(controlled(manifest(gang_size=2, gpumem=4000)))
     assert (gang_name(stored), warnings) == ("job-train-3f9a01bc", [])
-    again = Context(controller=Owner("Job", "train", "77777777-0000"))
-    assert gang_name(admitted(stored, again)[0]) == "job-train-77777777"
+    again = controlled(stored, uid="77777777-0000")
+    assert gang_name(admitted(again)[0]) == "job-train-77777777"
+    del stored["metadata"]["ownerReferences"]
     assert gang_name(admitted(stored)[0]) == "job-train-3f9a01bc"
-    stored["metadata"]["annotations"][names.GANG] = "chosen"
-    assert gang_name(admitted(stored, again)[0]) == "chosen"
+    again["metadata"]["annotations"][names.GANG] = "chosen"
+    assert gang_name(admitted(again)[0]) == "chosen"
 
 
 def test_a_long_name_keeps_the_uid():
-    long = Context(controller=Owner("K" * 63, "n" * 253, "3f9a01bc-0000"))
-    name = gang_name(admitted(manifest(gang_size=2), long)[0])
+    name = gang_name(admitted(controlled(manifest(gang_size=2), "K" * 63, "n" * 253))[0])
     assert (len(name), name[-9:]) == (MAX_GANG_NAME, "-3f9a01bc")
 
 
 def test_a_group_that_a_later_webhook_names_wins_over_the_controller():
-    stored, _ = admitted(manifest(gang_size=2), JOB)
+    stored, _ = admitted(controlled(manifest(gang_size=2)))
     stored["metadata"]["labels"] = {COSCHEDULING_LABEL: "group"}
-    assert gang_name(admitted(stored, JOB)[0]) == "group"
+    assert gang_name(admitted(stored)[0]) == "group"
 
 
 @pytest.mark.parametrize("marks", [OURS, *FOREIGN])
@@ -90,12 +89,12 @@ def test_a_member_with_no_gpu_is_steered_unless_another_scheduler_has_it(marks):
 
 
 @pytest.mark.parametrize(
-    ("spec", "context"), [({"nodeName": "a"}, Context()), ({}, Context(has_claims=True))]
+    "spec", [{"nodeName": "a"}, {"resourceClaims": [{"name": "nic", "resourceClaimName": "a"}]}]
 )
-def test_a_member_that_cannot_wait_is_refused_or_warned_of(spec, context):
+def test_a_member_that_cannot_wait_is_refused_or_warned_of(spec):
     with pytest.raises(RequestError, match="wait for the rest of its gang"):
-        admitted(member(OURS, spec=spec), context)
-    stored, (warning,) = admitted(member(FOREIGN[0], spec=spec), context)
+        admitted(member(OURS, spec=spec))
+    stored, (warning,) = admitted(member(FOREIGN[0], spec=spec))
     assert "wait for the rest of its gang" in warning
     assert not is_steered(stored)
 

@@ -8,11 +8,12 @@ from extender.admission.rules.request import Context
 from gpuslice.explain.controllers import Controller, why_never_complete
 from gpuslice.gpus.request import RequestError
 from gpuslice.objects import names
-from gpuslice.objects.pod import Metadata, Owner, Pod
+from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.requests.conventions import Conventions
 from gpuslice.requests.gangs import Terms, gang_of
 from gpuslice.requests.pod_groups import PodGroup
 from tests.builders import manifest
+from tests.unit.extender.admitting import controlled
 
 MEMBER = {names.GANG: "train", names.GANG_SIZE: "2"}
 KUEUE, KAI = "kueue.x-k8s.io/podset-", "kai.scheduler/"
@@ -24,11 +25,10 @@ def admitted(annotations, labels=None, **spec):
     """Returns the annotations that the pod is stored with, and the warnings."""
     content = manifest("pod", annotations, gpus=1, spec=spec)
     content["metadata"]["labels"] = labels or {}
-    context = Context(Conventions((), ("volcano",), {}), controller=Owner("Job", "j", "12345678"))
+    context = Context(Conventions((), ("volcano",), {}))
     result = admit(
-        msgspec.convert(content, Pod),
+        msgspec.convert(controlled(content, "Job", "j", "12345678"), Pod),
         manage_whole_gpus=False,
-        scheduler="gpuslice",
         context=context,
     )
     (stored,) = (step["value"] for step in result.patch if step["path"] == "/metadata/annotations")

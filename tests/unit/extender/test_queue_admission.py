@@ -24,7 +24,6 @@ from tests.seeds import examples
 from tests.unit.extender.admitting import admitted
 
 (CONFIGURATION,) = manifests.load(manifests.DEPLOY / "examples/kueue/configuration.yaml")
-GATED = Context(scheduling_gates=[kueue.GATE])
 GPUS = inventory(*[make_gpu(8192, isolation="mig")] * 2, *[8192] * 6).cards
 SIZE = {names.GPUMEM: "4Gi"}
 
@@ -32,6 +31,12 @@ SIZE = {names.GPUMEM: "4Gi"}
 def of_a_job(*args, **kwargs):
     content = manifest("p", *args, **kwargs)
     content["metadata"]["labels"] = {kueue.POD_SET: "main"}
+    return content
+
+
+def gated(*args, **kwargs):
+    content = manifest("p", *args, **kwargs)
+    content["spec"]["schedulingGates"] = [{"name": kueue.GATE}]
     return content
 
 
@@ -93,15 +98,15 @@ free = st.lists(st.sampled_from([0, 2048, 4096, 8192, 8192]), min_size=8, max_si
 @settings(max_examples=examples(250))
 @given(annotations, specs, free)
 def test_no_pod_is_allocated_more_than_its_charge(annotations, spec, free):
-    template, plain = of_a_job(annotations, spec=spec), manifest("p", annotations, spec=spec)
-    for written, context in ((template, Context()), (plain, GATED)):
+    template, plain = of_a_job(annotations, spec=spec), gated(annotations, spec=spec)
+    for written in (template, plain):
         try:
-            stored, _ = admitted(written, context)
+            stored, _ = admitted(written)
         except RequestError:
             continue
-        charge, got = charged(stored if context is GATED else written), allocated(stored, free)
+        charge, got = charged(stored if written is plain else written), allocated(stored, free)
         assert min(charge.minus(got)) >= 0
-        if context is GATED and got.memory_mib and not spec["initContainers"]:
+        if written is plain and got.memory_mib and not spec["initContainers"]:
             assert charge == got
 
 
@@ -117,9 +122,9 @@ def test_no_pod_is_allocated_more_than_its_charge(annotations, spec, free):
     ],
 )
 def test_what_cannot_be_charged_is_refused_only_in_a_queue(asks, words):
-    for content, context in ((of_a_job(**asks), Context()), (manifest(**asks), GATED)):
+    for content in (of_a_job(**asks), gated(**asks)):
         with pytest.raises(RequestError, match=words):
-            admitted(content, context)
+            admitted(content)
     assert read_request(msgspec.convert(admitted(manifest(**asks))[0], Pod))
 
 
@@ -139,8 +144,8 @@ def test_a_template_that_was_charged_too_little_is_told_which_limits_to_write(as
 
 def test_a_stateful_set_is_charged_by_its_template_and_a_deployment_by_its_pods():
     with pytest.raises(RequestError, match="Kueue has charged 0 MiB"):
-        admitted(manifest("p", {kueue.PARENT: "statefulset"}, gpumem="4Gi"), GATED)
-    stored, _ = admitted(manifest("p", {kueue.PARENT: "deployment"}, gpumem="4Gi"), GATED)
+        admitted(gated({kueue.PARENT: "statefulset"}, gpumem="4Gi"))
+    stored, _ = admitted(gated({kueue.PARENT: "deployment"}, gpumem="4Gi"))
     assert charged(stored) == (4096, 0)
 
 
@@ -162,7 +167,7 @@ def test_a_limit_range_s_count_of_0_does_not_cancel_the_charge():
     ranges = Ranges(entries_of(msgspec.convert({"spec": {"limits": [item]}}, LimitRange), {}))
     spec = {"containers": [container(name, default) for name in ("app", "other", "logs")]}
     asks = {names.GPUCORES: 10, f"{names.GPUMEM}.other": "1Gi"}
-    stored, _ = admitted(manifest("p", asks, spec=spec), GATED._replace(ranges=ranges))
+    stored, _ = admitted(gated(asks, spec=spec), Context(ranges=ranges))
     assert charged(stored) == allocated(stored) == (3072, 10)
     for count in (0, 1):
         with pytest.raises(RequestError, match=r"charged 0 MiB.*the LimitRange's default"):

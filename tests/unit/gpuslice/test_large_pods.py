@@ -28,7 +28,7 @@ def decoded(content):
 
 
 def admitted(content):
-    return admit(decoded(content), manage_whole_gpus=False, scheduler="gpuslice")
+    return admit(decoded(content), manage_whole_gpus=False)
 
 
 def cost_of(work):
