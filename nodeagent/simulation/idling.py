@@ -35,16 +35,15 @@ def is_idle(pod: Metadata) -> bool:
 class Idling:
     """It is told of pods by the simulated kubelets' watch."""
 
-    def __init__(self, api: Api, publisher: Reconciler) -> None:
-        self._api, self._publisher, self._inventories = api, publisher, publisher.wanted
+    def __init__(self, api: Api, events: Events, publisher: Reconciler) -> None:
+        self._publisher, self._inventories = publisher, publisher.wanted
         self._offering: set[str] = set()
         self._timers = IdleTimers(NamedWatches(paths.NAMESPACES), _STALE_SECONDS)
+        self._evictor = IdleEvictor(api, events, self._timers, IdleCounters(CollectorRegistry()))
         self._pods: dict[str, Pod] = {}
 
     async def run(self) -> NoReturn:
-        events, counters = Events(self._api, "gpuslice-agent"), IdleCounters(CollectorRegistry())
-        evictor = IdleEvictor(self._api, events, self._timers, counters)
-        async with running(events.run(), evictor.run()):
+        async with running(self._evictor.run()):
             while True:
                 await asyncio.sleep(_ROUND_SECONDS)
                 self._observe()
@@ -58,9 +57,6 @@ class Idling:
     def deleted(self, pod: Pod) -> None:
         if self._pods.pop(pod.metadata.uid, None):
             self._observe()
-
-    def listed(self, uids: set[str]) -> None:
-        self._pods = {uid: pod for uid, pod in self._pods.items() if uid in uids}
 
     def idleness_of(self, pod: Metadata) -> Idleness:
         idleness = self._timers.idleness_of(pod)

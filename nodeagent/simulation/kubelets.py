@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Container as Names
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NoReturn, Protocol
 
@@ -50,17 +49,14 @@ class Follower(Protocol):
 
     def deleted(self, pod: Pod) -> None: ...
 
-    def listed(self, uids: set[str]) -> None: ...
-
 
 class Kubelets:
-    def __init__(self, api: Api, nodes: Names[str], followers: Sequence[Follower]) -> None:
+    def __init__(self, api: Api, nodes: Iterable[str], followers: Sequence[Follower]) -> None:
         self._followers = followers
         self._api = api
-        self._nodes = nodes
-        self._added: set[str] = set()
-        # By uid, the pods of other nodes, which may yet be added.
-        self._elsewhere: dict[str, _Pod] = {}
+        self._nodes = set(nodes)
+        # By uid, also those of other nodes, which may yet be added.
+        self._pods: dict[str, _Pod] = {}
         self._due: dict[str, _Pod] = {}
         self._queue = asyncio.Queue[str]()
         # By UID, when a pod's grace period is over, and the timer for that.
@@ -71,31 +67,30 @@ class Kubelets:
             await list_and_watch(self._api, paths.PODS, _Pod, self, "spec.nodeName!=")
 
     def changed(self, pod: _Pod) -> None:
+        self._pods[pod.metadata.uid] = pod
         for follower in self._followers:
             follower.changed(pod)
         starting = pod.status.phase == "Pending" and NEVER_START not in pod.metadata.annotations
-        if pod.spec.node_name not in self._nodes and pod.spec.node_name not in self._added:
-            self._elsewhere[pod.metadata.uid] = pod
-        elif starting or pod.metadata.deletion_timestamp:
+        if pod.spec.node_name in self._nodes and (starting or pod.metadata.deletion_timestamp):
             self._due[pod.metadata.uid] = pod
             self._queue.put_nowait(pod.metadata.uid)
 
     def add_node(self, name: str) -> None:
-        self._added.add(name)
-        for uid in [uid for uid, pod in self._elsewhere.items() if pod.spec.node_name == name]:
-            self.changed(self._elsewhere.pop(uid))
+        self._nodes.add(name)
+        for pod in [pod for pod in self._pods.values() if pod.spec.node_name == name]:
+            self.changed(pod)
 
     def deleted(self, pod: _Pod) -> None:
         for follower in self._followers:
             follower.deleted(pod)
-        self._elsewhere.pop(pod.metadata.uid, None)
+        self._pods.pop(pod.metadata.uid, None)
         self._due.pop(pod.metadata.uid, None)
         if stopping := self._stopping.pop(pod.metadata.uid, None):
             stopping[1].cancel()
 
     def listed(self, uids: set[str]) -> None:
-        for follower in self._followers:
-            follower.listed(uids)
+        for uid in self._pods.keys() - uids:
+            self.deleted(self._pods[uid])
 
     async def _work(self) -> NoReturn:
         while True:

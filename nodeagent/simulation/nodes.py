@@ -13,6 +13,7 @@ from gpuslice.autoscaling.pools import Pools
 from gpuslice.gpus.inventory import Inventory, Mode
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
+from gpuslice.kube.events import Events
 from gpuslice.kube.mirror import Mirror
 from gpuslice.kube.watch import list_and_watch
 from gpuslice.objects import names
@@ -32,7 +33,6 @@ from nodeagent.simulation.idling import Idling
 from nodeagent.simulation.kubelets import Kubelets
 from nodeagent.simulation.metering import Metering
 from nodeagent.simulation.objects import kubelet_labels, status_of
-from nodeagent.simulation.shrinks import Shrinks
 from nodeagent.simulation.usage import agent_routes
 
 _AT_ONCE = 16
@@ -52,8 +52,8 @@ async def simulate(
 ) -> AsyncIterator[Publisher]:
     """Enters once every node and GPUNode exists. pools: whose new nodes it adopts."""
     groups = dict(fleet.each_node())
-    publisher = Publisher(agent_api)
-    metering = Metering(agent_api, publisher, spare_window_seconds)
+    publisher, events = Publisher(agent_api), Events(agent_api, "gpuslice-agent")
+    metering = Metering(agent_api, events, publisher, spare_window_seconds)
     writers: list[Reconciler] = [publisher]
     if any(group.mode == "dra" for group in fleet.nodes):
         writers.append(SlicePublisher(agent_api, publisher))
@@ -81,7 +81,7 @@ async def simulate(
         for writer in writers if inventory.cards else ():
             writer.publish(name, inventory)
 
-    idling = Idling(agent_api, publisher)
+    idling = Idling(agent_api, events, publisher)
     app = web.Application()
     gate = Gate(agent_api, is_open=open_metrics)
     app.add_routes(
@@ -90,8 +90,8 @@ async def simulate(
     async with serve(app, Address("127.0.0.1", port)) as address:
         await for_each(groups, register, _AT_ONCE)
         cordons = list_and_watch(agent_api, paths.NODES, Object, _Cordons(writers))
-        kubelets = Kubelets(kubelet_api, groups, [shrinks := Shrinks(publisher), idling, metering])
-        jobs = [*(each.run() for each in writers), kubelets.run(), shrinks.run(), cordons]
+        kubelets = Kubelets(kubelet_api, groups, [idling, metering])
+        jobs = [*(each.run() for each in writers), kubelets.run(), events.run(), cordons]
         jobs += idling.run(), metering.run()
         if pools:
             adoption = Adoption(
