@@ -23,10 +23,6 @@ _MOST_UNITS = 4096
 _NUMA_NODES = 1024
 
 
-def ignore_dropped(gpu: str, figure: str) -> None:
-    pass
-
-
 class Checker:
     """Notes the kind of each figure that it drops."""
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from nodeagent.core.advice import UntrackedMemory, eviction_wait, withheld
-from nodeagent.core.plausibility import OnDropped, ignore_dropped, is_possible
+from nodeagent.core.plausibility import OnDropped, is_possible
 from nodeagent.core.settings import NodeSettings
 from nodeagent.core.shares import Share
 from nodeagent.core.usage import Usage
@@ -33,7 +33,7 @@ class Adviser:
         files: LimiterFiles,
         settings: NodeSettings,
         stale_seconds: float,
-        on_dropped: OnDropped = ignore_dropped,
+        on_dropped: OnDropped,
     ) -> None:
         self._on_dropped = on_dropped
         self._files = files

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
+
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api
 from gpuslice.kube.watch import list_and_watch
-from gpuslice.objects.pod import Fields, Object, Quantity
+from gpuslice.objects.node import Node
+from gpuslice.objects.pod import Fields, Quantity
 from gpuslice.objects.resources import NOTHING, footprint_in
 from gpuslice.runtime.program import running
 from gpuslice.runtime.yamlfile import FollowedFile
@@ -24,17 +27,8 @@ class _Status(Fields):
     node_info: dict[str, Any] = {}
 
 
-class _Taint(Fields):
-    key: str
-
-
-class _Spec(Fields):
-    taints: list[_Taint] = []
-
-
-class _Node(Object):
-    spec: _Spec | None = None
-    status: _Status | None = None
+class _Node(Node):
+    status: _Status = msgspec.field(default_factory=_Status)  # type: ignore[assignment]
 
 
 class Configuration:
@@ -75,12 +69,12 @@ class Configuration:
 
     def changed(self, node: _Node) -> None:
         self._labels, self.annotations = node.metadata.labels, node.metadata.annotations
-        status = node.status or _Status()
+        status = node.status
         self.allocatable = footprint_in(status.allocatable)
         self.runtime = status.node_info.get("containerRuntimeVersion", "")
         minor = re.match(r"v1\.([0-9]+)", status.node_info.get("kubeletVersion", ""))
         self.has_dra = bool(minor and int(minor[1]) >= 34)
-        self.taints = {taint.key for taint in (node.spec or _Spec()).taints}
+        self.taints = {taint.key for taint in node.spec.taints}
         self.on_change()
         self._changed.set()
 

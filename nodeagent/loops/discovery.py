@@ -16,7 +16,7 @@ from nodeagent.core.device_health import DeviceHealth, Incident
 from nodeagent.core.edits import Access
 from nodeagent.core.mig import mig_findings
 from nodeagent.core.offer import find_conflict, is_hidden, offer
-from nodeagent.core.plausibility import OnDropped, checked_poll, ignore_dropped
+from nodeagent.core.plausibility import OnDropped, checked_poll
 from nodeagent.core.settings import NodeSettings
 from nodeagent.devices.protocol import Cap, ReaderConfig, WantedInstances
 from nodeagent.devices.reader import Reader
@@ -38,8 +38,8 @@ class Discovery:
         host: Host,
         settings: NodeSettings,
         round_seconds: float,
-        runtime_name: Callable[[], str] = str,
-        on_dropped: OnDropped = ignore_dropped,
+        runtime_name: Callable[[], str],
+        on_dropped: OnDropped,
     ) -> None:
         self._on_dropped = on_dropped
         self._settings = settings

@@ -34,6 +34,7 @@ async def discover(host, dropped):
                 Host(host.root),
                 msgspec.convert(settings, NodeSettings),
                 0.03,
+                runtime_name=lambda: "",
                 on_dropped=lambda _, figure: dropped.update([figure]),
             )
             await stack.enter_async_context(in_a_task_of_its_own(running(discovery.run())))
