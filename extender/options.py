@@ -22,13 +22,15 @@ from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.options import (
     DAY,
     HamiMetrics,
+    Logging,
     MetricsConfig,
     OpenMetrics,
+    name_option,
     parse_conventions,
     parse_name,
-    parse_seconds,
-    parse_seconds_or_never,
     parse_time,
+    seconds_option,
+    seconds_or_never_option,
 )
 from gpuslice.runtime.program import LogLevel
 from gpuslice.runtime.serving import parse_address
@@ -117,17 +119,12 @@ class Options:
     ] = False
     scheduler_name: Annotated[
         str,
-        typer.Option(
-            parser=parse_name,
-            metavar="NAME",
-            help="The profile that GPU pods are sent to. Change the webhook's match condition too.",
+        name_option(
+            help="The profile that GPU pods are sent to. Change the webhook's match condition too."
         ),
     ] = names.SCHEDULER
     runtime_class: Annotated[
-        str | None,
-        typer.Option(
-            parser=parse_name, metavar="NAME", help="A RuntimeClass for GPU pods that name none."
-        ),
+        str | None, name_option(help="A RuntimeClass for GPU pods that name none.")
     ] = None
     tolerate: Annotated[
         list[str] | None,
@@ -138,12 +135,7 @@ class Options:
         ),
     ] = None
     namespace: Annotated[
-        str,
-        typer.Option(
-            parser=parse_name,
-            metavar="NAME",
-            help="The namespace of gpuslice's Lease, Secret and Service.",
-        ),
+        str, name_option(help="The namespace of gpuslice's Lease, Secret and Service.")
     ] = "gpuslice-system"
     listen: Annotated[
         str,
@@ -211,34 +203,22 @@ class Options:
         ),
     ] = None
     certificate_seconds: Annotated[
-        float,
-        typer.Option(
-            parser=parse_seconds, metavar="N", help="The lifetime of the webhook's certificate."
-        ),
+        float, seconds_option(help="The lifetime of the webhook's certificate.")
     ] = 365 * DAY
     linger_seconds: Annotated[
-        float | None,
-        typer.Option(
-            parser=parse_seconds, metavar="N", help="How long the webhook outlasts SIGTERM."
-        ),
+        float | None, seconds_option(help="How long the webhook outlasts SIGTERM.")
     ] = None
     hold_seconds: Annotated[
         float,
-        typer.Option(
-            parser=parse_seconds,
-            metavar="N",
-            help="How long a chosen GPU is kept for a pod until the scheduler binds it.",
+        seconds_option(
+            help="How long a chosen GPU is kept for a pod until the scheduler binds it."
         ),
     ] = Rules.hold_seconds
-    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False, help="How much to log.")] = (
-        LogLevel.INFO
-    )
+    log_level: Logging = LogLevel.INFO
     reserve_after_seconds: Annotated[
         float,
-        typer.Option(
-            parser=parse_seconds_or_never,
-            metavar="N",
-            help="How long a pod is pending before GPUs are reserved for it. 0: never.",
+        seconds_or_never_option(
+            help="How long a pod is pending before GPUs are reserved for it. 0: never."
         ),
     ] = Rules.reserve_after_seconds
     direct_bind: Annotated[
@@ -311,18 +291,14 @@ class Options:
     ] = "7d"  # type: ignore[assignment]
     min_run_seconds: Annotated[
         float,
-        typer.Option(
-            parser=parse_seconds_or_never,
-            metavar="N",
-            help="How long a pod runs before it may be evicted for another team's fair share.",
+        seconds_or_never_option(
+            help="How long a pod runs before it may be evicted for another team's fair share."
         ),
     ] = Rules.min_run_seconds
     reclaim_past_budgets_after_seconds: Annotated[
         float,
-        typer.Option(
-            parser=parse_seconds_or_never,
-            metavar="N",
-            help="How long a borrower's disruption budget delays a reclaim. 0: for ever.",
+        seconds_or_never_option(
+            help="How long a borrower's disruption budget delays a reclaim. 0: for ever."
         ),
     ] = Rules.reclaim_past_budgets_after_seconds
 

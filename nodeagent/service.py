@@ -20,11 +20,12 @@ from gpuslice.runtime.metricchoice import ChosenMetrics
 from gpuslice.runtime.options import (
     SPARE_WINDOW_SECONDS,
     HamiMetrics,
+    Logging,
     MetricsConfig,
     OpenMetrics,
     SpareWindow,
-    parse_name,
-    parse_seconds,
+    name_option,
+    seconds_option,
 )
 from gpuslice.runtime.program import LogLevel, running
 from gpuslice.runtime.serving import parse_address, serve, status_routes
@@ -53,12 +54,7 @@ _CONNECTIONS = 1000
 class Options:
     """Publishes this node's GPUs, and hands them to the containers that allocated them."""
 
-    node: Annotated[
-        str,
-        typer.Option(
-            envvar="NODE_NAME", parser=parse_name, metavar="NAME", help="The name of this node."
-        ),
-    ]
+    node: Annotated[str, name_option(envvar="NODE_NAME", help="The name of this node.")]
     config: Annotated[
         Path | None, typer.Option(help="A YAML file of node settings.", dir_okay=False)
     ] = None
@@ -80,10 +76,7 @@ class Options:
         ),
     ] = ":9401"
     read_seconds: Annotated[
-        float,
-        typer.Option(
-            parser=parse_seconds, metavar="N", help="The time between two readings of the GPUs."
-        ),
+        float, seconds_option(help="The time between two readings of the GPUs.")
     ] = 2
     pod: Annotated[
         str,
@@ -96,9 +89,7 @@ class Options:
     hami_metrics: HamiMetrics = False
     metrics_config: MetricsConfig = None
     open_metrics: OpenMetrics = False
-    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False, help="How much to log.")] = (
-        LogLevel.INFO
-    )
+    log_level: Logging = LogLevel.INFO
 
     def __post_init__(self) -> None:
         listen = self.listen = parse_address("--metrics-listen", self.metrics_listen)

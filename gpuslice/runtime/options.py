@@ -1,6 +1,7 @@
 """Kinds of value on the services' command lines."""
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from gpuslice.objects.durations import parse_duration
 from gpuslice.objects.units import MILLION, Memory, parse_memory
 from gpuslice.objects.vendors import NVIDIA
 from gpuslice.requests.conventions import Conventions
+from gpuslice.runtime.program import LogLevel
 
 DAY = 24 * 3600
 SPARE_WINDOW_SECONDS = 600
@@ -114,6 +116,11 @@ def _items(texts: Iterable[str], lower: bool = True) -> tuple[str, ...]:
     return tuple(dict.fromkeys(item.lower() if lower else item for item in items if item))
 
 
+name_option = functools.partial(typer.Option, parser=parse_name, metavar="NAME")
+seconds_option = functools.partial(typer.Option, parser=parse_seconds, metavar="N")
+seconds_or_never_option = functools.partial(seconds_option, parser=parse_seconds_or_never)
+
+Logging = Annotated[LogLevel, typer.Option(case_sensitive=False, help="How much to log.")]
 MetricsConfig = Annotated[
     Path | None,
     typer.Option(
@@ -131,9 +138,7 @@ OpenMetrics = Annotated[
 ]
 SpareWindow = Annotated[
     float,
-    typer.Option(
-        parser=parse_seconds_or_never,
-        metavar="N",
-        help="How long a share is measured before spare pods may use it. 0: take no spare pods.",
+    seconds_or_never_option(
+        help="How long a share is measured before spare pods may use it. 0: take no spare pods."
     ),
 ]
