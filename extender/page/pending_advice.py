@@ -14,9 +14,9 @@ from gpuslice.allocations.disruption import Budgets
 from gpuslice.allocations.overview import NodeView
 from gpuslice.explain.answer import Answer
 from gpuslice.explain.explanation import Steps
-from gpuslice.explain.fleet import Fleet, Likenesses
 from gpuslice.explain.forecast import Forecast, Subject, without_holds
 from gpuslice.explain.gangs import GangStatus, UnknownSize
+from gpuslice.explain.inquiry import Fleet, Likenesses
 from gpuslice.explain.pending import judge
 from gpuslice.explain.pending_gang import PendingGang
 from gpuslice.explain.quotas import Admission, CountedQuota, NamespaceQuotas

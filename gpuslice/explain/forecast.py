@@ -14,9 +14,8 @@ from gpuslice.allocations.overview import OTHERS, NodeView, Occupant
 from gpuslice.explain import changes
 from gpuslice.explain.causes import causes_of, fitting_nodes, no_such_gpu
 from gpuslice.explain.explanation import SHOWN, Blocker, Explanation, Steps
-from gpuslice.explain.fleet import Fleet
 from gpuslice.explain.gangs import gang_holding
-from gpuslice.explain.inquiry import FIRST, Inquiry
+from gpuslice.explain.inquiry import FIRST, Fleet, Inquiry
 from gpuslice.explain.obstacles import remedy_for
 from gpuslice.explain.quotas import Admission, NamespaceQuotas, usage_of
 from gpuslice.explain.remedies import Proposal, Remedies, on_nodes, placing_alone, proposals
@@ -73,7 +72,7 @@ class Subject(NamedTuple):
 
     def _inquiry(self, request: Request, fleet: Fleet, priority: int | None) -> Inquiry:
         fleet = fleet.only([self.wanted.node]) if self.wanted.node else fleet
-        return Inquiry.of(self.pod, request, self.wanted.mode, fleet, priority)
+        return fleet.inquiry(self.pod, request, self.wanted.mode, priority)
 
 
 @dataclass

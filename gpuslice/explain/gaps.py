@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuslice.allocations.arrangement import largest_first, set_of
+from gpuslice.allocations.arrangement import set_of
 from gpuslice.allocations.overview import GpuView, NodeView
 from gpuslice.gpus.fit import Room, excess, need_by_claim, need_of
 from gpuslice.gpus.inventory import Mode
@@ -16,8 +16,6 @@ from gpuslice.objects.pod import Pod
 from gpuslice.objects.resources import footprint_of
 from gpuslice.objects.units import ALL_CORES
 
-# What each GPU adds to a node's distance that the node does not have.
-MISSING = 3
 TOO_SMALL = "too small even when empty"
 RESERVED = "reserved for a pod that is ahead in the queue"
 
@@ -47,7 +45,6 @@ class Gaps:
         """The GPUs that are reserved against a new pod of that priority count as closed."""
         self._request, self._mode = request, mode
         self._priority, self._footprint = priority, footprint_of(pod)
-        self._containers = largest_first(request)
         self._needs: dict[tuple[str, GpuKind, int], Room | None] = {}
 
     def on(self, node: NodeView, container: ContainerRequest) -> list[Gap]:
@@ -79,17 +76,6 @@ class Gaps:
             found.append(gap)
         found.sort(key=lambda gap: gap.distance)
         return _in_the_nearest_set(container, found) if container.is_linked else found
-
-    def distance(self, node: NodeView) -> tuple[float, ContainerRequest, list[Gap]] | None:
-        """With the container that is worst off, and the nearest GPUs that it would need."""
-        worst = None
-        for container in self._containers:
-            if not (gaps := self.on(node, container)[: container.gpus]):
-                return None
-            distance = sum(each.distance for each in gaps) + MISSING * (container.gpus - len(gaps))
-            if not worst or distance > worst[0]:
-                worst = distance, container, gaps
-        return worst
 
     def _state_of(self, node: NodeView, gpu: GpuView) -> str:
         is_reserved = gpu.is_reserved_against(self._priority)

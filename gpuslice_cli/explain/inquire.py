@@ -4,9 +4,8 @@ import contextlib
 from collections.abc import Mapping
 
 from gpuslice.explain.answer import Answer
-from gpuslice.explain.fleet import Fleet
 from gpuslice.explain.forecast import Forecast, Subject, without_holds
-from gpuslice.explain.inquiry import FIRST
+from gpuslice.explain.inquiry import FIRST, Fleet
 from gpuslice.explain.pending import judge
 from gpuslice.explain.pending_gang import blame_gang
 from gpuslice.explain.rollout import blame_rollout, old_pods_of

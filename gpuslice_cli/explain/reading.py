@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from gpuslice.allocations.disruption import Budget
 from gpuslice.explain.answer import NO_QUOTAS
-from gpuslice.explain.fleet import Fleet
 from gpuslice.explain.forecast import Forecast
+from gpuslice.explain.inquiry import Fleet
 from gpuslice.explain.quotas import NamespaceQuotas
 from gpuslice.explain.trial import priority_as_newcomer
 from gpuslice.kube import paths

@@ -5,9 +5,9 @@ from typing import Any
 
 from gpuslice.explain.answer import MOST_REPLICAS, Answer
 from gpuslice.explain.explanation import Blocker, Explanation
-from gpuslice.explain.fleet import Fleet
 from gpuslice.explain.forecast import Forecast, Subject
 from gpuslice.explain.gangs import gang_holding
+from gpuslice.explain.inquiry import Fleet
 from gpuslice.explain.quotas import usage_of
 from gpuslice.explain.wanted import wanted_by
 from gpuslice.objects.pod_details import PodDetails

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuslice.explain.changes import describe
-from gpuslice.explain.fleet import Fleet
 from gpuslice.explain.forecast import Forecast, Subject
+from gpuslice.explain.inquiry import Fleet
 from gpuslice.explain.quotas import Admission, NamespaceQuotas
 from gpuslice.explain.wanted import Wanted
 from gpuslice.objects.node import Node
