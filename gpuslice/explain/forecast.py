@@ -77,7 +77,10 @@ class Subject(NamedTuple):
 
 @dataclass
 class Forecast:
-    """A transaction for pods of one namespace, with what the engine does not keep track of."""
+    """A transaction for pods of one namespace, with what the engine does not keep track of.
+
+    It judges only subjects that need room.
+    """
 
     state: Placer
     cluster: Transaction
@@ -129,7 +132,7 @@ class Forecast:
     def explain(self, subject: Subject) -> Steps[Explanation]:
         """Names the causes, and the remedies that have been tried."""
         found, inquiry = yield from self.causes(subject)
-        if not (found.fits_on or found.changes or subject.wanted.missing or self._joined(subject)):
+        if not (found.fits_on or found.changes or self._joined(subject)):
             trial, request = self.trial(subject), inquiry.request if inquiry else None
             remedies = Remedies(trial, request, self.admission, placing_alone(trial))
             yield from remedies.try_all((yield from self.proposals(subject, inquiry)), _MOST_TRIES)
@@ -140,8 +143,6 @@ class Forecast:
     def causes(self, subject: Subject) -> Steps[tuple[Explanation, Inquiry | None]]:
         """Goes by the first request that fits, or else by the nearest, and returns that one too."""
         trial = self.trial(subject)
-        if missing := subject.wanted.missing:
-            return Explanation(obstacles=[Blocker("claim", text) for text in missing]), None
         if not subject.needs_gpu:
             return (yield from _explain_without_gpu(trial)), None
         if node := self._joined(subject):
@@ -173,8 +174,6 @@ class Forecast:
     def add(self, subject: Subject, most: int, *, tightly: bool = False) -> int:
         """Places replicas until that many are, or no more fits. Gives their number."""
         (pod, wanted), count = subject, 0
-        if wanted.missing:
-            return 0
         usage = usage_of(pod) | dict(wanted.claims_usage)
         most = min(most, self.quotas.room_to_create(pod, usage, self.created)[0])
         for inquiry in subject.inquiries(self.fleet):
