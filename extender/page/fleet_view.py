@@ -22,7 +22,7 @@ from extender.page.views.shown_nodes import NodeShower
 from extender.page.views.summaries import Summaries
 from gpuslice.access.key import AccessKey
 from gpuslice.allocations.overview import NodeView
-from gpuslice.explain.bounds import NO_BOUNDS, Bounds
+from gpuslice.explain.quotas import NO_BOUNDS, Bounds
 from gpuslice.gpus.selftest import LastTest
 from gpuslice.kube.client import Api
 from gpuslice.objects.pod import Pod

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from gpuslice.allocations.overview import GpuView, NodeView
 from gpuslice.objects import names
 from gpuslice.objects.pod import Container, Fields, Pod, Quantity, Resources
 from gpuslice.objects.resources import CPU, MEMORY, PODS, Quantities, quantities_in, requests_of
@@ -15,7 +16,7 @@ from gpuslice.objects.words import quantity
 from gpuslice.requests.limit_ranges import NO_RANGES, LimitRange, Ranges
 from gpuslice.teams.accounts import Charges, account_of
 from gpuslice.teams.quota import MEMORY as GPU_MEMORY
-from gpuslice.teams.quota import OUTSIDERS, Allowance, Limit, ResourceQuota
+from gpuslice.teams.quota import OUTSIDERS, UNLIMITED, Allowance, Limit, ResourceQuota
 
 _CPU_KEYS = CPU, f"requests.{CPU}", f"limits.{CPU}"
 
@@ -34,6 +35,22 @@ class Admission(NamedTuple):
             for name, amount in quantities_in(item.min).items():
                 least[name] = max(amount, least.get(name, 0))
         return cls(ranges, least)
+
+
+class Bounds(NamedTuple):
+    """What one namespace allows."""
+
+    allowance: Allowance = UNLIMITED
+    ranges: Ranges = NO_RANGES
+
+    def largest_on(self, node: NodeView, gpu: GpuView) -> tuple[int, int]:
+        memory, cores = node.largest_on(gpu, self.allowance)
+        if not self.ranges or node.mode != "shares":
+            return memory, cores
+        return self.ranges.largest(gpu.vendor, gpu.memory_mib, memory, cores)
+
+
+NO_BOUNDS = Bounds()
 
 
 class Excess(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gpuslice.allocations.overview import GpuView, NodeView, Occupant
-from gpuslice.explain.bounds import NO_BOUNDS, Bounds
+from gpuslice.explain.quotas import NO_BOUNDS, Bounds
 from gpuslice.kube.client import Api
 from gpuslice.objects.units import ALL_CORES
 from gpuslice.objects.words import counted, mib

@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Sequence
 
 from gpuslice.allocations.overview import NodeView
-from gpuslice.explain.bounds import Bounds
-from gpuslice.explain.quotas import Admission, CountedQuota, NamespaceQuotas
+from gpuslice.explain.quotas import Admission, Bounds, CountedQuota, NamespaceQuotas
 from gpuslice.kube import paths
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.kube.watch import FROM_CACHE
 from gpuslice.objects.pod import Pod
-from gpuslice.requests.limit_ranges import NO_RANGES, LimitRange, Ranges
+from gpuslice.requests.limit_ranges import LimitRange, Ranges
 from gpuslice.scheduling.loading import add_overview, add_quotas, state_of
 from gpuslice.scheduling.placer import Placer
 from gpuslice.teams.accounts import plain_account
@@ -80,7 +79,4 @@ async def read_bounds(api: Api, namespace: str, fleet: Sequence[NodeView]) -> Bo
     if found := await read_quotas(api, namespace):
         await add_fleet_and_teams(api, state := state_of(found.pods), fleet, found, namespace)
         allowance = state.ledger.teams.allowance(plain_account(namespace))
-    ranges = await list_if_allowed(api, paths.namespaced(namespace, "limitranges"), LimitRange)
-    return Bounds(
-        allowance, Ranges.of(ranges, await resource_aliases(api)) if ranges else NO_RANGES
-    )
+    return Bounds(allowance, (await read_admission(api, namespace)).ranges)

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 from extender.page.views.query import Query, natural
 from extender.page.views.summaries import CLOSED, CONCERNS, GpuSummary, NodeSummary, Totals
 from gpuslice.allocations.overview import GpuView, NodeView
-from gpuslice.explain.bounds import NO_BOUNDS, Bounds
+from gpuslice.explain.quotas import NO_BOUNDS, Bounds
 
 # What a person can take in, and a browser draw at once.
 _GPUS_A_PAGE = 192

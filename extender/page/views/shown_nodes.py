@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from extender.page.views.query import Query, natural
 from extender.page.views.summaries import CONCERNS, NodeSummary
 from gpuslice.allocations.overview import GpuView, NodeView, Occupant
-from gpuslice.explain.bounds import Bounds
+from gpuslice.explain.quotas import Bounds
 from gpuslice.gpus.readings import ContainerReading
 from gpuslice.gpus.selftest import LastTest
 from gpuslice.scheduling.placer import Placer

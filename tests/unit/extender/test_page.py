@@ -16,7 +16,7 @@ from extender.page.views.summaries import Summaries
 from gpuslice.access.key import AccessKey
 from gpuslice.allocations.assignment import Assignment
 from gpuslice.allocations.disruption import AllocatedPod
-from gpuslice.explain.bounds import Bounds
+from gpuslice.explain.quotas import Bounds
 from gpuslice.gpus.allocation import Load
 from gpuslice.gpus.readings import GpuReading
 from gpuslice.objects import names
