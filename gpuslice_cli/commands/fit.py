@@ -14,7 +14,7 @@ from gpuslice.requests.conventions import Conventions
 from gpuslice.runtime.errors import Failure
 from gpuslice.runtime.yamlfile import read_documents
 from gpuslice_cli import kubectl
-from gpuslice_cli.explain.ignored_requests import conventions_of, ignored_requests_in
+from gpuslice_cli.explain.ignored_requests import ignored_requests_in
 from gpuslice_cli.explain.printing import headline, show_answer
 from gpuslice_cli.explain.templates import tree_at
 from gpuslice_cli.explain.together import judge_together
@@ -26,7 +26,7 @@ from gpuslice_cli.explain.written_gangs import (
     required_label,
     running_together,
 )
-from gpuslice_cli.fleet.source import Source
+from gpuslice_cli.fleet.source import Source, conventions_of
 from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import console
 

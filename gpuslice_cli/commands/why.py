@@ -12,12 +12,11 @@ from gpuslice.kube.watch import list_all
 from gpuslice.objects.pod_details import PodDetails
 from gpuslice.requests.syntax import wants_limiter
 from gpuslice_cli import kubectl
-from gpuslice_cli.explain.ignored_requests import conventions_of
 from gpuslice_cli.explain.inquire import inquire
 from gpuslice_cli.explain.printing import headline, show_answer, show_placed
 from gpuslice_cli.fleet.pod_gpus import PodGpu, gpu_containers_of, gpus_of
 from gpuslice_cli.fleet.resizing import why_unfinished
-from gpuslice_cli.fleet.source import Source, find_pod
+from gpuslice_cli.fleet.source import Source, conventions_of, find_pod
 
 
 @kubectl.command

@@ -22,9 +22,8 @@ from gpuslice_cli.doctor.objects import Pod
 from gpuslice_cli.doctor.pods import pod_findings
 from gpuslice_cli.doctor.requests import Workloads, pod_request_findings
 from gpuslice_cli.doctor.scheduler import ConfigMap, replica_findings, setting_findings
-from gpuslice_cli.explain.ignored_requests import conventions_of
 from gpuslice_cli.fleet.extender import home_in
-from gpuslice_cli.fleet.source import list_if_allowed
+from gpuslice_cli.fleet.source import conventions_of, list_if_allowed
 
 
 class _RuntimeClass(Object):

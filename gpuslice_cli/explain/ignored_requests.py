@@ -6,10 +6,7 @@ import msgspec
 
 from gpuslice.explain import ignored_requests
 from gpuslice.explain.controllers import Controller, why_never_complete
-from gpuslice.kube import paths
-from gpuslice.kube.client import Api, ApiError
-from gpuslice.objects import names
-from gpuslice.objects.pod import Metadata, Object, Pod
+from gpuslice.objects.pod import Metadata, Pod
 from gpuslice.requests.conventions import NO_CONVENTIONS, Conventions
 from gpuslice_cli.explain.kinds import reader_for
 from gpuslice_cli.explain.templates import (
@@ -20,18 +17,6 @@ from gpuslice_cli.explain.templates import (
     tree_at,
     trees_at,
 )
-
-
-async def conventions_of(api: Api) -> Conventions:
-    """Returns the extender's settings that decide what it reads, if the user may see them."""
-    with contextlib.suppress(ApiError, msgspec.DecodeError):
-        annotations = (await api.get(paths.WEBHOOKS, Object)).metadata.annotations
-        aliases = annotations.get(names.RESOURCE_ALIASES, "{}")
-        return Conventions(
-            taken_over_schedulers=annotations.get(names.TAKEN_OVER_SCHEDULERS, "").split(","),
-            aliases=msgspec.json.decode(aliases, type=dict[str, str]),
-        )
-    return NO_CONVENTIONS
 
 
 def ignored_requests_in(manifest: Tree, conventions: Conventions = NO_CONVENTIONS) -> list[str]:

@@ -15,7 +15,7 @@ from gpuslice.scheduling.placer import Placer
 from gpuslice.teams.accounts import plain_account
 from gpuslice.teams.quota import UNLIMITED, Limit, ResourceQuota, limits_of
 from gpuslice.teams.standing import Standings
-from gpuslice_cli.fleet.source import Source, list_if_allowed, resource_aliases
+from gpuslice_cli.fleet.source import Source, conventions_of, list_if_allowed
 
 BOUND = {"fieldSelector": f"spec.nodeName!=,{paths.UNFINISHED}"}
 
@@ -25,7 +25,7 @@ async def read_quotas(api: Api, namespace: str) -> NamespaceQuotas | None:
     quotas = await list_if_allowed(api, paths.namespaced(namespace, "resourcequotas"), CountedQuota)
     if quotas is None:
         return None
-    aliases = await resource_aliases(api) if quotas else {}
+    aliases = (await conventions_of(api)).aliases if quotas else {}
     if not (limits := [limit for quota in quotas for limit in limits_of(quota, aliases)]):
         return NamespaceQuotas(quotas)
     pods = await list_if_allowed(api, paths.namespaced(namespace, "pods"), Pod, BOUND)
@@ -36,7 +36,7 @@ async def read_admission(api: Api, namespace: str) -> Admission:
     path = paths.namespaced(namespace, "limitranges")
     if not (listed := await list_if_allowed(api, path, LimitRange)):
         return Admission()
-    return Admission.of(Ranges.of(listed, await resource_aliases(api)), listed)
+    return Admission.of(Ranges.of(listed, (await conventions_of(api)).aliases), listed)
 
 
 async def add_fleet_and_teams(
@@ -56,7 +56,7 @@ async def add_fleet_and_teams(
     add_quotas(
         state,
         every if every and sees_all else own.quotas,
-        await resource_aliases(api) if every else {},
+        (await conventions_of(api)).aliases if every else {},
     )
     teams.set_limits(namespace, own.limits)
     add_overview(state, fleet, priority)

@@ -22,6 +22,7 @@ from gpuslice.objects import names
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object, Pod
 from gpuslice.objects.pod_details import PodDetails
+from gpuslice.requests.conventions import NO_CONVENTIONS, Conventions
 from gpuslice.runtime.errors import Failure
 from gpuslice.scheduling.loading import state_of
 from gpuslice.scheduling.overview import overview_later
@@ -134,9 +135,8 @@ class Source:
         found: Readings = {}
 
         async def ask(some: list[str]) -> None:
-            with contextlib.suppress(ApiError, msgspec.DecodeError):
-                answer = await self._extender.ask("/usage", {"nodes": ",".join(some)})
-                found.update(msgspec.json.decode(answer, type=Readings))
+            with contextlib.suppress(ApiError):
+                found.update(await self.ask("/usage", Readings, {"nodes": ",".join(some)}))
 
         # A request's first line has a limit, and a node's name can be long.
         await asyncio.gather(*(ask(list(agents)[at : at + 25]) for at in range(0, len(agents), 25)))
@@ -154,13 +154,16 @@ def remark_on_use(nodes: Sequence[NodeView], readings: Readings) -> str:
     )
 
 
-async def resource_aliases(api: Api) -> dict[str, str]:
-    """The extender's --resource-aliases, if the user may read them."""
+async def conventions_of(api: Api) -> Conventions:
+    """Returns the extender's settings that decide what it reads, if the user may see them."""
     with contextlib.suppress(ApiError, msgspec.DecodeError):
         annotations = (await api.get(paths.WEBHOOKS, Object)).metadata.annotations
-        text = annotations.get(names.RESOURCE_ALIASES, "{}")
-        return msgspec.json.decode(text, type=dict[str, str])
-    return {}
+        aliases = annotations.get(names.RESOURCE_ALIASES, "{}")
+        return Conventions(
+            taken_over_schedulers=annotations.get(names.TAKEN_OVER_SCHEDULERS, "").split(","),
+            aliases=msgspec.json.decode(aliases, type=dict[str, str]),
+        )
+    return NO_CONVENTIONS
 
 
 async def home_namespace(api: Api) -> str:

@@ -14,7 +14,7 @@ from gpuslice.scheduling.steps import result_of
 from gpuslice.teams.history import HistoryConfigMap
 from gpuslice.teams.quota import ResourceQuota
 from gpuslice.teams.standing import Queue, Standings
-from gpuslice_cli.fleet.source import NotAllowed, Source, list_if_allowed, resource_aliases
+from gpuslice_cli.fleet.source import NotAllowed, Source, conventions_of, list_if_allowed
 
 
 async def read_standings(source: Source, namespace: str) -> Standings:
@@ -47,7 +47,7 @@ async def _whole_state(source: Source, cause: ApiError) -> tuple[Placer, dict[st
     api, (state, pods) = source.api, await source.recounted(cause)
     if (quotas := await list_if_allowed(api, paths.QUOTAS, ResourceQuota, FROM_CACHE)) is None:
         raise NotAllowed(cause)
-    add_quotas(state, quotas, await resource_aliases(api))
+    add_quotas(state, quotas, (await conventions_of(api)).aliases)
     with ignoring(403, 404):
         path = paths.config_map(source.home, names.HISTORY_CONFIG_MAP)
         history = (await api.get(path, HistoryConfigMap)).history
@@ -64,5 +64,5 @@ async def _own_state(source: Source, namespace: str) -> tuple[Placer, dict[str, 
     if (quotas := await list_if_allowed(api, path, ResourceQuota)) is None:
         return None
     pods = await list_all(api, paths.namespaced(namespace, "pods"), Pod, unfinished)
-    add_quotas(state := state_of(pods), quotas, await resource_aliases(api))
+    add_quotas(state := state_of(pods), quotas, (await conventions_of(api)).aliases)
     return state, {pod.metadata.uid: pod for pod in pods if not pod.spec.node_name}
