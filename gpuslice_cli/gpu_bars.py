@@ -21,7 +21,7 @@ Occupants = list[tuple[str, Load]]
 
 
 def draw_gpus(
-    gpu_nodes: Sequence[GPUNode], pods: Iterable[PodDetails], claims: Iterable[ResourceClaim] = ()
+    gpu_nodes: Sequence[GPUNode], pods: Iterable[PodDetails], claims: Iterable[ResourceClaim]
 ) -> Iterator[Text]:
     occupants: dict[tuple[str, str], Occupants] = defaultdict(list)
     by_node = {each.metadata.name: each.inventory().cards for each in gpu_nodes}

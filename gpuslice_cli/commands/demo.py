@@ -74,13 +74,10 @@ async def _run_examples(cluster: LocalCluster) -> None:
 async def _report(api: Api) -> None:
     out = console()
     gpu_nodes = await list_all(api, paths.GPU_NODES, GPUNode)
-    for line in draw_gpus(
-        gpu_nodes,
-        await list_all(api, _PODS, PodDetails),
-        await list_all(api, paths.CLAIMS, ResourceClaim),
-    ):
+    pods = await list_all(api, _PODS, PodDetails)
+    for line in draw_gpus(gpu_nodes, pods, await list_all(api, paths.CLAIMS, ResourceClaim)):
         out.print(line)
-    for pod in await list_all(api, _PODS, PodDetails):
+    for pod in pods:
         if pod.refusal:
             out.print(Text.assemble("\n", (pod.metadata.name, "bold"), " does not fit, and waits:"))
             out.print(indented(pod.refusal, out.width))

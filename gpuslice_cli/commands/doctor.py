@@ -1,17 +1,18 @@
 """gpuslice doctor"""
 
 import contextlib
+from collections import Counter
 from typing import Annotated
 
 import typer
 from rich.text import Text
 
+from gpuslice.gpus.selftest import LastTest
 from gpuslice.kube.client import Api, ApiError
 from gpuslice.objects.words import counted, first_few
 from gpuslice_cli import kubectl
 from gpuslice_cli.doctor.examination import examine
 from gpuslice_cli.doctor.findings import FIXES, Finding
-from gpuslice_cli.doctor.nodes import outcomes_of, summary_of
 from gpuslice_cli.selftest.results import last_results
 from gpuslice_cli.tables import remark
 from gpuslice_cli.terminal import console, indented, printable
@@ -44,18 +45,18 @@ def doctor(
         selftests = {}
         # The findings say so if the nodes cannot be read.
         with contextlib.suppress(ApiError):
-            selftests = outcomes_of(await last_results(api))
+            last = await last_results(api)
+            selftests = {node: LastTest.of(results).outcome for node, results in last.items()}
         if output is kubectl.Format.JSON:
             kubectl.print_json({"findings": findings, "selftests": selftests})
         else:
-            _show(findings)
-            remark(summary_of(selftests))
+            _show(findings, selftests)
         return 1 if findings else 0
 
     kubectl.with_cluster(kubeconfig, context, check)
 
 
-def _show(findings: list[Finding]) -> None:
+def _show(findings: list[Finding], selftests: dict[str, str]) -> None:
     out = console()
     for each in findings:
         where = first_few(each.subjects)
@@ -68,3 +69,6 @@ def _show(findings: list[Finding]) -> None:
         out.print(counted(len(findings), "finding"))
     else:
         out.print(Text.assemble(("✓ ", "green"), "Nothing is wrong"))
+    if counts := sorted(Counter(selftests.values()).items()):
+        told = (f"{outcome} on {counted(count, 'node')}" for outcome, count in counts)
+        remark(f"gpuslice selftest: {', '.join(told)}")

@@ -1,16 +1,14 @@
 """Nodes whose GPUs cannot be used, or have failed their last self-test."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuslice.gpus.inventory import Inventory
 from gpuslice.gpus.mig import layout
-from gpuslice.gpus.selftest import LastTest, Result, stored_in
+from gpuslice.gpus.selftest import stored_in
 from gpuslice.objects import names
 from gpuslice.objects.node import Node
 from gpuslice.objects.pod import Object
-from gpuslice.objects.words import counted
 from gpuslice.requests import reasons
 from gpuslice_cli.doctor.findings import Finding, finding
 from gpuslice_cli.doctor.objects import Pod
@@ -86,14 +84,3 @@ def selftest_findings(gpu_node: Object) -> Iterator[Finding]:
         if failed := ", ".join(result.failures):
             problem = f"the last self-test failed on {result.model}: {failed}"
             yield finding("selftest", problem, f"node/{gpu_node.metadata.name}")
-
-
-def outcomes_of(last: Mapping[str, Sequence[Result]]) -> dict[str, str]:
-    """By node."""
-    return {node: LastTest.of(results).outcome for node, results in last.items()}
-
-
-def summary_of(outcomes: Mapping[str, str]) -> str:
-    counts = sorted(Counter(outcomes.values()).items())
-    told = ", ".join(f"{outcome} on {counted(count, 'node')}" for outcome, count in counts)
-    return told and f"gpuslice selftest: {told}"

@@ -31,11 +31,11 @@ def lengths_of(times: Sequence[float], interval: float) -> list[float]:
     return [*lengths, statistics.median_low(lengths[-_AROUND:])]
 
 
-def joined(spans: Iterable[Span], slack: float = 0.001) -> list[Span]:
-    """In order. Those that are no further apart than slack become one."""
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """In order. Those that are no further apart than a millisecond become one."""
     found: list[Span] = []
     for start, end in sorted(spans):
-        if found and start <= found[-1][1] + slack:
+        if found and start <= found[-1][1] + 0.001:
             found[-1] = found[-1][0], max(end, found[-1][1])
         else:
             found.append((start, end))
