@@ -17,8 +17,7 @@ from gpuslice.explain.explanation import Steps
 from gpuslice.explain.forecast import Forecast, Subject, without_holds
 from gpuslice.explain.gangs import GangStatus, UnknownSize
 from gpuslice.explain.inquiry import Fleet, Likenesses
-from gpuslice.explain.pending import judge
-from gpuslice.explain.pending_gang import PendingGang
+from gpuslice.explain.pending import PendingGang, judge
 from gpuslice.explain.quotas import Admission, CountedQuota, NamespaceQuotas
 from gpuslice.explain.rollout import old_pods_of
 from gpuslice.explain.trial import priority_as_newcomer

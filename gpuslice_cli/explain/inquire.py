@@ -10,8 +10,7 @@ from gpuslice.explain.explanation import Explanation
 from gpuslice.explain.forecast import Forecast, Subject, without_holds
 from gpuslice.explain.gangs import GangStatus, UnknownSize, gang_holding, terms_for
 from gpuslice.explain.inquiry import FIRST, Fleet
-from gpuslice.explain.pending import judge
-from gpuslice.explain.pending_gang import PendingGang, blame_gang
+from gpuslice.explain.pending import PendingGang, blame_gang, judge
 from gpuslice.explain.rollout import blame_rollout, old_pods_of
 from gpuslice.explain.wanted import wanted_by
 from gpuslice.kube import paths
