@@ -46,7 +46,7 @@ async def pods(
     path = paths.within(only, paths.PODS)
     listed = await list_all(api, path, PodDetails, {"fieldSelector": paths.UNFINISHED})
     listed = list(filter(may_have_gpus, listed))
-    gpus, note = await gpus_of(Source(api, only), listed, only) if listed else ({}, "")
+    gpus, note = await gpus_of(Source(api, only), listed) if listed else ({}, "")
     # A bound pod whose claims gave it no GPU has another kind of device.
     listed = [p for p in listed if gpus[p.full_name] or p.has_slot or not p.spec.node_name]
     if output is kubectl.Format.JSON:

@@ -32,7 +32,7 @@ async def queue(
     While no extender is up, queue and quota assume the default order and half-life.
     """
     only = "" if all_namespaces else namespace
-    found = await read_queue(Source(api, only), only)
+    found = await read_queue(Source(api, only))
     if output is kubectl.Format.JSON:
         kubectl.print_json(found)
         return

@@ -29,8 +29,7 @@ async def quota(
     SHARE is one part of the fleet written in both amounts, and a team has reached it when either
     amount has. Claims are not counted.
     """
-    only = "" if all_namespaces else namespace
-    teams = (await read_standings(Source(api, only), only)).teams
+    teams = (await read_standings(Source(api, "" if all_namespaces else namespace))).teams
     if output is kubectl.Format.JSON:
         kubectl.print_json({"items": teams})
     elif not teams:

@@ -71,8 +71,7 @@ async def top(
     inferred from the measured load. The use comes from the agents, for at most 200 nodes at a time,
     so in a larger cluster name some nodes or a namespace.
     """
-    only = "" if all_namespaces else namespace
-    view = _View(Source(api, only), only, named or [])
+    view = _View(Source(api, "" if all_namespaces else namespace), named or [])
     await view.list_nodes()
     await view.read()
     if view.note and not view.rows:
@@ -91,8 +90,8 @@ async def top(
 
 
 class _View:
-    def __init__(self, source: Source, namespace: str, named: Sequence[str]) -> None:
-        self._source, self._namespace, self._named = source, namespace, named
+    def __init__(self, source: Source, named: Sequence[str]) -> None:
+        self._source, self._namespace, self._named = source, source.namespace, named
         self._nodes: list[NodeView] = []
         self.rows: list[_Row] = []
         self.note = ""

@@ -61,7 +61,7 @@ async def _gpus_of(source: Source, pod: PodDetails) -> tuple[list[PodGpu], str]:
         # Its part of a claim depends on the others.
         beside = {"fieldSelector": f"spec.nodeName={pod.spec.node_name}"}
         pods = await list_all(source.api, paths.namespaced(namespace, "pods"), PodDetails, beside)
-    gpus, note = await gpus_of(source, pods, namespace)
+    gpus, note = await gpus_of(source, pods)
     own = gpus.get(pod.full_name, [])
     with contextlib.suppress(RequestError):
         for gpu in own:

@@ -37,7 +37,7 @@ class _ReadGang(PendingGang):
 
 
 async def inquire(source: Source, pod: PodDetails) -> Answer:
-    api, namespace = source.api, pod.metadata.namespace
+    api = source.api
     subject = Subject(pod, await wanted_by(api, pod, ()))
     answer = Answer.about(pod, subject.wanted)
     if gang := await _read_gang(api, pod):
@@ -64,7 +64,7 @@ async def inquire(source: Source, pod: PodDetails) -> Answer:
             answer.blame(cause)
     if subject.needs_gpu or gang:
         with contextlib.suppress(NotAllowed):
-            queue = await read_queue(source, namespace)
+            queue = await read_queue(source)
             places = (turn.place for turn in queue.items if pod.metadata.name in turn.pods)
             answer.place_in_line, answer.line_length = next(places, None), queue.length
     return answer

@@ -49,13 +49,13 @@ class PodGpu(msgspec.Struct, kw_only=True, rename="camel"):
 
 
 async def gpus_of(
-    source: Source, pods: Sequence[PodDetails], namespace: str
+    source: Source, pods: Sequence[PodDetails]
 ) -> tuple[dict[str, list[PodGpu]], str]:
     """By the pod's full name; and a remark on what is missing."""
     claims: list[ResourceClaim] = []
     if any(pod.uses_claims for pod in pods):
         with contextlib.suppress(ApiError):
-            claims = await source.claims(namespace)
+            claims = await source.claims(source.namespace)
     wanted = {pod.spec.node_name for pod in pods if may_have_gpus(pod)}
     nodes: dict[str, NodeView] = {}
     readings: Readings = {}

@@ -53,7 +53,7 @@ async def list_if_allowed(
 class Source:
     def __init__(self, api: Api, namespace: str = "") -> None:
         """Someone who may not see the whole fleet gets it as that namespace's tenants do."""
-        self._namespace = namespace
+        self.namespace = namespace
         self._extender = Extender(api, namespace)
         self._key = AccessKey(api)
         self._has_answered = False
@@ -67,7 +67,7 @@ class Source:
 
     async def _read_for_tenant(self, path: str) -> bytes:
         """The right to list a namespace's pods is enough for what the commands read beside them."""
-        if not (re.fullmatch(NODE_PATH, path) or namespace_in(path) == self._namespace):
+        if not (re.fullmatch(NODE_PATH, path) or namespace_in(path) == self.namespace):
             return b""
         try:
             reply = await self._extender.ask("/objects", {"path": path})

@@ -17,8 +17,9 @@ from gpuslice.teams.standing import Queue, Standings
 from gpuslice_cli.fleet.source import NotAllowed, Source, conventions_of, list_if_allowed
 
 
-async def read_standings(source: Source, namespace: str) -> Standings:
-    """Reads one namespace's, or with none named all. The source must be for the same."""
+async def read_standings(source: Source) -> Standings:
+    """Reads those of the source's namespace, or all if it has none."""
+    namespace = source.namespace
     try:
         return await source.ask("/teams", Standings, {"namespace": namespace})
     except ApiError as error:
@@ -33,13 +34,13 @@ async def read_standings(source: Source, namespace: str) -> Standings:
     return for_namespace(standings, state.ledger.teams, namespace) if namespace else standings
 
 
-async def read_queue(source: Source, namespace: str) -> Queue:
-    """Reads one namespace's part, or with none named all. The source must be for the same."""
+async def read_queue(source: Source) -> Queue:
+    """Reads the part of the source's namespace, or all if it has none."""
     try:
-        return await source.ask("/queue", Queue, {"namespace": namespace})
+        return await source.ask("/queue", Queue, {"namespace": source.namespace})
     except ApiError as error:
         queue = result_of(order_of_service(*await _whole_state(source, error)))
-    return queue.within(namespace) if namespace else queue
+    return queue.within(source.namespace) if source.namespace else queue
 
 
 async def _whole_state(source: Source, cause: ApiError) -> tuple[Placer, dict[str, Pod]]:

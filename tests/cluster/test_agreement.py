@@ -175,7 +175,7 @@ async def scheduler_binds(env, name, is_expected):
 
 async def try_pod(env, pod):
     """Gives whether it fits, on which fit, why and the scheduler must agree. It stays if so."""
-    source, name = Source(env.api), pod["metadata"]["name"]
+    source, name = Source(env.api, env.namespace), pod["metadata"]["name"]
     ((workload,),) = contents_of(Path("pod"), [pod]).groups
     admitted, _ = await as_admitted(env.api, workload, env.namespace)
     (by_fit,) = await judge_together(source, [(admitted, 1)], [])
