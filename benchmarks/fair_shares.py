@@ -118,7 +118,7 @@ class _Cluster:
             [GpuGroup(vendor="nvidia", model="A10", memory_mib=fleet.GPU_MIB, count=fleet.GPUS)]
         )
         for node in _NODES:
-            self.placer.ledger.set_inventory(node, Inventory(cards=gpus))
+            self.placer.ledger.set_inventory(node, Inventory(gpus=gpus))
         add_quotas(self.placer, (_quota(*team) for team in _TREE.items() if has_teams))
 
     def gpus_by_team(self, *, only_bound: bool) -> dict[str, float]:

@@ -90,7 +90,7 @@ class Replay:
         count = -(-len(peaks) // _GPUS_A_NODE)
         self._nodes = {f"node-{n}": _Node(gpus, window_seconds) for n in range(count)}
         for name in self._nodes:
-            self._placer.ledger.set_inventory(name, Inventory(cards=gpus))
+            self._placer.ledger.set_inventory(name, Inventory(gpus=gpus))
         # They are all placed now, and each is taken away until its first sample.
         self._owners: dict[str, Pod] = {}
         for name, peak in peaks.items():
@@ -151,18 +151,18 @@ class Replay:
         gpus, usages, before = [], [], node.expected.mib
         for gpu in node.gpus:
             usage, shares = self._usage_of(node, gpu, at)
-            room = room_for_spare_pods(usage.card, usage, shares)
+            room = room_for_spare_pods(usage.gpu, usage, shares)
             self._end(node, victims := spare_victims(shares, room, ()), at)
             self.outcome.spare_evictions += len(victims)
             usage, shares = self._usage_of(node, gpu, at)
             self.outcome.shortages += (usage.free or 0) < 0
             verdict = node.watchdogs[gpu.id].judge(usage, at, is_starved=(usage.free or 0) < 0)
             self.outcome.owner_evictions += bool(verdict.victim)
-            gpus.append(usage.card)
+            gpus.append(usage.gpu)
             usages.append((usage, shares))
         expected = node.expected.update(usages, at)
         self.outcome.writes += expected != before
-        self._placer.ledger.set_inventory(name, Inventory(cards=(*gpus,), expected_mib=expected))
+        self._placer.ledger.set_inventory(name, Inventory(gpus=(*gpus,), expected_mib=expected))
 
     def _usage_of(self, node: _Node, gpu: Gpu, at: float) -> tuple[Usage, list[Share]]:
         shares = [share for share in node.shares.values() if share.gpu == gpu.id]

@@ -55,7 +55,7 @@ class _Cluster:
         # Ties go to the first node, which must not favour a rack.
         self._nodes = chance.sample(list(self.rack_of), len(self.rack_of))
         gpus = simulated_gpus([GpuGroup("nvidia", "H100", 80_000, _GPUS)])
-        inventory = Inventory(cards=gpus, cpu_milli=_CPU_MILLI, ram_mib=_RAM_MIB)
+        inventory = Inventory(gpus=gpus, cpu_milli=_CPU_MILLI, ram_mib=_RAM_MIB)
         for name in self._nodes:
             self.placer.ledger.set_inventory(name, inventory)
             about = {"name": name, "labels": {RACK: f"rack-{self.rack_of[name]}"}}

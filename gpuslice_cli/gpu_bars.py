@@ -24,7 +24,7 @@ def draw_gpus(
     gpu_nodes: Sequence[GPUNode], pods: Iterable[PodDetails], claims: Iterable[ResourceClaim]
 ) -> Iterator[Text]:
     occupants: dict[tuple[str, str], Occupants] = defaultdict(list)
-    by_node = {each.metadata.name: each.inventory().cards for each in gpu_nodes}
+    by_node = {each.metadata.name: each.inventory().gpus for each in gpu_nodes}
     for each in holdings(pods, claims, by_node):
         name = f"{each.pod or 'the rest'} of claim {each.claim}" if each.claim else each.pod
         name += " (its allocation cannot be read)" * each.is_unreadable

@@ -58,9 +58,9 @@ def remark(text: str) -> None:
         console(stderr=True).print(printable(text), style="dim", soft_wrap=True)
 
 
-def short_id(card_id: str) -> str:
+def short_id(gpu_id: str) -> str:
     """A UUID's beginning, which cordon and drain take too."""
-    return card_id[:12] if len(card_id) == 40 and card_id.startswith(("GPU-", "MIG-")) else card_id
+    return gpu_id[:12] if len(gpu_id) == 40 and gpu_id.startswith(("GPU-", "MIG-")) else gpu_id
 
 
 def percent(amount: int | None) -> str:

@@ -161,7 +161,7 @@ class GpuMetrics(Collector):
         )
         for usage in usages:
             if usage.outside is not None:
-                outside.add_metric((self._node, usage.card.id), usage.outside)
+                outside.add_metric((self._node, usage.gpu.id), usage.outside)
         yield from (enforcement, outside)
         uses = [use for usage in usages for use in usage.uses]
         copied = self._chosen.choice.pod_labels

@@ -175,7 +175,7 @@ class Runner:
         )
         inventory = replace(
             found,
-            cards=self._measured(found.cards),
+            gpus=self._measured(found.gpus),
             expected_mib=agent.expected_use.mib,
             idle=agent.timers.offered(),
             shrunk=self._resizing.shrunk,

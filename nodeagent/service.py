@@ -111,7 +111,7 @@ async def run_agent(options: Options) -> None:
     registry.register(IdleMetrics(node, timers))
 
     def time_idle_pods() -> None:
-        usages = {each.card.id: each for each in usage.current()}
+        usages = {each.gpu.id: each for each in usage.current()}
         activities = (
             activity_of(pod, own, usages, has_started=bool(pod.container_ids))
             for pod in pod_cache.with_gpus()

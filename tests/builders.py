@@ -46,7 +46,7 @@ def inventory(*gpus, **fields):
     """Each GPU is a size or the result of GPU()."""
     described = (each if isinstance(each, dict) else make_gpu(each) for each in gpus)
     return Inventory(
-        cards=tuple(Gpu(id=f"gpu-{n}", **each) for n, each in enumerate(described)), **fields
+        gpus=tuple(Gpu(id=f"gpu-{n}", **each) for n, each in enumerate(described)), **fields
     )
 
 

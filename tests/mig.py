@@ -10,7 +10,7 @@ WHOLE_MIB, HALF_MIB = 80896, 40448
 
 def h100s(count=1, **fields):
     group = GpuGroup("nvidia", "NVIDIA H100", H100_MIB, count, isolation="dynamic-mig")
-    return Inventory(cards=simulated_gpus([group]), **fields)
+    return Inventory(gpus=simulated_gpus([group]), **fields)
 
 
 def profile_of(gpu):

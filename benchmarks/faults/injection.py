@@ -150,8 +150,8 @@ async def remove_a_node(target: Target) -> None:
 async def remove_a_gpu(target: Target) -> None:
     name = _some_node(target)
     whole = target.publisher.wanted[name]
-    lost = target.chance.choice(whole.cards)
-    target.publisher.publish(name, replace(whole, cards=[c for c in whole.cards if c != lost]))
+    lost = target.chance.choice(whole.gpus)
+    target.publisher.publish(name, replace(whole, gpus=[c for c in whole.gpus if c != lost]))
     await asyncio.sleep(_SECONDS)
     target.publisher.publish(name, whole)
 

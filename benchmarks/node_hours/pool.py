@@ -36,7 +36,7 @@ class SimulatedPool:
         }
         self._pools = Pools({"pools": {"p": pool | self._has}})
         self._inventory = Inventory(
-            cards=self._pools.by_name["p"].node_gpus,
+            gpus=self._pools.by_name["p"].node_gpus,
             cpu_milli=machine.cpu_milli,
             ram_mib=machine.memory_mib,
         )

@@ -28,22 +28,22 @@ class BestFit:
 
     keeps_pod_together = True
 
-    def __init__(self, largest_cpu: int, most_cards: int) -> None:
+    def __init__(self, largest_cpu: int, most_gpus: int) -> None:
         self._largest_cpu = largest_cpu
-        self._most_gpus = most_cards
+        self._most_gpus = most_gpus
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
-        gpus, memory = fit.container.gpus, fit.container.memory
-        sizes = cards.size.take(cards.starts)
-        taken = gpus * memory.millionths / 10_000 + gpus * 100.0 * memory.mib / sizes
-        costs = self.rank_without_gpu(cards, footprint, taken)
-        return Ranking(costs, lambda index: cards.free_memory[cards.of_node(index)].tolist())
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        count, memory = fit.container.gpus, fit.container.memory
+        sizes = gpus.size.take(gpus.starts)
+        taken = count * memory.millionths / 10_000 + count * 100.0 * memory.mib / sizes
+        costs = self.rank_without_gpu(gpus, footprint, taken)
+        return Ranking(costs, lambda index: gpus.free_memory[gpus.of_node(index)].tolist())
 
     def rank_without_gpu(
-        self, cards: GpuArrays, footprint: Footprint, taken: Floats | float = 0
+        self, gpus: GpuArrays, footprint: Footprint, taken: Floats | float = 0
     ) -> Floats:
-        cpu = (cards.free_cpu - footprint.cpu_milli) / self._largest_cpu
-        gpu = (np.add.reduceat(_percents(cards), cards.starts) - taken) / (100 * self._most_gpus)
+        cpu = (gpus.free_cpu - footprint.cpu_milli) / self._largest_cpu
+        gpu = (np.add.reduceat(_percents(gpus), gpus.starts) - taken) / (100 * self._most_gpus)
         costs: Floats = -np.floor((1 - (cpu + gpu) / 2) * 100)
         return costs
 
@@ -53,7 +53,7 @@ class Fgd:
 
     keeps_pod_together = True
 
-    def __init__(self, pods: Sequence[TracePod], kinds: Sequence[GpuKind], most_cards: int) -> None:
+    def __init__(self, pods: Sequence[TracePod], kinds: Sequence[GpuKind], most_gpus: int) -> None:
         counts = Counter(
             (pod.cpu_milli, pod.milli, pod.num_gpu, tuple(pod.models), pod.gpu_memory_mib)
             for pod in pods
@@ -68,8 +68,8 @@ class Fgd:
         # The percents that a typical pod can use: by kind and spare CPU, and then by a GPU's
         # free percent, or by the node's untouched GPUs.
         self._of_gpu = np.zeros((len(kinds), len(self._cpus) + 1, GRID))
-        self._of_node = np.zeros((len(kinds), len(self._cpus) + 1, most_cards + 1))
-        free, whole = np.arange(100), np.arange(most_cards + 1)
+        self._of_node = np.zeros((len(kinds), len(self._cpus) + 1, most_gpus + 1))
+        free, whole = np.arange(100), np.arange(most_gpus + 1)
         for (cpu, part, gpus, models, mib), count in typical:
             selector = Selector(models=models)
             enough = slice(np.searchsorted(self._cpus, cpu) + 1, None)
@@ -80,31 +80,29 @@ class Fgd:
                     self._of_gpu[index, enough, :100] += weight * free * (free * 10 >= milli)
                     self._of_node[index, enough] += weight * 100 * whole * (whole >= gpus)
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
-        gpus, memory = fit.container.gpus, fit.container.memory
-        rows = self._rows(cards, cards.free_cpu - footprint.cpu_milli)
-        change = self._usable(cards, rows) - self._usable(cards, self._rows(cards, cards.free_cpu))
-        fitting = np.flatnonzero(fit.on_gpu & fit.on_node.take(cards.node))
-        nodes, free = cards.node.take(fitting), _percents(cards).take(fitting)
-        percent = memory.millionths // 10_000 + memory.mib * 100 // cards.size.take(fitting)
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        count, memory = fit.container.gpus, fit.container.memory
+        rows = self._rows(gpus, gpus.free_cpu - footprint.cpu_milli)
+        change = self._usable(gpus, rows) - self._usable(gpus, self._rows(gpus, gpus.free_cpu))
+        fitting = np.flatnonzero(fit.on_gpu & fit.on_node.take(gpus.node))
+        nodes, free = gpus.node.take(fitting), _percents(gpus).take(fitting)
+        percent = memory.millionths // 10_000 + memory.mib * 100 // gpus.size.take(fitting)
         # Rounding must not take more than is free.
         percent = np.minimum(percent, free)
-        row, untouched = rows.take(nodes), cards.untouched.take(nodes)
-        left = np.maximum(untouched - gpus * (cards.fragment.take(fitting) == UNTOUCHED), 0)
+        row, untouched = rows.take(nodes), gpus.untouched.take(nodes)
+        left = np.maximum(untouched - count * (gpus.fragment.take(fitting) == UNTOUCHED), 0)
         cell = row * GRID + free
         gain = change.take(nodes) + self._of_gpu.take(cell - percent) - self._of_gpu.take(cell)
         cell = row * self._of_node.shape[2]
         gain += self._of_node.take(cell + left) - self._of_node.take(cell + untouched)
-        costs, best = np.full(len(cards.node), np.inf), np.full(len(cards.starts), np.inf)
-        costs[fitting] = _cost(gain + gpus * percent)
+        costs, best = np.full(len(gpus.node), np.inf), np.full(len(gpus.starts), np.inf)
+        costs[fitting] = _cost(gain + count * percent)
         np.minimum.at(best, nodes, costs[fitting])
-        return Ranking(best, lambda index: costs[cards.of_node(index)].tolist())
+        return Ranking(best, lambda index: costs[gpus.of_node(index)].tolist())
 
-    def rank_without_gpu(self, cards: GpuArrays, footprint: Footprint) -> Floats:
-        after, before = (
-            self._rows(cards, cards.free_cpu - cpu) for cpu in (footprint.cpu_milli, 0)
-        )
-        return _cost(self._usable(cards, after) - self._usable(cards, before))
+    def rank_without_gpu(self, gpus: GpuArrays, footprint: Footprint) -> Floats:
+        after, before = (self._rows(gpus, gpus.free_cpu - cpu) for cpu in (footprint.cpu_milli, 0))
+        return _cost(self._usable(gpus, after) - self._usable(gpus, before))
 
     def _rows(self, gpus: GpuArrays, cpu: Ints) -> Indexes:
         rows: Indexes = gpus.kind.take(gpus.starts).astype(np.intp) * (len(self._cpus) + 1)

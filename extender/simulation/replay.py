@@ -23,7 +23,7 @@ class Placement(NamedTuple):
     pod: TracePod
     # Empty if it failed.
     node: str = ""
-    cards: Sequence[int] = ()
+    gpus: Sequence[int] = ()
 
 
 class Cluster:
@@ -44,7 +44,7 @@ class Cluster:
                 Gpu(id=str(index), vendor="nvidia", model=node.model, memory_mib=node.gpu_mib)
                 for index in range(node.gpu)
             )
-            inventory = Inventory(cards=gpus, cpu_milli=node.cpu_milli, ram_mib=node.memory_mib)
+            inventory = Inventory(gpus=gpus, cpu_milli=node.cpu_milli, ram_mib=node.memory_mib)
             placer.ledger.set_inventory(node.sn, inventory)
             placer.ledger.states()
         most_gpus = max(node.gpu for node in nodes)

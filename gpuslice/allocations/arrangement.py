@@ -54,7 +54,7 @@ def largest_first(request: Request) -> list[ContainerRequest]:
 def demand_of(
     request: Request,
     container: ContainerRequest,
-    cards: Sequence[Gpu],
+    gpus: Sequence[Gpu],
     options: Options,
     *,
     together: bool,
@@ -64,7 +64,7 @@ def demand_of(
         options=options,
         phases=[n for n, phase in enumerate(request.phases) if container.name in phase],
         joins=together or container.name not in request.phases[-1],
-        sets=[set_of(container, gpu) for gpu in cards] if container.needs_one_set else (),
+        sets=[set_of(container, gpu) for gpu in gpus] if container.needs_one_set else (),
     )
 
 

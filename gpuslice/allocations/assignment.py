@@ -92,10 +92,10 @@ def assignment_of(pod: Pod) -> Assignment | None:
     return Assignment(node, {}, "", footprint) if any(footprint) else None
 
 
-def loads_by_gpu(assignment: Assignment, cards: Sequence[Gpu]) -> dict[str, Load]:
+def loads_by_gpu(assignment: Assignment, gpus: Sequence[Gpu]) -> dict[str, Load]:
     """A share on an AMD GPU that we cannot name might be on any, so it counts on all."""
     if assignment.from_hami:
-        return assignment.from_hami.loads_on(assignment.loads, cards)
+        return assignment.from_hami.loads_on(assignment.loads, gpus)
     return assignment.loads
 
 

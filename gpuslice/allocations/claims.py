@@ -22,10 +22,10 @@ from gpuslice.requests.parsing import read_request
 
 
 @functools.lru_cache(4096)
-def device_name(card_id: str) -> str:
+def device_name(gpu_id: str) -> str:
     """Returns a name that is a DNS label."""
-    name = re.sub("[^a-z0-9]+", "-", card_id.lower()).strip("-")
-    return name if 0 < len(name) <= 63 else hashlib.sha256(card_id.encode()).hexdigest()[:32]
+    name = re.sub("[^a-z0-9]+", "-", gpu_id.lower()).strip("-")
+    return name if 0 < len(name) <= 63 else hashlib.sha256(gpu_id.encode()).hexdigest()[:32]
 
 
 class Claimed(msgspec.Struct, frozen=True, rename="camel"):
@@ -53,8 +53,8 @@ class Result(Fields):
     consumed_capacity: dict[str, Quantity] | None = None
     admin_access: bool | None = None
 
-    def on(self, cards: Sequence[Gpu]) -> Claimed | None:
-        gpu = next((each for each in cards if device_name(each.id) == self.device), None)
+    def on(self, gpus: Sequence[Gpu]) -> Claimed | None:
+        gpu = next((each for each in gpus if device_name(each.id) == self.device), None)
         if not gpu:
             return None
         memory, cores = gpu.memory_mib, ALL_CORES
@@ -108,10 +108,10 @@ class ResourceClaim(Object):
     def pod_names(self) -> list[str]:
         return [each.name for each in self.status.reserved_for if each.resource == "pods"]
 
-    def occupants(self, cards: Sequence[Gpu]) -> Iterator[tuple[str, Occupant]]:
+    def occupants(self, gpus: Sequence[Gpu]) -> Iterator[tuple[str, Occupant]]:
         """Yields each with the id of its GPU, which is one of the claim's node."""
         loads: dict[str, Load] = {}
-        for claimed in filter(None, (each.on(cards) for each in self.results)):
+        for claimed in filter(None, (each.on(gpus) for each in self.results)):
             loads[claimed.gpu] = loads.get(claimed.gpu, Load()) + claimed.load
         for gpu, load in loads.items():
             if load.containers:

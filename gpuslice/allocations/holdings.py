@@ -31,7 +31,7 @@ class Holding(NamedTuple):
 
 
 def holdings(
-    pods: Iterable[PodDetails], claims: Iterable[ResourceClaim], cards: Mapping[str, Sequence[Gpu]]
+    pods: Iterable[PodDetails], claims: Iterable[ResourceClaim], gpus: Mapping[str, Sequence[Gpu]]
 ) -> Iterator[Holding]:
     users: dict[tuple[str, str], list[PodDetails]] = defaultdict(list)
     for pod in pods:
@@ -40,9 +40,9 @@ def holdings(
             continue
         for claim_name in set(pod.claim_names.values()):
             users[about.namespace, claim_name].append(pod)
-        yield from _of_record(pod, cards.get(node, ()))
+        yield from _of_record(pod, gpus.get(node, ()))
     for claim in claims:
-        yield from _of_claim(claim, users[claim.metadata.namespace, claim.metadata.name], cards)
+        yield from _of_claim(claim, users[claim.metadata.namespace, claim.metadata.name], gpus)
 
 
 def _of_record(pod: PodDetails, gpus: Sequence[Gpu]) -> Iterator[Holding]:

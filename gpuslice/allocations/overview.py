@@ -68,7 +68,7 @@ class Occupant(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, 
 
 
 class GpuView(Gpu, frozen=True, kw_only=True, omit_defaults=True):
-    tenants: tuple[Occupant, ...] = ()
+    occupants: tuple[Occupant, ...] = msgspec.field(name="tenants", default=())
     used_mib: int | None = msgspec.field(name="usedMiB", default=None)
     # The priority of the pending pod for which it is reserved. Only a higher one gets past that.
     reserved_at: int | None = None
@@ -85,18 +85,18 @@ class GpuView(Gpu, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def allocated_mib(self) -> int:
-        return sum(each.memory_mib for each in self.tenants)
+        return sum(each.memory_mib for each in self.occupants)
 
     @property
     def room(self) -> Room:
         if self.is_overlapped:
             return Room(0, 0, 0)
-        return free_beside(sum((each.load for each in self.tenants), IDLE), self)
+        return free_beside(sum((each.load for each in self.occupants), IDLE), self)
 
 
 class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     name: str
-    cards: tuple[GpuView, ...] = ()
+    gpus: tuple[GpuView, ...] = msgspec.field(name="cards", default=())
     mode: Mode = "shares"
     # Why it takes no GPU pods.
     problem: str = ""
@@ -112,18 +112,18 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     @property
     def is_listed(self) -> bool:
         """A node without GPUs is of no interest, unless its GPUNode may be hiding some."""
-        return bool(self.cards) or self.problem.startswith(reasons.unreadable_inventory(""))
+        return bool(self.gpus) or self.problem.startswith(reasons.unreadable_inventory(""))
 
     def why_closed(self, gpu: GpuView) -> str:
         """To an ordinary new pod. Empty if it is open."""
         reserved = "reserved: for a pending pod" * gpu.is_reserved_against(0)
         return self.state_of(gpu) or self.unschedulable or reserved
 
-    def state_of(self, card: GpuView) -> str:
+    def state_of(self, gpu: GpuView) -> str:
         """Empty if the GPU takes pods."""
-        if not card.healthy:
-            return f"unhealthy: {card.problem}"
-        return "cordoned" if card.cordoned else self.problem and f"closed: {self.problem}"
+        if not gpu.healthy:
+            return f"unhealthy: {gpu.problem}"
+        return "cordoned" if gpu.cordoned else self.problem and f"closed: {self.problem}"
 
     def largest_on(self, gpu: GpuView, allowance: Allowance = UNLIMITED) -> tuple[int, int]:
         """The memory and cores of the largest request that would be placed, in the node's mode."""
@@ -146,16 +146,16 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
             return self
         requested = {name: n for name, n in total_of(pods).items() if name in limits.allocatable}
         cause = _why_unschedulable(limits, requested, self.mode, tolerated)
-        gpus = self.cards
+        gpus = self.gpus
         if not limits.allocatable.get(names.SLOT):
             # Its agent is away, so nobody would evict a spare pod.
             gpus = tuple(replace(gpu, spare_mib=gpu.spare_mib and 0) for gpu in gpus)
-        return replace(self, cards=gpus, requested=requested, unschedulable=cause)
+        return replace(self, gpus=gpus, requested=requested, unschedulable=cause)
 
     def with_gpus(self, gpus: Iterable[GpuView]) -> "NodeView":
         """For GPUs whose occupants have changed."""
         gpus = tuple(gpus)
-        return replace(self, cards=_with_overlaps(gpus, (gpu.id for gpu in gpus if gpu.tenants)))
+        return replace(self, gpus=_with_overlaps(gpus, (gpu.id for gpu in gpus if gpu.occupants)))
 
     def for_spare_pods(self) -> "NodeView":
         """Returns a view in which only the spare memory is free."""
@@ -163,20 +163,20 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
         def as_seen(gpu: GpuView) -> GpuView:
             rest = gpu.memory_mib - gpu.outside_mib - (gpu.spare_mib or 0)
             taken = Occupant(OTHERS, "", rest, containers=0)
-            return replace(gpu, tenants=(taken,), reserved_at=None)
+            return replace(gpu, occupants=(taken,), reserved_at=None)
 
-        return replace(self, cards=tuple(map(as_seen, self.cards)))
+        return replace(self, gpus=tuple(map(as_seen, self.gpus)))
 
     def laid_out(self) -> "NodeView":
         """To be shown or added up. What fits must be judged on the full view."""
-        if not has_placements(self.cards):
+        if not has_placements(self.gpus):
             return self
-        allocated = {gpu.id for gpu in self.cards if gpu.tenants}
-        gpus = [gpu for gpu in self.cards if gpu.tenants or not gpu.is_overlapped]
-        return replace(self, cards=tuple(layout(gpus, allocated)))
+        allocated = {gpu.id for gpu in self.gpus if gpu.occupants}
+        gpus = [gpu for gpu in self.gpus if gpu.occupants or not gpu.is_overlapped]
+        return replace(self, gpus=tuple(layout(gpus, allocated)))
 
     def with_use(self, reading: NodeReading) -> "NodeView":
-        return replace(self, cards=tuple(_with_use(gpu, reading) for gpu in self.cards))
+        return replace(self, gpus=tuple(_with_use(gpu, reading) for gpu in self.gpus))
 
 
 def node_view(
@@ -193,10 +193,10 @@ def node_view(
     gpus = tuple(
         GpuView(
             **asdict(gpu),
-            tenants=tuple(sorted(occupants.get(gpu.id, ()), key=_by_name)),
+            occupants=tuple(sorted(occupants.get(gpu.id, ()), key=_by_name)),
             spare_mib=spare_mib.get(gpu.id),
         )
-        for gpu in inventory.cards
+        for gpu in inventory.gpus
     )
     return NodeView(
         name,
@@ -247,6 +247,6 @@ def _with_use(gpu: GpuView, reading: NodeReading) -> GpuView:
         if each.used_mib is not None:
             used[each.holder] = used.get(each.holder, 0) + each.used_mib
     occupants = (
-        replace(t, used_mib=used.get((t.namespace, t.name, t.is_claim))) for t in gpu.tenants
+        replace(t, used_mib=used.get((t.namespace, t.name, t.is_claim))) for t in gpu.occupants
     )
-    return replace(gpu, tenants=tuple(occupants), used_mib=seen.used_mib)
+    return replace(gpu, occupants=tuple(occupants), used_mib=seen.used_mib)

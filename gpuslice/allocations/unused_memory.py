@@ -27,7 +27,7 @@ def unused_on(
 ) -> list[Unused]:
     """Takes what is allocated on each GPU, and by uid what the node's pods have."""
     found = []
-    for gpu, load in zip(inventory.cards, loads, strict=True):
+    for gpu, load in zip(inventory.gpus, loads, strict=True):
         expected = inventory.expected_mib.get(gpu.id, {})
         left = gpu.memory_mib - gpu.outside_mib - load.memory_mib
         slots, unmeasured = free_beside(load, gpu).seats, 0
@@ -55,6 +55,6 @@ def spare_mib_on(
     if isinstance(inventory, str) or not inventory.expected_mib:
         return {}
     unused = zip(
-        inventory.cards, unused_on(inventory, loads, assignments, is_open=is_open), strict=True
+        inventory.gpus, unused_on(inventory, loads, assignments, is_open=is_open), strict=True
     )
     return {gpu.id: left.spare_mib for gpu, left in unused if gpu.id in inventory.expected_mib}

@@ -58,7 +58,7 @@ def closest_nodes(ranking: Sequence[str], trial: Trial) -> Steps[list[str]]:
 
 def no_such_gpu(inquiry: Inquiry) -> Blocker:
     views = (view for view in inquiry.fleet.samples if view.mode == inquiry.mode)
-    models = sorted({gpu.model for view in views for gpu in view.cards})
+    models = sorted({gpu.model for view in views for gpu in view.gpus})
     if not models:
         return Blocker("cards", f"no node offers {'claims' if inquiry.mode == 'dra' else 'shares'}")
     return Blocker("cards", f"no GPU is of the kind asked for; there are {', '.join(models)}")
@@ -89,7 +89,7 @@ def _near_gpus(inquiry: Inquiry, candidates: Sequence[Candidate]) -> list[NearGp
     if most == 1:
         gaps.sort(key=lambda pair: pair[0].distance)
     return [
-        NearGpu(view.name, gap.card.id, gap.card.model, gap.room[0], *gap[2:5], container.name)
+        NearGpu(view.name, gap.gpu.id, gap.gpu.model, gap.room[0], *gap[2:5], container.name)
         for gap, (_, container, _, view) in gaps[: max(SHOWN, most)]
     ]
 
@@ -131,13 +131,13 @@ def _gpu_causes(inquiry: Inquiry, trial: Trial, best: Candidate) -> Iterator[Blo
 def _gap_cause(inquiry: Inquiry, best: Candidate, gap: Gap) -> tuple[str, str]:
     container = best.container
     some = "no GPU" if container.gpus == 1 else f"no {container.gpus} GPUs of one node"
-    if gap.needs.memory_mib > gap.card.memory_mib and (gap.is_closed or gap.other == TOO_SMALL):
+    if gap.needs.memory_mib > gap.gpu.memory_mib and (gap.is_closed or gap.other == TOO_SMALL):
         are = "is" if container.gpus == 1 else "are"
         return "cards", f"{some} that it may use {are} as large as {quantity(gap.needs[0])}"
     if gap.other == RESERVED:
         return "reservation", reasons.RESERVED
-    if gap.is_closed or gap.needs.memory_mib > gap.card.memory_mib:
-        return "cards", f"{gap.card.id} of {best.view.name} comes closest, but: {gap.other}"
+    if gap.is_closed or gap.needs.memory_mib > gap.gpu.memory_mib:
+        return "cards", f"{gap.gpu.id} of {best.view.name} comes closest, but: {gap.other}"
     if gap.lacks_ram:
         return "memory", TOO_LITTLE_RAM
     if inquiry.request.is_spare:
@@ -157,7 +157,7 @@ def _quota_causes(inquiry: Inquiry, trial: Trial, best: Candidate) -> list[Block
     for container in request.containers:
         gaps = inquiry.gaps.on(best.view, container)
         charges[container.name] = [
-            (GpuType(gap.card.vendor, gap.card.model), (*gap.needs[:2], 1))
+            (GpuType(gap.gpu.vendor, gap.gpu.model), (*gap.needs[:2], 1))
             for gap in itertools.islice(itertools.cycle(gaps), container.gpus)
         ]
     phases = [
@@ -172,7 +172,7 @@ def _awaited(
     """Returns nothing if it would not start when other pods end."""
     node, short = best.view.name, [gap for gap in best.gaps if gap.distance]
     is_lasting = len(best.gaps) < best.container.gpus or any(
-        gap.needs.memory_mib > gap.card.memory_mib or (gap.is_closed and gap.other != RESERVED)
+        gap.needs.memory_mib > gap.gpu.memory_mib or (gap.is_closed and gap.other != RESERVED)
         for gap in short
     )
     if is_lasting or not all(obstacle.kind in PASSING for obstacle in obstacles):
@@ -183,7 +183,7 @@ def _awaited(
     elif short and inquiry.request.is_spare:
         awaited.append("pods to end or to use less memory")
     elif short or obstacles:
-        gpus = " and ".join(gap.card.id for gap in short[:SHOWN]) + " of " if short else ""
+        gpus = " and ".join(gap.gpu.id for gap in short[:SHOWN]) + " of " if short else ""
         awaited.append(f"pods to end, such as those on {gpus}{node}")
     if is_over_quota:
         awaited.append("room in the quota")

@@ -23,7 +23,7 @@ def blame_borrowers(
     fleet: Iterable[NodeView], namespace: str, pending: Container[str], answer: Answer
 ) -> None:
     """Adds the borrowers that have yet to leave the room that is held for those pods."""
-    occupants = (occupant for view in fleet for gpu in view.cards for occupant in gpu.tenants)
+    occupants = (occupant for view in fleet for gpu in view.gpus for occupant in gpu.occupants)
     awaited = (
         o.awaits_borrowers for o in occupants if o.name in pending and o.namespace == namespace
     )
@@ -41,7 +41,7 @@ def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -
     if _is_within_a_guarantee(forecast, workload):
         _blame_outsiders(forecast, answer)
     others = (
-        o for view in forecast.fleet.views.values() for gpu in view.cards for o in gpu.tenants
+        o for view in forecast.fleet.views.values() for gpu in view.gpus for o in gpu.occupants
     )
     if could_evict and forecast.lacks_budgets and any(o.namespace != namespace for o in others):
         answer.remarks.append(
@@ -74,7 +74,7 @@ def blame_restrictions(forecast: Forecast, workload: Workload, answer: Answer) -
 def _is_within_a_guarantee(forecast: Forecast, workload: Workload) -> bool:
     """Judges by what it would take of the smallest GPUs."""
     teams = forecast.cluster.ledger.teams
-    sizes = (gpu.memory_mib for view in forecast.fleet.samples for gpu in view.cards)
+    sizes = (gpu.memory_mib for view in forecast.fleet.samples for gpu in view.gpus)
     more = Use(*map(int, workload.demand.on_gpus_of(min(sizes, default=0))))
     return any(
         teams.tree.of(holder).guarantees[model].covers(teams.use_of(holder, model), more)

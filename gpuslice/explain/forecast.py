@@ -219,16 +219,16 @@ class Forecast:
             gpus = tuple(
                 replace(
                     gpu,
-                    tenants=(Occupant.of(OTHERS, "", load),),
+                    occupants=(Occupant.of(OTHERS, "", load),),
                     is_overlapped=False,
                     spare_mib=gpu.spare_mib and unused.spare_mib,
                 )
                 for gpu, load, unused in zip(
-                    view.cards, state.promised, ledger.unused_on(node), strict=True
+                    view.gpus, state.promised, ledger.unused_on(node), strict=True
                 )
             )
             has, taken = state.allocatable.ram_mib, state.requested.ram_mib
-            views.append(replace(view, cards=gpus, free_ram_mib=has - taken if has else None))
+            views.append(replace(view, gpus=gpus, free_ram_mib=has - taken if has else None))
         self.fleet = self.fleet.with_views(views) if views else self.fleet
 
 
@@ -238,9 +238,11 @@ def without_holds(view: NodeView, namespace: str, pending: Container[str]) -> No
     def stays(occupant: Occupant) -> bool:
         return occupant.name not in pending or occupant.namespace != namespace or occupant.is_claim
 
-    if all(stays(occupant) for gpu in view.cards for occupant in gpu.tenants):
+    if all(stays(occupant) for gpu in view.gpus for occupant in gpu.occupants):
         return view
-    return view.with_gpus(replace(g, tenants=tuple(filter(stays, g.tenants))) for g in view.cards)
+    return view.with_gpus(
+        replace(g, occupants=tuple(filter(stays, g.occupants))) for g in view.gpus
+    )
 
 
 def _explain_on(node: str, trial: Trial) -> Explanation:

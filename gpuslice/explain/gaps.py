@@ -25,7 +25,7 @@ class Gap(NamedTuple):
 
     # 0 if it fits. Parts of the GPU, and more where waiting will not help.
     distance: float
-    card: GpuView
+    gpu: GpuView
     memory_mib: int
     cores: int
     # Anything else that is in the way.
@@ -50,7 +50,7 @@ class Gaps:
     def on(self, node: NodeView, container: ContainerRequest) -> list[Gap]:
         """Of the GPUs that its selector allows, the nearest first."""
         found, node = [], node.for_spare_pods() if self._request.is_spare else node
-        for gpu in node.cards if node.mode == self._mode else ():
+        for gpu in node.gpus if node.mode == self._mode else ():
             if not (needs := self._needs_on(container, gpu)):
                 continue
             room = gpu.room
@@ -101,7 +101,7 @@ class Gaps:
 def _in_the_nearest_set(container: ContainerRequest, gaps: list[Gap]) -> list[Gap]:
     sets: dict[Hashable, list[Gap]] = {}
     for gap in gaps:
-        sets.setdefault(set_of(container, gap.card), []).append(gap)
+        sets.setdefault(set_of(container, gap.gpu), []).append(gap)
 
     def distance(linked: list[Gap]) -> tuple[int, float]:
         return max(container.gpus - len(linked), 0), sum(

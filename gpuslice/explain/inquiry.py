@@ -41,7 +41,7 @@ class Likenesses:
         if (known := self._known.get(view.name)) and known[0] is view:
             return known[1]
         numbers = []
-        for gpu in view.cards:
+        for gpu in view.gpus:
             closed = bool(view.state_of(gpu)), gpu.reserved_at
             ram = view.free_ram_mib if gpu.unified else None
             key = (
@@ -55,7 +55,7 @@ class Likenesses:
             )
             numbers.append(self._numbers.setdefault((key, gpu.outside_mib), len(self.samples)))
             if numbers[-1] == len(self.samples):
-                self.samples.append(replace(view, cards=(gpu,)))
+                self.samples.append(replace(view, gpus=(gpu,)))
         self._known[view.name] = view, numbers
         return numbers
 
@@ -92,7 +92,7 @@ class Fleet:
 
     @functools.cached_property
     def has_reservations(self) -> bool:
-        return any(view.cards[0].reserved_at is not None for view in self.samples)
+        return any(view.gpus[0].reserved_at is not None for view in self.samples)
 
     def best_sums(self, by_sample: Sequence[float], count: int, missing: float) -> Floats:
         """Returns by node the sum of its `count` lowest scores, with `missing` for any it lacks.

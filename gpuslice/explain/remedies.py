@@ -135,7 +135,7 @@ def _smaller(inquiry: Inquiry, node: str, parts: int) -> Iterator[Request]:
         with_its_cores = sorted(gaps, key=lambda gap: gap.cores > 0)
         fitting = [gap for gap in gaps if not gap.distance] or with_its_cores[:1]
         for number, chosen in enumerate((gaps, with_its_cores, fitting)):
-            smaller = changes.within(container, [g.card for g in chosen[: container.gpus]], parts)
+            smaller = changes.within(container, [g.gpu for g in chosen[: container.gpus]], parts)
             variants[number] = changes.with_container(variants[number], smaller)
     yield from dict.fromkeys(variants)
 

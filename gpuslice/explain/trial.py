@@ -108,7 +108,7 @@ class Trial:
         """kube-scheduler allocates claims, so the solver knows nothing of their rules."""
         if not (state := self.cluster.ledger.states().get(node)):
             return None
-        gpus, free = state.cards, list(map(free_beside, state.promised, state.cards))
+        gpus, free = state.gpus, list(map(free_beside, state.promised, state.gpus))
         usable = (index for index, gpu in enumerate(gpus) if gpu.is_open)
         order = sorted(usable, key=free.__getitem__, reverse=not tightly)
         options: dict[str, Options] = {

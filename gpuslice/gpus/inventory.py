@@ -67,7 +67,9 @@ class Finding(msgspec.Struct, frozen=True, gc=False):
 
 
 class Inventory(msgspec.Struct, frozen=True, kw_only=True):
-    cards: Annotated[tuple[Gpu, ...], msgspec.Meta(max_length=MAX_GPUS)]
+    gpus: Annotated[tuple[Gpu, ...], msgspec.Meta(max_length=MAX_GPUS)] = msgspec.field(
+        name="cards"
+    )
     mode: Mode = "shares"
     # Why the node has no GPUs, or cannot offer those that it has.
     problem: str = ""
@@ -90,20 +92,20 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
     ram_mib: _Allocatable = msgspec.field(name="ramMiB", default=0)
 
     def __post_init__(self) -> None:
-        if len({gpu.id for gpu in self.cards}) < len(self.cards):
+        if len({gpu.id for gpu in self.gpus}) < len(self.gpus):
             raise ValueError("two GPUs have the same id")
 
     @property
     def slots(self) -> int:
         """Returns how many GPU containers the node can run."""
-        return sum(gpu.max_containers for gpu in self.cards) if self.mode == "shares" else 0
+        return sum(gpu.max_containers for gpu in self.gpus) if self.mode == "shares" else 0
 
     def spec(self) -> dict[str, Any]:
         """Placements stand apart, as a reader that knows nothing of overlaps must not see them."""
         spec = msgspec.structs.asdict(self)
         spec = dict(zip(self.__struct_encode_fields__, spec.values(), strict=True))
-        if placements := tuple(gpu for gpu in self.cards if gpu.parent):
-            spec["cards"] = tuple(gpu for gpu in self.cards if not gpu.parent)
+        if placements := tuple(gpu for gpu in self.gpus if gpu.parent):
+            spec["cards"] = tuple(gpu for gpu in self.gpus if not gpu.parent)
             spec[_PLACEMENTS] = placements
         return spec
 
@@ -123,8 +125,8 @@ class GPUNode(Object):
         try:
             inventory = msgspec.convert(self.spec, Inventory)
             if isinstance(self.spec, dict) and (listed := self.spec.get(_PLACEMENTS)):
-                cards = inventory.cards + msgspec.convert(listed, _Placements)
-                inventory = msgspec.structs.replace(inventory, cards=cards)
+                gpus = inventory.gpus + msgspec.convert(listed, _Placements)
+                inventory = msgspec.structs.replace(inventory, gpus=gpus)
                 inventory.__post_init__()
             return inventory
         except (msgspec.ValidationError, ValueError) as error:

@@ -68,11 +68,11 @@ class Selector(msgspec.Struct, frozen=True, cache_hash=True, dict=True):
         text = " and ".join(f"{label} {' or '.join(values)}" for label, values in parts if values)
         return text if len(text) <= 160 else text[:157] + "..."
 
-    def allows(self, card: Gpu) -> bool:
-        own = card.id.casefold()
+    def allows(self, gpu: Gpu) -> bool:
+        own = gpu.id.casefold()
         ids, excluded_ids = self._id_sets
         is_named = (not ids or own in ids) and own not in excluded_ids
-        return is_named and self.allows_model(card.vendor, card.model, card.isolation)
+        return is_named and self.allows_model(gpu.vendor, gpu.model, gpu.isolation)
 
     def allows_model(self, vendor: str, model: str, isolation: str = "") -> bool:
         key = vendor, model, isolation

@@ -17,16 +17,16 @@ class GpuKind(NamedTuple):
     is_unified: bool = False
 
     @classmethod
-    def of(cls, card: Gpu) -> "GpuKind":
-        size = max(card.memory_mib, 1)
+    def of(cls, gpu: Gpu) -> "GpuKind":
+        size = max(gpu.memory_mib, 1)
         return cls(
-            card.vendor,
-            card.model,
+            gpu.vendor,
+            gpu.model,
             size,
-            card.isolation,
-            card.compute_percent,
-            bool(card.parent),
-            card.unified,
+            gpu.isolation,
+            gpu.compute_percent,
+            bool(gpu.parent),
+            gpu.unified,
         )
 
     @property

@@ -157,10 +157,10 @@ class HamiAllocation(msgspec.Struct, frozen=True):
             1, {name: matched(own) for name, own in self.allocation.containers.items()}
         )
 
-    def loads_on(self, loads: dict[str, Load], cards: Sequence[Gpu]) -> dict[str, Load]:
+    def loads_on(self, loads: dict[str, Load], gpus: Sequence[Gpu]) -> dict[str, Load]:
         """By the node's own ids."""
         placed: dict[str, Load] = {}
-        for gpu, own in self.gpus_for(cards).items():
+        for gpu, own in self.gpus_for(gpus).items():
             load = loads[gpu]
             for device in own:
                 memory = self.memory_on(device, gpu, load.memory_mib)

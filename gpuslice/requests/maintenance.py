@@ -15,17 +15,15 @@ def listed_in(annotations: Mapping[str, str], key: str) -> list[str]:
     return annotations.get(key, "").replace(",", " ").split()
 
 
-def is_meant(card: Gpu, name: str) -> bool:
+def is_meant(gpu: Gpu, name: str) -> bool:
     """An address means every part of that GPU, also after a new layout."""
-    return name.casefold() in (ALL, card.id.casefold(), card.pci_address) or (
-        bool(name) and name.casefold() == card.parent.casefold()
+    return name.casefold() in (ALL, gpu.id.casefold(), gpu.pci_address) or (
+        bool(name) and name.casefold() == gpu.parent.casefold()
     )
 
 
-def with_cordons(cards: tuple[Gpu, ...], node_annotations: Mapping[str, str]) -> tuple[Gpu, ...]:
+def with_cordons(gpus: tuple[Gpu, ...], node_annotations: Mapping[str, str]) -> tuple[Gpu, ...]:
     closed = listed_in(node_annotations, names.CORDON)
     closed += listed_in(node_annotations, hami_options.CORDON)
     closed += [ALL] * (names.DRAIN in node_annotations)
-    return tuple(
-        replace(gpu, cordoned=any(is_meant(gpu, name) for name in closed)) for gpu in cards
-    )
+    return tuple(replace(gpu, cordoned=any(is_meant(gpu, name) for name in closed)) for gpu in gpus)

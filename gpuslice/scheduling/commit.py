@@ -198,18 +198,14 @@ class _Room:
         self._free: dict[str, list[Amounts]] = {}
 
     def gpus_on(self, node: str) -> Sequence[Gpu]:
-        return self._states[node].cards if node in self._states else ()
+        return self._states[node].gpus if node in self._states else ()
 
     def take(self, assignment: Assignment) -> bool:
         node, loads = assignment.node, assignment.loads
         if not loads:
             return True
         state = self._states.get(node)
-        if (
-            not state
-            or state.closed
-            or not loads.keys() <= {g.id for g in state.cards if g.is_open}
-        ):
+        if not state or state.closed or not loads.keys() <= {g.id for g in state.gpus if g.is_open}:
             return False
         if node not in self._free:
             self._free[node] = Occupancy.of(self._cluster, node, state).free_without(self._gone)
@@ -217,7 +213,7 @@ class _Room:
         # A victim and a hold may both have a GPU's cores, which is no matter to a pod with none.
         has_room = all(
             amount <= max(left, 0)
-            for gpu, need in rooms_of(loads, state.cards).items()
+            for gpu, need in rooms_of(loads, state.gpus).items()
             for amount, left in zip(need, free[gpu], strict=True)
         )
         if not (has_room and has_ram_for(assignment, self._cluster.ledger, self._gone)):

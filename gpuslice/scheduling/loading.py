@@ -94,7 +94,7 @@ def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None
         is_read = view.name in placer.facts.limits
         occupants: dict[str, Occupant] = {}
         loads: dict[str, dict[str, Load]] = defaultdict(dict)
-        pairs = [(gpu, occupant) for gpu in view.cards for occupant in gpu.tenants]
+        pairs = [(gpu, occupant) for gpu in view.gpus for occupant in gpu.occupants]
         for gpu, occupant in pairs:
             namespace, name, is_claim = occupant.namespace, occupant.name, occupant.is_claim
             if namespace == BORROWERS and is_read:
@@ -121,7 +121,7 @@ def add_overview(placer: Placer, fleet: Iterable[NodeView], priority: int | None
             ledger.set_inventory(view.name, _inventory_of(placer, view, priority))
         elif counts_all or ledger.assignments_on(view.name):
             # A limit depends on the GPUs' type, or on the size of the fleet.
-            unread = Inventory(cards=view.cards, mode=view.mode, problem="it was not read")
+            unread = Inventory(gpus=view.gpus, mode=view.mode, problem="it was not read")
             ledger.set_inventory(view.name, unread)
 
 
@@ -130,10 +130,10 @@ def add_holds(placer: Placer, fleet: Iterable[NodeView]) -> None:
     known = {(pod.namespace, pod.name) for pod in placer.allocated_pods.by_uid.values()}
     known |= {(move.namespace, move.name) for move in placer.entries_without_a_pod().values()}
     for view in fleet:
-        for gpu in view.cards:
+        for gpu in view.gpus:
             if gpu.reserved_at is not None:
                 placer.ledger.reserve_gpus(view.name, [gpu.id], 1)
-            for held in (one for one in gpu.tenants if one.is_held or one.is_reserved):
+            for held in (one for one in gpu.occupants if one.is_held or one.is_reserved):
                 if not held.spare_mib and (held.namespace, held.name) not in known:
                     uid = stand_in_uid(view.name, held.namespace, held.name, is_claim=False)
                     room = Assignment(view.name, {gpu.id: held.load})
@@ -174,22 +174,22 @@ def _inventory_of(placer: Placer, view: NodeView, priority: int | None) -> Inven
     cpu = ram = 0
     if CPU in free:
         cpu = max(free[CPU] + sum(taken.footprint.cpu_milli for taken in assignments), 1)
-    if view.free_ram_mib is not None and any(gpu.unified for gpu in view.cards):
+    if view.free_ram_mib is not None and any(gpu.unified for gpu in view.gpus):
         held = (
-            a.footprint.ram_mib + ram_held_by(a.loads, view.cards, a.footprint) for a in assignments
+            a.footprint.ram_mib + ram_held_by(a.loads, view.gpus, a.footprint) for a in assignments
         )
         ram = max(view.free_ram_mib + sum(held), 1)
     gpus = tuple(
         replace(gpu, cordoned=True) if gpu.is_reserved_against(priority) else gpu
-        for gpu in view.cards
+        for gpu in view.gpus
     )
     expected = {
         gpu.id: _expected_mib(gpu, placer.ledger.assignments_on(view.name))
-        for gpu in view.cards
+        for gpu in view.gpus
         if gpu.spare_mib is not None
     }
     return Inventory(
-        cards=gpus,
+        gpus=gpus,
         mode=view.mode,
         problem=view.problem,
         cpu_milli=cpu,

@@ -58,24 +58,22 @@ def _views(
         state, by_gpu = states[node], defaultdict(list)
         for uid, assignment in assignments[node].items():
             if pod := name_of(uid):
-                for gpu, load in loads_by_gpu(assignment, state.cards).items():
+                for gpu, load in loads_by_gpu(assignment, state.gpus).items():
                     occupant = Occupant.of(pod.namespace, pod.name, load)
                     by_gpu[gpu].append(replace(occupant, **details.get(uid, {})))
                 for gpu, load in assignment.spare_loads.items():
                     spare = Occupant(pod.namespace, pod.name, 0, 0, 0, spare_mib=load.memory_mib)
                     by_gpu[gpu].append(replace(spare, **details.get(uid, {})))
         for claim in claims.get(node, ()):
-            for gpu, occupant in claim.occupants(state.cards):
+            for gpu, occupant in claim.occupants(state.gpus):
                 by_gpu[gpu].append(occupant)
         fault = state.closed if state.unreadable else ""
         inventory, is_open = inventories[node], not state.closed
         left = spare_mib_on(inventory, state.promised, assignments[node], is_open=is_open)
         found = node_view(node, inventory, by_gpu, state.requested, fault, left)
         if priorities := reserved.get(node):
-            gpus = (
-                replace(device, reserved_at=priorities.get(device.id)) for device in found.cards
-            )
-            found = replace(found, cards=tuple(gpus))
+            gpus = (replace(device, reserved_at=priorities.get(device.id)) for device in found.gpus)
+            found = replace(found, gpus=tuple(gpus))
         return found.with_limits(limits[node], (p.requests for p in pods[node].values()), tolerated)
 
     return view

@@ -76,7 +76,7 @@ class GuaranteeRule(TeamRule):
         return Allowance([*super().allowance(account).limits, *limits])
 
     def closed_gpus(self, node: str) -> Set[str]:
-        gpus = self._cluster.ledger.states()[node].cards if self._model else ()
+        gpus = self._cluster.ledger.states()[node].gpus if self._model else ()
         others = {
             gpu.id for gpu in gpus if not GpuType(gpu.vendor, gpu.model).is_model(self._model)
         }

@@ -237,7 +237,7 @@ class WaitingRule(VictimRule):
             for uid, room in ledger.assignments_on(node).items()
             if room.is_reserved and not (own_gang and uid in own_gang.pending)
         )
-        gpus = ledger.states()[node].cards
+        gpus = ledger.states()[node].gpus
         return super().closed_gpus(node) | {
             gpu for room in held for gpu in with_overlaps(room.loads, gpus)
         }

@@ -49,7 +49,7 @@ class Occupancy(NamedTuple):
         taken, created = {}, {}
         for uid, assignment in cluster.ledger.assignments_on(node).items():
             if assignment.loads or assignment.is_spare:
-                taken[uid] = rooms_taken(loads_by_gpu(assignment, state.cards), state)
+                taken[uid] = rooms_taken(loads_by_gpu(assignment, state.gpus), state)
             if pod := cluster.pods.get(uid):
                 created[uid] = unix_time_of(pod.created)
         order = sorted(taken, key=lambda uid: (created.get(uid, 0), uid), reverse=True)
@@ -64,7 +64,7 @@ class Occupancy(NamedTuple):
         return self.remembered[leavers]
 
     def free_without(self, uids: Container[str]) -> list[Amounts]:
-        free: list[Amounts] = [*map(capacity, self.state.cards)]
+        free: list[Amounts] = [*map(capacity, self.state.gpus)]
         for uid, rooms in self.taken.items():
             if uid not in uids:
                 add_rooms(free, rooms, -1)
@@ -73,7 +73,7 @@ class Occupancy(NamedTuple):
 
 def rooms_taken(loads: Mapping[str, Load], state: NodeState) -> dict[int, Amounts]:
     has_overlaps = state.allocated is not None
-    return rooms_of(with_overlaps(loads, state.cards) if has_overlaps else loads, state.cards)
+    return rooms_of(with_overlaps(loads, state.gpus) if has_overlaps else loads, state.gpus)
 
 
 def has_ram_for(assignment: Assignment, ledger: Ledger, gone: Container[str]) -> bool:
@@ -81,7 +81,7 @@ def has_ram_for(assignment: Assignment, ledger: Ledger, gone: Container[str]) ->
     node, footprint = assignment.node, assignment.footprint
     if node not in ledger.unified_nodes:
         return True
-    held = ram_held_by(assignment.loads, ledger.states()[node].cards, footprint)
+    held = ram_held_by(assignment.loads, ledger.states()[node].gpus, footprint)
     return not held or held + footprint.ram_mib <= ledger.free_ram(node, gone)
 
 
@@ -155,7 +155,7 @@ class VictimSearch:
             free = _within_ram(self._request, self._member.footprint, on.state, free, free_ram)
         trial = NodeTrial(
             self._request,
-            on.state.cards,
+            on.state.gpus,
             closed=rule.closed_gpus(node),
             free=free,
             allowance=self._allowance,
@@ -165,7 +165,7 @@ class VictimSearch:
             if not (cleared := trial.cleared_with(pool)):
                 continue
             loads, chosen = cleared
-            gpus = rooms_of(loads, on.state.cards).keys()
+            gpus = rooms_of(loads, on.state.gpus).keys()
             awaited = [cluster.leaving[uid] for uid in leaving if gpus & on.taken[uid].keys()]
             assignment = Assignment(node, loads, "", self._member.footprint, self._account, True)
             left = {*evicted_by_others, *(pod.uid for pod in awaited)}
@@ -243,7 +243,7 @@ class VictimSearch:
         # Pods that are leaving cost nothing, unless their room is promised already.
         if leavers and any(
             slots > 0 and memory >= self._largest.memory.on(gpu.memory_mib)
-            for gpu, (memory, _, slots) in zip(on.state.cards, on.left_by(leavers), strict=True)
+            for gpu, (memory, _, slots) in zip(on.state.gpus, on.left_by(leavers), strict=True)
         ):
             return -math.inf, 0
         for uid in on.taken:
@@ -256,12 +256,12 @@ class VictimSearch:
 
     def _fewest_victims(self, on: Occupancy) -> int:
         """Returns a lower bound, by the memory of the pod's largest container."""
-        sizes: list[list[int]] = [[] for _ in on.state.cards]
+        sizes: list[list[int]] = [[] for _ in on.state.gpus]
         for uid in on.taken.keys() - self._leaving:
             for index, room in on.taken[uid].items():
                 sizes[index].append(room[0])
         counts = []
-        for gpu, staying in zip(on.state.cards, sizes, strict=True):
+        for gpu, staying in zip(on.state.gpus, sizes, strict=True):
             spare = gpu.memory_mib - self._largest.memory.on(gpu.memory_mib)
             counts.append(sum(total > spare for total in itertools.accumulate(sorted(staying))))
         return max(sorted(counts)[: self._largest.gpus], default=0)
@@ -280,7 +280,7 @@ def _within_ram(
 ) -> list[Amounts]:
     """Cuts unified memory down to the free RAM. A victim frees at least its share of both."""
     rooms = []
-    for gpu, (memory, cores, slots) in zip(state.cards, free, strict=True):
+    for gpu, (memory, cores, slots) in zip(state.gpus, free, strict=True):
         kind, most = GpuKind.of(gpu), math.inf
         if held := ram_to_hold(request, kind, footprint):
             beside_the_share = held + footprint.ram_mib - ram_to_hold(request, kind, NOTHING)

@@ -93,8 +93,8 @@ def _terms(pod: Pod) -> Iterator[dict[str, Any]]:
                 yield weighted.get("podAffinityTerm", {})
 
 
-def charges_of(loads: Mapping[str, Load], cards: Sequence[Gpu]) -> Charges:
-    types = {gpu.id: GpuType(gpu.vendor, gpu.model) for gpu in cards if gpu.id in loads}
+def charges_of(loads: Mapping[str, Load], gpus: Sequence[Gpu]) -> Charges:
+    types = {gpu.id: GpuType(gpu.vendor, gpu.model) for gpu in gpus if gpu.id in loads}
     return [
         (types.get(gpu, GpuType()), (load.memory_mib, load.cores, load.containers))
         for gpu, load in loads.items()

@@ -27,17 +27,17 @@ GpuNames = Annotated[
 
 
 @kubectl.command
-async def cordon(api: Api, node: Node, cards: GpuNames = None) -> None:
+async def cordon(api: Api, node: Node, gpus: GpuNames = None) -> None:
     """Close a node's GPUs to new pods. Those that they have keep running."""
-    named = await gpus_named(api, node, cards)
+    named = await gpus_named(api, node, gpus)
     await cordon_gpus(api, node, named)
     say(f"{_subject(node, named)} cordoned")
 
 
 @kubectl.command
-async def uncordon(api: Api, node: Node, cards: GpuNames = None) -> None:
+async def uncordon(api: Api, node: Node, gpus: GpuNames = None) -> None:
     """Open a node's GPUs to new pods again. After a drain, the agent takes the driver again."""
-    named = await gpus_named(api, node, cards)
+    named = await gpus_named(api, node, gpus)
     await uncordon_gpus(api, node, named)
     say(f"{_subject(node, named)} uncordoned")
 
@@ -46,15 +46,15 @@ async def uncordon(api: Api, node: Node, cards: GpuNames = None) -> None:
 async def drain(
     api: Api,
     node: Node,
-    cards: GpuNames = None,
+    gpus: GpuNames = None,
     evicts: Annotated[
         bool, typer.Option("--evict", help="Evict the pods, within their disruption budgets.")
     ] = False,
     timeout: kubectl.Timeout = None,
 ) -> None:
     """Cordon, and wait until the GPUs are empty. For a node, until the driver can be unloaded."""
-    named = await gpus_named(api, node, cards)
-    token = "" if cards else secrets.token_hex(4)
+    named = await gpus_named(api, node, gpus)
+    token = "" if gpus else secrets.token_hex(4)
     draining = Drain(api, node, named, await cordon_gpus(api, node, named, token), evicts)
     say(f"{_subject(node, named)} cordoned")
     try:

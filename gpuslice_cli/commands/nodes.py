@@ -90,11 +90,11 @@ def _rows(
         return f"{name}(claim)" if occupant.is_claim else f"{name}({spare})" if spare else name
 
     for node in fleet:
-        if not node.cards:
+        if not node.gpus:
             yield [node.name, *"-" * 8, (node.problem, "red"), ""]
-        for gpu in node.cards:
+        for gpu in node.gpus:
             (memory, cores), room = bounds.largest_on(node, gpu), gpu.room
-            state, names = node.why_closed(gpu), list(map(name_of, gpu.tenants))
+            state, names = node.why_closed(gpu), list(map(name_of, gpu.occupants))
             more = 0 if in_full else len(names) - _NAMED_PODS
             names = [*names[:_NAMED_PODS], f"+{more}"] if more > 0 else names
             names += [f"unmanaged({mib(gpu.outside_mib)})"] * bool(gpu.outside_mib)
@@ -117,7 +117,7 @@ def _rows(
 
 
 def _summary(fleet: Sequence[NodeView]) -> str:
-    gpus = [gpu for node in fleet for gpu in node.cards]
+    gpus = [gpu for node in fleet for gpu in node.gpus]
     size, allocated = sum(gpu.memory_mib for gpu in gpus), sum(gpu.allocated_mib for gpu in gpus)
     count = f"{counted(len(gpus), 'GPU')} on {counted(len(fleet), 'node')}"
     return f"{count}, {allocated / max(size, 1):.0%} of their memory allocated."
@@ -154,11 +154,11 @@ def _as_json(node: NodeView, bounds: Bounds) -> dict[str, object]:
                     "usedMiB": t.used_mib,
                     **({"spareMiB": t.spare_mib} if t.spare_mib else {}),
                 }
-                for t in gpu.tenants
+                for t in gpu.occupants
             ],
         }
 
-    gpus = list(map(of_gpu, node.cards))
+    gpus = list(map(of_gpu, node.gpus))
     return {
         "name": node.name,
         "mode": node.mode,

@@ -104,7 +104,9 @@ class _View:
             node
             for node in fleet
             if (node.name in self._named or not self._named)
-            and any(self._namespace in ("", t.namespace) for gpu in node.cards for t in gpu.tenants)
+            and any(
+                self._namespace in ("", t.namespace) for gpu in node.gpus for t in gpu.occupants
+            )
         ]
 
     async def read(self) -> None:

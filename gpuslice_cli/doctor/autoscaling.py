@@ -42,7 +42,7 @@ async def autoscaling_findings(
     found: list[Finding] = []
     for node in nodes:
         name, inventory = pools.of_node(node.metadata.labels), inventories.get(node.metadata.name)
-        if name and inventory and inventory.cards and not inventory.problem:
+        if name and inventory and inventory.gpus and not inventory.problem:
             found += _of_node(node, inventory, name, pools.by_name[name])
     for pod in pods:
         check = _CHECKS.get(pod.condition(names.NODE_REQUESTED).reason)
@@ -64,10 +64,10 @@ async def autoscaling_findings(
 
 def _of_node(node: Node, inventory: Inventory, name: str, pool: Pool) -> Iterator[Finding]:
     subject = f"node/{node.metadata.name}"
-    if any(gpu.is_open for gpu in inventory.cards) and not node.offers(pool.resource):
+    if any(gpu.is_open for gpu in inventory.gpus) and not node.offers(pool.resource):
         problem = f"a node of the pool {name} does not advertise {pool.resource}"
         yield finding("no-gpu-count", problem, subject)
-    promised, smallest = pool.node_gpus, min(gpu.memory_mib for gpu in inventory.cards)
+    promised, smallest = pool.node_gpus, min(gpu.memory_mib for gpu in inventory.gpus)
     if smallest < min(gpu.memory_mib for gpu in promised):
         problem = f"a node of the pool {name} has a GPU with only {smallest} MiB for pods"
         yield finding("pool-mismatch", problem, subject)

@@ -85,7 +85,7 @@ async def examine(api: Api, tenants_namespace: str, only_there: bool) -> list[Fi
         runtimes = await list_all(api, "/apis/node.k8s.io/v1/runtimeclasses", _RuntimeClass)
         findings += pod_findings(
             users_pods,
-            {name for name, inventory in inventories.items() if inventory.cards},
+            {name for name, inventory in inventories.items() if inventory.gpus},
             {each.metadata.name for each in runtimes if each.handler.startswith("nvidia")},
         )
     conventions = await conventions_of(api)

@@ -32,7 +32,7 @@ def node_findings(
         name = node.metadata.name
         inventory, subject = inventories.get(name), f"node/{name}"
         if not _seems_to_have_gpu(node) and not (
-            inventory and (inventory.cards or inventory.findings)
+            inventory and (inventory.gpus or inventory.findings)
         ):
             continue
         if absence := _why_no_agent(node, inventory, agents.get(name), has_daemon_set):
@@ -57,7 +57,7 @@ def _why_no_agent(
     if not agent and inventory.problem == reasons.AGENT_IS_AWAY:
         return "a GPU node has no agent"
     # An agent need not be a pod. But while one runs, the kubelet lists its slots.
-    is_open = not inventory.problem and any(gpu.healthy for gpu in inventory.cards)
+    is_open = not inventory.problem and any(gpu.healthy for gpu in inventory.gpus)
     if (
         not agent
         and (has_daemon_set or (is_open and inventory.slots))
@@ -70,11 +70,11 @@ def _why_no_agent(
 def _reported(inventory: Inventory, subject: str) -> Iterator[Finding]:
     for each in inventory.findings:
         yield finding(each.check, each.text, subject)
-    if not inventory.cards and not inventory.findings and not inventory.problem.endswith("hidden"):
+    if not inventory.gpus and not inventory.findings and not inventory.problem.endswith("hidden"):
         yield finding(
             "no-driver", f"a node that is labelled as having a GPU is {inventory.problem}", subject
         )
-    unhealthy = [gpu for gpu in inventory.cards if not gpu.healthy]
+    unhealthy = [gpu for gpu in inventory.gpus if not gpu.healthy]
     for gpu in layout(unhealthy, ()):
         yield finding("unhealthy-card", gpu.problem, f"{subject}/{gpu.id}")
 

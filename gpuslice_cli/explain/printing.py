@@ -69,15 +69,15 @@ def _shortfall(gpu: NearGpu) -> str:
     return "; ".join(filter(None, (" and ".join(amounts), gpu.other))) or "nothing"
 
 
-def show_placed(pod: PodDetails, cards: list[PodGpu], note: str, resize: str = "") -> None:
+def show_placed(pod: PodDetails, gpus: list[PodGpu], note: str, resize: str = "") -> None:
     if pod.finished:
         return headline(pod.full_name, f" has {pod.status.phase.lower()}, and holds no GPU")
     headline(
         pod.full_name,
         f" is {pod.standing.lower()} on {pod.spec.node_name}"
-        + ", with no GPU of ours" * (not cards),
+        + ", with no GPU of ours" * (not gpus),
     )
-    if cards:
+    if gpus:
         heading = "CONTAINER", "GPU", "MODEL", "SHARE", "LIMIT", "USED", "CORES", "KEPT BY"
         rows = (
             (
@@ -89,7 +89,7 @@ def show_placed(pod: PodDetails, cards: list[PodGpu], note: str, resize: str = "
                 percent(each.cores),
                 _enforcer(gpu),
             )
-            for gpu in cards
+            for gpu in gpus
             for each in gpu.by_container()
         )
         headline("", "")

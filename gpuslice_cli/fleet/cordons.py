@@ -35,7 +35,7 @@ async def inventory_at(api: Api, node: str) -> Inventory:
 
 async def gpus_named(api: Api, node: str, typed: Sequence[str] | None) -> list[str]:
     """As the annotation has them."""
-    gpus, named = (await inventory_at(api, node)).cards, []
+    gpus, named = (await inventory_at(api, node)).gpus, []
     # A MIG placement stands for its GPU, since the others would take its slices.
     whole = list(dict.fromkeys(gpu.parent or gpu.id for gpu in gpus))
     for text in (
@@ -71,7 +71,7 @@ async def cordon_gpus(api: Api, node: str, named: list[str], token: str = "") ->
 
 
 async def uncordon_gpus(api: Api, node: str, named: list[str]) -> None:
-    present = (await inventory_at(api, node)).cards
+    present = (await inventory_at(api, node)).gpus
     opened = [gpu for gpu in present if any(is_meant(gpu, name) for name in named)]
 
     def without_them(annotations: dict[str, str]) -> dict[str, str | None]:
@@ -120,7 +120,7 @@ class Drain:
     async def _step(self) -> str:
         """What is left to wait for."""
         inventory = await inventory_at(self._api, self._node)
-        gpus = [c for c in inventory.cards if any(is_meant(c, name) for name in self._named)]
+        gpus = [c for c in inventory.gpus if any(is_meant(c, name) for name in self._named)]
         # Evicting before that would only bring the pods back.
         if not all(gpu.cordoned for gpu in gpus):
             return "waiting for the agent to close the GPUs"
@@ -141,7 +141,7 @@ class Drain:
         claims = [await self._api.find(paths.claim(*each), ResourceClaim) for each in claimed]
         holders = {
             (each.namespace, each.pod)
-            for each in holdings(pods, filter(None, claims), {self._node: inventory.cards})
+            for each in holdings(pods, filter(None, claims), {self._node: inventory.gpus})
             if each.gpu in gpus or self._token
         }
         return [p.metadata for p in pods if (p.metadata.namespace, p.metadata.name) in holders]

@@ -67,7 +67,7 @@ async def gpus_of(
         note = f"Models and use are left out: {refusal}."
 
     found: dict[str, list[PodGpu]] = {pod.full_name: [] for pod in pods}
-    gpus = {name: node.cards for name, node in nodes.items()}
+    gpus = {name: node.gpus for name, node in nodes.items()}
     for held in holdings(pods, claims, gpus):
         if not held.pod:
             continue

@@ -51,7 +51,7 @@ async def add_fleet_and_teams(
     teams = state.ledger.teams
     every = await list_if_allowed(api, paths.QUOTAS, ResourceQuota, FROM_CACHE)
     sees_all = every is not None and not any(
-        occupant.is_sum for view in fleet for gpu in view.cards for occupant in gpu.tenants
+        occupant.is_sum for view in fleet for gpu in view.gpus for occupant in gpu.occupants
     )
     add_quotas(
         state,

@@ -147,7 +147,7 @@ def remark_on_use(nodes: Sequence[NodeView], readings: Readings) -> str:
     """Why some use is not shown."""
     if len(nodes) > relay.MOST_AGENTS and not readings:
         return f"Use is read for at most {relay.MOST_AGENTS} nodes. Ask for fewer to see it."
-    silent = sum(each.name not in readings for each in nodes if each.cards)
+    silent = sum(each.name not in readings for each in nodes if each.gpus)
     return (
         f"Use is unknown on {silent} of {len(nodes)} nodes, whose agents were not reached."
         * bool(silent)

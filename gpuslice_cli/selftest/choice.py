@@ -22,7 +22,7 @@ class Choice(NamedTuple):
 def choices_on(node: NodeView) -> list[Choice]:
     """The best GPU of each vendor."""
     best: dict[str, Choice] = {}
-    for gpu in sorted(node.cards, key=lambda each: -each.room.memory_mib):
+    for gpu in sorted(node.gpus, key=lambda each: -each.room.memory_mib):
         choice = _choice(node, gpu)
         if gpu.vendor not in best or _rank(choice) > _rank(best[gpu.vendor]):
             best[gpu.vendor] = choice
@@ -45,13 +45,13 @@ def _choice(node: NodeView, gpu: GpuView) -> Choice:
         return skipped(f"the GPU is {state}", "See gpuslice nodes and gpuslice doctor.")
     if gpu.isolation == "mig":
         return skipped("a MIG instance is not shared, and the hardware keeps its limits")
-    needed = _NEEDED_MIB + _SPARE_MIB * bool(gpu.tenants or gpu.outside_mib)
+    needed = _NEEDED_MIB + _SPARE_MIB * bool(gpu.occupants or gpu.outside_mib)
     if gpu.room.memory_mib < needed or gpu.room.seats < len(SHARES):
         return skipped(f"no GPU has {needed} MiB free for two more pods", _TRY_LATER)
     if node.mode == "dra":
-        if gpu.tenants:
+        if gpu.occupants:
             return skipped("every GPU is in a claim", _TRY_LATER)
         return memory_only("the pods of one claim have no shares of compute")
-    if gpu.tenants:
+    if gpu.occupants:
         return memory_only("every GPU has pods, which it would slow down", _TRY_LATER)
     return Choice(gpu, SHARES)

@@ -32,7 +32,7 @@ async def try_nodes(
     source = Source(api)
     views = {each.name: each for each in await source.nodes()}
     must_know(named, list(views))
-    wanted = list(dict.fromkeys(named)) or sorted(name for name in views if views[name].cards)
+    wanted = list(dict.fromkeys(named)) or sorted(name for name in views if views[name].gpus)
     if not wanted:
         raise Failure("no node offers a GPU; gpuslice doctor says why")
     await _remove_leftovers(api, options.namespace)
@@ -51,7 +51,7 @@ async def try_nodes(
         for each in results:
             tell(each)
         try:
-            await store(api, name, results, {gpu.vendor for gpu in node.cards})
+            await store(api, name, results, {gpu.vendor for gpu in node.gpus})
         except ApiError as error:
             remark(f"The result for {name} was not kept: {error}")
 

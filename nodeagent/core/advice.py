@@ -27,7 +27,7 @@ class UntrackedMemory:
 
 def withheld(usage: Usage, use: Use) -> int:
     """On unified memory no driver stops a burst at the GPU's size: it takes the host's RAM."""
-    if not usage.card.unified or usage.free is None or use.memory is None:
+    if not usage.gpu.unified or usage.free is None or use.memory is None:
         return 0
     return max(0, use.share.limit - max(use.share.memory, use.memory + usage.free))
 

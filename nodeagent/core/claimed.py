@@ -20,7 +20,7 @@ class Prepared(msgspec.Struct, frozen=True):
     namespace: str
     name: str
     uid: str
-    cards: tuple[Claimed, ...]
+    gpus: tuple[Claimed, ...] = msgspec.field(name="cards")
 
     def pods_among(self, pods: Iterable[PodDetails]) -> list[PodDetails]:
         return [
@@ -31,9 +31,9 @@ class Prepared(msgspec.Struct, frozen=True):
 
 
 def check_room(claim: Prepared, in_use: Sequence[Prepared]) -> None:
-    for own in claim.cards:
+    for own in claim.gpus:
         loads = (
-            each.load for other in (claim, *in_use) for each in other.cards if each.gpu == own.gpu
+            each.load for other in (claim, *in_use) for each in other.gpus if each.gpu == own.gpu
         )
         total = sum(loads, IDLE)
         if total.memory_mib > own.card_mib or total.cores > ALL_CORES:
@@ -48,7 +48,7 @@ def portions_of(
 ) -> Iterator[tuple[str, Portion]]:
     """Each with its claim's uid."""
     for claim in sorted(claims, key=lambda each: each.uid):
-        for claimed in claim.cards:
+        for claimed in claim.gpus:
             for portion in portions(claim.name, claimed, claim.pods_among(pods)):
                 yield claim.uid, portion
 

@@ -119,7 +119,7 @@ class PollResult(msgspec.Struct, frozen=True):
     """One look at all of a vendor's GPUs, each under the key that the backend has for it."""
 
     # A text is why the GPU cannot be read; None is an answer that has not come yet.
-    cards: dict[str, Device | str | None] = {}
+    gpus: dict[str, Device | str | None] = {}
     # Faults that were announced once, since the last round.
     incidents: dict[str, str] = {}
     # Why no GPU can be read.

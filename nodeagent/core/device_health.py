@@ -38,11 +38,11 @@ class DeviceHealth:
         source = self._sources.setdefault(backend, _Source())
         self.problems[backend] = seen.problem
         self.awaiting.discard(backend)
-        read = {key: each for key, each in seen.cards.items() if isinstance(each, Device)}
+        read = {key: each for key, each in seen.gpus.items() if isinstance(each, Device)}
         ids = {device.id for device in read.values()}
         # A library that is loaded afresh can number the GPUs differently.
         source.ids = {key: gpu for key, gpu in source.ids.items() if gpu not in ids}
-        for key, answer in seen.cards.items():
+        for key, answer in seen.gpus.items():
             if isinstance(answer, Device):
                 source.ids[key] = answer.id
                 source.devices[answer.id] = answer
@@ -73,7 +73,7 @@ class DeviceHealth:
         return [msgspec.structs.replace(each, **fault) for each in gpu.instances] or [gpu]
 
     def _note_missing(self, source: _Source, seen: PollResult, addresses_in_use: set[str]) -> None:
-        for gpu in source.devices.keys() - {source.ids.get(key) for key in seen.cards}:
+        for gpu in source.devices.keys() - {source.ids.get(key) for key in seen.gpus}:
             # Another GPU, or another set of partitions, has taken its place.
             if gpu.startswith(_NEVER_READ) or source.devices[gpu].pci_address in addresses_in_use:
                 del source.devices[gpu]

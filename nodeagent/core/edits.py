@@ -16,7 +16,7 @@ NO_OTHER_GPUS = Edits(env=("NVIDIA_VISIBLE_DEVICES=void",))
 class Access(NamedTuple):
     """What it takes to use one GPU."""
 
-    card: Edits
+    gpu: Edits
     driver: Edits = Edits()
 
 

@@ -59,16 +59,16 @@ class ExpectedUse:
         wanted: ExpectedMib = {}
         is_urgent = False
         for usage, shares in usages if self._window else ():
-            if usage.free is None or not can_take_spare_pods(usage.card):
+            if usage.free is None or not can_take_spare_pods(usage.gpu):
                 continue
             least, expected = self._of_gpu(usage, shares, earlier, now)
             allocated = {share.pod.uid: share.pod_memory for share in shares}
-            wanted[usage.card.id] = {
+            wanted[usage.gpu.id] = {
                 uid: -(-amount // MIB)
                 for uid, amount in expected.items()
                 if amount != allocated[uid]
             }
-            told = self.mib.get(usage.card.id, {})
+            told = self.mib.get(usage.gpu.id, {})
             is_urgent |= any(
                 amount > (told[uid] * MIB if uid in told else allocated[uid])
                 for uid, amount in least.items()

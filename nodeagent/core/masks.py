@@ -17,9 +17,9 @@ def choose_parts(
     return sorted(part for part in wanted if not holders[part]) or wanted[:1]
 
 
-def mask_variable(cards: Sequence[tuple[Units, Sequence[int]]]) -> str:
+def mask_variable(gpus: Sequence[tuple[Units, Sequence[int]]]) -> str:
     """For all of a container's AMD GPUs. One with no parts is not masked."""
-    in_order = sorted(cards, key=lambda gpu: gpu[0].order)
+    in_order = sorted(gpus, key=lambda gpu: gpu[0].order)
     return ";".join(
         f"{number}:{_ranges(parts, units.step)}"
         for number, (units, parts) in enumerate(in_order)

@@ -15,7 +15,7 @@ class NodeEvent(NamedTuple):
 def _problems(inventory: Inventory) -> dict[str, str]:
     """By GPU. Its MIG placements count as one."""
     problems: dict[str, str] = {}
-    for gpu in inventory.cards:
+    for gpu in inventory.gpus:
         name = gpu.parent or gpu.id
         problems[name] = problems.get(name) or gpu.problem
     return problems

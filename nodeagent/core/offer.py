@@ -78,11 +78,11 @@ def _size(device: Device, settings: NodeSettings, ram_mib: int, spare_ram_mib: i
     return max(0, size - amount(_written_for(device, settings.reserved_memory), size, 0))
 
 
-def reserved_mib(device: Device, card: Gpu, settings: NodeSettings) -> int:
+def reserved_mib(device: Device, gpu: Gpu, settings: NodeSettings) -> int:
     """What the settings keep back of a GPU. Unmanaged processes may use that much unnoticed."""
     if device.unified or device.memory_bytes is None:
-        return amount(_written_for(device, settings.reserved_memory), card.memory_mib, 0)
-    return device.memory_bytes // MIB - card.memory_mib
+        return amount(_written_for(device, settings.reserved_memory), gpu.memory_mib, 0)
+    return device.memory_bytes // MIB - gpu.memory_mib
 
 
 def _written_for(device: Device, amounts: PerGpu) -> str | None:
@@ -150,5 +150,5 @@ def _marks(device: Device) -> re.Pattern[str]:
 
 def gpu_counts(inventory: Inventory) -> Counter[str]:
     """By resource. A placeholder must not land where the pods that it stands for could not."""
-    gpus = () if inventory.problem else layout(inventory.cards, ())
+    gpus = () if inventory.problem else layout(inventory.gpus, ())
     return Counter(VENDORS[gpu.vendor].count for gpu in gpus if gpu.is_open)

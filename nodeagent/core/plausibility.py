@@ -45,10 +45,10 @@ def is_size(size: int) -> bool:
 
 def checked_poll(seen: PollResult, ram_bytes: int, on_dropped: OnDropped) -> PollResult:
     """A GPU that cannot be as it is described counts as unreadable, and so takes no new pods."""
-    read = [each for each in seen.cards.values() if isinstance(each, Device)]
+    read = [each for each in seen.gpus.values() if isinstance(each, Device)]
     ids = Counter(part.id for each in read for part in (each, *each.instances))
-    gpus = dict(seen.cards)
-    for key, answer in seen.cards.items():
+    gpus = dict(seen.gpus)
+    for key, answer in seen.gpus.items():
         if not isinstance(answer, Device):
             continue
         for part in (answer, *answer.instances):
@@ -59,7 +59,7 @@ def checked_poll(seen: PollResult, ram_bytes: int, on_dropped: OnDropped) -> Pol
                 break
         else:
             gpus[key] = _checked_device(answer, ram_bytes, on_dropped)
-    return replace(seen, cards=gpus)
+    return replace(seen, gpus=gpus)
 
 
 def _flaw_in(device: Device, ram_bytes: int) -> str:

@@ -28,7 +28,7 @@ def report(
     claims: Mapping[str, Prepared],
     idleness_of: IdlenessOf = lambda _: Idleness(),
 ) -> NodeReading:
-    return {usage.card.id: _of_gpu(usage, claims, idleness_of) for usage in usages}
+    return {usage.gpu.id: _of_gpu(usage, claims, idleness_of) for usage in usages}
 
 
 def _of_gpu(usage: Usage, claims: Mapping[str, Prepared], idleness_of: IdlenessOf) -> GpuReading:
@@ -56,7 +56,7 @@ def _of_gpu(usage: Usage, claims: Mapping[str, Prepared], idleness_of: IdlenessO
         )
         if share.container_id
     ]
-    used = None if usage.free is None else usage.card.memory_mib - usage.free // MIB
+    used = None if usage.free is None else usage.gpu.memory_mib - usage.free // MIB
     return GpuReading(used, containers)
 
 
@@ -66,5 +66,5 @@ def _is_throttled(usage: Usage, use: Use) -> bool:
     if not load or load < _FULL * cores or not usage.is_enforced(use.share):
         return False
     others = sum(each.load or 0 for each in usage.uses if each.share.key != use.share.key)
-    is_masked = TRAITS[usage.card.vendor].masks_compute and cores > 0
+    is_masked = TRAITS[usage.gpu.vendor].masks_compute and cores > 0
     return is_masked or (others > 0 and load + others >= _FULL)

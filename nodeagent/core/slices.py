@@ -25,7 +25,7 @@ def slices_of(inventory: Inventory) -> dict[str, list[SliceDevice]]:
     """By the end of the slice's name."""
     if inventory.mode != "dra" or inventory.problem:
         return {}
-    gpus = [each for each in inventory.cards if each.is_open and each.memory_mib > each.outside_mib]
+    gpus = [each for each in inventory.gpus if each.is_open and each.memory_mib > each.outside_mib]
     gpus = [each for each in gpus if not each.parent]
     # Kubernetes 1.34 never gets to the second device of a slice if the first can be shared.
     slices = {device_name(each.id): [_device(each)] for each in gpus if each.isolation != "mig"}

@@ -29,12 +29,12 @@ class Refusal(Exception):
     """The container may not start now. The text reaches the pod's events."""
 
 
-def grants_of(pod: Pod, container: str, cards: Sequence[Gpu]) -> list[Grant]:
+def grants_of(pod: Pod, container: str, gpus: Sequence[Gpu]) -> list[Grant]:
     grants = _allocation(pod).containers.get(container)
     if not grants:
         raise Refusal(f"{names.ALLOCATION} has no share for container {container}")
     for grant in grants:
-        if all(gpu.id != grant.gpu for gpu in cards):
+        if all(gpu.id != grant.gpu for gpu in gpus):
             raise Refusal(f"GPU {grant.gpu} is not one of this node's GPUs")
     return grants
 
@@ -49,18 +49,18 @@ def has_started(pod: Pod, created: Iterable[str]) -> bool:
     return not set(holders).isdisjoint(created)
 
 
-def check_room(pod: Pod, started: Iterable[Pod], cards: Sequence[Gpu]) -> None:
+def check_room(pod: Pod, started: Iterable[Pod], gpus: Sequence[Gpu]) -> None:
     """Only pods that have started count, so a forged one cannot keep an honest one out."""
     totals = pod_loads(_allocation(pod), pod)
     placements = list(filter(is_placement, totals))
     _check_overlaps(placements, placements)
     for neighbour in started:
-        held = _held(neighbour, cards)
+        held = _held(neighbour, gpus)
         _check_overlaps(placements, held)
         for gpu, load in held.items():
             if gpu in totals:
                 totals[gpu] += load
-    for offered in cards:
+    for offered in gpus:
         total = totals.get(offered.id, IDLE)
         # An unmanaged process that came after the allocation must not fail the pod.
         over = excess(

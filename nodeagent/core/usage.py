@@ -48,7 +48,7 @@ class Use(NamedTuple):
 
 
 class Usage(NamedTuple):
-    card: Gpu
+    gpu: Gpu
     at: float
     uses: list[Use]
     # Less what the settings keep back for unmanaged processes.
@@ -62,19 +62,19 @@ class Usage(NamedTuple):
     counted: Mapping[str, int] = {}
 
     def is_whole(self, share: Share) -> bool:
-        return share.memory >= self.card.memory_mib * MIB
+        return share.memory >= self.gpu.memory_mib * MIB
 
     def is_enforced(self, share: Share) -> bool:
         return not (self.is_whole(share) or share.is_inherited)
 
     def forgotten(self) -> "Usage":
         return Usage(
-            self.card, self.at, [Use(use.share, None, None) for use in self.uses], None, None
+            self.gpu, self.at, [Use(use.share, None, None) for use in self.uses], None, None
         )
 
 
 def attribute(
-    card: Gpu,
+    gpu: Gpu,
     gauges: Gauges,
     shares: Sequence[Share],
     owner_of: Callable[[int], Owner | None],
@@ -87,7 +87,7 @@ def attribute(
     container in which none was ever seen is left out.
     """
     if gauges.processes is None:
-        return Usage(card, gauges.at, [Use(share, None, None) for share in shares], None, None)
+        return Usage(gpu, gauges.at, [Use(share, None, None) for share in shares], None, None)
     by_container: dict[str, list[Process]] = {
         share.container_id: [] for share in shares if share.container_id
     }
@@ -125,11 +125,11 @@ def attribute(
     uids = {share.pod.uid for share in shares}
     is_video_untraced = gauges.codes_video and not any(p.codes_video for _, p in owned)
     return Usage(
-        card,
+        gpu,
         gauges.at,
         list(map(use_of, shares)),
         outside - unnoticed if outside is not None and (outside or is_complete) else None,
-        None if taken is None else card.memory_mib * MIB + unnoticed - taken,
+        None if taken is None else gpu.memory_mib * MIB + unnoticed - taken,
         dict.fromkeys(uids, True) if is_video_untraced else _busy_pods(uids, loads, gauges.load),
     )
 

@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
 
 
 def tolerance_on(usage: Usage, settings: NodeSettings) -> int:
-    return amount(settings.tolerance, usage.card.memory_mib, 0) * MIB
+    return amount(settings.tolerance, usage.gpu.memory_mib, 0) * MIB
 
 
 def _by_pod(usage: Usage) -> Iterator[list[Use]]:
@@ -63,7 +63,7 @@ def excesses(usage: Usage, tolerance: int) -> list[Excess]:
 def is_short(usage: Usage) -> bool:
     staying = (uses for uses in _by_pod(usage) if not uses[0].share.pod.deletion_timestamp)
     unclaimed = sum(max(0, -_above_share(uses)) for uses in staying)
-    headroom = min(unclaimed, _HEADROOM * usage.card.memory_mib * MIB)
+    headroom = min(unclaimed, _HEADROOM * usage.gpu.memory_mib * MIB)
     return usage.free is not None and usage.free < headroom
 
 

@@ -56,37 +56,37 @@ class AmdProcesses:
         self._searched_at = self._read_at = -float(_SEARCH_SECONDS)
         self._earlier: dict[str, _Client] = {}
 
-    def read(self, card: Target, checker: Checker) -> dict[int, Process] | None:
+    def read(self, gpu: Target, checker: Checker) -> dict[int, Process] | None:
         now, kfd_pids = time.monotonic(), set(_numbered(self._kfd))
         for pid in kfd_pids - self._kfd_pids:
-            self._files.update(self._files_of(pid, card))
+            self._files.update(self._files_of(pid, gpu))
         self._kfd_pids = kfd_pids
-        clients = self._clients(card)
+        clients = self._clients(gpu)
         is_due = now - self._searched_at > _SEARCH_SECONDS
-        if is_due or abs(_unexplained(card, clients) - self._unexplained) > _SIGN_BYTES:
+        if is_due or abs(_unexplained(gpu, clients) - self._unexplained) > _SIGN_BYTES:
             pids = _numbered(self._proc)
             if not pids and not self._kfd.is_dir():
                 return None
-            self._files = {file for pid in pids for file in self._files_of(pid, card)}
-            clients = self._clients(card)
-            self._searched_at, self._unexplained = now, _unexplained(card, clients)
+            self._files = {file for pid in pids for file in self._files_of(pid, gpu)}
+            clients = self._clients(gpu)
+            self._searched_at, self._unexplained = now, _unexplained(gpu, clients)
 
         processes = self._by_process(clients, now - self._read_at)
         self._earlier, self._read_at = clients, now
         checker.dropped += [figure for each in clients.values() for figure in each.dropped]
         for pid in kfd_pids:
-            written = number_in(self._kfd / f"{pid}/vram_{card.kfd_id}")
+            written = number_in(self._kfd / f"{pid}/vram_{gpu.kfd_id}")
             if written or pid in processes:
                 # On an APU, kernels subtract GTT that they never added, and the counter wraps.
-                counted = checker.within("process_memory", written, card.most_bytes)
+                counted = checker.within("process_memory", written, gpu.most_bytes)
                 drm = processes.get(pid, Process())
                 known = (each for each in (drm.memory, counted) if each is not None)
                 # DRM's busy time leaves out ROCm's queues.
-                busy = number_in(self._kfd / f"{pid}/stats_{card.kfd_id}/cu_occupancy")
+                busy = number_in(self._kfd / f"{pid}/stats_{gpu.kfd_id}/cu_occupancy")
                 processes[pid] = replace(
                     drm,
                     memory=max(known, default=None),
-                    load=drm.load if busy is None else max(busy / card.units, drm.load or 0),
+                    load=drm.load if busy is None else max(busy / gpu.units, drm.load or 0),
                     # KFD counts no buffer that a process has imported.
                     allocated=counted or 0,
                     is_unmetered=busy is None,

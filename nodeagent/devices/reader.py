@@ -130,7 +130,7 @@ class Reader:
             self._report(message)
             if message.problem:
                 return False
-            failing = not message.cards or any(isinstance(c, str) for c in message.cards.values())
+            failing = not message.gpus or any(isinstance(c, str) for c in message.gpus.values())
             failing_rounds = failing_rounds + 1 if failing else 0
         self._skipped.clear()
         return True

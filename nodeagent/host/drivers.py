@@ -42,7 +42,7 @@ class Driver:
     def access(self, device: Device, known: Access | None) -> Access:
         """known: the last answer for this GPU. Raises Failure."""
         access = access_by_files(device, self._settings.device_root or "/")
-        for node in access.card.device_nodes:
+        for node in access.gpu.device_nodes:
             if not self._host.path(node.host_path).exists():
                 raise Failure(f"there is no {node.host_path} (setting deviceRoot)")
         return access

@@ -108,7 +108,7 @@ class NvidiaCdi:
 
     def is_current(self, access: Access, device: Device) -> bool:
         """A spec from before an upgrade names libraries that are gone, or of the old version."""
-        edits = access.driver + access.card
+        edits = access.driver + access.gpu
         files = [mount.host_path for mount in edits.mounts]
         versions = re.findall(r"/libcuda\.so\.([0-9]{3}\.[0-9.]+)$", "\n".join(files), re.MULTILINE)
         files += [node.host_path for node in edits.device_nodes]
@@ -184,4 +184,4 @@ def _parse(file: Path, content: bytes) -> Spec | None:
 
 
 def _has_uvm(access: Access) -> bool:
-    return any(node.path == _UVM for node in (access.driver + access.card).device_nodes)
+    return any(node.path == _UVM for node in (access.driver + access.gpu).device_nodes)

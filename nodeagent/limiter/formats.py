@@ -20,7 +20,7 @@ FAIR_QUEUE_BYTES = 128 * (4 + 16 * 2) * 8
 
 
 class Limits(NamedTuple):
-    card: str
+    gpu: str
     share: int
     limit: int
     cores: int
@@ -45,11 +45,11 @@ class Account(NamedTuple):
     launched_at: float = 0
 
 
-def encode_limits(cards: Iterable[Limits], priority: str = "normal") -> bytes:
+def encode_limits(gpus: Iterable[Limits], priority: str = "normal") -> bytes:
     container = _PRIORITY_BITS[priority] | (secrets.randbits(62) or 1)
     return b"".join(
         _TERMS.pack(gpu.encode()[:95], container, *amounts) + bytes(_ADVICE.size)
-        for gpu, *amounts in cards
+        for gpu, *amounts in gpus
     )
 
 

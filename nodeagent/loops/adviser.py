@@ -55,7 +55,7 @@ class Adviser:
                 if (use.memory or seconds) and (account := self._account(share, advisee, usage.at)):
                     unseen = advisee.unseen.update(use.memory or 0, usage.at, account, now)
                     if abs(now - account.starved_at) < self._stale_seconds:
-                        starved.add(usage.card.id)
+                        starved.add(usage.gpu.id)
                 self._tell(share, advisee, Advice(unseen, withheld(usage, use), seconds), now)
         return starved
 

@@ -49,7 +49,7 @@ class Claims:
     async def prepare(self, namespace: str, name: str, uid: str) -> list[PreparedDevice]:
         with self._agent.counters.handover():
             claim = self._pod_cache.claims.get(uid)
-            if not claim or not claim.cards:
+            if not claim or not claim.gpus:
                 claim = await self._admit(namespace, name, uid)
                 # Its containers have not started, and their other claims may have come first.
                 for pod in claim.pods_among(self._pod_cache.by_uid.values()):
@@ -60,7 +60,7 @@ class Claims:
                 PreparedDevice(
                     each.request, device_name(each.gpu), f"{SHARE_KIND}={_cdi_name(claim, index)}"
                 )
-                for index, each in enumerate(claim.cards)
+                for index, each in enumerate(claim.gpus)
             ]
 
     def unprepare(self, uid: str) -> None:
@@ -95,7 +95,7 @@ class Claims:
             raise Refusal("the claim has been replaced, or has no GPU allocated")
         gpus = []
         for result in stored.results:
-            claimed = result.on(self._discovery.inventory.cards)
+            claimed = result.on(self._discovery.inventory.gpus)
             if not claimed or result.pool != self._agent.node:
                 raise Refusal(f"{result.pool}/{result.device} is not one of this node's GPUs")
             gpus.append(claimed)
@@ -113,14 +113,14 @@ class Claims:
 
     def _write_spec(self, claim: Prepared) -> None:
         usable = self._discovery.usable()
-        for each in claim.cards:
+        for each in claim.gpus:
             if each.gpu not in usable:
                 raise Refusal(f"GPU {each.gpu} cannot be used now")
-        devices = [self._discovery.devices[each.gpu] for each in claim.cards]
+        devices = [self._discovery.devices[each.gpu] for each in claim.gpus]
         common = self._common_edits(claim, devices) + NO_OTHER_GPUS
         try:
-            for index, each in enumerate(claim.cards):
-                edits = usable[each.gpu].driver + usable[each.gpu].card + common
+            for index, each in enumerate(claim.gpus):
+                edits = usable[each.gpu].driver + usable[each.gpu].gpu + common
                 edits += self._injector.claim_edits(claim, each, devices)
                 self._specs.write(claim.uid, _cdi_name(claim, index), edits)
         except OSError as error:
@@ -128,9 +128,9 @@ class Claims:
 
     def _common_edits(self, claim: Prepared, devices: Sequence[Device]) -> Edits:
         # These list a container's GPUs, and with several requests it may have only some.
-        if len({each.request for each in claim.cards}) > 1:
+        if len({each.request for each in claim.gpus}) > 1:
             return Edits()
-        variables = setting(share_variables(list(map(_grant, claim.cards))))
+        variables = setting(share_variables(list(map(_grant, claim.gpus))))
         return variables + self._injector.claim_mask(claim, devices)
 
     def _forget_limits(self, pod: PodDetails, claim: Prepared) -> None:
@@ -148,9 +148,7 @@ class Claims:
             for own in by_container.values():
                 if all(share.gpu in self._discovery.devices for share in own):
                     devices = [self._discovery.devices[share.gpu] for share in own]
-                    self._injector.limit_claimant(
-                        pod, own, devices, self._discovery.inventory.cards
-                    )
+                    self._injector.limit_claimant(pod, own, devices, self._discovery.inventory.gpus)
 
     def _warn_latecomers(self) -> None:
         pods = self._pod_cache.by_uid
@@ -166,7 +164,7 @@ class Claims:
 
 
 def _users_of(pod: PodDetails, claim: Prepared) -> set[str]:
-    requests = {each.request for each in claim.cards}
+    requests = {each.request for each in claim.gpus}
     return {name for request in requests for name in pod.users_of(claim.name, request)}
 
 

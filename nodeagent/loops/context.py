@@ -32,4 +32,4 @@ class AgentContext:
     counters: Counters
     gpu_metrics: GpuMetrics
     registration: Registration = field(default_factory=Registration)
-    announced: Inventory = field(default_factory=lambda: Inventory(cards=()))
+    announced: Inventory = field(default_factory=lambda: Inventory(gpus=()))

@@ -53,7 +53,7 @@ class Discovery:
         self._missing = MissingDrivers(host, settings)
         self.accesses = Accesses(host, settings, self._update)
         self.devices: dict[str, Device] = {}
-        self.inventory = Inventory(cards=())
+        self.inventory = Inventory(gpus=())
         # Set once everything has been looked at, so that a restart publishes nothing half-known.
         self.settled = asyncio.Event()
         self.on_update: list[Callable[[], None]] = []
@@ -98,7 +98,7 @@ class Discovery:
 
     def _take(self, source: str, seen: PollResult) -> None:
         # With no GPU at all, the cause may have changed though its words have not.
-        is_old = not seen.cards and seen.problem == self._health.problems.get(source)
+        is_old = not seen.gpus and seen.problem == self._health.problems.get(source)
         if is_old and self.devices and not self.has_released_driver:
             return
         seen = checked_poll(seen, self._ram_mib * MIB, self._on_dropped)
@@ -131,7 +131,7 @@ class Discovery:
             problem = self._why_no_gpus(hidden=len(everything) - len(shown))
             is_meant = any(reader.is_resting for reader in self._readers)
             findings = [] if is_meant else list(self._missing.findings(self._health.problems))
-        self.inventory = Inventory(cards=gpus, problem=problem, findings=tuple(findings))
+        self.inventory = Inventory(gpus=gpus, problem=problem, findings=tuple(findings))
         self.settled.set()
         for listener in self.on_update:
             listener()

@@ -65,7 +65,7 @@ class Handover:
 
     def slots(self, inventory: Inventory) -> frozenset[str]:
         """A bound pod always keeps its slots, since the kubelet would fail it for good."""
-        is_open = not inventory.problem and any(gpu.healthy for gpu in inventory.cards)
+        is_open = not inventory.problem and any(gpu.healthy for gpu in inventory.gpus)
         is_open = is_open and inventory.mode == "shares"
         # On an open node the file can wait for the pod's status to change.
         if not is_open or self._read_at_change != self._pod_cache.changes:
@@ -142,10 +142,10 @@ class Handover:
         return pod
 
     def _spare_pods_fit_on(self, gpus: Collection[str]) -> bool:
-        for usage in (each for each in self._readings.current() if each.card.id in gpus):
-            shares = self._pod_cache.shares_on(usage.card.id)
+        for usage in (each for each in self._readings.current() if each.gpu.id in gpus):
+            shares = self._pod_cache.shares_on(usage.gpu.id)
             limits = sum(spare_limits(shares).values())
-            if limits and limits > room_for_spare_pods(usage.card, usage, shares):
+            if limits and limits > room_for_spare_pods(usage.gpu, usage, shares):
                 return False
         return True
 
@@ -172,7 +172,7 @@ class Handover:
                     self.specs.withdraw(holder.pod_uid, holder.device)
 
     def _write(self, holder: Holder, pod: PodDetails) -> None:
-        gpus = self._discovery.inventory.cards
+        gpus = self._discovery.inventory.gpus
         grants = grants_of(pod, holder.container, gpus)
         if not self._has_started(pod):
             if self._pod_cache.claims_in_use():
@@ -187,7 +187,7 @@ class Handover:
             if device.id not in accesses:
                 raise Refusal(f"GPU {device.id} cannot be used: {device.problem}")
             driver += accesses[device.id].driver
-            edits += accesses[device.id].card
+            edits += accesses[device.id].gpu
         edits += setting(share_variables(grants)) + NO_OTHER_GPUS
         edits += self._injector.edits(pod, holder.container, devices, gpus)
         try:

@@ -54,11 +54,11 @@ class LimitInjector:
         return device.cgroup_limit or ("limiter" if self.has_limiter else last_resort)
 
     def edits(
-        self, pod: PodDetails, container: str, devices: Sequence[Device], cards: Sequence[Gpu]
+        self, pod: PodDetails, container: str, devices: Sequence[Device], gpus: Sequence[Gpu]
     ) -> Edits:
         of_pod = shares_of(pod)
         shares = [share for share in of_pod if share.container == container]
-        sizes = {gpu.id: gpu.memory_mib * MIB for gpu in cards}
+        sizes = {gpu.id: gpu.memory_mib * MIB for gpu in gpus}
         is_part = any(share.memory < sizes[share.gpu] for share in shares)
         gets_limiter = is_part and self.has_limiter and not self._has_opted_out(pod)
         try:
@@ -85,7 +85,7 @@ class LimitInjector:
         """The claim's containers run on its compute units together."""
         about = Metadata(uid=claim.uid)
         shares = [
-            Share(about, "claim", each.gpu, 0, 0, 0, each.cores, 0, "") for each in claim.cards
+            Share(about, "claim", each.gpu, 0, 0, 0, each.cores, 0, "") for each in claim.gpus
         ]
         return self._mask((), shares, devices)
 
@@ -94,11 +94,11 @@ class LimitInjector:
         pod: PodDetails,
         shares: Sequence[Share],
         devices: Sequence[Device],
-        cards: Sequence[Gpu],
+        gpus: Sequence[Gpu],
     ) -> None:
         if not self.has_limiter:
             return
-        sizes = {gpu.id: gpu.memory_mib * MIB for gpu in cards}
+        sizes = {gpu.id: gpu.memory_mib * MIB for gpu in gpus}
         is_whole = all(
             (each.limit if each.is_pooled else each.memory) >= sizes[each.gpu] for each in shares
         )

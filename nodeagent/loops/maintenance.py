@@ -41,10 +41,10 @@ class Maintenance:
     def drained(self) -> str:
         return self._drain if self._discovery.has_released_driver else ""
 
-    def cordoned(self, cards: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    def cordoned(self, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
         return tuple(
             replace(gpu, cordoned=True) if gpu.vendor in self._steps else gpu
-            for gpu in with_cordons(cards, self._node.annotations)
+            for gpu in with_cordons(gpus, self._node.annotations)
         )
 
     async def keep_evicting(self) -> NoReturn:

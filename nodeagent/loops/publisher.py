@@ -94,7 +94,7 @@ class Publisher(Reconciler):
 
 
 def _gpu_node(node: str, node_uid: str, inventory: Inventory) -> dict[str, Any]:
-    gpus = layout(inventory.cards, ())
+    gpus = layout(inventory.gpus, ())
     return {
         "apiVersion": "gpuslice.io/v1alpha1",
         "kind": "GPUNode",

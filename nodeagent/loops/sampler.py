@@ -30,10 +30,10 @@ class Sampler:
         self._unmanaged: dict[str, UnmanagedMemory] = {}
         self.usages: dict[str, Usage] = {}
 
-    def sample(self, cards: tuple[Gpu, ...], devices: Mapping[str, Device]) -> None:
-        self._pod_cache.set_gpus(cards)
+    def sample(self, gpus: tuple[Gpu, ...], devices: Mapping[str, Device]) -> None:
+        self._pod_cache.set_gpus(gpus)
         earlier, self.usages = self.usages, {}
-        for gpu in cards:
+        for gpu in gpus:
             device, usage = devices[gpu.id], earlier.get(gpu.id)
             if not usage or usage.at != device.gauges.at or not usage.at:
                 reserved = reserved_mib(device, gpu, self._settings) * MIB
@@ -49,8 +49,8 @@ class Sampler:
                 self._unmanaged.setdefault(gpu.id, UnmanagedMemory()).update(usage.outside)
             self.usages[gpu.id] = usage
 
-    def outside_mib(self, card: Gpu) -> int:
-        return min(self._unmanaged[card.id].mib, card.memory_mib)
+    def outside_mib(self, gpu: Gpu) -> int:
+        return min(self._unmanaged[gpu.id].mib, gpu.memory_mib)
 
     def caps(self) -> list[Cap]:
         return [

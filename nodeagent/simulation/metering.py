@@ -97,16 +97,16 @@ class Metering:
             if uid not in node.shares:
                 runs = uid in node.seen and pod.status.phase == "Running"
                 ids = {each: f"{uid}/{each}" for each in pod.lasting()} if runs else {}
-                node.shares[uid] = shares_running(pod, ids, inventory.cards)
+                node.shares[uid] = shares_running(pod, ids, inventory.gpus)
             shares += node.shares[uid]
         for uid in node.pods.keys() - node.seen:
             node.seen.add(uid)
             del node.shares[uid]
             self._due[name] = 0
-        scenes = [_scene(gpu, [s for s in shares if s.gpu == gpu.id]) for gpu in inventory.cards]
+        scenes = [_scene(gpu, [s for s in shares if s.gpu == gpu.id]) for gpu in inventory.gpus]
         expected = node.expected.update(((each.usage, each.shares) for each in scenes), now)
         shrunk = sorted(
-            acknowledgement(pod.metadata) for pod in resizing if _has_shrunk(pod, inventory.cards)
+            acknowledgement(pod.metadata) for pod in resizing if _has_shrunk(pod, inventory.gpus)
         )
         self._publisher.publish(
             name, replace(inventory, expected_mib=expected, shrunk=tuple(shrunk))

@@ -62,7 +62,7 @@ async def simulate(
         allocatable = footprint_in({"cpu": group.cpu, "memory": group.memory})._asdict()
         gpus = tuple(replace(each, enforcement="none") for each in simulated_gpus(group.gpus))
         return Inventory(
-            cards=gpus,
+            gpus=gpus,
             expected_mib=metering.with_no_pods(gpus),
             tickets=group.tickets,
             mode=cast(Mode, group.mode),
@@ -78,7 +78,7 @@ async def simulate(
         )
         node = {"metadata": {"name": name, "labels": labels}, "status": status}
         await kubelet_api.call("POST", paths.NODES, node)
-        for writer in writers if inventory.cards else ():
+        for writer in writers if inventory.gpus else ():
             writer.publish(name, inventory)
 
     idling = Idling(agent_api, events, publisher)
@@ -112,7 +112,7 @@ class _Cordons(Mirror[Object]):
     def put(self, node: Object) -> None:
         name = node.metadata.name
         if inventory := self._writers[0].wanted.get(name):
-            gpus = with_cordons(inventory.cards, node.metadata.annotations)
+            gpus = with_cordons(inventory.gpus, node.metadata.annotations)
             drained = node.metadata.annotations.get(names.DRAIN, "")
             for writer in self._writers:
-                writer.publish(name, replace(inventory, cards=gpus, drained=drained))
+                writer.publish(name, replace(inventory, gpus=gpus, drained=drained))

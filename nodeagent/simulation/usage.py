@@ -58,7 +58,7 @@ def agent_routes(
         if (node := request.query.get("node", "")) not in inventories:
             raise web.HTTPNotFound
         pods = await _running_pods(api, f"spec.nodeName={node}")
-        usages, claims = await _usages_of(api, pods, inventories[node].cards)
+        usages, claims = await _usages_of(api, pods, inventories[node].gpus)
         return web.Response(body=msgspec.json.encode(report(usages, claims, idleness_of)))
 
     async def metrics(request: web.Request) -> web.Response:
@@ -67,7 +67,7 @@ def agent_routes(
         for pod in await _running_pods(api):
             pods[pod.spec.node_name].append(pod)
         for node, inventory in list(inventories.items()):
-            scrape.add(node, (await _usages_of(api, pods[node], inventory.cards))[0])
+            scrape.add(node, (await _usages_of(api, pods[node], inventory.gpus))[0])
             # The same loop runs every node's kubelet.
             await asyncio.sleep(0)
         body = await asyncio.to_thread(generate_latest, scrape)
@@ -85,9 +85,9 @@ class _Scrape(Collector):
 
     def add(self, node: str, usages: Sequence[Usage]) -> None:
         own = GpuMetrics(node, math.inf, self._chosen, as_hami=False)
-        by_gpu = {usage.card.id: usage for usage in usages}
+        by_gpu = {usage.gpu.id: usage for usage in usages}
         devices = {gpu: _device_with(usage) for gpu, usage in by_gpu.items()}
-        own.show([usage.card for usage in usages], devices, by_gpu)
+        own.show([usage.gpu for usage in usages], devices, by_gpu)
         for family in own.collect():
             if (joined := self._families.setdefault(family.name, family)) is not family:
                 joined.samples += family.samples
@@ -98,7 +98,7 @@ class _Scrape(Collector):
 
 def _device_with(usage: Usage) -> Device:
     memory, load = sum(u.memory or 0 for u in usage.uses), sum(u.load or 0 for u in usage.uses)
-    return replace(device_of(usage.card), gauges=Gauges(memory, min(load, 1)))
+    return replace(device_of(usage.gpu), gauges=Gauges(memory, min(load, 1)))
 
 
 async def _running_pods(api: Api, *fields: str) -> list[PodDetails]:

@@ -39,8 +39,8 @@ async def change_node(env, name, *, allocatable=None, labels=None, **spec):
 async def change_gpus(env, name, *changes):
     """The fields to change on each of the node's GPUs."""
     inventory = env.publisher.wanted[name]
-    pairs = zip(inventory.cards, changes, strict=True)
-    inventory = replace(inventory, cards=tuple(replace(gpu, **new) for gpu, new in pairs))
+    pairs = zip(inventory.gpus, changes, strict=True)
+    inventory = replace(inventory, gpus=tuple(replace(gpu, **new) for gpu, new in pairs))
     env.publisher.publish(name, inventory)
     # A change of the Node has its ResourceSlices written too.
     await change_node(env, name, labels={"changed": str(next(_marks))})

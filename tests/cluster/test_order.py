@@ -97,7 +97,7 @@ async def test_nobody_is_evicted_for_a_pod_that_cannot_be_bound(env, short_of):
 
 
 async def test_a_pod_that_fits_only_after_many_near_misses_is_placed(env):
-    sizes = {name: [gpu.memory_mib for gpu in each.cards] for name, each in near_misses(8).items()}
+    sizes = {name: [gpu.memory_mib for gpu in each.gpus] for name, each in near_misses(8).items()}
     await env.add_nodes(**{name: gpus(4) for name in sizes}, last=gpus(4, 4000))
     for name, devices in near_misses(8).items():
         env.publisher.publish(name, devices)

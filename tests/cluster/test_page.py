@@ -115,7 +115,7 @@ async def test_a_large_fleet_is_searched_sorted_and_paged(env, page):
     specs = {f"n-{n}": inventory(*[24000] * 8) for n in range(300)}
     specs["n-0"] = inventory(make_gpu(healthy=False, problem=MARKUP), *[24000] * 7)
     specs["n-250"] = inventory(make_gpu(81920, model="H100"))
-    await add_gpu_nodes(env, specs | {"n-299": {"cards": 2 * inventory(24000).cards}})
+    await add_gpu_nodes(env, specs | {"n-299": {"cards": 2 * inventory(24000).gpus}})
     await page.goto(env.cluster.page_url)
     await expect(page.locator("#totals")).to_contain_text("2,385on 300 nodes, 1 closed")
     await expect(page.locator("h3")).to_have_text(["n-299", *(f"n-{n}" for n in range(24))])

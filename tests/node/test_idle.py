@@ -29,18 +29,18 @@ async def test_only_the_idle_pod_goes_and_its_clock_outlives_the_agent(env):
         await eventually(reached)
 
     env.host.install_nvidia()
-    cards = [env.host.add_nvidia(load=load)[0] for load in (60, 0, 0)]
+    gpus = [env.host.add_nvidia(load=load)[0] for load in (60, 0, 0)]
     await env.start_agent(gpus=3)
     await set_timeout("1h")
     pods = {}
-    for name, gpu in zip(("busy", "idle", "unread"), cards, strict=True):
+    for name, gpu in zip(("busy", "idle", "unread"), gpus, strict=True):
         pods[name] = await Workload.in_pod(env, name, gpumem=4000, gpu_id=gpu.id)
         assert await pods[name].ask("plain 100") == "0"
         assert grants(await env.get(name))[0]["gpu"] == gpu.id
     await is_idle_for(2)
 
     env.node.stop("agent")
-    cards[2].hides_processes = 1
+    gpus[2].hides_processes = 1
     file = env.host.root / "state/idle.json"
     saved = json.loads(file.read_text())
     assert saved[(await env.get("idle"))["metadata"]["uid"]]["seconds"] >= 1

@@ -59,7 +59,7 @@ async def test_the_agent_sees_what_nvidia_smi_sees(host, mock, discover, model):
         (uuid, name, int(total) - int(reserved), "")
         for uuid, name, total, reserved in (row.split(", ") for row in rows)
     }
-    gpus = (await discover()).inventory.cards
+    gpus = (await discover()).inventory.gpus
     assert {(gpu.id, gpu.model, gpu.memory_mib, gpu.problem) for gpu in gpus} == wanted
     assert [model in gpu.model.lower() for gpu in gpus] == [True] * count
 
@@ -78,7 +78,7 @@ async def test_the_agent_sees_what_nvidia_smi_sees(host, mock, discover, model):
 )
 async def test_a_fault_makes_a_gpu_unhealthy(mock, discover, changes, problem):
     mock(**changes)
-    gpus = (await discover()).inventory.cards
+    gpus = (await discover()).inventory.gpus
     assert {(gpu.healthy, problem in gpu.problem) for gpu in gpus} == {(False, True)}, gpus[0]
 
 

@@ -141,7 +141,7 @@ def _inventory():
         parent="GPU-2",
     )
     return Inventory(
-        cards=(gpu, Gpu(id="amd-0", vendor="amd", model="MI300X", memory_mib=196592), placement),
+        gpus=(gpu, Gpu(id="amd-0", vendor="amd", model="MI300X", memory_mib=196592), placement),
         mode="dra",
         problem="CDI is off",
         findings=(Finding("cdi-off", "CDI is off"),),

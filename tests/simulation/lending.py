@@ -46,7 +46,7 @@ class Lending:
 
     def _see_gpus(self, old, new):
         if new and not old:
-            self._gpus[new["metadata"]["name"]] = msgspec.convert(new, GPUNode).inventory().cards
+            self._gpus[new["metadata"]["name"]] = msgspec.convert(new, GPUNode).inventory().gpus
             self._wake(new["metadata"]["name"])
 
     def _see_pod(self, old, new):

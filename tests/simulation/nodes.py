@@ -26,8 +26,8 @@ class Nodes:
         store.observers["pods"].append(self._see_pod)
 
     def add(self, name, *, gpus=1, gpu=A10, cpu=64, labels=None, taint="", resources=None):
-        cards = simulated_gpus([msgspec.convert(gpu | {"count": gpus}, GpuGroup)]) if gpus else ()
-        inventory = Inventory(cards=cards, cpu_milli=cpu * 1000, ram_mib=_RAM_MIB)
+        made = simulated_gpus([msgspec.convert(gpu | {"count": gpus}, GpuGroup)]) if gpus else ()
+        inventory = Inventory(gpus=made, cpu_milli=cpu * 1000, ram_mib=_RAM_MIB)
         allocatable = {"cpu": str(cpu), "memory": f"{_RAM_MIB}Mi", "pods": "110"}
         node = {
             "metadata": {"name": name, "labels": {HOST: name, **(labels or {})}},

@@ -98,7 +98,7 @@ class PoolNodes:
             reserved = self._placer.ledger.reserved_gpus.get(name, ())
             free = [
                 (0, 0, 0) if gpu.id in reserved else free_beside(load, gpu)
-                for gpu, load in zip(state.cards, state.promised, strict=True)
+                for gpu, load in zip(state.gpus, state.promised, strict=True)
             ]
             room = {**facts.free_on(name)}
             # The ledger also counts the pods that are on their way there.
@@ -108,9 +108,7 @@ class PoolNodes:
                 if has:
                     room[resource] = (has - asked) * unit
             room = {resource: max(left, 0) for resource, left in room.items()}
-            planned = PlannedNode(
-                node.pool if node else "", state.cards, free, room, is_in_use=True
-            )
+            planned = PlannedNode(node.pool if node else "", state.gpus, free, room, is_in_use=True)
             planned.ports = tuple(
                 port for pod in facts.pods.on(name).values() for port in pod.ports
             )

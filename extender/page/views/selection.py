@@ -91,8 +91,8 @@ def select_nodes(
         yield
         if view := view_of(node.name):
             ids = {gpu.gpu.id for gpu in gpus}
-            kept = (gpu for gpu in view.laid_out().cards if gpu.id in ids)
-            views.append(replace(view, cards=tuple(kept)))
+            kept = (gpu for gpu in view.laid_out().gpus if gpu.id in ids)
+            views.append(replace(view, gpus=tuple(kept)))
     namespaces = set[str]().union(*(node.namespaces for node in fleet))
     models = set[str]().union(*(node.models for node in fleet))
     choices = (sorted(each, key=natural) for each in (namespaces, models))
@@ -156,7 +156,7 @@ def _largest(
             break
         if best < match.most_free() and (view := view_of(match.node.name)):
             ids = {gpu.gpu.id for gpu in match.gpus}
-            sizes = (bounds.largest_on(view, gpu)[0] for gpu in view.cards if gpu.id in ids)
+            sizes = (bounds.largest_on(view, gpu)[0] for gpu in view.gpus if gpu.id in ids)
             best = max(best, max(sizes, default=0))
         yield
     return best

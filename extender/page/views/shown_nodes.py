@@ -37,7 +37,7 @@ class ShownGpu(GpuView, frozen=True, kw_only=True):
 
 class ShownNode(NodeView, frozen=True, kw_only=True):
     # With no default, so that it is written also for a node that has none.
-    cards: tuple[GpuView, ...]
+    gpus: tuple[GpuView, ...] = msgspec.field(name="cards")
     # How many GPUs it has of each, also those that the view leaves out.
     models: dict[str, int]
     selftest: LastTest
@@ -52,14 +52,14 @@ class NodeShower(NamedTuple):
         reading, models = summary.reading, Counter(gpu.gpu.model for gpu in summary.gpus)
         gpus = (
             self._gpu(node, gpu, reading[gpu.id].containers if gpu.id in reading else ())
-            for gpu in node.with_use(reading).cards
+            for gpu in node.with_use(reading).gpus
         )
         return ShownNode(
-            **asdict(replace(node, cards=tuple(gpus))), models=models, selftest=selftest
+            **asdict(replace(node, gpus=tuple(gpus))), models=models, selftest=selftest
         )
 
     def _gpu(self, node: NodeView, gpu: GpuView, read: Sequence[ContainerReading]) -> ShownGpu:
-        ordered = sorted(gpu.tenants, key=lambda each: natural(f"{each.namespace}/{each.name}"))
+        ordered = sorted(gpu.occupants, key=lambda each: natural(f"{each.namespace}/{each.name}"))
         hidden = list(filter(self._is_hidden, ordered))
         occupants = [
             self._occupant(node.name, gpu, each, read)
@@ -70,7 +70,7 @@ class NodeShower(NamedTuple):
             total = asdict(Occupant.sum_of(hidden))
             occupants.append(ShownOccupant(**total, matches=False, pods=(), marks=()))
         return ShownGpu(
-            **asdict(replace(gpu, tenants=tuple(occupants))),
+            **asdict(replace(gpu, occupants=tuple(occupants))),
             state=node.why_closed(gpu),
             free_mib=gpu.room.memory_mib,
             fits_mib=self.bounds.largest_on(node, gpu)[0],

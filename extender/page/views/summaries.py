@@ -52,7 +52,7 @@ class GpuSummary(msgspec.Struct, gc=False):
 
 class Totals(msgspec.Struct, rename="camel", gc=False):
     nodes: int = 0
-    cards: int = 0
+    gpus: int = msgspec.field(name="cards", default=0)
     closed: int = 0
     capacity: int = 0
     booked: int = 0
@@ -69,7 +69,7 @@ class Totals(msgspec.Struct, rename="camel", gc=False):
 
     @classmethod
     def of_node(cls, gpus: Sequence[GpuSummary]) -> "Totals":
-        totals, concerns = cls(nodes=1, cards=len(gpus)), set[tuple[str, str, str]]()
+        totals, concerns = cls(nodes=1, gpus=len(gpus)), set[tuple[str, str, str]]()
         for gpu in gpus:
             totals.closed += gpu.is_closed
             totals.capacity += gpu.gpu.memory_mib
@@ -142,7 +142,7 @@ class Summaries:
             before = self._made_from.get(name)
             if before and before[0] is state and before[1] == rest:
                 made_from[name], latest[name] = before, self.latest[name]
-            elif (state.cards or state.unreadable) and name in ledger.inventories:
+            elif (state.gpus or state.unreadable) and name in ledger.inventories:
                 made_from[name], latest[name] = (state, rest), self._summary(name, state)
                 yield
         self._made_from, self.latest = made_from, latest
@@ -158,7 +158,7 @@ class Summaries:
         node = node.with_limits(placer.facts.limits.get(name), requests, self._tolerated)
         is_node_closed = bool(state.unreadable or inventory.problem or node.unschedulable)
         reserved = placer.ledger.reserved_gpus.get(name, {})
-        loads = {gpu.id: load for gpu, load in zip(state.cards, state.promised, strict=True)}
+        loads = {gpu.id: load for gpu, load in zip(state.gpus, state.promised, strict=True)}
         holders = defaultdict[str, list[Holder]](list)
         for gpu_id, holder in self._holders(name, state, reading):
             holders[gpu_id].append(holder)
@@ -178,7 +178,7 @@ class Summaries:
             own = holders.get(gpu.id, ())
             return GpuSummary(gpu, own, load.memory_mib if own else 0, fits, is_closed)
 
-        return NodeSummary.of(node, [*map(of_gpu, layout(state.cards, holders))], reading)
+        return NodeSummary.of(node, [*map(of_gpu, layout(state.gpus, holders))], reading)
 
     def _holders(
         self, node: str, state: NodeState, reading: NodeReading
@@ -191,14 +191,14 @@ class Summaries:
         for uid, assignment in placer.ledger.assignments_on(node).items():
             if (assignment.loads or assignment.is_spare) and (pod := placer.name_of(uid)):
                 text, key = f"{pod.namespace}/{pod.name}", (pod.namespace, pod.name, False)
-                for gpu, load in loads_by_gpu(assignment, state.cards).items():
+                for gpu, load in loads_by_gpu(assignment, state.gpus).items():
                     yield gpu, _holder(pod.namespace, text, load.memory_mib, measured[gpu, key])
                 for gpu in assignment.spare_loads:
                     yield gpu, _holder(pod.namespace, text, 0, measured[gpu, key])
         for claim in placer.ledger.claims.get(node, {}).values():
             namespace, name = claim.metadata.namespace, claim.metadata.name
             text = "\n".join(f"{namespace}/{own}" for own in (name, *claim.pod_names))
-            for gpu, occupant in claim.occupants(state.cards):
+            for gpu, occupant in claim.occupants(state.gpus):
                 containers = measured[gpu, (namespace, name, True)]
                 yield gpu, _holder(namespace, text, occupant.memory_mib, containers)
 

@@ -30,10 +30,10 @@ def overview_for(
         on_node = filter(None, map(cluster.pods.get, cluster.ledger.assignments_on(node.name)))
         pods = {(pod.namespace, pod.name): pod for pod in filter(rule.may_go, on_node)}
         gpus = tuple(
-            replace(gpu, tenants=tuple(_occupants(namespace, gpu, rule, pods)))
-            for gpu in node.cards
+            replace(gpu, occupants=tuple(_occupants(namespace, gpu, rule, pods)))
+            for gpu in node.gpus
         )
-        encoded.append(msgspec.Raw(msgspec.json.encode(replace(node, cards=gpus))))
+        encoded.append(msgspec.Raw(msgspec.json.encode(replace(node, gpus=gpus))))
         yield
     return encoded
 
@@ -52,8 +52,8 @@ def _occupants(
     namespace: str, gpu: GpuView, rule: GuaranteeRule, pods: Mapping[tuple[str, str], AllocatedPod]
 ) -> Iterator[Occupant]:
     """The borrowers are as many as the rule would let go together, the largest first."""
-    yield from (each for each in gpu.tenants if each.namespace == namespace)
-    others = [each for each in gpu.tenants if each.namespace != namespace]
+    yield from (each for each in gpu.occupants if each.namespace == namespace)
+    others = [each for each in gpu.occupants if each.namespace != namespace]
     borrowers, staying, victims = list[Occupant](), list[Occupant](), list[AllocatedPod]()
     for occupant in sorted(others, key=lambda other: -other.memory_mib):
         pod = None if occupant.is_claim else pods.get((occupant.namespace, occupant.name))

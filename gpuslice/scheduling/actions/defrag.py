@@ -106,7 +106,7 @@ class _Planner:
                     self._enter(uid, assignment)
             # An empty node may be about to be removed, and filling it would free none.
             if self._is_used[span].any():
-                self._is_open[span] = [not gpu.parent for gpu in self._states[node].cards]
+                self._is_open[span] = [not gpu.parent for gpu in self._states[node].gpus]
         self._is_open &= gpus.reserved_for == 0
 
     def plan(self) -> DefragPlan:
@@ -167,7 +167,7 @@ class _Planner:
             best = fitting[costs.argmin()]
             node = gpus.names[gpus.node[best]]
             span, is_single = self._spans[node], len(request.containers) == fit.container.gpus == 1
-            on_node = enumerate(self._states[node].cards, span.start)
+            on_node = enumerate(self._states[node].gpus, span.start)
             ids = [gpu.id for n, gpu in on_node if (n == best if is_single else usable[n])]
             if move := relocation.to(node, ids):
                 return move
@@ -218,7 +218,7 @@ class _Planner:
             self._on[index][uid], self._is_used[index] = part, True
 
     def _parts_of(self, assignment: Assignment) -> dict[int, float]:
-        gpus = self._states[assignment.node].cards
+        gpus = self._states[assignment.node].gpus
         loads = loads_by_gpu(assignment, gpus)
         return {
             index: max(load.memory_mib / max(gpu.memory_mib, 1), load.cores / ALL_CORES)

@@ -157,7 +157,7 @@ class Reserver:
         gpus = self._placer.ledger.gpu_arrays()
         if gpus.table.has_placements:
             states = (state for state in self._placer.ledger.states().values() if not state.closed)
-            return sum(len({g.parent or g.id for g in state.cards}) for state in states) // _ONE_IN
+            return sum(len({g.parent or g.id for g in state.gpus}) for state in states) // _ONE_IN
         return int(gpus.counts @ (gpus.is_open > 0)) // _ONE_IN
 
     def _count(self, uids: list[str]) -> int:
@@ -224,7 +224,7 @@ class Reserver:
         return not any(
             gpu.id in gpus and fits((1, 0, 1), free_beside(load, gpu))
             for node, gpus in wait.reserved.items()
-            for gpu, load in zip(states[node].cards, states[node].promised, strict=True)
+            for gpu, load in zip(states[node].gpus, states[node].promised, strict=True)
         )
 
     def _is_of_use(self, pending_pod: PendingPod, wait: _Wait) -> bool:

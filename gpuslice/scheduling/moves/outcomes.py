@@ -36,7 +36,7 @@ def _failure_of(placer: Placer, move: Move, now: float) -> str | None:
     if move.replacement:
         return None if move.replacement in placer.records.by_uid else ""
     state = ledger.states().get(stored.node)
-    open_gpus = {gpu.id for gpu in state.cards if gpu.is_open} if state and not state.closed else ()
+    open_gpus = {gpu.id for gpu in state.gpus if gpu.is_open} if state and not state.closed else ()
     if not stored.loads.keys() <= {*open_gpus}:
         return "the GPU that was reserved for it takes no more pods"
     if stored.uid in ledger.uids:

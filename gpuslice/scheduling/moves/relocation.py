@@ -44,7 +44,7 @@ class Relocation:
     def __init__(self, cluster: Snapshot, pod: PodWithRules) -> None:
         self._cluster, self._pod, self._own = cluster, pod, pod.spec.node_name
         state = cluster.ledger.states().get(self._own)
-        self.request = request_as_allocated(pod, state.cards if state else ())
+        self.request = request_as_allocated(pod, state.gpus if state else ())
         self.stays_on_its_node = pod.has_other_rules or cluster.facts.is_repelled(pod)
         member = Member(pod, self.request, footprint_of(pod), is_guessed=True)
         self._check = cluster.check(member, can_wait=False)
@@ -89,10 +89,10 @@ class Relocation:
             return None
         given_back = [
             (gpu, (-memory, -cores, -count))
-            for gpu, (memory, cores, count) in charges_of(old.loads, states[old.node].cards)
+            for gpu, (memory, cores, count) in charges_of(old.loads, states[old.node].gpus)
         ]
         allowance = ledger.teams.allowance(account_of(pod)).after(given_back)
-        if allowance.objection(charges_of(loads, states[node].cards)):
+        if allowance.objection(charges_of(loads, states[node].gpus)):
             return None
         neighbours = map(self._cluster.pods.get, ledger.assignments_on(node))
         return StoredMove(

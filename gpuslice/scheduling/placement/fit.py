@@ -49,28 +49,28 @@ class Fit:
 
     def __init__(
         self,
-        cards: GpuArrays,
+        gpus: GpuArrays,
         container: ContainerRequest,
         objections: Sequence[str] = (),
         limits: Limits | None = None,
     ) -> None:
         """`objections` has by kind of GPU the quota that rules it out, if one does."""
-        self._limits = limits = limits or Limits(cards)
+        self._limits = limits = limits or Limits(gpus)
         self._objections = objections
         self.container = container
-        self._gpus = cards
-        by_kind = [amounts_on_kind(container, kind) for kind in cards.table.kinds] or [(1, 0)]
-        self.memory, self.cores = (_by_gpu(cards, each) for each in zip(*by_kind, strict=True))
+        self._gpus = gpus
+        by_kind = [amounts_on_kind(container, kind) for kind in gpus.table.kinds] or [(1, 0)]
+        self.memory, self.cores = (_by_gpu(gpus, each) for each in zip(*by_kind, strict=True))
         # An exclusive container takes every slot: it needs an empty GPU and leaves a full one.
         self.slots: Amount = 1
         if any(cores == ALL_CORES for _, cores in by_kind):
-            self.slots = np.where(self.cores == ALL_CORES, cards.slots, np.int32(1))
+            self.slots = np.where(self.cores == ALL_CORES, gpus.slots, np.int32(1))
 
         self.on_gpu: Bools = (
-            (cards.free_memory >= self.memory)
-            & (cards.free_cores >= self.cores)
-            & (cards.free_slots >= self.slots)
-            & (cards.healthy > 0)
+            (gpus.free_memory >= self.memory)
+            & (gpus.free_cores >= self.cores)
+            & (gpus.free_slots >= self.slots)
+            & (gpus.healthy > 0)
         )
         if container.selector != _ANY:
             self.on_gpu &= limits.matching(container.selector)
@@ -81,7 +81,7 @@ class Fit:
             self.on_gpu = self.on_gpu & limits.has_ram
         if limits.unreserved is not None:
             self.on_gpu = self.on_gpu & limits.unreserved
-        self.on_node: Bools = cards.count_by_node(self.on_gpu) >= container.gpus
+        self.on_node: Bools = gpus.count_by_node(self.on_gpu) >= container.gpus
         if container.is_linked:
             self.on_node &= self.distance() == 0
 

@@ -24,26 +24,26 @@ class SmallestInstance:
         self._others = others
         self.keeps_pod_together = others.keeps_pod_together
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
-        is_instance = _is_instance(cards)
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        is_instance = _is_instance(gpus)
         fitting = fit.on_gpu & is_instance
         if not fitting.any():
-            return self._others.rank(cards, fit, footprint)
+            return self._others.rank(gpus, fit, footprint)
         # Of equal ones, that on the node with fewest idle GPUs.
         weights: Floats | float = 1e-3
-        if cards.table.has_placements:
-            weights = np.where(_is_placement(cards), _IDLE_WEIGHT, weights)
-        costs = _costs(cards, fit) + cards.untouched[cards.node] * weights
-        best = np.minimum.reduceat(np.where(fitting, costs, np.inf), cards.starts)
+        if gpus.table.has_placements:
+            weights = np.where(_is_placement(gpus), _IDLE_WEIGHT, weights)
+        costs = _costs(gpus, fit) + gpus.untouched[gpus.node] * weights
+        best = np.minimum.reduceat(np.where(fitting, costs, np.inf), gpus.starts)
 
         rest = copy.copy(fit)
         rest.on_gpu = fit.on_gpu & ~is_instance
-        rest.on_node = cards.count_by_node(rest.on_gpu) >= fit.container.gpus
-        shared = self._others.rank(cards, rest, footprint) if rest.on_node.any() else None
+        rest.on_node = gpus.count_by_node(rest.on_gpu) >= fit.container.gpus
+        shared = self._others.rank(gpus, rest, footprint) if rest.on_node.any() else None
 
         def of_gpus(index: int) -> list[float]:
-            span = cards.of_node(index)
-            others = shared.cards(index) if shared and rest.on_node[index] else 0
+            span = gpus.of_node(index)
+            others = shared.gpus(index) if shared and rest.on_node[index] else 0
             own: list[float] = np.where(is_instance[span], costs[span], others).tolist()
             return own
 

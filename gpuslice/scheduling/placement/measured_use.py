@@ -22,16 +22,16 @@ class RoomToBurst:
         self._policy = policy
         self.keeps_pod_together = policy.keeps_pod_together
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
-        ranking = self._policy.rank(cards, fit, footprint)
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        ranking = self._policy.rank(gpus, fit, footprint)
         if not (limit := fit.container.memory_limit):
             return ranking
-        limits = [min(limit.on(kind.size), kind.size) for kind in cards.table.kinds]
-        wanted, (*_, headroom) = np.array(limits).take(cards.kind), cards.unused
+        limits = [min(limit.on(kind.size), kind.size) for kind in gpus.table.kinds]
+        wanted, (*_, headroom) = np.array(limits).take(gpus.kind), gpus.unused
         shortage = np.where(wanted > fit.memory, np.maximum(1 - headroom / wanted, 0), 0)
-        least = np.minimum.reduceat(np.where(fit.on_gpu, shortage, 1), cards.starts)
-        is_short = cards.count_by_node(fit.on_gpu & (shortage == 0)) < fit.container.gpus
-        return _with(ranking, cards, _SHORT * is_short + _SHORTAGE * least, _FIRST * shortage)
+        least = np.minimum.reduceat(np.where(fit.on_gpu, shortage, 1), gpus.starts)
+        is_short = gpus.count_by_node(fit.on_gpu & (shortage == 0)) < fit.container.gpus
+        return _with(ranking, gpus, _SHORT * is_short + _SHORTAGE * least, _FIRST * shortage)
 
 
 class AroundSparePods:
@@ -41,18 +41,18 @@ class AroundSparePods:
         self._policy = policy
         self.keeps_pod_together = policy.keeps_pod_together
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
-        memory, slots, _ = cards.unused
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        memory, slots, _ = gpus.unused
         is_tight = (memory < fit.memory) | (slots < fit.slots)
-        displaces = fit.on_gpu & (slots < cards.free_slots) & is_tight
-        by_node = cards.count_by_node(displaces) / np.maximum(cards.count_by_node(fit.on_gpu), 1)
-        ranking = self._policy.rank(cards, fit, footprint)
-        return _with(ranking, cards, _DISPLACING * by_node, _DISPLACING * displaces)
+        displaces = fit.on_gpu & (slots < gpus.free_slots) & is_tight
+        by_node = gpus.count_by_node(displaces) / np.maximum(gpus.count_by_node(fit.on_gpu), 1)
+        ranking = self._policy.rank(gpus, fit, footprint)
+        return _with(ranking, gpus, _DISPLACING * by_node, _DISPLACING * displaces)
 
 
 def _with(ranking: Ranking, gpus: GpuArrays, by_node: Floats, by_gpu: Floats) -> Ranking:
     def of_gpus(index: int) -> list[float]:
-        costs: list[float] = (by_gpu[gpus.of_node(index)] + ranking.cards(index)).tolist()
+        costs: list[float] = (by_gpu[gpus.of_node(index)] + ranking.gpus(index)).tolist()
         return costs
 
     return Ranking(ranking.nodes + by_node, of_gpus)

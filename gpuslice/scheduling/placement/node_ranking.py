@@ -208,7 +208,7 @@ class NodeRanking:
     def _search(self, index: int, steps: int) -> Allocation | str | None:
         """Returns GPUs on that node, or why there are none, or None if it takes more steps."""
         gpus, span, request = self._gpus, self._gpus.of_node(index), self._request
-        on_node = self._ledger.states()[gpus.names[index]].cards
+        on_node = self._ledger.states()[gpus.names[index]].gpus
         options = {
             fit.container.name: self._options(fit, index, span, in_detail=place < _IN_DETAIL)
             for place, fit in enumerate(self._largest_first)
@@ -232,7 +232,7 @@ class NodeRanking:
         """Returns the GPUs of one node that suit the container, the best first."""
         arrays, together = self._gpus, self._policy.keeps_pod_together
         if fit is self._largest_first[0]:
-            costs = self._ranking(fit).cards(index)
+            costs = self._ranking(fit).gpus(index)
         elif isinstance(self._policy, SmallestInstance):
             costs = self._policy.on_one_node(arrays, fit, span)
         else:

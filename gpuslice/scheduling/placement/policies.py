@@ -22,29 +22,29 @@ class Ranking(NamedTuple):
 
     nodes: Floats
     # Those of the GPUs of the node with that index.
-    cards: Callable[[int], list[float]]
+    gpus: Callable[[int], list[float]]
 
 
 class Policy(Protocol):
     # Whether the containers of one pod go on the same GPU when they can.
     keeps_pod_together: bool
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking: ...
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking: ...
 
 
 class Steering(Protocol):
-    def rank_without_gpu(self, cards: GpuArrays, footprint: Footprint) -> Floats: ...
+    def rank_without_gpu(self, gpus: GpuArrays, footprint: Footprint) -> Floats: ...
 
 
-def loads(cards: GpuArrays, span: slice = slice(None)) -> Floats:
-    memory, cores = cards.free_memory[span] / cards.size[span], cards.free_cores[span] / ALL_CORES
+def loads(gpus: GpuArrays, span: slice = slice(None)) -> Floats:
+    memory, cores = gpus.free_memory[span] / gpus.size[span], gpus.free_cores[span] / ALL_CORES
     load: Floats = 1 - (memory + cores) / 2
     return load
 
 
-def by_best_gpu(cards: GpuArrays, fit: Fit, costs: Floats) -> Ranking:
-    best = np.minimum.reduceat(np.where(fit.on_gpu, costs, np.inf), cards.starts)
-    return Ranking(best, lambda index: costs[cards.of_node(index)].tolist())
+def by_best_gpu(gpus: GpuArrays, fit: Fit, costs: Floats) -> Ranking:
+    best = np.minimum.reduceat(np.where(fit.on_gpu, costs, np.inf), gpus.starts)
+    return Ranking(best, lambda index: costs[gpus.of_node(index)].tolist())
 
 
 def _fullness(gpus: GpuArrays) -> Floats:
@@ -60,21 +60,21 @@ class Spread:
 
     keeps_pod_together = False
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
-        return by_best_gpu(cards, fit, _fullness(cards))
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        return by_best_gpu(gpus, fit, _fullness(gpus))
 
 
 class ByNode:
     """HAMi's two levels: the fullest or the emptiest node, and on it another policy's GPUs."""
 
-    def __init__(self, node_policy: str, cards: Policy) -> None:
+    def __init__(self, node_policy: str, gpu_policy: Policy) -> None:
         self._sign = 1 if node_policy == "spread" else -1
-        self._gpus = cards
-        self.keeps_pod_together = cards.keeps_pod_together
+        self._gpu_policy = gpu_policy
+        self.keeps_pod_together = gpu_policy.keeps_pod_together
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
-        node_load = np.add.reduceat(loads(cards), cards.starts) / cards.counts
-        return self._gpus.rank(cards, fit, footprint)._replace(nodes=self._sign * node_load)
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        node_load = np.add.reduceat(loads(gpus), gpus.starts) / gpus.counts
+        return self._gpu_policy.rank(gpus, fit, footprint)._replace(nodes=self._sign * node_load)
 
 
 class Binpack:
@@ -82,9 +82,9 @@ class Binpack:
 
     keeps_pod_together = True
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
-        breaking = _INTACT_WEIGHT * cards.intact if fit.container.gpus == 1 else 0
-        return by_best_gpu(cards, fit, breaking - _fullness(cards))
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        breaking = _INTACT_WEIGHT * gpus.intact if fit.container.gpus == 1 else 0
+        return by_best_gpu(gpus, fit, breaking - _fullness(gpus))
 
 
 class FillsDomains:
@@ -96,9 +96,9 @@ class FillsDomains:
         # It only breaks ties, and binpack tells empty nodes apart by far smaller costs.
         self._weight = _GPU_SIZE_WEIGHT if isinstance(policy, Binpack) else _NODE_SIZE_WEIGHT
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
-        ranking, free = self._policy.rank(cards, fit, footprint), cards.table.untouched_by_domain()
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+        ranking, free = self._policy.rank(gpus, fit, footprint), gpus.table.untouched_by_domain()
         # A node that is in no domain spoils none.
         free[0] = 0
         costs = free * (self._weight / max(free.max(), 1))
-        return ranking._replace(nodes=ranking.nodes + costs.take(cards.domain))
+        return ranking._replace(nodes=ranking.nodes + costs.take(gpus.domain))

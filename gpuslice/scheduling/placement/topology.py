@@ -12,8 +12,8 @@ LEVELS = 3
 Groups = Sequence[tuple[int, ...]]
 
 
-def groups_of(cards: Sequence[Gpu]) -> Groups:
-    return _numbered(tuple((gpu.fabric, gpu.pcie_root, gpu.numa_node) for gpu in cards))
+def groups_of(gpus: Sequence[Gpu]) -> Groups:
+    return _numbered(tuple((gpu.fabric, gpu.pcie_root, gpu.numa_node) for gpu in gpus))
 
 
 @functools.lru_cache(1024)
@@ -49,10 +49,10 @@ def loneliness(groups: Groups, is_untouched: Sequence[bool]) -> list[tuple[int, 
 
 
 def in_connected_sets(
-    cards: Sequence[int], count: int, groups: Groups, most_sets: int = MAX_GPUS
+    gpus: Sequence[int], count: int, groups: Groups, most_sets: int = MAX_GPUS
 ) -> list[int]:
     """Reorders the GPUs so that each run of `count` is the best connected of the rest."""
-    rest, ordered = list(cards), list[int]()
+    rest, ordered = list(gpus), list[int]()
     while len(rest) > count and len(ordered) < most_sets * count:
         ordered += (closest := _closest(rest, count, groups, 0))
         rest = [gpu for gpu in rest if gpu not in closest]

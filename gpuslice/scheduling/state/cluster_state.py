@@ -143,7 +143,7 @@ class ClusterState:
     def open_gpus_on(self, node: str) -> Sequence[Gpu]:
         """Returns none while the node takes no pods."""
         state = self.ledger.states().get(node)
-        return state.cards if state and not state.closed else ()
+        return state.gpus if state and not state.closed else ()
 
     def name_of(self, uid: str) -> AllocatedPod | Metadata | None:
         """Returns what names any entry in the ledger."""

@@ -29,7 +29,7 @@ from gpuslice.teams.registry import Teams
 
 
 class NodeState(NamedTuple):
-    cards: Sequence[Gpu]
+    gpus: Sequence[Gpu]
     loads: Sequence[Load]
     # Why the node takes no pods, if it does not.
     closed: str
@@ -44,8 +44,8 @@ class NodeState(NamedTuple):
     def laid_out(self) -> Iterable[tuple[Gpu, Load]]:
         """Returns the GPUs and their loads as they are to be shown or added up."""
         if (loads := self.allocated) is None:
-            return zip(self.cards, self.loads, strict=True)
-        return ((gpu, loads.get(gpu.id, IDLE)) for gpu in layout(self.cards, loads))
+            return zip(self.gpus, self.loads, strict=True)
+        return ((gpu, loads.get(gpu.id, IDLE)) for gpu in layout(self.gpus, loads))
 
 
 class Growth(Assignment, frozen=True):
@@ -119,7 +119,7 @@ class Ledger:
         inventory = self.inventories[node] if node in self.unified_nodes else None
         if not isinstance(inventory, Inventory):
             return {}
-        gpus = inventory.cards
+        gpus = inventory.gpus
         held = {
             uid: assignment.held_ram_mib
             if isinstance(assignment, Growth)
@@ -196,7 +196,7 @@ class Ledger:
 
     def gpus_on(self, node: str) -> Sequence[Gpu]:
         inventory = self.inventories.get(node)
-        return inventory.cards if isinstance(inventory, Inventory) else ()
+        return inventory.gpus if isinstance(inventory, Inventory) else ()
 
     def use_by(self, uid: str, model: str = "") -> Use:
         assignment = self._assignments.get(uid)
@@ -222,7 +222,7 @@ class Ledger:
             self._charge(assignment, -1)
         for counted, times in ((before, -1), (inventory, 1)):
             if isinstance(counted, Inventory) and counted.mode == "shares":
-                self.teams.count_gpus(counted.cards, times)
+                self.teams.count_gpus(counted.gpus, times)
         if inventory is None:
             del self.inventories[node]
         else:
@@ -231,7 +231,7 @@ class Ledger:
             self.nodes_without_tickets.add(node)
         else:
             self.nodes_without_tickets.discard(node)
-        if isinstance(inventory, Inventory) and any(gpu.unified for gpu in inventory.cards):
+        if isinstance(inventory, Inventory) and any(gpu.unified for gpu in inventory.gpus):
             self.unified_nodes.add(node)
         else:
             self.unified_nodes.discard(node)
@@ -266,7 +266,7 @@ class Ledger:
             return False
         sound = {
             gpu.id
-            for gpu, load in zip(state.cards, state.loads, strict=True)
+            for gpu, load in zip(state.gpus, state.loads, strict=True)
             if gpu.id in assignment.loads
             and gpu.is_open
             and fits(taken_by(load, gpu), capacity(gpu))
@@ -359,7 +359,7 @@ class Ledger:
             if state.closed:
                 self._table.remove(node)
             else:
-                gpus, loads, numbers = state.cards, state.promised, self.reserved_gpus.get(node)
+                gpus, loads, numbers = state.gpus, state.promised, self.reserved_gpus.get(node)
                 reserved = [numbers.get(gpu.id, 0) for gpu in gpus] if numbers else ()
                 self._table.put(node, gpus, loads, state.allocatable, state.requested, reserved)
                 self._table.set_domain(node, self._domains.get(node, 0))
@@ -378,22 +378,22 @@ class Ledger:
             if assignment.fault:
                 faults.append(assignment.fault)
             sums = reserved if assignment.is_reserved else totals
-            for gpu, load in loads_by_gpu(assignment, inventory.cards).items():
+            for gpu, load in loads_by_gpu(assignment, inventory.gpus).items():
                 sums[gpu] = sums[gpu] + load if gpu in sums else load
         for claim in self.claims.get(node, {}).values():
-            for claimed in filter(None, (each.on(inventory.cards) for each in claim.results)):
+            for claimed in filter(None, (each.on(inventory.gpus) for each in claim.results)):
                 totals[claimed.gpu] = totals.get(claimed.gpu, IDLE) + claimed.load
-        allocated = totals if has_placements(inventory.cards) else None
+        allocated = totals if has_placements(inventory.gpus) else None
         if allocated is not None:
-            totals = dict(with_overlaps(totals, inventory.cards))
-            reserved = dict(with_overlaps(reserved, inventory.cards))
-        promised = loads = [totals.get(device.id, IDLE) for device in inventory.cards]
+            totals = dict(with_overlaps(totals, inventory.gpus))
+            reserved = dict(with_overlaps(reserved, inventory.gpus))
+        promised = loads = [totals.get(device.id, IDLE) for device in inventory.gpus]
         if reserved:
-            promised = [totals.get(c.id, IDLE) + reserved.get(c.id, IDLE) for c in inventory.cards]
+            promised = [totals.get(c.id, IDLE) + reserved.get(c.id, IDLE) for c in inventory.gpus]
         closed = min(faults) if faults else _why_closed(inventory, node in self._agents_away)
         allocatable = Footprint(inventory.cpu_milli, inventory.ram_mib)
         return NodeState(
-            inventory.cards,
+            inventory.gpus,
             loads,
             closed,
             bool(faults),
@@ -409,6 +409,6 @@ def _why_closed(inventory: Inventory, is_agent_away: bool) -> str:
         return reasons.DRA_MODE
     if inventory.problem:
         return reasons.node_problem(inventory.problem)
-    if is_agent_away and any(gpu.healthy for gpu in inventory.cards):
+    if is_agent_away and any(gpu.healthy for gpu in inventory.gpus):
         return reasons.node_problem(reasons.AGENT_IS_AWAY)
-    return "" if inventory.cards else reasons.NO_INVENTORY
+    return "" if inventory.gpus else reasons.NO_INVENTORY

@@ -124,7 +124,7 @@ def allocation_on(
         return None
     free = [
         free_beside(load, gpu) if gpu.id in ids else (0, 0, 0)
-        for gpu, load in zip(state.cards, state.promised, strict=True)
+        for gpu, load in zip(state.gpus, state.promised, strict=True)
     ]
-    found = tightest(request, state.cards, free)
+    found = tightest(request, state.gpus, free)
     return None if isinstance(found, str) else found

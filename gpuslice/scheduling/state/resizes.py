@@ -175,7 +175,7 @@ class Resizes:
         state = self._ledger.states().get(resize.pod.spec.node_name)
         try:
             resize.wanted = resized(
-                read_request(resize.pod), resize.has, state.cards if state else ()
+                read_request(resize.pod), resize.has, state.gpus if state else ()
             )
         except RequestError as cause:
             resize.refusal = str(cause)
@@ -206,7 +206,7 @@ class Resizes:
             if memory or cores:
                 loads[gpu] = Load(memory, cores, 0, after.exclusive > before[gpu].exclusive)
         node, footprint = pod.spec.node_name, footprint_of(pod)
-        gpus = self._ledger.states()[node].cards if node in self._ledger.unified_nodes else ()
+        gpus = self._ledger.states()[node].gpus if node in self._ledger.unified_nodes else ()
         more_ram = ram_held_by(grown, gpus, footprint) - ram_held_by(before, gpus, footprint)
         return Growth(
             node, loads, account=account_of(pod), is_reserved=True, held_ram_mib=max(more_ram, 0)
@@ -215,7 +215,7 @@ class Resizes:
     def _obstacle(self, resize: Resize, growth: Growth) -> str:
         ledger = self._ledger
         state = ledger.states().get(growth.node)
-        pairs = zip(state.cards, state.promised, strict=True) if state and not state.closed else ()
+        pairs = zip(state.gpus, state.promised, strict=True) if state and not state.closed else ()
         gpus = {gpu.id: (gpu, load) for gpu, load in pairs if gpu.is_open}
         if not gpus.keys() >= growth.loads.keys():
             return _CLOSED

@@ -196,33 +196,33 @@ class Table:
     def put(
         self,
         node: str,
-        cards: Sequence[Gpu],
+        gpus: Sequence[Gpu],
         loads: Sequence[Load],
         allocatable: Footprint,
         requested: Footprint,
         reserved_for: Sequence[int] = (),
     ) -> None:
-        if node not in self.rows or self._nodes[1, self.rows[node]] != len(cards):
-            self._add(node, len(cards))
-        row, groups = self.rows[node], groups_of(cards)
+        if node not in self.rows or self._nodes[1, self.rows[node]] != len(gpus):
+            self._add(node, len(gpus))
+        row, groups = self.rows[node], groups_of(gpus)
         start = int(self._nodes[0, row])
-        cells = self._cells[:, start : start + len(cards)]
-        if self._inventories.get(row) is not cards:
-            self._inventories[row] = tuple(cards)
+        cells = self._cells[:, start : start + len(gpus)]
+        if self._inventories.get(row) is not gpus:
+            self._inventories[row] = tuple(gpus)
             self.has_topology |= any(group != (n,) * LEVELS for n, group in enumerate(groups))
-            self.has_placements |= any(gpu.parent for gpu in cards)
+            self.has_placements |= any(gpu.parent for gpu in gpus)
             cells[_CHANGING:_UNUSED].T[:] = [
                 (*group, *self._described(gpu, row))
-                for gpu, group in zip(cards, groups, strict=True)
+                for gpu, group in zip(gpus, groups, strict=True)
             ]
         *rooms, fragments = zip(
-            *itertools.starmap(_room, zip(cards, loads, strict=True)), strict=True
+            *itertools.starmap(_room, zip(gpus, loads, strict=True)), strict=True
         )
         is_untouched = [fragment == UNTOUCHED for fragment in fragments]
-        nothing = [0] * len(cards)
+        nothing = [0] * len(gpus)
         intact = intact_gpus(groups, is_untouched) if self.has_topology else nothing
         if self.has_placements:
-            lost = zip(cards, losses(cards, is_untouched), intact, strict=True)
+            lost = zip(gpus, losses(gpus, is_untouched), intact, strict=True)
             intact = [loss if gpu.parent else other for gpu, loss, other in lost]
         cells[:_CHANGING] = *rooms, fragments, intact, reserved_for or nothing
         cpu, ram = (

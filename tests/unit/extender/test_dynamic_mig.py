@@ -66,8 +66,8 @@ def test_a_gap_is_filled_before_a_free_half_is_broken():
 def test_an_allocation_counts_while_its_placement_is_not_listed():
     cluster = ServedCluster(a=(whole := h100s()))
     (own,) = held(cluster.run(pod(gpumem="79Gi")))
-    rest = tuple(gpu for gpu in whole.cards if gpu.id != own)
-    cluster.placer.ledger.set_inventory("a", msgspec.structs.replace(whole, cards=rest))
+    rest = tuple(gpu for gpu in whole.gpus if gpu.id != own)
+    cluster.placer.ledger.set_inventory("a", msgspec.structs.replace(whole, gpus=rest))
     cluster.pending(pod(gpumem=1))
 
 
@@ -101,7 +101,7 @@ def test_a_pod_is_refused_only_if_no_placement_is_free(seed):
         mib, taken = chance.choice([4000, 4000, 15000, 30000, 60000]), [*map(held, running)]
         sizes = {
             gpu.id: gpu.memory_mib
-            for gpu in node.cards
+            for gpu in node.gpus
             if gpu.memory_mib >= mib and not any(overlap(gpu.id, other) for (other,) in taken)
         }
         if is_placed := bool(cluster.run(asking := pod(gpumem=mib))):
@@ -183,9 +183,7 @@ def test_metrics_and_the_page_count_each_slice_once():
 def test_an_instance_keeps_its_size():
     cluster = ServedCluster(a=(node := h100s()))
     allocation = read_allocation(cluster.run(pod(gpumem=4000)))
-    assert (
-        resized(cluster.placer.request_of(pod(gpumem=2000)), allocation, node.cards) == allocation
-    )
+    assert resized(cluster.placer.request_of(pod(gpumem=2000)), allocation, node.gpus) == allocation
 
 
 def test_a_move_makes_room_and_its_reserved_room_takes_what_it_overlaps():
@@ -201,7 +199,7 @@ def test_a_move_makes_room_and_its_reserved_room_takes_what_it_overlaps():
 
 
 def test_the_autoscalers_plan_fills_a_gpu_only_once():
-    gpus, request = h100s().cards, Cluster().placer.request_of(pod(gpumem=30000))
+    gpus, request = h100s().gpus, Cluster().placer.request_of(pod(gpumem=30000))
     free, placed = [*map(capacity, gpus)], []
     while not isinstance(found := tightest(request, gpus, free), str):
         placed += (loads := peak_loads(found, request.phases))

@@ -54,18 +54,18 @@ containers = st.builds(
 @given(st.lists(st.tuples(gpus, loads), min_size=4, max_size=12), containers)
 def test_the_arrays_follow_the_rule_for_one_gpu(loaded, container):
     ledger, node = Ledger(), inventory(*(gpu for gpu, _ in loaded))
-    by_id = {gpu.id: load for gpu, (_, load) in zip(node.cards, loaded, strict=True)}
+    by_id = {gpu.id: load for gpu, (_, load) in zip(node.gpus, loaded, strict=True)}
     ledger.set_inventory("a", node)
     ledger.allocate("pod", Assignment("a", by_id))
-    devices, free = ledger.gpu_arrays(), [free_beside(by_id[gpu.id], gpu) for gpu in node.cards]
-    fit, needs = Fit(devices, container), [need_of(container, gpu) for gpu in node.cards]
+    devices, free = ledger.gpu_arrays(), [free_beside(by_id[gpu.id], gpu) for gpu in node.gpus]
+    fit, needs = Fit(devices, container), [need_of(container, gpu) for gpu in node.gpus]
     assert (
         list(zip(devices.free_memory, devices.free_cores, devices.free_slots, strict=True)) == free
     )
     assert all(a in (None, b) for a, b in zip(needs, fit.rooms(devices.of_node(0)), strict=True))
     assert fit.on_gpu.tolist() == [
         bool(need) and gpu.is_open and fits(need, room)
-        for gpu, need, room in zip(node.cards, needs, free, strict=True)
+        for gpu, need, room in zip(node.gpus, needs, free, strict=True)
     ]
 
 

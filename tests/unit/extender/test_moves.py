@@ -207,8 +207,8 @@ def test_the_room_for_a_replacement_is_not_shown_as_free_nor_as_a_second_share()
     moving.begin(moved := moving.put("a", 2000, **MOVABLE), "b")
     fleet = overview_later(moving.placer)()
     assert fleet[1] == node_view_now(moving.placer, (), "b")
-    (gpu,) = fleet[1].cards
-    assert [each.name for each in gpu.tenants] == [f"replacement of {moved.metadata.name}"]
+    (gpu,) = fleet[1].gpus
+    assert [each.name for each in gpu.occupants] == [f"replacement of {moved.metadata.name}"]
     assert fleet[1].largest_on(gpu)[0] == 8000
     assert [each.most_free for each in result_of(Summaries(moving.placer).read())] == [8000, 8000]
     assert standings_of(moving.placer, ()).teams[0].allocated.memory_mib == 2000

@@ -50,7 +50,7 @@ def compare(fleet, history, pods, chance):
     for asks in history:
         packed.place(asks, refreshes=chance.random() < 0.1)
     packed.empty()
-    half = sum(len(each.cards) for each in fleet.values()) // 2
+    half = sum(len(each.gpus) for each in fleet.values()) // 2
     for asks in pods:
         if not binpack.place(asks) or binpack.gpus_in_use > half:
             break

@@ -76,17 +76,17 @@ def test_the_totals_are_those_of_the_full_views_while_the_fleet_changes(seed):
         totals = finished(work).totals
 
         gpus = [
-            (node, gpu, [t for t in gpu.tenants if query.shows(t.namespace, t.name, *about)])
+            (node, gpu, [t for t in gpu.occupants if query.shows(t.namespace, t.name, *about)])
             for node in overview_later(placer)()
-            for gpu in node.cards
+            for gpu in node.gpus
             if query.model in ("", gpu.model)
             and (about := (node.name, gpu.model))
             and query.finds(
-                *about, *(t.name for t in gpu.tenants if query.namespace in ("", t.namespace))
+                *about, *(t.name for t in gpu.occupants if query.namespace in ("", t.namespace))
             )
         ]
         shown = [gpu for _, gpu, own in gpus if own or not query.namespace]
-        assert (totals.cards, totals.capacity) == (len(shown), sum(g.memory_mib for g in shown))
+        assert (totals.gpus, totals.capacity) == (len(shown), sum(g.memory_mib for g in shown))
         assert totals.booked == sum(each.memory_mib for *_, own in gpus for each in own)
         largest = (bounds.largest_on(node, gpu)[0] for node, gpu, _ in gpus)
         assert totals.largest_fit == max(largest, default=0)
@@ -116,7 +116,7 @@ def test_a_summary_agrees_with_the_full_view_on_what_fits_and_what_is_closed(see
             view = node_view_now(placer, ["tolerated"], summary.name)
             assert [(gpu.fits, gpu.is_closed, gpu.allocated) for gpu in summary.gpus] == [
                 (view.largest_on(gpu)[0], bool(view.why_closed(gpu)), gpu.allocated_mib)
-                for gpu in view.cards
+                for gpu in view.gpus
             ]
 
 
@@ -150,7 +150,7 @@ async def test_a_hurried_view_does_not_wait_for_a_slow_agent():
     assert view.awaits_agents
     answers.set()
     await eventually(lambda: not view.awaits_agents)
-    assert view.fleet.nodes[0].cards[0].used_mib == 77
+    assert view.fleet.nodes[0].gpus[0].used_mib == 77
 
 
 async def test_a_pod_that_cannot_be_summed_up_does_not_end_the_extender(caplog):

@@ -63,7 +63,7 @@ class Fleet:
 
     def shown(self, **address):
         nodes = self.select(**address).nodes
-        return [f"{node.name}/{gpu.id[4:]}" for node in nodes for gpu in node.cards]
+        return [f"{node.name}/{gpu.id[4:]}" for node in nodes for gpu in node.gpus]
 
 
 def counts(totals):

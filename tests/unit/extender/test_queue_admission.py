@@ -24,7 +24,7 @@ from tests.seeds import examples
 from tests.unit.extender.admitting import admitted
 
 (CONFIGURATION,) = manifests.load(manifests.DEPLOY / "examples/kueue/configuration.yaml")
-GPUS = inventory(*[make_gpu(8192, isolation="mig")] * 2, *[8192] * 6).cards
+GPUS = inventory(*[make_gpu(8192, isolation="mig")] * 2, *[8192] * 6).gpus
 SIZE = {names.GPUMEM: "4Gi"}
 
 

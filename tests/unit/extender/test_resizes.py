@@ -102,4 +102,4 @@ def test_the_room_for_a_growth_is_not_shown_as_free():
     cluster = Resizing()
     assert cluster.next(cluster.edit(cluster.run(pod(gpumem=2000)), gpumem=9000))
     (node,) = overview_later(cluster.placer)()
-    assert node.largest_on(node.cards[0])[0] == 1000
+    assert node.largest_on(node.gpus[0])[0] == 1000

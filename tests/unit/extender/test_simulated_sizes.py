@@ -38,7 +38,7 @@ def test_the_load_is_a_part_of_all_memory(policy):
     assert 1.3 * ALL_MIB - 20000 < sum(e.pod.gpu_memory_mib for e in placements) <= 1.3 * ALL_MIB
     used = Counter()
     for each in filter(lambda each: each.node, placements):
-        used[each.node, *each.cards] += each.pod.gpu_memory_mib
+        used[each.node, *each.gpus] += each.pod.gpu_memory_mib
     assert all(mib <= SIZES[node] for (node, _), mib in used.items())
     assert result.peak_allocated_percent == pytest.approx(100 * used.total() / ALL_MIB, abs=0.001)
 

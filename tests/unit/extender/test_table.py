@@ -8,7 +8,7 @@ from tests.builders import inventory
 
 
 def put(table, node, count=2, load=IDLE, **more):
-    gpus = inventory(*[16000] * count).cards
+    gpus = inventory(*[16000] * count).gpus
     table.put(node, gpus, [load] * count, Footprint(0, 0), Footprint(0, 0), **more)
 
 

@@ -37,7 +37,7 @@ def test_huge_limits_fit_the_extenders_arrays_and_metrics(huge):
 @HUGE
 def test_a_huge_claim_fills_its_gpu_and_fits_the_limiters_file(huge):
     result = Result("r", "driver", "a", "gpu-0", {"memory": huge, "cores": huge})
-    claimed = result.on(inventory(24000).cards)
+    claimed = result.on(inventory(24000).gpus)
     assert (claimed.memory_mib > 24000, claimed.cores) == (True, 100)
     assert encode_limits([Limits("gpu-0", claimed.memory_mib << 20, 0, claimed.cores)])
 

@@ -18,7 +18,7 @@ FLEET_MIB = 100_000
 
 def teams_with(*quotas):
     teams = Teams()
-    teams.count_gpus(inventory(FLEET_MIB).cards, 1)
+    teams.count_gpus(inventory(FLEET_MIB).gpus, 1)
     for own in quotas:
         teams.set_quotas(own.metadata.namespace, [own])
     return teams

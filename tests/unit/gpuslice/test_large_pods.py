@@ -67,7 +67,7 @@ def test_containers_and_replicas_share_one_selector_that_remembers():
     (selector,) = {
         id(c.selector): c.selector for c in first.containers + second.containers
     }.values()
-    gpus = inventory(24000, 24000).cards
+    gpus = inventory(24000, 24000).gpus
 
     def ask():
         assert list(map(selector.allows, gpus)) == [True, False]

@@ -13,7 +13,7 @@ from nodeagent.core.startcheck import Refusal, check_room, has_started
 from nodeagent.loops.pod_cache import PodCache
 from tests.builders import container, inventory, make_gpu, manifest, sidecar
 
-GPUS = inventory(24000, 24000, make_gpu(vendor="amd"), make_gpu(vendor="amd")).cards
+GPUS = inventory(24000, 24000, make_gpu(vendor="amd"), make_gpu(vendor="amd")).gpus
 SHARE = {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 4000}
 AMD_SHARE = {"amd.com/gpu": 1, "amd.com/gpumem": 4000, "amd.com/gpucores": 25}
 WHOLE = "gpu-0,NVIDIA,24000,100:;"

@@ -81,8 +81,10 @@ def test_the_probe_runs_on_an_old_python_and_its_report_fits_the_kubelet_s_limit
 
 
 def gpu(name, used=0, vendor="nvidia", **fields):
-    tenants = (Occupant("team", "pod", used),) * bool(used)
-    return GpuView(id=name, vendor=vendor, model="", memory_mib=24000, tenants=tenants, **fields)
+    occupants = (Occupant("team", "pod", used),) * bool(used)
+    return GpuView(
+        id=name, vendor=vendor, model="", memory_mib=24000, occupants=occupants, **fields
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ async def test_strix_halo(host, discover, vram, gtt, bank, ram, pages, size):
     sizes = {"mem_info_vram_total": vram * MIB, "mem_info_gtt_total": gtt * MIB}
     host.add_amd(STRIX_HALO, bank=bank * MIB, mem_info_vram_used=1, mem_info_gtt_used=2, **sizes)
     discovery = await discover()
-    (gpu,) = discovery.inventory.cards
+    (gpu,) = discovery.inventory.gpus
     assert (gpu.id, gpu.memory_mib, gpu.unified) == ("amd-0000:c4:00.0", size, vram < gtt)
     assert gpu.model == "AMD Strix Halo Radeon 8060S"
     device = discovery.devices[gpu.id]
@@ -37,7 +37,7 @@ async def test_a_radeon_beside_a_desktop_cpus_graphics(host, discover):
     small = {"device_id": 0x164E, "gfx_target_version": 100306, "simd_count": 4, "simd_per_cu": 2}
     host.add_amd((small, STRIX_HALO[1]))
     discovery = await discover()
-    (gpu,) = discovery.inventory.cards
+    (gpu,) = discovery.inventory.gpus
     assert (gpu.model, gpu.memory_mib, gpu.unified) == ("AMD gfx1100", 24560, False)
     device = discovery.devices[gpu.id]
     gauges = device.gauges
@@ -49,7 +49,7 @@ async def test_mi300x_changes_from_spx_to_cpx(host, discover):
     for bus in (0x05, 0x26):
         host.add_amd(MI300X, bus=bus, hive_id=77)
     discovery = await discover()
-    described = [(gpu.id, gpu.memory_mib, gpu.fabric) for gpu in discovery.inventory.cards]
+    described = [(gpu.id, gpu.memory_mib, gpu.fabric) for gpu in discovery.inventory.gpus]
     assert described == [
         ("amd-0000:05:00.0", 196592, "0000:05:00.0"),
         ("amd-0000:26:00.0", 196592, "0000:05:00.0"),
@@ -59,7 +59,7 @@ async def test_mi300x_changes_from_spx_to_cpx(host, discover):
         host.add_amd(MI300X, bus=bus, partitions=8, hive_id=77)
     wanted = {f"amd-0000:{bus}:00.0-p{n}": (24574, True) for bus in ("05", "26") for n in range(8)}
     await eventually(
-        lambda: {c.id: (c.memory_mib, c.healthy) for c in discovery.inventory.cards} == wanted
+        lambda: {c.id: (c.memory_mib, c.healthy) for c in discovery.inventory.gpus} == wanted
     )
     assert discovery.devices["amd-0000:26:00.0-p1"].files == ("/dev/dri/renderD137", "/dev/kfd")
 
@@ -68,7 +68,7 @@ async def test_mi300a_gpus_together_stay_within_the_ram(host, discover):
     for bus in range(1, 5):
         host.add_amd(MI300A, bus=bus, bank=128 * GIB)
     discovery = await discover()
-    assert [gpu.memory_mib for gpu in discovery.inventory.cards] == [126 << 10] * 4
+    assert [gpu.memory_mib for gpu in discovery.inventory.gpus] == [126 << 10] * 4
     assert discovery.devices["amd-0000:01:00.0"].environment == {"HSA_XNACK": "1"}
 
 
@@ -90,7 +90,7 @@ async def test_mi300a_gpus_together_stay_within_the_ram(host, discover):
 async def test_amdsmi_present_and_broken(host, discover, library, model, size):
     host.add_amd(RX_7900_XTX)
     host.install_amdsmi(**library)
-    (gpu,) = (await discover()).inventory.cards
+    (gpu,) = (await discover()).inventory.gpus
     assert (gpu.model, gpu.memory_mib, gpu.healthy) == (model, size, True)
 
 
@@ -101,10 +101,10 @@ async def test_uncorrectable_errors(host, discover):
     for uncorrectable in (1, 0):
         host.write(counter, f"ue: {uncorrectable}\nce: 0")
         wanted = [not uncorrectable, True]
-        await eventually(lambda w=wanted: [c.healthy for c in discovery.inventory.cards] == w)
+        await eventually(lambda w=wanted: [c.healthy for c in discovery.inventory.gpus] == w)
 
 
 async def test_a_missing_device_file_names_the_setting(host, discover):
     host.add_amd(RX_7900_XTX)
-    (gpu,) = (await discover(deviceRoot="/elsewhere")).inventory.cards
+    (gpu,) = (await discover(deviceRoot="/elsewhere")).inventory.gpus
     assert gpu.problem == "there is no /elsewhere/dev/dri/renderD128 (setting deviceRoot)"

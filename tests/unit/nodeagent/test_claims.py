@@ -84,8 +84,8 @@ def test_a_damaged_record_is_kept(tmp_path):
     records = ClaimRecords(tmp_path)
     records.write(claim(1000))
     (tmp_path / "torn.json").write_text("{")
-    assert {uid: each.cards for uid, each in records.read().items()} == {
-        "uid": claim(1000).cards,
+    assert {uid: each.gpus for uid, each in records.read().items()} == {
+        "uid": claim(1000).gpus,
         "torn": (),
     }
     assert (tmp_path / "torn.json").read_text() == "{"
@@ -118,7 +118,7 @@ def test_a_claim_that_the_scheduler_has_made_for_a_limit_has_its_pod_and_contain
     written["status"] = {
         "extendedResourceClaimStatus": {
             "resourceClaimName": made.name,
-            "requestMappings": [mapping | {"requestName": made.cards[0].request}],
+            "requestMappings": [mapping | {"requestName": made.gpus[0].request}],
         }
     }
     pod = msgspec.convert(written, PodDetails)

@@ -68,8 +68,8 @@ async def test_the_placements_are_the_drivers_plain_ones(agent):
             for gpu in gpus
         ]
 
-    gpus = agent.discovery.inventory.cards
-    assert shapes(gpus) == shapes(h100s().cards)
+    gpus = agent.discovery.inventory.gpus
+    assert shapes(gpus) == shapes(h100s().gpus)
     assert all(gpu.healthy and gpu.parent and gpu.isolation == "mig" for gpu in gpus)
     assert {gpu.memory_mib for gpu in gpus} == {9984, 20096, 40448, 80896}
 
@@ -77,7 +77,7 @@ async def test_the_placements_are_the_drivers_plain_ones(agent):
 @pytest.mark.parametrize("name", ["{id}", " {id} ", "0000:1A:00.0", "1a:00.0", "nvidia h100"])
 async def test_a_gpu_is_named_as_for_hide(mig, discover, name):
     discovery = await discover(dynamicMig=[name.format(id=mig.gpu.id.upper())])
-    assert len(discovery.inventory.cards) == 18
+    assert len(discovery.inventory.gpus) == 18
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ async def test_a_gpu_is_named_as_for_hide(mig, discover, name):
 async def test_other_gpus_are_left_alone(mig, discover, settings, is_in_mig_mode, finding):
     agent, mig.gpu.mig = Agent(mig, discover), is_in_mig_mode
     await agent.start(**settings)
-    assert [gpu.id for gpu in agent.discovery.inventory.cards] == [mig.gpu.id]
+    assert [gpu.id for gpu in agent.discovery.inventory.gpus] == [mig.gpu.id]
     assert finding in agent.findings()
     assert bool(finding) == bool(agent.findings())
 
@@ -95,7 +95,7 @@ async def test_other_gpus_are_left_alone(mig, discover, settings, is_in_mig_mode
 async def test_a_slow_change_leaves_the_gpu_healthy(mig, agent):
     await agent.has(first=HALF)
     seen, discovery = set(), agent.discovery
-    discovery.on_update.append(lambda: seen.update(g.problem for g in discovery.inventory.cards))
+    discovery.on_update.append(lambda: seen.update(g.problem for g in discovery.inventory.gpus))
     mig.gpu.destruction_ms = 5000
     await agent.has(second=OTHER_HALF)
     assert seen == {""}
@@ -114,7 +114,7 @@ async def test_a_reading_lists_the_instances_at_most_twice_however_much_it_chang
 @pytest.mark.parametrize("seed", seeds(3, quick=3))
 async def test_the_instances_follow_the_pods(mig, agent, seed):
     chance, wanted = random.Random(seed), {}
-    gpus = {gpu.id.partition("/")[2]: gpu for gpu in agent.discovery.inventory.cards}
+    gpus = {gpu.id.partition("/")[2]: gpu for gpu in agent.discovery.inventory.gpus}
     for step in range(15):
         new = chance.choice(sorted(gpus))
         wanted = {uid: n for uid, n in wanted.items() if not overlap(gpus[n].id, gpus[new].id)}
@@ -133,7 +133,7 @@ async def test_the_instances_follow_the_pods(mig, agent, seed):
 async def test_a_container_gets_the_files_of_a_new_instance_by_number(mig, agent):
     await agent.has(a=HALF)
     access = await eventually(lambda: agent.discovery.usable().get(mig.placement(HALF)))
-    gpu, *keys = access.card.device_nodes
+    gpu, *keys = access.gpu.device_nodes
     assert gpu.path == f"/dev/nvidia{mig.gpu.minor}"
     assert [(key.major, f"nvidia-caps/nvidia-cap{key.minor}") for key in keys] == [
         (CAPS_MAJOR, name) for name in capabilities_of(mig.instances()[HALF])
@@ -219,13 +219,13 @@ def test_a_pod_does_not_start_on_the_slices_of_another():
         grants = [{"gpu": f"gpu-0/{name}", "memoryMiB": 1, "cores": 100} for name in names]
         return pod(allocation=json.dumps({"version": 1, "containers": {"app": grants}}))
 
-    check_room(on(HALF), [on(OTHER_HALF)], h100s().cards)
+    check_room(on(HALF), [on(OTHER_HALF)], h100s().gpus)
     for own, started in ((on(SMALL), [on(HALF)]), (on(SMALL, HALF), [])):
         with pytest.raises(Refusal, match="it overlaps"):
-            check_room(own, started, h100s().cards)
+            check_room(own, started, h100s().gpus)
 
 
 async def test_simulated_gpus_have_the_placements_of_a_fleet_file(discover):
     gpu = {"vendor": "nvidia", "model": "NVIDIA H100", "memoryMiB": 81920}
     discovery = await discover(simulatedGpus=[gpu | {"isolation": "dynamic-mig"}])
-    assert discovery.inventory.cards == h100s().cards
+    assert discovery.inventory.gpus == h100s().gpus

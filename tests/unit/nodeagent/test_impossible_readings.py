@@ -94,7 +94,7 @@ async def test_sysfs_and_amdsmi(host, discover, dropped):
     host.add_amd(RX_7900_XTX, bank=WRAPPED, **files)
     host.install_amdsmi("Radeon", vram=1)
     discovery = await discover()
-    (gpu,) = discovery.inventory.cards
+    (gpu,) = discovery.inventory.gpus
     assert (gpu.memory_mib, gpu.healthy, gpu.numa_node) == (24560, True, None)
     assert replace(device(discovery).gauges, at=0) == Gauges()
     kinds = {"memory_size", "memory_used", "utilization", "temperature", "power", "numa_node"}
@@ -106,7 +106,7 @@ async def test_an_amd_gpu_with_no_possible_size(host, discover, dropped):
     host.add_amd((RX_7900_XTX[0] | {"simd_count": (1 << 32) - 1}, RX_7900_XTX[1]), bus=4)
     host.add_amd(RX_7900_XTX, bus=5)
     host.add_amd(STRIX_HALO, mem_info_gtt_total=WRAPPED)
-    assert [gpu.problem for gpu in (await discover()).inventory.cards] == [
+    assert [gpu.problem for gpu in (await discover()).inventory.gpus] == [
         "the driver reports an impossible memory size",
         "the driver reports an impossible compute size",
         "the driver reports an impossible memory size",
@@ -128,7 +128,7 @@ async def test_nvml_s_gauges(host, discover, dropped):
     )
     of_gpu = {"memory_used", "utilization", "temperature", "power"}
     assert dropped.keys() == of_gpu | {"process_memory", "process_utilization"}
-    assert discovery.inventory.cards[0].healthy
+    assert discovery.inventory.gpus[0].healthy
     program.kill()
 
 
@@ -141,11 +141,11 @@ async def test_an_nvidia_gpu_keeps_its_size(host, discover, dropped, field, valu
     bad, _ = host.add_nvidia(count=2)
     discovery = await discover()
     sizes, before = set(), getattr(bad, field)
-    discovery.on_update.append(lambda: sizes.add(discovery.inventory.cards[0].memory_mib))
+    discovery.on_update.append(lambda: sizes.add(discovery.inventory.gpus[0].memory_mib))
     setattr(bad, field, value)
-    await eventually(lambda: [gpu.healthy for gpu in discovery.inventory.cards] == [False, True])
+    await eventually(lambda: [gpu.healthy for gpu in discovery.inventory.gpus] == [False, True])
     setattr(bad, field, before)
-    await eventually(lambda: discovery.inventory.cards[0].healthy)
+    await eventually(lambda: discovery.inventory.gpus[0].healthy)
     assert (sizes, dropped.keys()) == ({24000}, {"memory_size"})
 
 
@@ -154,7 +154,7 @@ async def test_mig_instances_with_one_id(host, discover, dropped):
     host.add_nvidia(81559, count=2)
     one, other = host.cut_nvidia(0, "3g.40gb", "3g.40gb")
     one.uuid = other.uuid
-    gpus = (await discover()).inventory.cards
+    gpus = (await discover()).inventory.gpus
     assert [gpu.problem for gpu in gpus] == ["the driver reports an impossible id", ""]
     assert dropped.keys() == {"id"}
 
@@ -258,7 +258,7 @@ def test_no_run_of_impossible_figures_evicts_a_pod(tmp_path, seed):
         health.update("amd", checked, 0)
         (listed,) = health.devices(0)
         (gpu,) = gpus = offer([listed], settings, 512 << 10)
-        assert msgspec.json.decode(msgspec.json.encode(Inventory(cards=gpus)), type=Inventory)
+        assert msgspec.json.decode(msgspec.json.encode(Inventory(gpus=gpus)), type=Inventory)
         assert (gpu.memory_mib, len(choose_parts(listed.units, 50, []))) == (24000, 24)
 
         usage = attribute(gpu, listed.gauges, [OWNER, BORROWER], owners.__getitem__, 0)

@@ -6,7 +6,7 @@ H100 = 81559, "NVIDIA H100 80GB HBM3"
 
 
 def offered(discovery):
-    return {gpu.id: gpu for gpu in discovery.inventory.cards if gpu.healthy}
+    return {gpu.id: gpu for gpu in discovery.inventory.gpus if gpu.healthy}
 
 
 async def test_instances_take_their_gpus_place_and_share_its_faults(host, discover):
@@ -22,7 +22,7 @@ async def test_instances_take_their_gpus_place_and_share_its_faults(host, discov
         40448,
         42,
     )
-    assert (found.isolation, found.architecture, len(discovery.inventory.cards)) == (
+    assert (found.isolation, found.architecture, len(discovery.inventory.gpus)) == (
         "mig",
         "hopper",
         2,
@@ -32,11 +32,11 @@ async def test_instances_take_their_gpus_place_and_share_its_faults(host, discov
     for fault in ("ecc_errors", "error"):
         setattr(gpu, fault, 15)
         await eventually(lambda: not offered(discovery))
-        assert len(discovery.inventory.cards) == 2
+        assert len(discovery.inventory.gpus) == 2
         setattr(gpu, fault, 0)
         await eventually(lambda: len(offered(discovery)) == 2)
     gpu.mig = 0
-    await eventually(lambda: [each.id for each in discovery.inventory.cards] == [gpu.id])
+    await eventually(lambda: [each.id for each in discovery.inventory.gpus] == [gpu.id])
 
 
 async def test_the_memory_of_a_gpu_instance_is_offered_once(host, discover):

@@ -14,7 +14,7 @@ from tests.waiting import eventually
 
 
 def problems(discovery):
-    return [gpu.problem for gpu in discovery.inventory.cards]
+    return [gpu.problem for gpu in discovery.inventory.gpus]
 
 
 async def rounds(discovery, gpu):
@@ -32,7 +32,7 @@ async def test_it_finds_the_driver_and_leaves_out_its_reserve(host, discover, fo
     host.install_nvidia(folder)
     (t4,) = host.add_nvidia(15360, "Tesla T4", reserved_mib=448)
     host.pci_device(t4.bus, numa_node=1)
-    (gpu,) = (await discover()).inventory.cards
+    (gpu,) = (await discover()).inventory.gpus
     assert (gpu.id, gpu.model, gpu.memory_mib, gpu.healthy) == (t4.id, "Tesla T4", 14912, True)
     assert (gpu.pci_address, gpu.numa_node, gpu.unified) == ("0000:1a:00.0", 1, False)
 
@@ -45,7 +45,7 @@ async def test_links_and_switches(host, discover):
         gpu.links[:] = [-1] * 4
     for gpu, port in zip(gpus, (1, 1, 2, 2, 3, 3, 4), strict=True):
         host.pci_device(gpu.bus, port=port)
-    offered = (await discover()).inventory.cards
+    offered = (await discover()).inventory.gpus
     assert [gpu.fabric[5:7] for gpu in offered] == ["1a", "1a", "1c", "1c", "1c", "", ""]
     assert [gpu.pcie_root[-3] for gpu in offered] == list("1122334")
 
@@ -57,7 +57,7 @@ async def test_unified_memory(host, discover, fields):
     host.write("proc/meminfo", "MemTotal: 127600748 kB")
     host.install_nvidia()
     host.add_nvidia(name="NVIDIA GB10", **fields)
-    (gpu,) = (await discover(hostReserve="16Gi")).inventory.cards
+    (gpu,) = (await discover(hostReserve="16Gi")).inventory.gpus
     assert (gpu.memory_mib, gpu.unified) == (124610 - 16384, True)
 
 
@@ -117,7 +117,7 @@ async def test_a_gpu_in_exclusive_process_mode_takes_one_container(host, discove
     assert not (await discover(containersPerCard=1)).inventory.findings
     discovery = await discover()
     inventory = discovery.inventory
-    assert [(gpu.max_containers, gpu.healthy) for gpu in inventory.cards] == [
+    assert [(gpu.max_containers, gpu.healthy) for gpu in inventory.gpus] == [
         (1, True),
         (32, True),
     ]
@@ -137,7 +137,7 @@ async def test_a_gpu_that_has_never_answered_is_listed(host, discover):
     good, bad = host.add_nvidia(count=2)
     bad.error = 15
     discovery = await discover()
-    sizes = {gpu.id: gpu.memory_mib for gpu in discovery.inventory.cards}
+    sizes = {gpu.id: gpu.memory_mib for gpu in discovery.inventory.gpus}
     assert sizes == {good.id: 24000, "unreadable-nvidia-1": 0}
     bad.error = 0
     await eventually(lambda: list(discovery.devices) == [good.id, bad.id])

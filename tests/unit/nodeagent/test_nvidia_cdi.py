@@ -65,7 +65,7 @@ async def test_it_builds_on_the_nodes_yaml_spec_and_passes_over_others(host, dis
     (host.root / "var").mkdir()
     (host.root / "var/run").symlink_to("/run")
     found = access(await discover(), gpus[1])
-    assert found.card.device_nodes == (DeviceNode("/dev/nvidia4", "/dev/nvidia4", 0o666),)
+    assert found.gpu.device_nodes == (DeviceNode("/dev/nvidia4", "/dev/nvidia4", 0o666),)
     assert "/usr/lib64/libcuda.so.580.82.07" in [each.host_path for each in found.driver.mounts]
 
 
@@ -74,10 +74,10 @@ async def test_a_stale_spec_is_not_used(host, discover, no_tool):
     (gpu,) = host.add_nvidia()
     driver.version = b"595.45.04"
     discovery = await discover()
-    assert "(setting vendorCdiDirs), and no nvidia-ctk" in discovery.inventory.cards[0].problem
+    assert "(setting vendorCdiDirs), and no nvidia-ctk" in discovery.inventory.gpus[0].problem
     host.install_nvidia(version="595.45.04")
     host.write_nvidia_spec()
-    await eventually(lambda: discovery.inventory.cards[0].healthy)
+    await eventually(lambda: discovery.inventory.gpus[0].healthy)
     assert all("580" not in each.host_path for each in access(discovery, gpu).driver.mounts)
 
 
@@ -90,12 +90,12 @@ async def test_a_spec_from_before_nvidia_uvm_was_loaded(host, discover, no_tool)
     (host.root / "dev/nvidia-uvm").unlink()
     (gpu,) = host.add_nvidia()
     discovery = await discover()
-    (offered,) = discovery.inventory.cards
+    (offered,) = discovery.inventory.gpus
     assert not offered.healthy
     assert offered.problem.startswith("the CDI spec /etc/cdi/nvidia.json lacks /dev/nvidia-uvm")
     host.device_file("nvidia-uvm")
     host.write_nvidia_spec()
-    await eventually(lambda: discovery.inventory.cards[0].healthy)
+    await eventually(lambda: discovery.inventory.gpus[0].healthy)
     assert "/dev/nvidia-uvm" in shared_files(discovery, gpu)
 
 
@@ -116,12 +116,12 @@ async def test_it_generates_one_once_nvidia_uvm_is_loaded(host, discover, reques
     host.install_nvidia(f"{GKE}/lib64")
     (host.root / "dev/nvidia-uvm").unlink()
     (gpu,) = host.add_nvidia()
-    (offered,) = (await discover(vendorCdiDirs=[])).inventory.cards
+    (offered,) = (await discover(vendorCdiDirs=[])).inventory.gpus
     assert offered.problem.startswith("there is no /dev/nvidia-uvm; run nvidia-modprobe")
     discovery = await discover()
-    assert "nvidia.json lacks /dev/nvidia-uvm" in discovery.inventory.cards[0].problem
+    assert "nvidia.json lacks /dev/nvidia-uvm" in discovery.inventory.gpus[0].problem
     host.device_file("nvidia-uvm")
-    await eventually(lambda: discovery.inventory.cards[0].healthy)
+    await eventually(lambda: discovery.inventory.gpus[0].healthy)
     assert "/dev/nvidia-uvm" in shared_files(discovery, gpu)
 
 
@@ -131,7 +131,7 @@ async def test_it_generates_one_with_separate_roots(host, discover, request, too
     host.install_nvidia(f"{GKE}/lib64")
     (gpu,) = host.add_nvidia()
     found = access(await discover(vendorCdiDirs=[], stateDir="/home/gpuslice"), gpu)
-    assert found.card.device_nodes == (DeviceNode("/dev/nvidia3", "/dev/nvidia3", 0o666),)
+    assert found.gpu.device_nodes == (DeviceNode("/dev/nvidia3", "/dev/nvidia3", 0o666),)
     assert f"/{GKE}/lib64/libcuda.so.580.82.07" in [each.host_path for each in found.driver.mounts]
     assert {hook.path for hook in found.driver.hooks} == {"/home/gpuslice/bin/nvidia-cdi-hook"}
     assert os.access(host.root / "home/gpuslice/bin/nvidia-cdi-hook", os.X_OK)
@@ -140,6 +140,6 @@ async def test_it_generates_one_with_separate_roots(host, discover, request, too
 async def test_a_gpu_that_the_tool_fails_on_is_flagged_alone(host, discover, scripted_tool):
     host.install_nvidia(f"{GKE}/lib64")
     host.add_nvidia(count=2)
-    gpus = (await discover(vendorCdiDirs=[])).inventory.cards
+    gpus = (await discover(vendorCdiDirs=[])).inventory.gpus
     failure = 'nvidia-ctk failed: "failed to get device handle"'
     assert [gpu.problem for gpu in gpus] == ["", failure]

@@ -49,7 +49,7 @@ async def test_nvidia_s_processes(host, discover):
 
 
 def busy_pods(discovery):
-    (gpu,) = discovery.inventory.cards
+    (gpu,) = discovery.inventory.gpus
     return attribute(gpu, device(discovery).gauges, [share("a"), share("b")], lambda _: A, 0).busy
 
 
@@ -126,7 +126,7 @@ async def test_a_shared_buffer_counts_once_in_a_container(host, discover, droppe
         if counted:
             host.write(f"sys/class/kfd/kfd/proc/{pid}/vram_4001", counted * MIB)
     discovery = await discover()
-    (gpu,) = discovery.inventory.cards
+    (gpu,) = discovery.inventory.gpus
     usage = attribute(gpu, device(discovery).gauges, [share("a")], lambda _: A, 0)
     assert (usage.uses[0].memory, usage.free) == (mib * MIB, (gpu.memory_mib - mib) * MIB)
     assert not dropped

@@ -18,7 +18,7 @@ from nodeagent.loops.pod_cache import PodCache
 from nodeagent.loops.resizing import Resizing
 from tests.builders import inventory, manifest
 
-GPUS = inventory(10000).cards
+GPUS = inventory(10000).gpus
 
 
 class Node:

@@ -118,9 +118,9 @@ def test_a_competing_plugin_plugin_may_have_the_hidden_gpu(resource, device_id, 
 
 
 async def test_simulated_gpus_appear_only_when_asked_for(discover):
-    assert (await discover()).inventory.cards == ()
+    assert (await discover()).inventory.gpus == ()
     asked = [{"vendor": "amd", "model": "MI210", "memoryMiB": 65536, "count": 2}]
-    gpus = (await discover(simulatedGpus=asked)).inventory.cards
+    gpus = (await discover(simulatedGpus=asked)).inventory.gpus
     assert [(gpu.memory_mib, gpu.healthy) for gpu in gpus] == [(65536, True)] * 2
 
 

@@ -18,7 +18,7 @@ from nodeagent.core.spare import room_for_spare_pods, spare_victims
 from nodeagent.core.usage import Usage, Use
 from tests.builders import inventory
 
-(GPU,) = inventory(24000).cards
+(GPU,) = inventory(24000).gpus
 
 
 def share(name, mib, limit=0, created="", **about):
@@ -86,7 +86,7 @@ def test_what_the_extender_offers_is_never_what_the_agent_would_take_back(seed):
             owner = chance.choice(owners)
             held[owner.pod.uid] = chance.randrange(owner.limit // MIB + 1)
         usage, shares = reading([(o, held[o.pod.uid]) for o in owners], at, unlimited=["o0"])
-        published = Inventory(cards=(GPU,), expected_mib=expected.update([(usage, shares)], at))
+        published = Inventory(gpus=(GPU,), expected_mib=expected.update([(usage, shares)], at))
         offer = spare_mib_on(published, [Load(sum(sizes), 0, 4)], rooms, is_open=True)[GPU.id]
         assert offer * MIB <= room_for_spare_pods(GPU, usage, shares)
         offers.add(offer)

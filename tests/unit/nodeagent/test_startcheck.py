@@ -9,7 +9,7 @@ from nodeagent.core.startcheck import Refusal, check_room, grants_of
 from nodeagent.kubelet.checkpoint import FILE, read_holders
 from tests.builders import container, inventory, make_gpu, pod
 
-GPUS = inventory(make_gpu(10000, max_containers=3), 10000).cards
+GPUS = inventory(make_gpu(10000, max_containers=3), 10000).gpus
 
 
 def holding(memory, cores=0, gpu="gpu-0", init=None):

@@ -42,14 +42,14 @@ class CostTables:
 class Supply:
     """What a refresh needs of the cluster, copied, since the ledger goes on changing."""
 
-    def __init__(self, cards: GpuArrays) -> None:
-        self.kinds = list(cards.table.kinds)
-        is_open = cards.is_open > 0
-        usable = is_open.take(cards.node)
-        self.kind, self.fragment = cards.kind[usable], cards.fragment[usable]
-        self.node_kind = cards.kind.take(cards.starts[is_open])
-        self.untouched, self.free_cpu = cards.untouched[is_open], cards.free_cpu[is_open]
-        self.counts, self.cpu = cards.counts[is_open], cards.cpu[is_open]
+    def __init__(self, gpus: GpuArrays) -> None:
+        self.kinds = list(gpus.table.kinds)
+        is_open = gpus.is_open > 0
+        usable = is_open.take(gpus.node)
+        self.kind, self.fragment = gpus.kind[usable], gpus.fragment[usable]
+        self.node_kind = gpus.kind.take(gpus.starts[is_open])
+        self.untouched, self.free_cpu = gpus.untouched[is_open], gpus.free_cpu[is_open]
+        self.counts, self.cpu = gpus.counts[is_open], gpus.cpu[is_open]
         self.by_kind = np.bincount(self.kind, minlength=len(self.kinds)).astype(float)
         fresh = self.kind[self.fragment == UNTOUCHED]
         self.untouched_by_kind = np.bincount(fresh, minlength=len(self.kinds)).astype(float)

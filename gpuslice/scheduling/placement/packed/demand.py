@@ -66,7 +66,7 @@ class Demand:
     memory: Indexes
     cores: Indexes
     # The GPUs that one such pod takes, on average over those that it fits.
-    cards: Floats
+    taken: Floats
 
     @classmethod
     def of(
@@ -90,7 +90,7 @@ class Demand:
     @property
     def weights(self) -> Floats:
         """Returns each shape's part of all the GPUs that are asked for."""
-        asked: Floats = self.pods * self.cards
+        asked: Floats = self.pods * self.taken
         return asked / float(asked.sum())
 
 

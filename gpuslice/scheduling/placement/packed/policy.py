@@ -43,22 +43,22 @@ class Packed:
         is_old = self._is_read and self.history.pods_seen >= self._next_refresh
         return kinds > 0 and (kinds != known or is_old)
 
-    def refresh(self, cards: GpuArrays) -> Iterator[None]:
+    def refresh(self, gpus: GpuArrays) -> Iterator[None]:
         """Run it to its end. Until then the earlier tables serve."""
-        supply, seen = Supply(cards), self.history.pods_seen
+        supply, seen = Supply(gpus), self.history.pods_seen
         if len(supply.kind):
             # The fewer pods or GPUs there are, the more each new pod changes.
             pause = min(seen // 2, len(supply.kind) // 8, _MOST_PODS_BETWEEN_REFRESHES)
             self._next_refresh, self._is_read = seen + max(pause, 1), False
             self._valuer = Valuer((yield from self._builder.build(self.history.shapes(), supply)))
 
-    def rank(self, cards: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
+    def rank(self, gpus: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:
         self._is_read = True
         if not (valuer := self._valuer):
-            return Binpack().rank(cards, fit, footprint)
-        table, selector = cards.table, fit.container.selector
+            return Binpack().rank(gpus, fit, footprint)
+        table, selector = gpus.table, fit.container.selector
         are_alike = len(table.equivalent) < (1 - _ENOUGH_ALIKE) * len(table.names)
-        if cards.is_whole and are_alike and not (selector.ids or selector.excluded_ids):
+        if gpus.is_whole and are_alike and not (selector.ids or selector.excluded_ids):
             rows, sample_of = table.equivalent.samples()
             samples, sources = table.copy_of(rows)
             part = copy.copy(fit)
@@ -66,14 +66,14 @@ class Packed:
             if (part.on_node.take(sample_of) == fit.on_node).all():
                 costs, by_gpu = _rank(valuer, samples, part, footprint)
                 return Ranking(costs.take(sample_of), lambda index: by_gpu(sample_of[index]))
-        return _rank(valuer, cards, fit, footprint)
+        return _rank(valuer, gpus, fit, footprint)
 
-    def rank_without_gpu(self, cards: GpuArrays, footprint: Footprint) -> Floats:
+    def rank_without_gpu(self, gpus: GpuArrays, footprint: Footprint) -> Floats:
         """Returns by node what a pod with no GPU would take from the GPUs there."""
         self._is_read = True
         if not self._valuer:
-            return cards.untouched.astype(float)
-        return self._valuer.of(cards).harm(cards, footprint, 0, 0)
+            return gpus.untouched.astype(float)
+        return self._valuer.of(gpus).harm(gpus, footprint, 0, 0)
 
 
 def _rank(valuer: Valuer, arrays: GpuArrays, fit: Fit, footprint: Footprint) -> Ranking:

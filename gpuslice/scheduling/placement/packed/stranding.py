@@ -37,19 +37,19 @@ class Stranding:
     endgame: Floats
     # Whether most nodes have one GPU. What is left of it then needs only its part of a whole
     # GPU's CPU. Among larger nodes, asking for all of that CPU packs a little tighter.
-    has_lone_cards: bool
+    has_lone_gpus: bool
 
-    def of(self, cpu: Floats, ram: Floats, cards: Floats, steps: Indexes) -> Floats:
+    def of(self, cpu: Floats, ram: Floats, gpus: Floats, steps: Indexes) -> Floats:
         spare = np.minimum(cpu, ram * self.cpu_per_ram) if self.cpu_per_ram else cpu
-        ratio = np.minimum(spare / (np.maximum(cards, 1e-5) * self.ratio_step), _RATIOS - 1)
+        ratio = np.minimum(spare / (np.maximum(gpus, 1e-5) * self.ratio_step), _RATIOS - 1)
         waste: Floats = self.unusable.take(ratio.astype(np.intp))
-        waste *= cards
-        whole = np.minimum(cards, MOST_GPUS)
+        waste *= gpus
+        whole = np.minimum(gpus, MOST_GPUS)
         row = np.floor(whole)
         start = row.astype(np.intp) * (CPU_STEPS + 1)
         here = there = start + steps
-        if self.has_lone_cards:
-            there = start + self.steps(cpu / np.minimum(np.maximum(cards, 1e-5), 1))
+        if self.has_lone_gpus:
+            there = start + self.steps(cpu / np.minimum(np.maximum(gpus, 1e-5), 1))
         below, rise = self.endgame.take(here), self.endgame[CPU_STEPS + 1 :].take(there)
         rise -= below
         rise *= whole - row
@@ -62,12 +62,12 @@ class Stranding:
 
 
 def estimate_stranding(
-    demand: Demand, largest_cpu: int, cpu_for_each_card: float, has_lone_cards: bool
+    demand: Demand, largest_cpu: int, cpu_for_each_gpu: float, has_lone_gpus: bool
 ) -> Generator[None, None, Stranding]:
     on_gpu = demand.pods * (demand.gpus > 0)
     cpu, ram, weights = float(on_gpu @ demand.cpu), float(on_gpu @ demand.ram), demand.weights
-    cpu_per_gpu = max(cpu / float(on_gpu @ demand.cards), 1)
-    needs = np.maximum(demand.cpu, 1) / np.maximum(demand.cards, 0.01)
+    cpu_per_gpu = max(cpu / float(on_gpu @ demand.taken), 1)
+    needs = np.maximum(demand.cpu, 1) / np.maximum(demand.taken, 0.01)
     ratio_step = 8 * cpu_per_gpu / _RATIOS
     order = np.argsort(needs)
     # The sum over all shapes of weight x max(0, 1 - ratio / need).
@@ -81,19 +81,19 @@ def estimate_stranding(
     endgame = np.zeros((MOST_GPUS + 2, CPU_STEPS + 1))
     if cpu and largest_cpu:
         # Idle CPU is no waste where pods need less than half of what there is.
-        scarcity = min(1, 2 * cpu_per_gpu / cpu_for_each_card) ** 2
+        scarcity = min(1, 2 * cpu_per_gpu / cpu_for_each_gpu) ** 2
         idle_step = _IDLE_CPU * scarcity * cpu_step / cpu_per_gpu
         endgame = yield from _endgame(demand, cpu_step, idle_step)
     else:
         unusable[:] = 0
     cpu_per_ram = cpu / ram if ram else 0
-    return Stranding(cpu_step, cpu_per_ram, ratio_step, unusable, endgame.ravel(), has_lone_cards)
+    return Stranding(cpu_step, cpu_per_ram, ratio_step, unusable, endgame.ravel(), has_lone_gpus)
 
 
 def _endgame(demand: Demand, cpu_step: float, idle_step: float) -> Generator[None, None, Floats]:
     """Returns a soft minimum over the orders in which pods of the mix could fill the node."""
     # Pods that share a GPU come as one move, which takes that GPU.
-    each = demand.cards / np.maximum(demand.gpus, 1)
+    each = demand.taken / np.maximum(demand.gpus, 1)
     sharing = np.where(each > 0, np.floor(1 / np.maximum(each, 0.01) + 1e-9), 1)
     steps = np.ceil(demand.cpu * np.minimum(sharing, _MOST_SHARING) / cpu_step).clip(
         1, CPU_STEPS + 1

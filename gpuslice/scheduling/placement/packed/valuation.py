@@ -81,17 +81,17 @@ class Valuer:
         self._price_list = functools.lru_cache(_MOST_PRICE_TABLES // len(tables.sizes))(lists)
         self._kept: tuple[Table, int, Valuation] | None = None
 
-    def of(self, cards: GpuArrays) -> Valuation:
+    def of(self, gpus: GpuArrays) -> Valuation:
         """Of a whole table, only the nodes that have changed are valued again."""
-        if not cards.is_whole:
-            return self._value(cards)
-        table, valuation = cards.table, None
-        if self._kept and self._kept[0] is table and len(self._kept[2].kind) == len(cards.starts):
+        if not gpus.is_whole:
+            return self._value(gpus)
+        table, valuation = gpus.table, None
+        if self._kept and self._kept[0] is table and len(self._kept[2].kind) == len(gpus.starts):
             _, version, valuation = self._kept
             if len(rows := table.changed_since(version)):
-                part, gpus = table.copy_of(rows)
-                valuation.update(self._value(part), rows, gpus, cards.node.take(gpus))
-        valuation = valuation or self._value(cards)
+                part, places = table.copy_of(rows)
+                valuation.update(self._value(part), rows, places, gpus.node.take(places))
+        valuation = valuation or self._value(gpus)
         self._kept = table, table.version, valuation
         return valuation
 
