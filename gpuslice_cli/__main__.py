@@ -22,7 +22,7 @@ def _unwrapped(docstring: str) -> str:
 
 
 def _application(asked: str, is_plugin: bool) -> typer.Typer:
-    """With only the command that was asked for, since loading them all takes a second."""
+    """Loads only the command that was asked for, since loading them all takes a second."""
     app = typer.Typer(
         help="Share NVIDIA and AMD GPUs between Kubernetes pods.",
         callback=lambda: None,

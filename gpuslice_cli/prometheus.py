@@ -38,7 +38,7 @@ Where = Annotated[
 
 class Ask(Protocol):
     def __call__(self, query: str, /, **times: str) -> Awaitable[bytes]:
-        """times: either time, or start, end and step. With none, it asks about now."""
+        """The times are either time, or start, end and step. With none, it asks about now."""
 
 
 class Series(msgspec.Struct, gc=False):
@@ -90,7 +90,7 @@ def at_url(typed: str) -> Ask:
 
 
 async def find_prometheus(api: Api, where: str) -> Ask:
-    """where: a URL, or NAMESPACE/NAME:PORT. By default, the Operator's or a local cluster's."""
+    """Takes a URL or NAMESPACE/NAME:PORT. The default is the Operator's or a local cluster's."""
     if is_url(where):
         return at_url(where)
     if not (service := where.strip()):
@@ -151,7 +151,7 @@ def _warn_once(warning: str) -> None:
 
 
 def quoted(text: str) -> str:
-    """As a string of PromQL."""
+    """Writes it as a string of PromQL."""
     return msgspec.json.encode(text.encode(errors="replace").decode()).decode()
 
 

@@ -59,7 +59,7 @@ def remark(text: str) -> None:
 
 
 def short_id(gpu_id: str) -> str:
-    """A UUID's beginning, which cordon and drain take too."""
+    """Returns a UUID's beginning, which cordon and drain take too."""
     return gpu_id[:12] if len(gpu_id) == 40 and gpu_id.startswith(("GPU-", "MIG-")) else gpu_id
 
 

@@ -37,7 +37,7 @@ def indented(text: str, width: int) -> str:
 
 @contextlib.contextmanager
 def steps() -> Iterator[Progress]:
-    """On a terminal, a spinner and then the time taken; in a pipe, a line as each step begins."""
+    """Shows a spinner and then the time taken. In a pipe, it prints a line for each step."""
     out = console(stderr=True)
     if not out.is_terminal:
         yield lambda step: out.print(f"{step} ...", soft_wrap=True)

@@ -179,7 +179,7 @@ class FleetRoutes:
         return await self.views.build(query, effort, is_connected=is_connected)
 
     async def _of_the_leader(self, request: web.Request) -> bytes:
-        """Only the leader knows the queue. Empty if it gives no answer that is up to date."""
+        """Asks the leader, which alone knows the queue. Returns nothing without a fresh answer."""
         if _FORWARDED in request.query:
             return b""
         if self._seconds_unheard() <= _CUT_OFF_SECONDS:

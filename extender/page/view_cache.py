@@ -31,7 +31,7 @@ class Effort:
         self.seconds += count * _CALL_SECONDS
 
     async def work_on(self, work: Generator[None, None, T]) -> T:
-        """In slices, between which the scheduler's calls are answered."""
+        """Works in slices, between which the scheduler's calls are answered."""
         async with self._one_at_a_time:
             return await result_in_slices(self._timed(work))
 
@@ -71,7 +71,7 @@ class ViewCache(Generic[K, V]):
         self._entries: dict[K, _Entry[V]] = {}
 
     async def get(self, key: K) -> tuple[V, float]:
-        """With the time at which it was built."""
+        """Returns the view, and the time at which it was built."""
         now = self._clock()
         recent = [(k, e) for k, e in self._entries.items() if e.asked_at > now - OPEN_SECONDS]
         self._entries = dict(recent[-_MOST_VIEWS:])

@@ -26,7 +26,7 @@ class Draw:
     def __init__(
         self, pods: Sequence[TracePod], seed: int, milli_of: Callable[[TracePod], float]
     ) -> None:
-        """milli_of: what a pod adds to the load."""
+        """`milli_of` tells what a pod adds to the load."""
         self.milli_of = milli_of
         self.chance = np.random.default_rng(seed)
         self.pods = pods
@@ -42,7 +42,7 @@ class Draw:
 
 
 def filling(draw: Draw, goal_milli: float) -> list[TracePod]:
-    """The protocol of the FGD paper: the list shuffled, and padded or thinned to the goal."""
+    """Follows the FGD paper: the list is shuffled, and padded or thinned to the goal."""
     pods = [draw.pods[index] for index in draw.chance.permutation(len(draw.pods))]
     if not (asked := sum(map(draw.milli_of, pods))):
         raise Failure("no pod asks for a GPU")

@@ -119,7 +119,7 @@ def run(
 
 
 def _curve(loads: list[float], allocated: list[float]) -> dict[int, float]:
-    """As in the paper, the mean over the arrivals whose load rounds to each percent."""
+    """Returns for each percent the mean over the arrivals whose load rounds to it."""
     rounded = np.round(loads).astype(int)
     counts, sums = np.bincount(rounded), np.bincount(rounded, allocated)
     return {int(at): round(float(sums[at] / counts[at]), 3) for at in np.flatnonzero(counts)}

@@ -115,18 +115,18 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
         return bool(self.gpus) or self.problem.startswith(reasons.unreadable_inventory(""))
 
     def why_closed(self, gpu: GpuView) -> str:
-        """To an ordinary new pod. Empty if it is open."""
+        """Returns why it is closed to an ordinary new pod, or nothing."""
         reserved = "reserved: for a pending pod" * gpu.is_reserved_against(0)
         return self.state_of(gpu) or self.unschedulable or reserved
 
     def state_of(self, gpu: GpuView) -> str:
-        """Empty if the GPU takes pods."""
+        """Returns nothing if the GPU takes pods."""
         if not gpu.healthy:
             return f"unhealthy: {gpu.problem}"
         return "cordoned" if gpu.cordoned else self.problem and f"closed: {self.problem}"
 
     def largest_on(self, gpu: GpuView, allowance: Allowance = UNLIMITED) -> tuple[int, int]:
-        """The memory and cores of the largest request that would be placed, in the node's mode."""
+        """Returns the memory and cores of the largest request that the node's mode would place."""
         if self.unschedulable or self.state_of(gpu) or gpu.is_reserved_against(0):
             return 0, 0
         most = {MEMORY: MAX_MEMORY_MIB, CORES: ALL_CORES, GPUS: 1}
@@ -141,7 +141,7 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     def with_limits(
         self, limits: NodeLimits | None, pods: Iterable[Quantities], tolerated: Sequence[str] = ()
     ) -> "NodeView":
-        """tolerated: the keys of the NoSchedule taints that admission lets GPU pods past."""
+        """`tolerated` has the keys of the NoSchedule taints that admission lets GPU pods past."""
         if not limits:
             return self
         requested = {name: n for name, n in total_of(pods).items() if name in limits.allocatable}
@@ -153,7 +153,7 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
         return replace(self, gpus=gpus, requested=requested, unschedulable=cause)
 
     def with_gpus(self, gpus: Iterable[GpuView]) -> "NodeView":
-        """For GPUs whose occupants have changed."""
+        """Takes GPUs whose occupants have changed."""
         gpus = tuple(gpus)
         return replace(self, gpus=_with_overlaps(gpus, (gpu.id for gpu in gpus if gpu.occupants)))
 
@@ -168,7 +168,7 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
         return replace(self, gpus=tuple(map(as_seen, self.gpus)))
 
     def laid_out(self) -> "NodeView":
-        """To be shown or added up. What fits must be judged on the full view."""
+        """Returns a view to show or add up. What fits must be judged on the full view."""
         if not has_placements(self.gpus):
             return self
         allocated = {gpu.id for gpu in self.gpus if gpu.occupants}

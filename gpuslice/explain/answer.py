@@ -35,7 +35,7 @@ class Answer(Explanation):
 
     @classmethod
     def about(cls, pod: PodDetails, wanted: Wanted) -> "Answer":
-        """As much as can be said without the fleet."""
+        """Says as much as can be said without the fleet."""
         answer = cls(remarks=list(wanted.remarks))
         if (told := pod.condition(names.NODE_REQUESTED)).reason:
             answer.node_request = NodeRequest(told.status == "True", told.reason, told.message)

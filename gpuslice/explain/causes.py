@@ -81,7 +81,7 @@ def causes_of(inquiry: Inquiry, trial: Trial) -> Steps[Explanation]:
 
 
 def _near_gpus(inquiry: Inquiry, candidates: Sequence[Candidate]) -> list[NearGpu]:
-    """For a pod with one GPU, the nearest of any node; else those of the nearest node."""
+    """Returns the nearest node's GPUs, or for a pod with one GPU the nearest of any node."""
     most = min(max(container.gpus for container in inquiry.request.containers), 8)
     gaps = [
         (gap, near) for near in candidates for gap in inquiry.gaps.on(near.view, near.container)

@@ -61,7 +61,7 @@ class Spelling:
         return " and ".join(dict.fromkeys(written))
 
     def of_option(self, ours: str) -> str:
-        """The pod's annotations that have the meaning of that one of ours."""
+        """Returns the pod's annotations that have the meaning of that one of ours."""
         annotations = self._pod.metadata.annotations
         from_hami = [each.key for each in hami_options.filters(annotations) if each.meaning == ours]
         if ours == names.ISOLATION and hami_options.demands_mig(annotations):

@@ -206,7 +206,7 @@ class Forecast:
         return len(used)
 
     def _joined(self, subject: Subject) -> str:
-        """The node to which its claims tie it, if they leave nothing to allocate."""
+        """Returns the node to which its claims tie it, if they leave nothing to allocate."""
         wanted = subject.wanted
         if not wanted.request:
             return wanted.node

@@ -102,7 +102,7 @@ async def _stored_group(api: Api, namespace: str, group: GroupName) -> PodGroup 
 
 
 def smaller_size(member: Metadata, size: int) -> str:
-    """In the spelling that the member uses."""
+    """Writes it in the spelling that the member uses."""
     key = next((key for key in (names.GANG_SIZE, KUEUE_COUNT) if key in member.annotations), "")
     if not key and (group := group_of(member)):
         return f"lower {group.size_field} of the PodGroup {group.name} to {size}"

@@ -48,7 +48,7 @@ class Gaps:
         self._needs: dict[tuple[str, GpuKind, int], Room | None] = {}
 
     def on(self, node: NodeView, container: ContainerRequest) -> list[Gap]:
-        """Of the GPUs that its selector allows, the nearest first."""
+        """Returns the gaps on the GPUs that its selector allows, the nearest first."""
         found, node = [], node.for_spare_pods() if self._request.is_spare else node
         for gpu in node.gpus if node.mode == self._mode else ():
             if not (needs := self._needs_on(container, gpu)):

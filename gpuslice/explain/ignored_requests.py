@@ -56,7 +56,7 @@ def in_workload(
     templates: Sequence[Pod],
     conventions: Conventions = NO_CONVENTIONS,
 ) -> list[str]:
-    """outer: the metadata of the object, and of any templates in it that are not a pod's."""
+    """`outer` is the metadata of the object, and of any templates in it but a pod's."""
     found = [
         f"the annotation {key} has no effect on a {kind}. Put it on the pod or its template"
         for about in outer
@@ -98,7 +98,7 @@ def in_pod(
 
 
 def in_new_pod(pod: Pod, conventions: Conventions, *, asks: bool) -> list[str]:
-    """What admission does not refuse. asks: whether the pod has a request that we do read."""
+    """Finds what admission does not refuse. `asks` tells if it has a request that we read."""
     return list(itertools.islice(_in_new_pod(pod, conventions, asks), MAX_WARNINGS))
 
 
@@ -132,7 +132,7 @@ def _in_new_pod(pod: Pod, conventions: Conventions, asks: bool) -> Iterator[str]
 
 
 def in_policy(kind: str, keys: Iterable[str], aliases: Collection[str] = ()) -> list[str]:
-    """Of a ResourceQuota or a LimitRange."""
+    """Takes a ResourceQuota or a LimitRange."""
     is_quota = kind == "ResourceQuota"
     found = []
     for key in dict.fromkeys(keys):

@@ -49,7 +49,7 @@ class PendingGang:
 
     @property
     def needed(self) -> int:
-        """How many more must be bound at once."""
+        """Returns how many more must be bound at once."""
         size = self.status.size or 0
         return max(size - self.status.bound, 0) * (size > 1)
 

@@ -109,7 +109,7 @@ class NamespaceQuotas(NamedTuple):
     def room_to_create(
         self, pod: Pod, usage: Quantities, created: Sequence[tuple[Pod, Quantities]] = ()
     ) -> tuple[int, str]:
-        """How many such pods the API server would accept, and why no more.
+        """Returns how many such pods the API server would accept, and why no more.
 
         created: other pods that are taken to have come, each with the usage of all its replicas.
         """
@@ -128,7 +128,7 @@ class NamespaceQuotas(NamedTuple):
 
 
 def usage_of(pod: Pod) -> dict[str, int]:
-    """By a ResourceQuota's key, what Kubernetes counts when the pod is created."""
+    """Returns by a ResourceQuota's key what Kubernetes counts when the pod is created."""
 
     def by_limits(containers: Iterable[Container]) -> list[Container]:
         return [replace(c, resources=Resources(requests=c.resources.limits)) for c in containers]

@@ -47,7 +47,7 @@ class Wanted(NamedTuple):
 
 
 async def wanted_by(api: Api, pod: PodDetails, unapplied: Sequence[dict[str, Any]]) -> Wanted:
-    """unapplied: manifests among which its claims may be."""
+    """`unapplied` has manifests among which its claims may be."""
     if not pod.has_slot:
         claims = _Claims(api, pod, unapplied)
         try:
@@ -135,7 +135,7 @@ class _Claims:
                     self._usage.update(_usage_of(spec))
 
     async def _add(self, own_name: str, name: str, spec: ClaimSpec) -> bool:
-        """Whether the claim is for our GPUs."""
+        """Tells whether the claim is for our GPUs."""
         ours = {each for each in sorted(spec.classes) if await self._is_ours(each)}
         for request in spec.devices.requests or ():
             if not (choices := [c for c in request.choices if c.device_class_name in ours]):

@@ -62,7 +62,7 @@ class Ceiling(NamedTuple):
 
 
 def _ceiling_of(container: Container, vendor: str) -> Ceiling | None:
-    """None if it asks HAMi for no GPU of that vendor."""
+    """Returns None if it asks HAMi for no GPU of that vendor."""
     own = VENDORS[vendor]
     prefix = own.count.partition("/")[0] + "/"
     if prefix not in "".join(container.resources.limits):
@@ -91,7 +91,7 @@ def _ceiling_of(container: Container, vendor: str) -> Ceiling | None:
 
 
 def could_be_from_hami(pod: Pod) -> bool:
-    """Whether anything but its limits rules out that HAMi placed the pod."""
+    """Tells whether anything but its limits rules out that HAMi placed the pod."""
     scheduler, limits = pod.spec.scheduler_name, [c.resources.limits for c in pod.all_containers]
     if scheduler == names.SCHEDULER or pod.has_slot:
         return False
@@ -119,7 +119,7 @@ class HamiAllocation(msgspec.Struct, frozen=True):
     is_estimate: bool = False
 
     def gpus_for(self, gpus: Sequence[Gpu]) -> dict[str, list[Gpu]]:
-        """By id. A share on an AMD GPU that we cannot name might be on any, so it is on all."""
+        """A share on an AMD GPU that we cannot name might be on any, so its id gets them all."""
         by_id: dict[tuple[str, str], Gpu] = {(device.id, device.vendor): device for device in gpus}
         foreign = [device for device in gpus if VENDORS[device.vendor].has_foreign_ids]
         unnamed = {
@@ -158,7 +158,7 @@ class HamiAllocation(msgspec.Struct, frozen=True):
         )
 
     def loads_on(self, loads: dict[str, Load], gpus: Sequence[Gpu]) -> dict[str, Load]:
-        """By the node's own ids."""
+        """Returns the loads by the node's own ids."""
         placed: dict[str, Load] = {}
         for gpu, own in self.gpus_for(gpus).items():
             load = loads[gpu]
@@ -189,7 +189,7 @@ def read_within_limits(pod: Pod) -> HamiAllocation | None:
 
 
 def estimate_from_limits(pod: Pod) -> HamiAllocation:
-    """For a record that cannot be read: the limits, on the GPUs that it seems to name."""
+    """Stands in for an unreadable record: the limits, on the GPUs that it seems to name."""
     shares: list[tuple[str, Ceiling, Grant]] = []
     for vendor, text, asking in _records(pod):
         devices = text.replace(";", ":").split(":", MAX_SHARES)[:MAX_SHARES]
@@ -203,7 +203,7 @@ def estimate_from_limits(pod: Pod) -> HamiAllocation:
 
 
 def _records(pod: Pod) -> Iterator[tuple[str, str, _Asking]]:
-    """Each with its vendor, and the containers that ask for that vendor, the apps first."""
+    """Yields each with its vendor, and the containers that ask for that, the apps first."""
     containers = pod.spec.containers + pod.spec.init_containers
     for vendor, key in RECORDS.items():
         if text := pod.metadata.annotations.get(key, "").strip():

@@ -83,7 +83,7 @@ def binds_numa(annotations: Mapping[str, str], warn: Warn) -> bool:
 
 
 def policies(annotations: Mapping[str, str], own: str | None, warn: Warn) -> tuple[str | None, str]:
-    """For GPUs and for nodes. Where the pod states one, the other is HAMi's default."""
+    """Returns those for GPUs and nodes. If the pod states one, the other is HAMi's default."""
     gpu, node = (_policy(annotations, key, warn) for key in (_GPU_POLICY, _NODE_POLICY))
     if own and (gpu or node):
         warn(f"{_GPU_POLICY if gpu else _NODE_POLICY} has no effect beside {names.POLICY}")

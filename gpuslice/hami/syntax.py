@@ -20,7 +20,7 @@ _LIMITS = (*names.COUNT_LIMITS, *names.SHARE_LIMITS)
 
 
 def annotated_amounts(annotations: Mapping[str, str], warn: Warn) -> list[Statement]:
-    """Only a percentage. HAMi's other amounts, as annotations, are other names for ours."""
+    """Reads only a percentage. HAMi's other annotated amounts are other names for ours."""
     return [
         Statement("", names.GPUMEM, limit_value(key, text, warn), key, text, is_weak=True)
         for key in names.PERCENTAGES
@@ -51,7 +51,7 @@ def limit_amounts(container: str, limits: Mapping[str, str], warn: Warn) -> list
 
 
 def limit_value(key: str, text: str, warn: Warn) -> Memory | int:
-    """With the edge cases that HAMi's manifests rely on."""
+    """Follows the edge cases that HAMi's manifests rely on."""
     vendor, amount = BY_RESOURCE[key], names.LIMIT_AMOUNTS[key]
     if amount == names.GPUMEM and text == "0":
         return WHOLE_GPU

@@ -46,7 +46,7 @@ class ApiError(Failure):
 
     @property
     def refused(self) -> bool:
-        """Whether the call surely changed nothing, and never will."""
+        """Tells whether the call surely changed nothing, and never will."""
         return 400 <= self.status < 500 and self.status != 408
 
 
@@ -68,7 +68,7 @@ class Api:
     def __init__(
         self, settings: Any, session: aiohttp.ClientSession, credentials: Credentials, retries: int
     ) -> None:
-        """retries: how often a call waits out a busy server's Retry-After, within the timeout."""
+        """A call waits out a busy server's Retry-After `retries` times, within the timeout."""
         self._configuration = settings
         self._session = session
         self._credentials = credentials
@@ -265,7 +265,7 @@ async def connect(kubeconfig: Path | None, connections: int = 0) -> AsyncIterato
 async def connect_as_user(
     kubeconfig: Path | None, context: str | None
 ) -> AsyncIterator[tuple[Api, str]]:
-    """As kubectl would. Also gives the context's namespace."""
+    """Connects as kubectl would. Also gives the context's namespace."""
     files = str(kubeconfig or os.environ.get("KUBECONFIG") or Path.home() / ".kube/config")
     if not any(Path(file).is_file() for file in files.split(os.pathsep)):
         raise Failure(f"there is no kubeconfig {files}")

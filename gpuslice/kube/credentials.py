@@ -29,7 +29,7 @@ Source = Callable[[], Awaitable[Credential]]
 
 class Credentials:
     def __init__(self, source: Source, patience: float | None = None) -> None:
-        """patience: the seconds that a caller waits for the source. None lets a person log in."""
+        """A caller waits `patience` seconds for the source. None lets a person log in."""
         self._source = source
         self._patience = patience
         self._current: Credential | None = None
@@ -51,7 +51,7 @@ class Credentials:
         return outcome
 
     async def replace(self, refused: Credential) -> bool:
-        """Whether there is another one to try."""
+        """Tells whether there is another one to try."""
         if self._current is refused:
             self._current = None
         new = await self.get()
@@ -96,7 +96,7 @@ def token_file(path: Path, token: str = "") -> Source:
 
 
 def tls_for(configuration: Any, certificate_and_key: str = "") -> ssl.SSLContext:
-    """As kubernetes-asyncio's own, which it keeps to itself. The file, if any, is the client's."""
+    """Does what kubernetes-asyncio does privately. The file, if any, is the client's."""
     context = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
     if configuration.disable_strict_ssl_verification:
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT

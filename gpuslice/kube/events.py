@@ -29,14 +29,14 @@ class Events:
         self._send(self._event(kind, about, reason, message, "Warning" if warning else "Normal"))
 
     async def record_now(self, kind: str, about: Metadata, reason: str, message: str) -> bool:
-        """A warning that must come before an action. False if it is worth another try."""
+        """Records a warning that must precede an action. False means it is worth another try."""
         log.warning("%s: %s", about.name, message)
         return await self._settled(self._event(kind, about, reason, message))
 
     def record_once(
         self, api_version: str, kind: str, about: Metadata, reason: str, message: str
     ) -> None:
-        """A warning that is named by its content, so that no replica or restart repeats it."""
+        """Names the warning by its content, so that no replica or restart repeats it."""
         digest = hashlib.sha256(f"{about.uid} {reason} {message}".encode()).hexdigest()
         event = self._event(kind, about, reason, message)
         event["metadata"] = {"name": _prefix(about) + digest[:16]}

@@ -34,12 +34,12 @@ class _Identified(Fields):
 
 
 def identity_of(content: bytes | msgspec.Raw) -> Metadata:
-    """Only fields that the API server itself makes sure of."""
+    """Reads only fields that the API server itself makes sure of."""
     return Metadata(**msgspec.structs.asdict(decode(content, _Identified).metadata))
 
 
 def fallback_of(content: bytes | msgspec.Raw, kind: type[T]) -> T | None:
-    """None if nothing is safer than the version that was last seen."""
+    """Returns None if nothing is safer than the version that was last seen."""
     fields: dict[str, Any] = {"metadata": msgspec.to_builtins(identity_of(content))}
     if issubclass(kind, Pod):
         pod = _essentials_of_pod(decode(content, dict[str, Any]))

@@ -20,7 +20,7 @@ _of_watch = ContextVar["Faults | None"]("of_watch", default=None)
 
 
 def report_faults_to(events: Events, registry: CollectorRegistry) -> None:
-    """For the watches of this task, and of those that it starts later. Others only log."""
+    """Applies to the watches of this task, and of those that it starts later. Others only log."""
     counter = Counter(
         "gpuslice_object_faults",
         "Watched objects that could not be used as they are",
@@ -31,7 +31,7 @@ def report_faults_to(events: Events, registry: CollectorRegistry) -> None:
 
 
 def report_fault(about: Metadata, cause: str) -> None:
-    """For a watch's handler, about an object that it has used only in part."""
+    """A watch's handler calls this about an object that it has used only in part."""
     (_of_watch.get() or Faults()).report(about, cause)
 
 

@@ -49,7 +49,7 @@ class _Loader(KubeConfigLoader):
 
 
 async def from_files(files: str, context: str | None) -> Target:
-    """files: as in KUBECONFIG. Raises one of BAD_CONFIG."""
+    """The files are written as in KUBECONFIG. Raises one of BAD_CONFIG."""
     configuration = _configuration()
     loader = _Loader(KubeConfigMerger(files).config, context, config_base_path=None)
     await loader.load_and_set(configuration)

@@ -29,7 +29,7 @@ def proxy_for(url: str, environment: Mapping[str, str]) -> str | None:
 
 
 def _exempts(entry: str, host: str, port: str) -> bool:
-    """Whether an entry of NO_PROXY covers the server. A malformed one covers nothing."""
+    """Tells whether an entry of NO_PROXY covers the server. A malformed one covers nothing."""
     if entry == "*":
         return True
     address = _address(host)

@@ -23,7 +23,7 @@ _READING_SECONDS = 2
 async def fetch(
     api: Api, address: str, route: str, query: Query | None = None, with_pass: str = ""
 ) -> bytes:
-    """address: NAMESPACE/pods/NAME:PORT, the same with services, or a local cluster's URL."""
+    """The address is NAMESPACE/pods/NAME:PORT, the same with services, or a local URL."""
     headers = {passes.HEADER: with_pass} if with_pass else {}
     if proxied := re.fullmatch(r"([a-z0-9-]+)/(pods|services)/([a-z0-9][a-z0-9.-]*:\w+)", address):
         path = f"{paths.namespaced(proxied[1], proxied[2])}/{proxied[3]}/proxy{route}"
@@ -49,7 +49,7 @@ async def fetch(
 
 
 async def readings(api: Api, agents: Mapping[str, str], with_pass: str = "") -> Readings:
-    """agents: by node, its address. One that does not answer in time is left out."""
+    """Takes each agent's address by node. One that does not answer in time is left out."""
     found: Readings = {}
 
     async def read(node: str) -> None:

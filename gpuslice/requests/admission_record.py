@@ -60,7 +60,7 @@ _cached_record = functools.lru_cache(1024)(_record)
 
 
 def moved_limits(pod: Pod) -> MovedLimits:
-    """The limits that admission took out of the pod's containers."""
+    """Returns the limits that admission took out of the pod's containers."""
     if (text := pod.metadata.annotations.get(names.MOVED_LIMITS)) is None:
         return {}
     try:
@@ -70,7 +70,7 @@ def moved_limits(pod: Pod) -> MovedLimits:
 
 
 def gpu_limits(pod: Pod, record: AdmissionRecord) -> MovedLimits:
-    """Whether still in the pod or moved already."""
+    """Returns those that are still in the pod, and those that were moved."""
     moved, limits = moved_limits(pod), {}
     for each in limited_containers(pod, moved, names.MOVABLE):
         written = each.resources.requests | each.resources.limits

@@ -30,7 +30,7 @@ class DeviceRequest(Fields):
 
     @property
     def choices(self) -> list[Choice]:
-        """In the order in which the scheduler tries them."""
+        """Returns them in the order in which the scheduler tries them."""
         return [each for each in (self.exactly, *(self.first_available or ())) if each]
 
 

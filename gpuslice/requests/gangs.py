@@ -76,7 +76,7 @@ def widened(name: str, pod: Metadata) -> str:
 
 
 def run_of(pod: Metadata) -> str:
-    """A label selector for the pods whose success counts for this one's gang, or "".
+    """Returns a label selector for the pods whose success counts for this one's gang, or "".
 
     A gang's own name would not do, since the next run may have the same.
     """
@@ -109,7 +109,7 @@ def label_key_in(key: str, text: str) -> str:
 
 
 def stated_size(pod: Metadata) -> int | None:
-    """None if it is for the pod's PodGroup to say. Raises RequestError."""
+    """Returns None if it is for the pod's PodGroup to say. Raises RequestError."""
     for key in (names.GANG_SIZE, KUEUE_COUNT):
         if (text := pod.annotations.get(key)) is not None:
             return size_in(key, text)

@@ -22,7 +22,7 @@ class Stated(NamedTuple):
 
 
 def stated_timeout(about: Metadata) -> Stated:
-    """The shorter, if there is both an annotation and a label."""
+    """Takes the shorter, if there is both an annotation and a label."""
     found, fault = [], ""
     for marks in (about.labels, about.annotations):
         if _action_in(marks) not in ("", _EVICT, _WHEN_NEEDED):

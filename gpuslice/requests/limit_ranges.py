@@ -114,7 +114,7 @@ class Ranges:
         return any(each.number and (each.key, each.text) not in copies for each in self._defaults)
 
     def defaults(self, stated: set[str], vendors: Collection[str]) -> dict[str, str]:
-        """By resource, for the amounts that are not stated."""
+        """Returns by resource the defaults for the amounts that are not stated."""
         # Unstated memory is all of it, which meets any minimum. Unstated cores are none.
         least_cores = [each for each in self._in("defaultRequest") if each.amount == names.GPUCORES]
         usable = [
@@ -130,7 +130,7 @@ class Ranges:
         return {each.resource: each.text for each in found}
 
     def placeholders(self, is_first: bool) -> dict[str, str]:
-        """The least limits that the API server accepts of a container, and adds no default to."""
+        """Returns the least limits that the API server accepts and adds no default to."""
         least: dict[str, str] = {}
         for each in self._entries:
             text = {"min": each.text, _RATIO: "1"}.get(each.field, "0")
@@ -145,7 +145,7 @@ class Ranges:
         return least
 
     def largest(self, vendor: str, size_mib: int, memory_mib: int, cores: int) -> tuple[int, int]:
-        """The most of that memory and those cores that a container may ask for on such a GPU."""
+        """Returns the most of that memory and those cores that a container may ask for there."""
         most = {names.GPUMEM: memory_mib, names.GPUCORES: cores, names.GPUS: 1}
         least = dict.fromkeys(most, 0.0)
         for each in self._in("max", "min"):
@@ -197,7 +197,7 @@ def _fault(pod: Pod, group: list[ContainerRequest], bound: Entry, bounds: list[E
 
 
 def _total(pod: Pod, group: list[ContainerRequest], bound: Entry) -> float | None:
-    """In the bound's unit. None if that depends on the GPU."""
+    """Returns it in the bound's unit, or None if that depends on the GPU."""
     millionths = {}
     for each in group:
         if bound.amount == names.GPUS:
@@ -216,7 +216,7 @@ def _total(pod: Pod, group: list[ContainerRequest], bound: Entry) -> float | Non
 
 
 def _ratio_fault(pod: Pod, group: list[ContainerRequest], bound: Entry) -> str:
-    """Of the memory that may be used to the share."""
+    """Judges the ratio of the memory that may be used to the share."""
     if all(_most(each) == each.memory for each in group):
         return ""
     for resource in (names.GPUMEM, *names.PERCENTAGES):

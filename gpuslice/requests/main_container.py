@@ -18,7 +18,7 @@ _KUBECTL_DEFAULT = "kubectl.kubernetes.io/default-container"
 def app_containers(
     pod: Pod, sidecars: Sequence[str] = (), authored: Collection[str] = ()
 ) -> list[str]:
-    """Those that may be the main one, in order. There are none only if the pod has none.
+    """Returns those that may be the main one, in order. There are none only if the pod has none.
 
     sidecars: patterns of further names to pass over.
     authored: the containers that the pod had before any webhook, if that is known.
@@ -39,7 +39,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 def main_container(
     apps: Sequence[str], amounts: Sequence[Statement], slots: Collection[str], warn: Warn
 ) -> str:
-    """The first, unless only another one has a GPU limit and that lacks the plain amounts."""
+    """Returns the first, unless only another one has a GPU limit without the plain amounts."""
     first, *others = apps or [""]
     if not others or not (plain := [each for each in amounts if not each.container]):
         return first

@@ -37,7 +37,7 @@ _OTHER_ANNOTATIONS = frozenset((*names.AMOUNT_ALIASES, *names.PERCENTAGES))
 def read_request(
     pod: Pod, *, manage_whole_gpus: bool = False, warn: Warn = lambda _: None
 ) -> Request | None:
-    """None if the pod asks gpuslice for nothing. Raises RequestError if it is unclear."""
+    """Returns None if the pod asks gpuslice for nothing. Raises RequestError if it is unclear."""
     if not is_for_gpuslice(pod, manage_whole_gpus):
         return None
     request = merge(pod, *stated_by(pod, warn), warn)
@@ -48,7 +48,7 @@ def read_request(
 
 
 def is_for_gpuslice(pod: Pod, manage_whole_gpus: bool) -> bool:
-    """Whether it says more than a vendor's own device plugin would understand, or need not."""
+    """Tells whether it says more than a vendor's own device plugin understands, or need not."""
     if hami_options.OPT_OUT in pod.metadata.labels.items():
         return bool(slots_of(pod))
     if manage_whole_gpus or pod.ticket:
@@ -71,7 +71,7 @@ def _would_read_kai(pod: Pod) -> bool:
 
 
 def stated_by(pod: Pod, warn: Warn) -> tuple[list[Statement], str, list[str]]:
-    """Its amounts, its main container, and the containers that have a slot."""
+    """Returns its amounts, its main container, and the containers that have a slot."""
     record, slots = admission_record(pod), slots_of(pod)
     reads_kai = record.kai or (record is NO_RECORD and not slots and _would_read_kai(pod))
     amounts = read_amounts(pod, gpu_limits(pod, record), warn, record.defaults, reads_kai=reads_kai)
@@ -113,7 +113,7 @@ def read_amounts(
     *,
     reads_kai: bool = False,
 ) -> list[Statement]:
-    """defaults: by container, those of its limits that a LimitRange or time-slicing has set."""
+    """`defaults` has by container the limits that a LimitRange or time-slicing has set."""
     amounts = list(request_syntax.annotated_amounts(pod))
     amounts += hami_syntax.annotated_amounts(pod.metadata.annotations, warn)
     if reads_kai:
@@ -176,7 +176,7 @@ def merge(
 
 
 def _agreed(name: str, stated: list[Statement], warn: Warn) -> dict[str, Statement]:
-    """By amount."""
+    """Returns one statement for each amount."""
     amounts: dict[str, Statement] = {}
     for statement in sorted(stated, key=lambda each: each.is_weak):
         first = amounts.setdefault(statement.amount, statement)
@@ -234,7 +234,7 @@ def _is_below(limit: Memory, share: Memory) -> bool:
 
 
 def _vendor(selector: Selector, stated: list[Statement]) -> str:
-    """The one that a container's limits fix, if they do."""
+    """Returns the vendor that a container's limits fix, if they do."""
     by_vendor = {statement.vendor: statement for statement in stated if statement.vendor}
     if not by_vendor:
         return ""

@@ -151,7 +151,7 @@ _cached_value = functools.lru_cache(4096)(_value)
 
 
 def switched_on(limits: list[Statement], warn: Warn) -> list[Statement]:
-    """Of one container's limits. A count of 0 is how charts turn a vendor off."""
+    """Takes one container's limits. A count of 0 is how charts turn a vendor off."""
     off = {each.vendor: each for each in limits if each.amount == names.GPUS and not each.value}
     for each in limits:
         if each.vendor in off and each.amount != names.GPUS:
@@ -163,7 +163,7 @@ def switched_on(limits: list[Statement], warn: Warn) -> list[Statement]:
 # The cache is small because one entry can take megabytes.
 @functools.lru_cache(32)
 def selector_of(filters: tuple[Filter, ...], isolated: bool | None, vendor: str = "") -> Selector:
-    """vendor: the one that the container's limits fix."""
+    """The vendor is the one that the container's limits fix."""
     fields = {each.field: each.items() for each in filters if not each.vendor}
     fields["vendors"] = (vendor,) if vendor else tuple(dict.fromkeys(fields.get("vendors", ())))
     selector = _narrowed(Selector(**fields, isolated=isolated), filters)
@@ -171,7 +171,7 @@ def selector_of(filters: tuple[Filter, ...], isolated: bool | None, vendor: str 
 
 
 def _narrowed(selector: Selector, filters: Iterable[Filter]) -> Selector:
-    """By the filters of the vendors that the selector allows."""
+    """Applies the filters of the vendors that the selector allows."""
     allowed = selector.vendors or names.VENDORS
     fields: dict[str, tuple[str, ...]] = {}
     keys: dict[str, str] = {}

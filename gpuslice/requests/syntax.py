@@ -101,7 +101,7 @@ def options(annotations: dict[str, str]) -> Options:
 
 
 def named_container(pod: Pod, *, reads_kai: bool = False) -> str:
-    """Empty if the pod names none."""
+    """Returns nothing if the pod names none."""
     annotations = pod.metadata.annotations
     key = kai.CONTAINER if reads_kai and names.CONTAINER not in annotations else names.CONTAINER
     text = annotations.get(key, "")

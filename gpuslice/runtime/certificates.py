@@ -20,7 +20,7 @@ class KeyPair(NamedTuple):
     key: bytes
 
     def life_left(self, hosts: Iterable[str], now: datetime) -> timedelta:
-        """How long it can serve these hosts: no time at all if it is damaged or lacks one."""
+        """Returns how long it can serve these hosts: none if it is damaged or lacks one."""
         try:
             certificate = x509.load_pem_x509_certificate(self.certificate)
             key = serialization.load_pem_private_key(self.key, None)

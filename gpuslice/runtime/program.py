@@ -27,7 +27,7 @@ class LogLevel(enum.StrEnum):
 
 
 def command(function: Callable[..., None]) -> typer.Typer:
-    """A service's command line: plain text, since its errors are read in logs."""
+    """Makes a service's command line. It is plain text, since its errors are read in logs."""
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.command()(function)
     return app

@@ -107,7 +107,7 @@ class FollowedFile(Generic[T]):
         return cls(path, read, build({}))
 
     def refresh(self) -> bool:
-        """Whether the file has changed."""
+        """Tells whether the file has changed."""
         if not self._path or (stamp := self._modified()) == self._stamp:
             return False
         self._stamp = stamp

@@ -49,7 +49,7 @@ def require_labels(whose: str, labels: Mapping[str, str]) -> None:
 
 
 def _choice(field: str, text: str, choices: Sequence[str]) -> str:
-    """In any case."""
+    """Upper and lower case mean the same."""
     if (word := text.strip().lower()) not in choices:
         raise ValueError(f"{field} is {text[:80]!r}; write {' or '.join(filter(None, choices))}")
     return word

@@ -237,7 +237,7 @@ def _column(name: str) -> str:
 
 
 def _header(path: Path, lines: list[str], required: list[str]) -> tuple[int, str, list[str]]:
-    """The row with the columns' names, which also shows the delimiter. Titles may precede it."""
+    """Finds the row with the columns' names, and so the delimiter. Titles may precede it."""
     candidates = [
         (number, delimiter, [_column(name) for name in line.split(delimiter)])
         for number, line in enumerate(lines[:_TITLE_ROWS], start=1)

@@ -118,7 +118,7 @@ def _gpus_needed(running: Mapping[Key, Running], resized: Mapping[Workload, Sugg
 
 
 def _packed(shares: Iterable[tuple[int, int]], size: int) -> int:
-    """The largest first, each into the least room that has it."""
+    """Packs the largest first, each into the least room that has it."""
     rooms, gpus = Counter[tuple[int, int]](), 0
     for (memory, cores), count in sorted(Counter(shares).items(), reverse=True):
         for room in [*sorted(r for r in rooms if r[0] >= memory and r[1] >= cores), None]:

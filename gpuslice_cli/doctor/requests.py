@@ -48,7 +48,7 @@ class Workloads:
     """The built-in kinds, and then each custom kind that is found to own a pod or a workload."""
 
     def __init__(self, api: Api, namespace: str, conventions: Conventions) -> None:
-        """namespace: empty for all."""
+        """An empty namespace stands for all."""
         self._api, self._namespace, self._conventions = api, namespace, conventions
         self._kinds = list(_BUILT_IN)
 

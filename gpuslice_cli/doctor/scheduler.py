@@ -78,7 +78,7 @@ def _unsafe(config: _Configuration) -> Iterator[str]:
 
 
 def _seconds_in(duration: str) -> float:
-    """As Go writes it, such as 1m30s."""
+    """Reads a duration as Go writes it, such as 1m30s."""
     parts = re.findall(r"([0-9]{0,20}\.?[0-9]{1,20})(ms|[hms])", duration)
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 

@@ -183,7 +183,7 @@ def _argo_template(spec: Tree, written: Tree, part: str, values: dict[str, str])
 
 
 def _names_gpus(content: object) -> bool:
-    """Also in a text that is a manifest or a patch."""
+    """Looks also in a text that is a manifest or a patch."""
     return any(key in str(content) for key in (names.PREFIX, *names.COUNT_LIMITS))
 
 
@@ -214,7 +214,7 @@ def _patch_in(text: Any) -> Tree | None:
 
 
 def _patched(tree: Tree, patch: Tree) -> Tree:
-    """A strategic merge, as far as placement goes. Argo's own containers are left out."""
+    """Merges strategically, as far as placement goes. Argo's own containers are left out."""
     merged = dict(tree)
     for key, value in patch.items():
         if key in ("containers", "initContainers"):

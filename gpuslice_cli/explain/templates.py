@@ -32,7 +32,7 @@ class UnclearTemplate(ValueError):
 
 
 def templates_in(manifest: Tree, *, by_resources: bool = False) -> Iterator[Template]:
-    """by_resources: GPU resources outside any pod's spec stand for a pod of one container."""
+    """With `by_resources`, GPU resources outside any pod's spec stand for a pod."""
 
     def within(tree: Tree, parent: Tree, path: list[str], above: list[Tree]) -> Iterator[Template]:
         levels = [*above, tree]
@@ -52,7 +52,7 @@ def templates_in(manifest: Tree, *, by_resources: bool = False) -> Iterator[Temp
 
 
 def tree_at(tree: Tree, *keys: str) -> Tree:
-    """Empty if there is no mapping at that path."""
+    """Returns an empty tree if there is no mapping at that path."""
     for key in keys:
         tree = found if isinstance(found := tree.get(key), dict) else {}
     return tree
@@ -95,7 +95,7 @@ def _has_gpus(tree: Tree, key: str) -> bool:
 
 
 def _metadata_in(tree: Tree) -> Tree:
-    """For a pod's spec that is inlined among other fields."""
+    """Serves a pod's spec that is inlined among other fields."""
     own = {"annotations": tree.get("podAnnotations"), "labels": tree.get("podLabels")}
     return merged_metadata(tree, tree_at(tree, "metadata"), tree_at(tree, "podMetadata"), own)
 

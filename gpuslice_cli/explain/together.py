@@ -27,7 +27,7 @@ async def judge_together(
     unapplied: Sequence[dict[str, Any]],
     within: str = "",
 ) -> list[Answer]:
-    """pods: of one namespace, each with its replicas. Each is counted beside all the others."""
+    """Takes one namespace's pods with their replicas. Each is counted beside all the others."""
     api = source.api
     subjects = [Subject(pod, await wanted_by(api, pod, unapplied)) for pod, _ in pods]
     answers = [Answer.about(pod, one.wanted) for (pod, _), one in zip(pods, subjects, strict=True)]

@@ -196,7 +196,7 @@ def _completed(spec: Tree) -> Tree:
 
 
 def _with_volumes(spec: Tree, manifest: Tree, name: str) -> Tree:
-    """As the StatefulSet's controller adds them."""
+    """Adds them as the StatefulSet's controller does."""
     claims = trees_at(tree_at(manifest, "spec"), "volumeClaimTemplates")
     if not (claimed := [tree_at(each, "metadata").get("name") for each in claims]):
         return spec
@@ -208,7 +208,7 @@ def _with_volumes(spec: Tree, manifest: Tree, name: str) -> Tree:
 
 
 async def as_admitted(api: Api, workload: Workload, namespace: str) -> tuple[PodDetails, str]:
-    """By a dry run, which brings in defaults and tolerations. With a remark if there was none."""
+    """Tries a dry run, which adds defaults and tolerations. A remark says if there was none."""
     written = workload.template.get("metadata", {})
     about = {key: written.get(key, {}) for key in ("annotations", "labels")}
     pod = {

@@ -49,7 +49,7 @@ class Admitted(NamedTuple):
 
     @property
     def members(self) -> int:
-        """In one gang. The template makes several gangs if it has several controllers."""
+        """Counts those of one gang. A template with several controllers makes several gangs."""
         is_by_controller = self.gang and self.gang.group is not None
         own = self.workload.per_controller if is_by_controller else None
         return self.workload.replicas if own is None else min(own, self.workload.replicas)
@@ -90,7 +90,7 @@ def required_label(templates: Sequence[Admitted]) -> str:
 
 
 def running_together(templates: Sequence[Admitted]) -> list[list[int]]:
-    """The indexes of those that one object or one gang ties to each other."""
+    """Returns the indexes of those that one object or one gang ties to each other."""
     sets: list[tuple[set[object], list[int]]] = []
     for index, each in enumerate(templates):
         ties: set[object] = {each.group, each.gang or each.group}

@@ -34,7 +34,7 @@ async def inventory_at(api: Api, node: str) -> Inventory:
 
 
 async def gpus_named(api: Api, node: str, typed: Sequence[str] | None) -> list[str]:
-    """As the annotation has them."""
+    """Returns them as the annotation has them."""
     gpus, named = (await inventory_at(api, node)).gpus, []
     # A MIG placement stands for its GPU, since the others would take its slices.
     whole = list(dict.fromkeys(gpu.parent or gpu.id for gpu in gpus))
@@ -118,7 +118,7 @@ class Drain:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _step(self) -> str:
-        """What is left to wait for."""
+        """Returns what is left to wait for."""
         inventory = await inventory_at(self._api, self._node)
         gpus = [c for c in inventory.gpus if any(is_meant(c, name) for name in self._named)]
         # Evicting before that would only bring the pods back.

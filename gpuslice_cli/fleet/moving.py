@@ -21,7 +21,7 @@ _ANSWER_SECONDS = 60
 async def apply(
     api: Api, path: str, moves: Sequence[PlannedMove], tell: Callable[[str, str], None]
 ) -> None:
-    """path: of the ConfigMap. tell: takes a pod's uid, and why it was not moved or nothing.
+    """The path is the ConfigMap's. `tell` takes a uid, and why it was not moved or nothing.
 
     If it is interrupted, no further move begins.
     """

@@ -39,7 +39,7 @@ class PodGpu(msgspec.Struct, kw_only=True, rename="camel"):
     containers: list[ContainerShare] = []
 
     def by_container(self) -> list[ContainerShare]:
-        """For a table. With one container or none known, the amounts are the pod's own."""
+        """Makes a table's rows. With one container or none known, the amounts are the pod's own."""
         if len(self.containers) > 1:
             return self.containers
         amounts = {
@@ -51,7 +51,7 @@ class PodGpu(msgspec.Struct, kw_only=True, rename="camel"):
 async def gpus_of(
     source: Source, pods: Sequence[PodDetails]
 ) -> tuple[dict[str, list[PodGpu]], str]:
-    """By the pod's full name; and a remark on what is missing."""
+    """Returns them by the pod's full name, and a remark on what is missing."""
     claims: list[ResourceClaim] = []
     if any(pod.uses_claims for pod in pods):
         with contextlib.suppress(ApiError):
@@ -109,7 +109,7 @@ def may_have_gpus(pod: PodDetails) -> bool:
 
 
 def gpu_containers_of(pod: PodDetails, gpus: Sequence[PodGpu]) -> list[str]:
-    """Those that have a GPU, or that ask for one."""
+    """Returns the containers that have a GPU, or that ask for one."""
     if named := [each.name for gpu in gpus for each in gpu.containers]:
         return list(dict.fromkeys(named))
     return [

@@ -21,7 +21,7 @@ BOUND = {"fieldSelector": f"spec.nodeName!=,{paths.UNFINISHED}"}
 
 
 async def read_quotas(api: Api, namespace: str) -> NamespaceQuotas | None:
-    """None if the user may not."""
+    """Returns None if the user may not read them."""
     quotas = await list_if_allowed(api, paths.namespaced(namespace, "resourcequotas"), CountedQuota)
     if quotas is None:
         return None

@@ -28,7 +28,7 @@ class _Event(Object):
 
 
 async def ask_for(api: Api, pod: Pod, wanted: Mapping[str, Mapping[str, str]]) -> Pod:
-    """wanted: by container and annotation. The container "" is the one that has a GPU."""
+    """`wanted` is by container and annotation. The container "" is the one that has a GPU."""
     if pod.finished or not isinstance(record := record_of(pod), OwnAllocation):
         raise Failure("it has no share that gpuslice has allocated, and only those can be resized")
     containers, about = list(record.allocation.containers), pod.metadata
@@ -56,7 +56,7 @@ async def ask_for(api: Api, pod: Pod, wanted: Mapping[str, Mapping[str, str]]) -
 async def await_resize(
     api: Api, pod: Pod, seconds: float | None, tell: Callable[[str], None] = lambda _: None
 ) -> Pod:
-    """tell: takes each new cause for the wait. Raises Failure, and the resize then goes on."""
+    """`tell` takes each new cause for the wait. Raises Failure, and the resize then goes on."""
     about, started, cause, looks = pod.metadata, time.monotonic(), "", 0
     while unfinished_resize(pod.metadata):
         is_late = seconds is not None and time.monotonic() >= started + seconds and looks
@@ -84,14 +84,14 @@ async def await_resize(
 
 
 async def why_unfinished(api: Api, pod: Pod) -> str:
-    """Empty unless a resize has been asked for and is not done."""
+    """Returns nothing unless a resize has been asked for and is not done."""
     if pod.finished or not unfinished_resize(pod.metadata):
         return ""
     return (await _last_event(api, pod)).message or "The resize waits"
 
 
 async def _last_event(api: Api, pod: Pod) -> _Event:
-    """Of this resize. Its token begins with the time at which it was asked for."""
+    """Looks only at this resize, whose token begins with the time at which it was asked for."""
     about = pod.metadata
     fields = f"involvedObject.uid={about.uid}"
     asked_at = datetime.fromtimestamp(asked_time(about), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -126,7 +126,7 @@ class Source:
         return []
 
     async def readings(self, nodes: Sequence[NodeView]) -> Readings:
-        """After nodes(). Of more than relay.MOST_AGENTS nodes, none is read."""
+        """Call nodes() first. Of more than relay.MOST_AGENTS nodes, none is read."""
         agents = {each.name: each.agent for each in nodes if each.agent}
         if not agents or len(agents) > relay.MOST_AGENTS:
             return {}
@@ -144,7 +144,7 @@ class Source:
 
 
 def remark_on_use(nodes: Sequence[NodeView], readings: Readings) -> str:
-    """Why some use is not shown."""
+    """Returns why some use is not shown."""
     if len(nodes) > relay.MOST_AGENTS and not readings:
         return f"Use is read for at most {relay.MOST_AGENTS} nodes. Ask for fewer to see it."
     silent = sum(each.name not in readings for each in nodes if each.gpus)
@@ -167,7 +167,7 @@ async def conventions_of(api: Api) -> Conventions:
 
 
 async def home_namespace(api: Api) -> str:
-    """The extender's."""
+    """Returns the extender's namespace."""
     if not (webhooks := await api.find(paths.WEBHOOKS, dict[str, Any])):
         raise Failure("gpuslice is not installed in this cluster")
     return home_in(webhooks)

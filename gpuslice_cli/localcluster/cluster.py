@@ -201,7 +201,7 @@ class LocalCluster:
             return False
 
     async def _guards_pods(self) -> bool:
-        """Whether the API server has put the webhook and the policy into effect."""
+        """Tells whether the API server has put the webhook and the policy into effect."""
         pods = paths.namespaced(NAMESPACE, "pods")
         pod: dict[str, Any] = {
             "metadata": {"name": "probe", "annotations": {names.GPUMEM: "4000"}},
@@ -258,7 +258,7 @@ async def local_cluster(
 
 @contextlib.contextmanager
 def _own_folder(directory: Path) -> Iterator[Path]:
-    """An empty, private folder. The directory may be the user's, so nothing else is touched."""
+    """Makes an empty, private folder. The directory may be the user's, so the rest is left."""
     folder = directory / "gpuslice-local"
     marker = folder / ".made-by-gpuslice"
     with contextlib.ExitStack() as stack:

@@ -26,7 +26,7 @@ _CONTROLLERS = (
 
 class ControlPlane:
     def __init__(self, folder: Path, ports: Ports, also_at: Address | None = None) -> None:
-        """also_at: where pods look for the API server, in a network of the caller's own."""
+        """`also_at` is where pods look for the API server, in a network of the caller's own."""
         self._folder = folder
         self.has_dra = False
         self._etcd = f"https://{LOOPBACK}:{ports.take()}"

@@ -65,7 +65,7 @@ async def check(options: Sequence[str]) -> None:
 
 
 def objects_for(options: Sequence[str]) -> list[Manifest]:
-    """What the options name, and an administrator would have created."""
+    """Returns what the options name, and an administrator would have created."""
     classes = {name.strip() for name in _values(options, "--runtime-class")}
     kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "simulated"}
     objects: list[Manifest] = [{**kind, "metadata": {"name": name}} for name in classes]

@@ -74,7 +74,7 @@ class Process:
 
     @property
     def status(self) -> int | None:
-        """None while it runs."""
+        """Returns None while it runs."""
         assert self._child
         return self._child.poll()
 

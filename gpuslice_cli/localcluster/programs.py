@@ -28,7 +28,7 @@ def cache_folder() -> Path:
 
 
 async def find_programs(folder: Path | None, progress: Progress) -> dict[str, str]:
-    """By name, the path of each server and, if there is one, of kubectl."""
+    """Returns by name the path of each server and, if there is one, of kubectl."""
     folder = folder or (Path(named) if (named := os.environ.get(FOLDER_VARIABLE)) else None)
     if not folder and (_CHOSEN or not all(map(shutil.which, SERVERS))):
         folder = await fetch_kubernetes(KUBERNETES, progress)

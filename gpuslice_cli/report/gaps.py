@@ -23,7 +23,7 @@ class Gap(msgspec.Struct):
 
 
 def gaps_in(scrapes: Scrapes, periods: Periods, known: Mapping[str, Span]) -> list[Gap]:
-    """known: by node, when the extender first and last listed its GPUs."""
+    """`known` has by node when the extender first and last listed its GPUs."""
     by_node: dict[str, list[Span]] = defaultdict(list)
     for (node, _), targets in scrapes.targets.items():
         by_node[node] += (span for each in targets.values() for span in each.spans)

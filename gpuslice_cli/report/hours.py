@@ -83,7 +83,7 @@ async def read_report(ask: Ask, periods: Periods, by: str, namespace: str = "") 
 async def _other_sizes(
     queries: Queries, places: Set[Place], sizes: Mapping[Place, float], models: Mapping[Place, str]
 ) -> dict[Place, float]:
-    """Of the GPUs that the extender did not list at the end of any period."""
+    """Reads the sizes of the GPUs that the extender did not list at the end of any period."""
     start, *_, end = queries.periods.edges
     ever = f"max by (node, gpu) (max_over_time({CAPACITY}GPUS[{end - start}s]))"
     found = await queries.of_places(ever, places, end)
@@ -126,7 +126,7 @@ def _rows(
 def _counted_parts(
     containers: list[tuple[Key, list[Tally]]],
 ) -> Iterator[tuple[Key, list[Tally], float]]:
-    """For one pod's containers on a GPU, how much of the time with no readings counts.
+    """Tells how much of the time with no readings counts, for one pod's containers on a GPU.
 
     An init container's share stays in the metrics after it has ended, though the next container
     has taken its room. So a container with no readings beside one that has them adds only what

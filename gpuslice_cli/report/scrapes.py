@@ -35,7 +35,7 @@ class Scrapes(NamedTuple):
         return statistics.median_low(self.intervals or [DEFAULT_INTERVAL])
 
     def to_count(self, node: str, period: int) -> dict[Target, float]:
-        """The targets whose samples can simply be counted, with the time that each stands for.
+        """Returns the targets whose samples can be counted, each with a sample's time.
 
         It is empty if there are none, as when two of them overlap in part.
         """
@@ -55,7 +55,7 @@ def target_of(labels: Mapping[str, str]) -> Target:
 
 
 async def read_scrapes(queries: Queries, counts: ByPeriod) -> Scrapes:
-    """counts: those of the samples of gpuslice_gpu_info, which is in every scrape.
+    """`counts` are those of the samples of gpuslice_gpu_info, which is in every scrape.
 
     Raw samples are read only for a target's first period, and where its count is not as expected.
     """

@@ -124,7 +124,7 @@ async def read_tallies(
 def _plan(
     sums: Sums, scrapes: Scrapes
 ) -> tuple[list[tuple[Key, int, Labels, float]], set[tuple[Key, int]]]:
-    """The series that can be counted, each with its interval, and what must be fetched."""
+    """Returns the series that can be counted, each with its interval, and what must be fetched."""
     counted, to_fetch, taken, left_out = [], set[tuple[Key, int]](), set(), set()
     by_node: dict[tuple[str, int], dict[tuple[str, ...], float]] = {}
     for labels, counts in sums.counts.items():
@@ -161,7 +161,7 @@ async def _busy_parts(queries: Queries, sums: Sums, scrapes: Scrapes) -> ByPerio
 def _timed(
     memory: list[Series], keys: set[Key], scrapes: Scrapes, period: int
 ) -> Iterator[tuple[Key, Series, list[float]]]:
-    """Each series that counts, with the time that each of its samples stands for."""
+    """Yields each series that counts, with the time that each of its samples stands for."""
     by_key: dict[Key, list[Series]] = defaultdict(list)
     for series in memory:
         by_key[key_of(series.metric)].append(series)

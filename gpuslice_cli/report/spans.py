@@ -13,7 +13,7 @@ _AROUND = 5
 
 
 def lengths_of(times: Sequence[float], interval: float) -> list[float]:
-    """How long each sample stands for: until the next one, or one scrape interval at a gap.
+    """Returns how long each sample stands for: until the next one, or one scrape interval at a gap.
 
     interval: what to assume for a single sample.
     """
@@ -32,7 +32,7 @@ def lengths_of(times: Sequence[float], interval: float) -> list[float]:
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:
-    """In order. Those that are no further apart than a millisecond become one."""
+    """Sorts them. Those that are no further apart than a millisecond become one."""
     found: list[Span] = []
     for start, end in sorted(spans):
         if found and start <= found[-1][1] + 0.001:

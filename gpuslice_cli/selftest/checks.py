@@ -155,7 +155,7 @@ def _split(one: Observed, other: Observed, remedy: str) -> Check:
 
 
 def part_of_work(one: Sequence[tuple[int, int]], other: Sequence[tuple[int, int]]) -> float | None:
-    """The first's percent of all work, in the time in which both ran."""
+    """Returns the first's percent of all work, in the time in which both ran."""
     if not one or not other:
         return None
     start, end = max(one[0][0], other[0][0]) + _SETTLING_MS, min(one[-1][0], other[-1][0])

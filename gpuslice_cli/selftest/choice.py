@@ -20,7 +20,7 @@ class Choice(NamedTuple):
 
 
 def choices_on(node: NodeView) -> list[Choice]:
-    """The best GPU of each vendor."""
+    """Returns the best GPU of each vendor."""
     best: dict[str, Choice] = {}
     for gpu in sorted(node.gpus, key=lambda each: -each.room.memory_mib):
         choice = _choice(node, gpu)

@@ -28,7 +28,7 @@ def must_know(named: Sequence[str], known: Sequence[str]) -> None:
 async def try_nodes(
     api: Api, named: Sequence[str], options: Options, tell: Callable[[Result], None]
 ) -> None:
-    """With no names, all nodes that have a GPU."""
+    """With no names, it tries all nodes that have a GPU."""
     source = Source(api)
     views = {each.name: each for each in await source.nodes()}
     must_know(named, list(views))
@@ -66,7 +66,7 @@ async def try_nodes(
 
 
 async def _remove_leftovers(api: Api, namespace: str) -> None:
-    """Of a run that was killed. Its pods have failed at their deadline."""
+    """Cleans up after a run that was killed. Its pods have failed at their deadline."""
     labels = ",".join(f"{key}={value}" for key, value in LABELS.items())
     query = {"labelSelector": labels, "fieldSelector": "status.phase=Failed"}
     with contextlib.suppress(ApiError):

@@ -86,7 +86,7 @@ def find_hip() -> str:
 
 
 def compile_for_amd(hip: str, *options: bytes) -> bytes:
-    """With no options, for the current GPU."""
+    """With no options, it compiles for the current GPU."""
     compiler = ctypes.CDLL(str(max(Path(hip).parent.glob("libhiprtc.so*"), default=hip)))
     program, size = c_void_p(), c_size_t()
     call(
@@ -177,7 +177,7 @@ class Gpu:
             self._call("cuMemFree_v2", "hipFree", held.pop())
 
     def try_kinds(self, limit_mib: int) -> dict[str, tuple[int, int]]:
-        """By kind of memory, the MiB that it got and the code of the refusal."""
+        """Returns by kind of memory the MiB that it got and the code of the refusal."""
         results = {}
         for kind, allocate in (("pools", self._in_a_destroyed_pool), ("graphs", self._in_a_graph)):
             held, refusal = _take(allocate, limit_mib // STEP_MIB + 1)
@@ -217,7 +217,7 @@ def _is_told(stop_file: Path) -> bool:
 
 
 def _work_until_told(gpu: Gpu, stop_file: Path) -> list[tuple[int, int]]:
-    """The latest samples of the node's clock, in ms, and of the work done by then."""
+    """Returns the latest samples of the node's clock, in ms, and of the work done by then."""
     samples: deque[tuple[int, int]] = deque(maxlen=_SAMPLES)
     done = 0
     while not _is_told(stop_file):

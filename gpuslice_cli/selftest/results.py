@@ -29,7 +29,7 @@ def result_of(node: str, gpu: Gpu | None, checks: Sequence[Check]) -> Result:
 
 
 async def last_results(api: Api) -> dict[str, list[Result]]:
-    """By node. The list is empty for one that was never tested."""
+    """Returns them by node. The list is empty for one that was never tested."""
     gpu_nodes = await list_all(api, paths.GPU_NODES, Object)
     return {each.metadata.name: stored_in(each) for each in gpu_nodes}
 

@@ -33,7 +33,7 @@ def withheld(usage: Usage, use: Use) -> int:
 
 
 def eviction_wait(usage: Usage, settings: NodeSettings, stale_seconds: float) -> float:
-    """How long an allocation within a share should wait for room."""
+    """Returns how long an allocation within a share should wait for room."""
     if settings.watchdog != "evict":
         return 0
     if excesses(usage, tolerance_on(usage, settings)):

@@ -46,7 +46,7 @@ def check_room(claim: Prepared, in_use: Sequence[Prepared]) -> None:
 def portions_of(
     claims: Iterable[Prepared], pods: Sequence[PodDetails]
 ) -> Iterator[tuple[str, Portion]]:
-    """Each with its claim's uid."""
+    """Yields each with its claim's uid."""
     for claim in sorted(claims, key=lambda each: each.uid):
         for claimed in claim.gpus:
             for portion in portions(claim.name, claimed, claim.pods_among(pods)):
@@ -94,7 +94,7 @@ def _joined(one: Portion, other: Portion) -> Portion:
 
 
 def with_pools_divided(usage: Usage) -> Usage:
-    """By need, so that nobody is over a share while the pool as a whole is not."""
+    """Divides by need, so that nobody is over a share while the pool as a whole is not."""
     if not any(use.share.is_pooled for use in usage.uses):
         return usage
     pools: dict[str, list[Use]] = {}

@@ -23,7 +23,7 @@ class Process(msgspec.Struct, frozen=True):
 
 
 def memory_of(processes: Collection[Process]) -> int | None:
-    """The least that they hold together. The kernel does not say which buffers are the same."""
+    """Returns the least that they hold. The kernel does not say which buffers are the same."""
     if any(each.memory is None for each in processes):
         return None
     private = sum((each.memory or 0) - each.shared for each in processes)

@@ -59,7 +59,7 @@ class DeviceHealth:
                 self.incidents[source.ids[key]] = Incident(text, now)
 
     def devices(self, now: float) -> list[Device]:
-        """In the order of their PCI addresses, which no restart changes."""
+        """Returns them in the order of their PCI addresses, which no restart changes."""
         devices = [each for source in self._sources.values() for each in source.devices.values()]
         devices.sort(key=lambda device: device.pci_address)
         return [part for device in devices for part in self._parts(self._judged(device, now))]

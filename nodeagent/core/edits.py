@@ -26,7 +26,7 @@ def access_by_files(device: Device, device_root: str) -> Access:
 
 
 def common_environment(devices: Iterable[Device]) -> dict[str, str]:
-    """What all of these need, of those whose vendor has such variables."""
+    """Returns what all of these need, of those whose vendor has such variables."""
     needs = [
         set(each.environment.items()) for each in devices if TRAITS[each.vendor].needs_environment
     ]

@@ -79,7 +79,7 @@ class IdleClock:
                 self._startup += passed
 
     def follow_gang(self, seconds: float) -> None:
-        """seconds: the least idle time among the other members."""
+        """`seconds` is the least idle time among the other members."""
         self._lag = max(self._lag, self.seconds - seconds)
         self._deadlines = {t: at for t, at in self._deadlines.items() if self._is_near(t)}
 
@@ -101,7 +101,7 @@ class IdleClock:
             self._deadlines[each] = self.counted + notice_seconds(each)
 
     def expired(self, timeouts: Collection[int]) -> int | None:
-        """The shortest of those that have run out, after a warning."""
+        """Returns the shortest of those that have run out, after a warning."""
         passed = (t for t, at in self._deadlines.items() if t in timeouts and self.counted >= at)
         return min(passed, default=None)
 

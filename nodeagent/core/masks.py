@@ -18,7 +18,7 @@ def choose_parts(
 
 
 def mask_variable(gpus: Sequence[tuple[Units, Sequence[int]]]) -> str:
-    """For all of a container's AMD GPUs. One with no parts is not masked."""
+    """Covers all of a container's AMD GPUs. One with no parts is not masked."""
     in_order = sorted(gpus, key=lambda gpu: gpu[0].order)
     return ";".join(
         f"{number}:{_ranges(parts, units.step)}"

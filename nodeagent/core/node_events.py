@@ -13,7 +13,7 @@ class NodeEvent(NamedTuple):
 
 
 def _problems(inventory: Inventory) -> dict[str, str]:
-    """By GPU. Its MIG placements count as one."""
+    """Returns them by GPU. Its MIG placements count as one."""
     problems: dict[str, str] = {}
     for gpu in inventory.gpus:
         name = gpu.parent or gpu.id

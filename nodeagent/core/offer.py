@@ -19,7 +19,7 @@ ID_PREFIX = "gpuslice-placeholder-"
 
 
 def is_named(device: Device, name: str) -> bool:
-    """By id, by PCI address as any tool prints it, or by whole words of its vendor and model."""
+    """Matches an id, a PCI address as any tool prints it, or whole words of vendor and model."""
     name = name.strip().lower()
     if name and name in (device.id.lower(), device.parent.lower()):
         return True
@@ -79,7 +79,7 @@ def _size(device: Device, settings: NodeSettings, ram_mib: int, spare_ram_mib: i
 
 
 def reserved_mib(device: Device, gpu: Gpu, settings: NodeSettings) -> int:
-    """What the settings keep back of a GPU. Unmanaged processes may use that much unnoticed."""
+    """Returns what the settings keep back. Unmanaged processes may use that much unnoticed."""
     if device.unified or device.memory_bytes is None:
         return amount(_written_for(device, settings.reserved_memory), gpu.memory_mib, 0)
     return device.memory_bytes // MIB - gpu.memory_mib
@@ -103,7 +103,7 @@ def amount(text: str | None, whole_mib: int, default: int) -> int:
 
 
 def _fabrics(devices: Sequence[Device]) -> dict[str, str]:
-    """By GPU id, the name of the set of GPUs that it reaches without PCIe."""
+    """Returns by GPU id the name of the set of GPUs that it reaches without PCIe."""
     groups: list[set[str]] = []
     for device in devices:
         ends = {device.pci_address or device.id, *device.links}
@@ -149,6 +149,6 @@ def _marks(device: Device) -> re.Pattern[str]:
 
 
 def gpu_counts(inventory: Inventory) -> Counter[str]:
-    """By resource. A placeholder must not land where the pods that it stands for could not."""
+    """Counts by resource. A placeholder must not land where its pods could not."""
     gpus = () if inventory.problem else layout(inventory.gpus, ())
     return Counter(VENDORS[gpu.vendor].count for gpu in gpus if gpu.is_open)

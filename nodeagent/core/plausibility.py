@@ -32,7 +32,7 @@ class Checker:
     def within(
         self, figure: str, value: Number | None, most: float, least: float = 0
     ) -> Number | None:
-        """None, which is unknown, for a value outside these bounds."""
+        """Returns None, which is unknown, for a value outside these bounds."""
         if value is None or least <= value <= most:
             return value
         self.dropped.append(figure)

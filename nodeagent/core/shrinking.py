@@ -22,7 +22,7 @@ class Shrink(NamedTuple):
     after: Grant
 
     def allows(self, used: int | None) -> bool:
-        """In bytes. A container whose use is unknown may hold anything."""
+        """Takes bytes. A container whose use is unknown may hold anything."""
         before, after = self
         if after.memory_mib < before.memory_mib:
             return used is not None and used <= after.memory_mib * MIB
@@ -32,7 +32,7 @@ class Shrink(NamedTuple):
 
 
 def shrinks_of(pod: Pod, gpus: Sequence[Gpu]) -> dict[tuple[str, str], Shrink]:
-    """By container and GPU."""
+    """Returns them by container and GPU."""
     if unfinished_resize(pod.metadata) and isinstance(own := record_of(pod), OwnAllocation):
         with contextlib.suppress(RequestError, UnknownGpu):
             has = own.allocation

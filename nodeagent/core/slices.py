@@ -22,7 +22,7 @@ def semver(version: str) -> str:
 
 
 def slices_of(inventory: Inventory) -> dict[str, list[SliceDevice]]:
-    """By the end of the slice's name."""
+    """Returns the devices by the end of their slice's name."""
     if inventory.mode != "dra" or inventory.problem:
         return {}
     gpus = [each for each in inventory.gpus if each.is_open and each.memory_mib > each.outside_mib]

@@ -40,7 +40,7 @@ def grants_of(pod: Pod, container: str, gpus: Sequence[Gpu]) -> list[Grant]:
 
 
 def has_started(pod: Pod, created: Iterable[str]) -> bool:
-    """Whether one of the created containers has had a GPU."""
+    """Tells whether one of the created containers has had a GPU."""
     try:
         record = counted_record(pod)
         holders = list(record.allocation.containers) if record else []

@@ -28,7 +28,7 @@ _NVIDIA_STEPS = {
 
 
 def steps_due(labels: Mapping[str, str], taints: Collection[str]) -> dict[str, Step]:
-    """By vendor."""
+    """Returns them by vendor."""
     nvidia = [_NVIDIA_STEPS.get(labels.get(_NVIDIA_STATE, ""))]
     nvidia += [Step.LET_GO for key in _NVIDIA_CLIENTS if "paused-for" in labels.get(key, "")]
     steps = {

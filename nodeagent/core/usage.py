@@ -35,7 +35,7 @@ NO_POD = Owner("", "")
 
 
 def owner_in(cgroup_file: str) -> Owner | None:
-    """From the text of /proc/PID/cgroup, of either version."""
+    """Reads the text of /proc/PID/cgroup, of either version."""
     if found := _CONTAINER_CGROUP.search(cgroup_file):
         return Owner(found[1].replace("_", "-"), found[2])
     return NO_POD if cgroup_file else None
@@ -164,7 +164,7 @@ def _metered(
 def _busy_pods(
     uids: set[str], loads: Mapping[str | None, list[float | None]], of_gpu: float | None
 ) -> dict[str, bool]:
-    """loads: those of the processes, by their pod's uid, or None if that is unknown."""
+    """`loads` has those of the processes by their pod's uid, or by None if that is unknown."""
     # A burst, or a process that has ended since, may show only in the GPU's own figure. It could
     # be anyone's, and so could a process with no known owner.
     if of_gpu and not any(map(any, loads.values())):

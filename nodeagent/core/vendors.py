@@ -42,5 +42,5 @@ TRAITS: Mapping[str, Traits] = {each.name: each for each in (_NVIDIA, _AMD)}
 
 
 def vendor_read_by(backend: str) -> Vendor:
-    """For a GPU that has never answered. The simulated backend has no vendor of its own."""
+    """Serves a GPU that has never answered. The simulated backend has no vendor of its own."""
     return TRAITS.get(backend, _NVIDIA).name

@@ -49,7 +49,7 @@ def _above_share(uses: list[Use]) -> int:
 
 
 def excesses(usage: Usage, tolerance: int) -> list[Excess]:
-    """The largest first. The tolerance is for what the limiter cannot see coming."""
+    """Returns the largest first. The tolerance is for what the limiter cannot see coming."""
     found = []
     for uses in _by_pod(usage):
         worst = max(uses, key=lambda use: (use.memory or 0) - use.share.memory)
@@ -83,7 +83,7 @@ class Watchdog:
         return usage.at > self._read_at and now - usage.at <= self._stale_seconds
 
     def judge(self, usage: Usage, now: float, *, is_starved: bool = False) -> Verdict:
-        """is_starved: the driver has refused a container some of its own share."""
+        """`is_starved` tells that the driver has refused a container some of its own share."""
         at, grace = usage.at, self._settings.grace_seconds
         if not self.is_fresh(usage, now):
             return Verdict([])
@@ -120,7 +120,7 @@ class Watchdog:
         self._read_at = now
 
     def spare(self, pod_uid: str, now: float) -> None:
-        """For a while, so that the next in line gets its turn."""
+        """Spares it for a while, so that the next in line gets its turn."""
         self._spared_until[pod_uid] = now + self._settings.grace_seconds + self._stale_seconds
 
     def _is_leaving(self, pod: Metadata) -> bool:

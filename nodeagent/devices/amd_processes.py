@@ -144,7 +144,7 @@ def _held(facts: dict[str, int], gpu: Target, checker: Checker) -> Process:
 
 
 def _together(clients: list[Process]) -> Process:
-    """Those of one process, which can hold the same buffer through Vulkan and through ROCm."""
+    """Joins one process's entries, since Vulkan and ROCm can hold the same buffer."""
     loads = [each.load for each in clients if each.load is not None]
     load = sum(loads) if len(loads) == len(clients) else None
     if load and load <= _MOST_RINGS:

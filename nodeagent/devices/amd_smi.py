@@ -17,7 +17,7 @@ def _ask(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def describe() -> dict[int, dict[str, Any]]:
-    """By the number of its render node."""
+    """Describes each GPU, by the number of its render node."""
     import amdsmi
 
     amdsmi.amdsmi_init()

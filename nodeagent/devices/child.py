@@ -53,7 +53,7 @@ class _Call(Generic[T]):
     def ask(
         self, wait: float, hung_after: Callable[[], float] = lambda: _HUNG_SECONDS
     ) -> T | str | None:
-        """The answer, the error, or None if it is too early to tell."""
+        """Returns the answer, the error, or None if it is too early to tell."""
         if not self._thread:
             self._since = time.monotonic()
             self._thread = threading.Thread(target=self._run, daemon=True)

@@ -47,7 +47,7 @@ class MigDriver(Protocol):
     def instances(self) -> list[GpuInstance]: ...
 
     def create(self, profile: Profile, start: int) -> None:
-        """A GPU instance, and a compute instance that fills it. A failure leaves nothing."""
+        """Makes a GPU instance and a compute instance that fills it. A failure leaves nothing."""
 
     def destroy(self, instance: GpuInstance) -> None:
         """The driver refuses while a process uses it."""

@@ -86,7 +86,7 @@ class Reader:
             await asyncio.sleep(self._config.every_seconds * 2)
 
     async def _run_child(self) -> bool:
-        """Whether the next one should start at once."""
+        """Tells whether the next one should start at once."""
         child = self._child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "nodeagent.devices.child"),
             stdin=PIPE,

@@ -18,7 +18,7 @@ class Cgroups:
         return (self.root / "cgroup.controllers").exists()
 
     def of_container(self, pod_uid: str, container_id: str) -> Path | None:
-        """The one that holds its processes. With a limit higher up, it would see the whole GPU."""
+        """Returns the cgroup with its processes. A limit higher up would show it the whole GPU."""
         for parent, names, _ in os.walk(self.root):
             for name in names:
                 if container_id in name and "conmon" not in name:

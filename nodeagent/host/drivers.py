@@ -37,10 +37,10 @@ class Driver:
         return ""
 
     def forget_files(self) -> None:
-        """Before a round of access(), since they may have been replaced."""
+        """Call this before a round of access(), since the files may have been replaced."""
 
     def access(self, device: Device, known: Access | None) -> Access:
-        """known: the last answer for this GPU. Raises Failure."""
+        """`known` is the last answer for this GPU. Raises Failure."""
         access = access_by_files(device, self._settings.device_root or "/")
         for node in access.gpu.device_nodes:
             if not self._host.path(node.host_path).exists():
@@ -78,7 +78,7 @@ _BY_VENDOR: dict[str, type[Driver]] = {"nvidia": _Nvidia, "amd": _Amd}
 
 
 def drivers_on(host: Host, settings: NodeSettings) -> dict[str, Driver]:
-    """By the name of the backend that reads its GPUs."""
+    """Returns each by the name of the backend that reads its GPUs."""
     kinds = {SIMULATED: Driver} if settings.simulated_gpus else _BY_VENDOR
     return {name: kind(host, settings) for name, kind in kinds.items()}
 

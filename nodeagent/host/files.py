@@ -37,7 +37,7 @@ class Host:
         return self.root.joinpath(*reached)
 
     def name_of(self, path: str) -> str:
-        """The host's name for one of our paths."""
+        """Returns the host's name for one of our paths."""
         return str("/" / Path(path).relative_to(self.root))
 
 

@@ -72,7 +72,7 @@ class LimiterFiles:
         devices: Sequence[Device],
         priority: ComputePriority = "normal",
     ) -> Edits:
-        """For one container. Its processes may have these files mapped, so none is replaced."""
+        """Serves one container. Its processes may have these files mapped, so none is replaced."""
         folder = self._folder(shares[0])
         self.pods.add(shares[0].pod.uid)
         writable = {"ledger": _created(folder / "ledger", bytes(ACCOUNT_BYTES * len(shares)))}
@@ -109,7 +109,7 @@ class LimiterFiles:
         is_limited: bool,
         priority: ComputePriority = "normal",
     ) -> None:
-        """Only once. The limiter waits for the last of these files."""
+        """Does so only once. The limiter waits for the last of these files."""
         folder = self._folder(shares[0])
         self.pods.add(shares[0].pod.uid)
         if (limits := folder / "limits").exists():
@@ -134,7 +134,7 @@ class LimiterFiles:
         (self._folder(share) / "limits").unlink(missing_ok=True)
 
     def account(self, share: Share) -> Account | None:
-        """None if the container has no limiter."""
+        """Returns None if the container has no limiter."""
         if not (ledger := self._ledger(share)):
             return None
         try:
@@ -150,7 +150,7 @@ class LimiterFiles:
                 os.pwrite(file.fileno(), *formats.encode_advice(share.position, advice, until))
 
     def set_amounts(self, share: Share, amounts: Sequence[int | None]) -> None:
-        """Its memory, limit and cores, in the file that its processes have mapped. None stays."""
+        """Writes memory, limit and cores into the file that is mapped. None changes nothing."""
         with (
             contextlib.suppress(FileNotFoundError),
             (self._folder(share) / "limits").open("r+b", buffering=0) as file,
@@ -160,7 +160,7 @@ class LimiterFiles:
                     os.pwrite(file.fileno(), content, offset)
 
     def masks(self) -> dict[tuple[str, str], Parts]:
-        """By pod and container, the parts that it has of each AMD GPU."""
+        """Returns by pod and container the parts that it has of each AMD GPU."""
         found = {}
         for file in self._containers.glob("*/*/units.json"):
             try:
@@ -198,7 +198,7 @@ class LimiterFiles:
         return root and root / IN_CONTAINER.lstrip("/") / _own_ledger(share)
 
     def _open_folder(self, folder: Path) -> Path:
-        """To any user of a container. The topmost keeps the host's users out."""
+        """Opens it to any user of a container. The topmost keeps the host's users out."""
         self._claimants.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
         self._labeller.share(folder)

@@ -44,7 +44,7 @@ class NvidiaCdi:
         self._specs, self._present = None, {}
 
     def _node_specs(self) -> dict[str, Spec]:
-        """By the host's name for the file."""
+        """Returns each by the host's name for its file."""
         specs: dict[str, Spec] = {}
         earlier, self._parsed = self._parsed, {}
         for folder in self._settings.vendor_cdi_dirs:

@@ -26,7 +26,7 @@ class IdleFile:
         self._has_failed = False
 
     def read(self) -> dict[str, SavedClock]:
-        """By the pod's uid."""
+        """Returns the clocks by the pod's uid."""
         return read_state(self.path, dict[str, SavedClock], "idle times start again") or {}
 
     def write(self, clocks: dict[str, SavedClock]) -> None:

@@ -7,7 +7,7 @@ KFD_TOPOLOGY = "class/kfd/kfd/topology/nodes"
 
 
 def text_in(path: Path) -> str:
-    """Empty if the kernel has no answer."""
+    """Returns nothing if the kernel has no answer."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -30,7 +30,7 @@ def pci_folder(sys: Path, address: str) -> Path:
 
 
 def pcie_root_of(folder: Path) -> str:
-    """The port of the CPU that a GPU hangs on. GPUs with the same one share a PCIe switch."""
+    """Returns the CPU's port that a GPU hangs on. GPUs with the same one share a PCIe switch."""
     path = re.search(r"/pci[0-9a-f:]+/([0-9a-f:.]+)/", str(folder.resolve()))
     return path[1] if path else ""
 

@@ -32,7 +32,7 @@ _LISTING_SECONDS = 5
 
 class PluginBackend(Protocol):
     def allocate(self) -> tuple[list[str], dict[str, str]]:
-        """The CDI devices and the variables for one more container."""
+        """Returns the CDI devices and the variables for one more container."""
 
     async def prepare(self, slots: Collection[str]) -> None:
         """Raises Refusal or Failure to keep the holder of these slots from starting."""

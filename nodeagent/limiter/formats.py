@@ -54,13 +54,13 @@ def encode_limits(gpus: Iterable[Limits], priority: str = "normal") -> bytes:
 
 
 def encode_advice(position: int, advice: Advice, until: float) -> tuple[bytes, int]:
-    """With its offset in the file of limits."""
+    """Returns it with its offset in the file of limits."""
     fields = int(until * _NS), advice.unseen, advice.withheld, int(advice.patience * _NS)
     return _ADVICE.pack(*fields), position * (_TERMS.size + _ADVICE.size) + _TERMS.size
 
 
 def encode_amounts(position: int, amounts: Sequence[int | None]) -> list[tuple[bytes, int]]:
-    """The share, the limit and the cores, each with its offset in the file of limits."""
+    """Returns the share, the limit and the cores, each with its offset in the file of limits."""
     first = position * (_TERMS.size + _ADVICE.size) + _TERMS.size - len(amounts) * _AMOUNT.size
     given = ((n, amount) for n, amount in enumerate(amounts) if amount is not None)
     return [(_AMOUNT.pack(amount), first + n * _AMOUNT.size) for n, amount in given]

@@ -72,7 +72,7 @@ class Claims:
             )
 
     def reconcile(self) -> None:
-        """With pods that join a prepared claim, and with a new driver."""
+        """Follows the pods that join a prepared claim, and a new driver."""
         pod_cache = self._pod_cache
         state = pod_cache.changes, self._discovery.usable()
         if not pod_cache.claims or state == self._kept_for:

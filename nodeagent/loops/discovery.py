@@ -79,7 +79,7 @@ class Discovery:
         return {name: each for name, each in found.items() if isinstance(each, Access)}
 
     def release_driver(self, causes: Mapping[str, str]) -> None:
-        """Of these vendors' drivers, and takes the others again."""
+        """Lets go of these vendors' drivers, and takes the others again."""
         for source, reader in zip(self._drivers, self._readers, strict=True):
             simulated = next(iter(causes.values()), "")
             reader.pause(simulated if source == SIMULATED else causes.get(source, ""))

@@ -35,7 +35,7 @@ class MigInstances:
         self._discovery.set_instances(WantedInstances(tuple(dict.fromkeys(instances))))
 
     async def await_instances(self, pod_uid: str, gpus: Sequence[str]) -> None:
-        """Until they can be used, or it is known why not. check() then tells which."""
+        """Waits until they can be used, or it is known why not. check() then tells which."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CREATION_SECONDS):
                 while any(self._is_coming(pod_uid, gpu) for gpu in gpus):

@@ -62,14 +62,14 @@ class PodCache:
         return [pod for uid, pod in pods if uid in self._recorded or self.shares_of(pod)]
 
     def with_shares(self) -> list[PodDetails]:
-        """Those of the extender, or of HAMi. A record that cannot be read might hold anything."""
+        """Returns the pods with our shares or HAMi's. An unreadable record might hold anything."""
         return [pod for uid, pod in self.by_uid.items() if uid in self._recorded]
 
     def claims_in_use(self) -> list[Prepared]:
         return [each for each in self.claims.values() if each.pods_among(self.by_uid.values())]
 
     def is_gone(self, uid: str) -> bool:
-        """Of a pod or a claim."""
+        """Takes a pod or a claim."""
         return self.complete and uid not in self.by_uid and uid not in self.claims
 
     def set_claims(self, claims: dict[str, Prepared]) -> None:

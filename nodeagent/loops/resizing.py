@@ -54,7 +54,7 @@ class Resizing:
         return [cap for cap in caps if cap.pod_uid not in own] + self._caps
 
     def _write(self, pod: PodDetails, shrinks: Shrinks, *, falls: bool) -> bool:
-        """Whether all were written."""
+        """Tells whether all were written."""
         for share in self._pod_cache.shares_of(pod):
             has = wanted = share.memory, share.limit, share.cores
             if shrink := shrinks.get((share.container, share.gpu)):
@@ -79,7 +79,7 @@ class Resizing:
 
 
 def _allowed(pod: PodDetails, shrinks: Shrinks, usages: Mapping[str, Usage], since: float) -> bool:
-    """By readings from after that time. A pod that has yet to start would get its old limits."""
+    """Judges by later readings. A pod that has yet to start would get its old limits."""
     used = {
         (use.share.container, use.share.gpu): use.memory
         for usage in usages.values()

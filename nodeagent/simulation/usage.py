@@ -38,7 +38,7 @@ HOLDS = "simulation.gpuslice.io/holds-mib"
 
 
 def held_by(pod: Metadata) -> int | None:
-    """In bytes."""
+    """Returns bytes."""
     held = pod.annotations.get(HOLDS, "")
     return int(held) * MIB if held.isdecimal() and len(held) < 10 else None
 

@@ -37,7 +37,7 @@ class _Entry(Struct):
 
 
 def authored_in(managed_fields: Raw) -> Authored:
-    """Empty if that is not known."""
+    """Returns nothing if that is not known."""
     authored: Authored = {}
     for spec in (each.spec for each in _fields_in(managed_fields)):
         for key, container in (spec.containers | spec.init_containers).items():

@@ -17,7 +17,7 @@ from gpuslice.requests.statements import MAX_WARNINGS
 def admit_on_claim(
     pod: PodDetails, claims: Mapping[str, bool], context: Context
 ) -> Admitted | None:
-    """claims: those for our GPUs, and False for any that does not exist. None: it has none."""
+    """`claims` has those for our GPUs, False if one does not exist. Returns None with none."""
     if not claims:
         return None
     users = {

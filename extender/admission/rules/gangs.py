@@ -39,7 +39,7 @@ def name_gang(pod: Pod, annotations: dict[str, str]) -> str:
 
 
 def is_member(pod: Metadata, *, asks: bool) -> bool:
-    """Of a new pod. Another tool's group that needs no GPU is never refused for its size."""
+    """Judges a new pod. Another tool's group that needs no GPU is never refused for its size."""
     if not gang_of(pod):
         return has_own_marks(pod)
     try:
@@ -60,7 +60,7 @@ def cannot_hold_back(pod: Metadata, having: str, warn: Warn) -> None:
 
 
 def judge_gang_edit(pod: Metadata, before: Metadata) -> list[str]:
-    """Of a pending pod. The extender reads the marks anew each time that it tries the pod."""
+    """Judges a pending pod's edit. The extender reads the marks anew at each try."""
     keys = names.GANG, names.GANG_SIZE, *names.GANG_OPTIONS
     if all(pod.annotations.get(key) == before.annotations.get(key) for key in keys):
         return []
@@ -97,6 +97,6 @@ def _check(pod: Metadata) -> None:
 
 
 def _name_of(controller: Owner) -> str:
-    """With a part of the UID, a Job that is created again is another gang."""
+    """The name has a part of the UID, so a Job that is created again is another gang."""
     ending = f"-{controller.uid[:_UID_CHARACTERS]}"
     return f"{controller.kind.lower()}-{controller.name}"[: MAX_GANG_NAME - len(ending)] + ending

@@ -73,7 +73,7 @@ def admit(
     context: Context = NO_CONTEXT,
     ticket: str = "",
 ) -> Admitted:
-    """For a new pod. Raises RequestError to refuse it. Admitting the result changes nothing.
+    """Admits a new pod, or raises RequestError. Admitting the result changes nothing.
 
     variables: the names in its containers' environments.
     ticket: a name for its ticket, if it can have one.
@@ -151,7 +151,7 @@ def admit(
 
 
 def readmit(pod: Pod, before: Pod, context: Context) -> Patch:
-    """For a manifest applied again, which brings back what admission took out of the pod."""
+    """Takes out again what admission took out of the pod, when its manifest is applied anew."""
     old = {each.name: each.resources for each in before.all_containers}
     patch = []
     for path, container in _containers(pod, lambda c: c.resources != old.get(c.name, c.resources)):
@@ -211,7 +211,7 @@ def rewrite(
 
 
 def _can_hold_back(pod: Pod, conventions: Conventions, warn: Warn) -> bool:
-    """Of a gang's member that asks for no share."""
+    """Judges a gang's member that asks for no share."""
     own = pod.spec.scheduler_name
     if own != conventions.scheduler and not conventions.replaces(own):
         if has_own_marks(pod.metadata):

@@ -70,7 +70,7 @@ def _why_no_charge(request: Request) -> str:
 
 
 def _of_template(pod: Pod, context: Context) -> MovedLimits:
-    """The least that Kueue can have seen: the author's limits and a LimitRange's, no webhook's.
+    """Returns the least that Kueue can have seen: the author's limits and a LimitRange's.
 
     Kueue prefers a LimitRange's default request to a template's limit. The pod no longer shows
     whether the template had a request too.

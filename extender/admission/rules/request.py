@@ -69,7 +69,7 @@ class NewPod:
         self.limits = self._own_limits()
 
     def settle(self, warn: Warn, *, is_on_claim: bool = False, gang: str = "") -> Settled:
-        """gang: the name that admission has given the pod's gang."""
+        """`gang` is the name that admission has given the pod's gang."""
         pod, ranges = self._pod, self._context.ranges
         reads_kai, kai_warning = self._reads_kai(is_on_claim)
         amounts = read_amounts(pod, self.limits, warn, reads_kai=reads_kai)

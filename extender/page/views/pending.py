@@ -87,7 +87,7 @@ def _summary(pod: Pod, request: Request | None, demand: Demand) -> PendingSummar
 def select_pending(
     pending: Iterable[PendingSummary], query: Query, placer: Placer
 ) -> list[PendingSummary]:
-    """With a model: those that could run on it. Unless asked otherwise, the oldest come first.
+    """A model selects the pods that could run on it. By default, the oldest come first.
 
     Of a gang that waits as a whole, the oldest member stands for all.
     """

@@ -84,11 +84,11 @@ class Query(NamedTuple):
         return sum(f"/{word}/" not in names for word in self.text.split())
 
     def shows(self, namespace: str, name: str, *beside: str) -> bool:
-        """beside: other names by which it can be found, such as its node's."""
+        """`beside` has other names by which it can be found, such as its node's."""
         return self.namespace in ("", namespace) and self.finds(f"{namespace}/{name}", *beside)
 
 
 @functools.lru_cache(1 << 14)
 def natural(name: str) -> str:
-    """A key that sorts n-2 before n-10."""
+    """Returns a key that sorts n-2 before n-10."""
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(12), name) + " " + name

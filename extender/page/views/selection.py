@@ -163,7 +163,7 @@ def _largest(
 
 
 def _ceiling(matches: Sequence[_Match], bounds: Bounds) -> int | None:
-    """What the bounds would allow if every GPU were empty."""
+    """Returns what the bounds would allow if every GPU were empty."""
     if not (bounds.allowance.limits or bounds.ranges):
         return None
     kinds = {(own.gpu.model, own.gpu.memory_mib): own.gpu for m in matches for own in m.gpus}

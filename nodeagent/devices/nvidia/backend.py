@@ -117,7 +117,7 @@ class NvidiaBackend:
             raise DriverError(str(error)) from None
 
     def _window_of(self, key: str) -> float:
-        """In seconds, back to the last reading at least. A missed burst would pass for idleness."""
+        """Returns seconds, back to the last reading at least. A missed burst would seem idle."""
         now = time.monotonic()
         before, self._read_at[key] = self._read_at.get(key, now), now
         return max(now - before, LOAD_SECONDS)
@@ -159,7 +159,7 @@ class NvidiaBackend:
 
 
 def _address(pci: Any) -> str:
-    """As sysfs spells it."""
+    """Returns it as sysfs spells it."""
     return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
 
 

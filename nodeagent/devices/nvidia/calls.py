@@ -15,7 +15,7 @@ _NO_ANSWER = (
 
 
 def optional(call: Callable[..., Any], *arguments: Any) -> Any:
-    """None for what this GPU or driver does not have. A broken GPU still raises."""
+    """Returns None for what this GPU or driver does not have. A broken GPU still raises."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:

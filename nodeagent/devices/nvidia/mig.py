@@ -60,7 +60,7 @@ class MigGpus:
         return msgspec.structs.replace(gpu, memory_bytes=0, instances=instances, problem=problem)
 
     def _placements(self, handle: Any, gpu: Device) -> tuple[Device, ...]:
-        """Also on a GPU that is no longer listed, until the last of our instances has gone."""
+        """Includes a GPU that is no longer listed, until the last of our instances has gone."""
         mig = self._setup
         if gpu.id not in self._records:
             self._records[gpu.id] = MigRecord(mig.records / f"{gpu.id}.json", self._proc)

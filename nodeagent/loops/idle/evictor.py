@@ -65,7 +65,7 @@ class IdleEvictor:
                 timer.retry_at = time.monotonic() + pause
 
     async def _act_on(self, timer: Timer) -> bool:
-        """False if it is to be tried again later."""
+        """Returns False if it is to be tried again later."""
         clock, own = timer.clock, timer.pod.metadata
         members = await other_members(self._api, own, timer.gang) if timer.gang else []
         if not members:

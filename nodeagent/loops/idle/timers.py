@@ -60,7 +60,7 @@ class IdleTimers:
         self._file = file
 
     def observe(self, activities: Iterable[Activity], present: Container[str]) -> None:
-        """For every reading. present: the uids of the node's pods."""
+        """Takes every reading. `present` has the uids of the node's pods."""
         self._observed_at = time.monotonic()
         earlier, self.by_uid = self.by_uid, {}
         for activity in activities:
