@@ -27,8 +27,10 @@ def draw_gpus(
     by_node = {each.metadata.name: each.inventory().gpus for each in gpu_nodes}
     for each in holdings(pods, claims, by_node):
         name = f"{each.pod or 'the rest'} of claim {each.claim}" if each.claim else each.pod
-        name += " (its allocation cannot be read)" * each.is_unreadable
-        name += f" (spare, up to {each.spare_mib} MiB)" * bool(each.spare_mib)
+        if each.is_unreadable:
+            name += " (its allocation cannot be read)"
+        if each.spare_mib:
+            name += f" (spare, up to {each.spare_mib} MiB)"
         occupants[each.node, each.gpu].append((name, each.load))
     for gpu_node in gpu_nodes:
         node = gpu_node.metadata.name

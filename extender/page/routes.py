@@ -169,7 +169,7 @@ class FleetRoutes:
             msgspec.structs.replace(
                 view,
                 age_seconds=round(max(time.monotonic() - built_at, unheard), 1),
-                trouble=_CUT_OFF * (unheard > _CUT_OFF_SECONDS),
+                trouble=_CUT_OFF if unheard > _CUT_OFF_SECONDS else "",
                 remark=_NOT_LEADING * stands_by,
             )
         )

@@ -21,7 +21,8 @@ from gpuslice.simulation.trace import TraceNode, TracePod, read_rows, warn_of_un
 
 def _write_placements(path: Path, placements: Sequence[Placement]) -> None:
     columns = ["pod", "node", "gpus", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec"]
-    columns += ["gpu_memory_mib"] * any(each.pod.gpu_memory_mib for each in placements)
+    if any(each.pod.gpu_memory_mib for each in placements):
+        columns.append("gpu_memory_mib")
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)

@@ -116,7 +116,7 @@ class NodeView(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 
     def why_closed(self, gpu: GpuView) -> str:
         """Returns why it is closed to an ordinary new pod, or nothing."""
-        reserved = "reserved: for a pending pod" * gpu.is_reserved_against(0)
+        reserved = "reserved: for a pending pod" if gpu.is_reserved_against(0) else ""
         return self.state_of(gpu) or self.unschedulable or reserved
 
     def state_of(self, gpu: GpuView) -> str:

@@ -47,7 +47,9 @@ class Answer(Explanation):
             for each in request.containers:
                 ways.setdefault(each.name, {})[changes.describe(each)] = None
         is_named = len(ways) > 1 or (wanted.mode == "shares" and len(pod.all_containers) > 1)
-        answer.asks = [f"{name}: " * is_named + ", or else ".join(ways[name]) for name in ways]
+        answer.asks = [
+            (f"{name}: " if is_named else "") + ", or else ".join(ways[name]) for name in ways
+        ]
         return answer
 
     def take(self, found: Explanation) -> None:

@@ -49,7 +49,7 @@ class Spelling:
             ways = [(_key_beside(limit, amount), True)]
         written = []
         for key, is_limit in ways or [
-            (amount + f".{container}" * (container != self._main), False)
+            (amount + (f".{container}" if container != self._main else ""), False)
         ]:
             # A size wins over a percentage.
             size_key = BY_RESOURCE[key].memory if key in names.PERCENTAGES else key
@@ -66,11 +66,11 @@ class Spelling:
         from_hami = [each.key for each in hami_options.filters(annotations) if each.meaning == ours]
         if ours == names.ISOLATION and hami_options.demands_mig(annotations):
             from_hami = [hami_options.MODE]
-        return " and ".join([ours] * (ours in annotations or not from_hami) + from_hami)
+        return " and ".join(([ours] if ours in annotations or not from_hami else []) + from_hami)
 
     def _as_limit(self, container: str, key: str, number: int) -> str:
         text = f"{number}Mi" if key == names.GPUMEM else number
-        where = f" on container {container}" * (len(self._pod.all_containers) > 1)
+        where = f" on container {container}" if len(self._pod.all_containers) > 1 else ""
         return f"the limit {self._aliases.get(key, key)}: {text}{where}"
 
 
@@ -163,9 +163,9 @@ def describe(container: ContainerRequest) -> str:
         if memory.mib
         else f"{memory} of a GPU"
     )
-    text = amount + f" and {container.cores}% of its cores" * bool(container.cores)
+    text = amount + (f" and {container.cores}% of its cores" if container.cores else "")
     if container.gpus > 1:
         is_whole = memory == WHOLE_GPU and container.cores in (None, 0, ALL_CORES)
         count = container.gpus
         text = f"{count} whole GPUs" if is_whole else f"{text}, on each of {count} GPUs"
-    return text + f", with {container.selector}" * (container.selector != Selector())
+    return text + (f", with {container.selector}" if container.selector != Selector() else "")

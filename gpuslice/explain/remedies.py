@@ -189,7 +189,8 @@ class Remedies:
             if not over or (
                 remedy.parts and (yield from self._place(self._trial.cluster, proposal))
             ):
-                self._found += [remedy] if remedy.parts else []
+                if remedy.parts:
+                    self._found.append(remedy)
                 continue
             raises = " and ".join(dict.fromkeys(over_limit(*excess)[1] for excess in over))
             parts = [*remedy.parts, raises.replace(" and raise ", " and ")]
@@ -232,7 +233,7 @@ class Remedies:
                 written.append(self._spelling.of_amount(container, amount, number))
                 cost += part
         return _Remedy(
-            frozenset(kinds), cost, parts + ["set " + " and ".join(written)] * bool(written)
+            frozenset(kinds), cost, parts + (["set " + " and ".join(written)] if written else [])
         )
 
     def _gpu_mib(self, proposal: Proposal) -> int:

@@ -70,6 +70,6 @@ class Node(Object):
         return str(self.status.allocatable.get(resource, 0)) != "0"
 
     def limits(self) -> NodeLimits:
-        taints = dict.fromkeys([CORDON] * self.spec.unschedulable + self.spec.taints)
+        taints = dict.fromkeys(([CORDON] if self.spec.unschedulable else []) + self.spec.taints)
         barring = tuple(each for each in taints if each.effect != "PreferNoSchedule")
         return NodeLimits(barring, quantities_in(self.status.allocatable))

@@ -126,7 +126,9 @@ class Ranges:
         has_a_choice = len({each.vendor for each in usable} - {""}) > 1
         found = {each.amount: each for each in reversed(usable)}.values()
         if has_a_choice:
-            return {e.amount: e.text + "%" * (e.resource in names.PERCENTAGES) for e in found}
+            return {
+                e.amount: e.text + ("%" if e.resource in names.PERCENTAGES else "") for e in found
+            }
         return {each.resource: each.text for each in found}
 
     def placeholders(self, is_first: bool) -> dict[str, str]:

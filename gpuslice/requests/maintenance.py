@@ -25,5 +25,6 @@ def is_meant(gpu: Gpu, name: str) -> bool:
 def with_cordons(gpus: tuple[Gpu, ...], node_annotations: Mapping[str, str]) -> tuple[Gpu, ...]:
     closed = listed_in(node_annotations, names.CORDON)
     closed += listed_in(node_annotations, hami_options.CORDON)
-    closed += [ALL] * (names.DRAIN in node_annotations)
+    if names.DRAIN in node_annotations:
+        closed.append(ALL)
     return tuple(replace(gpu, cordoned=any(is_meant(gpu, name) for name in closed)) for gpu in gpus)

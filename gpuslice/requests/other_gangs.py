@@ -59,7 +59,7 @@ def restated_topology(pod: Pod, about: Metadata, warn: Warn) -> dict[str, str]:
             f'State the size of the gang too, as {names.GANG_SIZE}: "6"'
         )
     is_hard = annotations.get(_VOLCANO_TOPOLOGY, "").strip().lower() == "hard"
-    for key in (*_FOR_PARTS, *[_VOLCANO_TOPOLOGY] * is_hard):
+    for key in (*_FOR_PARTS, *([_VOLCANO_TOPOLOGY] if is_hard else [])):
         if key in annotations:
             raise RequestError(
                 f"{quote(key, annotations[key])}: gpuslice keeps only a whole gang within one "

@@ -48,5 +48,5 @@ class ChosenMetrics(Collector):
         self._file.refresh()
         choice = self.choice
         for family in self._registry.collect():
-            if choice.exports(family.name + "_total" * (family.type == "counter")):
+            if choice.exports(family.name + ("_total" if family.type == "counter" else "")):
                 yield family

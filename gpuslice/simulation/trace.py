@@ -137,7 +137,7 @@ def read_rows(path: Path, kind: type[T]) -> list[T]:
             if (first := first_rows.setdefault(given[required[0]], here)) != here:
                 raise ValueError(f"row {first} has the same {required[0]}")
     except (ValueError, msgspec.ValidationError) as error:
-        advice = ". It looks like a row of totals; delete it" * _is_named_total(cells)
+        advice = ". It looks like a row of totals; delete it" if _is_named_total(cells) else ""
         raise Failure(f"{path}, row {skipped + reader.line_num}: {error}{advice}") from None
     except csv.Error:
         cause = "a quotation mark is misplaced or not closed, or a cell is far too long"
@@ -244,7 +244,7 @@ def _header(path: Path, lines: list[str], required: list[str]) -> tuple[int, str
         for delimiter in ",;\t|"
     ]
     best = max(candidates, key=lambda each: len({*each[2]} & {*required}), default=(1, ",", []))
-    present = best[2] + [_PART_COLUMN] * (_SIZE_COLUMN in best[2])
+    present = best[2] + ([_PART_COLUMN] if _SIZE_COLUMN in best[2] else [])
     if missing := list(Counter(required) - Counter(present)):
         raise Failure(f"{path}, row {best[0]}: the header lacks {', '.join(missing)}")
     return best

@@ -66,7 +66,7 @@ async def read_history(ask: Ask, namespace: str, seconds: int, least_seconds: fl
     def of_containers(query: str) -> Awaitable[dict[Any, float]]:
         return values(query, *Key._fields)
 
-    only = f"{{namespace={quoted(namespace)}}}" * bool(namespace)
+    only = f"{{namespace={quoted(namespace)}}}" if namespace else ""
     used, share, limit, cores = (
         f"gpuslice_container_{name}{only}"
         for name in (

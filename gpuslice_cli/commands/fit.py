@@ -74,7 +74,7 @@ async def fit(
         about = {"kind": each.kind, "name": each.name, "part": each.part}
         items.append(about | {"replicas": each.replicas} | msgspec.to_builtins(answer))
         if output is kubectl.Format.TEXT:
-            console().print(end="\n" * (len(items) > 1))
+            console().print(end="\n" if len(items) > 1 else "")
             headline(label_of(each.kind, each.name, each.part), _verdict(count, each.replicas))
             show_answer(answer, "")
     warnings = _warnings(contents, await conventions_of(api))
@@ -98,7 +98,7 @@ async def _judge(
     answers = await judge_together(source, pods, contents.objects, required_label(group))
     for each, answer in zip(group, answers, strict=True):
         note = each.note
-        answer.remarks += [*each.workload.remarks, *[note] * bool(note)]
+        answer.remarks += [*each.workload.remarks, *([note] if note else [])]
         if OVER_QUOTA in note and answer.replicas_that_fit != 0:
             answer.replicas_that_fit = 0
             answer.blame(Explanation.of("quota", note[note.index(OVER_QUOTA) :]))
@@ -115,14 +115,14 @@ def _warnings(contents: Contents, conventions: Conventions) -> list[str]:
 
 
 def _show_rest(contents: Contents, has_gangs: bool) -> None:
-    console().print(end="\n" * bool(contents.skipped))
+    console().print(end="\n" if contents.skipped else "")
     for each in contents.skipped:
         headline(label_of(each.kind, each.name, each.part), f" is skipped: {each.reason}")
     if any(len(group) > 1 for group in contents.groups):
         remark("The templates of one object were judged together.")
     if len(contents.groups) > 1:
         alone = "Each object, and each step of a workflow, was judged without the others"
-        remark(alone + ", except those of its gang" * has_gangs + ".")
+        remark(alone + (", except those of its gang" if has_gangs else "") + ".")
 
 
 def _verdict(count: int | None, wanted: int) -> str:
@@ -134,5 +134,5 @@ def _verdict(count: int | None, wanted: int) -> str:
     return (
         f" fits in part: there is {room} of {wanted}"
         if count
-        else " does not fit" + ", but asks for no replica now" * (not wanted)
+        else " does not fit" + (", but asks for no replica now" if not wanted else "")
     )

@@ -62,7 +62,7 @@ async def drain(
             await draining.finish()
     except TimeoutError:
         raise Failure(f"still {draining.state}. The GPUs stay cordoned") from None
-    say(f"{_subject(node, named)} drained" + ": the driver can be unloaded" * bool(token))
+    say(f"{_subject(node, named)} drained" + (": the driver can be unloaded" if token else ""))
 
 
 def _subject(node: str, named: Sequence[str]) -> str:

@@ -78,7 +78,7 @@ def _rows(
     fleet: Sequence[NodeView], namespace: str, in_full: bool, bounds: Bounds
 ) -> Iterator[list[Cell]]:
     def name_of(occupant: Occupant) -> str:
-        spare = f"spare {mib(occupant.spare_mib)}" * bool(occupant.spare_mib)
+        spare = f"spare {mib(occupant.spare_mib)}" if occupant.spare_mib else ""
         if occupant.is_sum:
             amounts = filter(None, (mib(occupant.memory_mib) * bool(occupant.memory_mib), spare))
             return f"{occupant.namespace.strip('()')}({'+'.join(amounts)})"
@@ -97,8 +97,9 @@ def _rows(
             state, names = node.why_closed(gpu), list(map(name_of, gpu.occupants))
             more = 0 if in_full else len(names) - _NAMED_PODS
             names = [*names[:_NAMED_PODS], f"+{more}"] if more > 0 else names
-            names += [f"unmanaged({mib(gpu.outside_mib)})"] * bool(gpu.outside_mib)
-            how = ", by claim" * (node.mode == "dra")
+            if gpu.outside_mib:
+                names.append(f"unmanaged({mib(gpu.outside_mib)})")
+            how = ", by claim" if node.mode == "dra" else ""
             yield [
                 node.name,
                 gpu.id if in_full else short_id(gpu.id),

@@ -55,7 +55,7 @@ def resize(
             return
         for own, grants in containers.items():
             first = grants[0]
-            limit = f", up to {mib(first.limit_mib)}," * bool(first.limit_mib)
+            limit = f", up to {mib(first.limit_mib)}," if first.limit_mib else ""
             say(
                 f"{pod.full_name}: {own} has {mib(first.memory_mib)}{limit} and {first.cores} cores"
             )

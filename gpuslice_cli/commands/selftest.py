@@ -76,7 +76,7 @@ async def selftest(
         kubectl.print_json({"results": sorted(results, key=lambda each: each.node)})
     elif outcomes:
         console().print(", ".join(f"{count} {name}" for name, count in outcomes.items()))
-    remark(f"{counted(len(untested), 'node')} never tested" * bool(untested))
+    remark(f"{counted(len(untested), 'node')} never tested" if untested else "")
     if outcomes["failed"]:
         return _FAILED
     return _NOT_RUN if outcomes["skipped"] or not results or (nodes and untested) else 0

@@ -84,7 +84,7 @@ async def top(
     elif once or not console().is_terminal:
         if view.rows:
             print_table(view.table(), _HEADING[6:11])
-        remark(view.note or "No pod uses a GPU." * (not view.rows))
+        remark(view.note or ("" if view.rows else "No pod uses a GPU."))
     else:
         await _keep_showing(view, interval)
 
@@ -129,9 +129,11 @@ class _View:
 def _cells(row: _Row) -> Sequence[Cell]:
     each = row.reading
     is_over = each.is_over_limit
-    marks = ["spare"] * each.is_spare
-    marks += ["over its limit"] if is_over else ["bursting"] * each.is_bursting
-    marks += ["throttled"] * each.is_throttled
+    marks = ["spare"] if each.is_spare else []
+    if is_over or each.is_bursting:
+        marks.append("over its limit" if is_over else "bursting")
+    if each.is_throttled:
+        marks.append("throttled")
     if each.uses_little:
         marks.append("uses little")
     if each.is_idle:
@@ -156,7 +158,7 @@ async def _keep_showing(view: _View, interval: float) -> None:
     with Live(console=out, screen=True, auto_refresh=False) as live:
         for turn in itertools.count(1):
             fitting = max(out.height - 4, 1)
-            shown = f", the {fitting} fullest shown" * (len(view.rows) > fitting)
+            shown = f", the {fitting} fullest shown" if len(view.rows) > fitting else ""
             title = (
                 f"{counted(len(view.rows), 'share')}{shown}. Ctrl-C ends. {printable(view.note)}"
             )

@@ -111,7 +111,7 @@ def _kserve(manifest: Tree) -> Found:
                 replicas,
                 merged_metadata(tree_at(manifest, "metadata"), component),
                 component | {"containers": containers},
-                ("What its ServingRuntime adds is not checked",) * bool(served),
+                ("What its ServingRuntime adds is not checked",) if served else (),
                 per_controller=replicas,
             )
         if "workerSpec" in component:
@@ -165,7 +165,7 @@ def _argo_template(spec: Tree, written: Tree, part: str, values: dict[str, str])
     values = values | _parameters(tree_at(written, "inputs"), "inputs")
     own = _filled(tree_at(spec, "templateDefaults") | written, values)
     main = tree_at(own, "container") or tree_at(own, "script")
-    containers = [main | {"name": "main"}] * bool(main)
+    containers = [main | {"name": "main"}] if main else []
     if not (containers := containers or trees_at(tree_at(own, "containerSet"), "containers")):
         return
     pod = picked(spec, *_ARGO_PLACEMENT[:-1]) | picked(own, *_ARGO_PLACEMENT, "initContainers")

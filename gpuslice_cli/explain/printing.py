@@ -38,14 +38,15 @@ def show_answer(answer: Answer, scheduler: str) -> None:
     if answer.nearest:
         headline("", "")
         about = dict.fromkeys(each.container for each in answer.nearest)
-        headline("The nearest GPUs", f" for {' and '.join(about)}" * (len(answer.asks) > 1))
+        headline("The nearest GPUs", f" for {' and '.join(about)}" if len(answer.asks) > 1 else "")
         rows = (
             [c.node, short_id(c.gpu), c.model, mib(c.free_mib), _shortfall(c)]
             for c in answer.nearest
         )
         print_table([["NODE", "GPU", "MODEL", "FREE", "SHORT OF"], *rows], ["FREE"], "  ")
     _section(
-        "It would fit if you" + " did any of these" * (len(answer.changes) > 1), *answer.changes
+        "It would fit if you" + (" did any of these" if len(answer.changes) > 1 else ""),
+        *answer.changes,
     )
     _section("Or else it waits for" if answer.changes else "It waits for", answer.waits_for)
     if scheduler and answer.fits_on:
@@ -63,8 +64,8 @@ def show_answer(answer: Answer, scheduler: str) -> None:
 
 
 def _shortfall(gpu: NearGpu) -> str:
-    amounts = [mib(gpu.short_mib)] * bool(gpu.short_mib) + [f"{gpu.short_cores}% of cores"] * bool(
-        gpu.short_cores
+    amounts = ([mib(gpu.short_mib)] if gpu.short_mib else []) + (
+        [f"{gpu.short_cores}% of cores"] if gpu.short_cores else []
     )
     return "; ".join(filter(None, (" and ".join(amounts), gpu.other))) or "nothing"
 
@@ -75,14 +76,14 @@ def show_placed(pod: PodDetails, gpus: list[PodGpu], note: str, resize: str = ""
     headline(
         pod.full_name,
         f" is {pod.standing.lower()} on {pod.spec.node_name}"
-        + ", with no GPU of ours" * (not gpus),
+        + (", with no GPU of ours" if not gpus else ""),
     )
     if gpus:
         heading = "CONTAINER", "GPU", "MODEL", "SHARE", "LIMIT", "USED", "CORES", "KEPT BY"
         rows = (
             (
                 each.name,
-                gpu.gpu + f" (claim {gpu.claim})" * bool(gpu.claim),
+                gpu.gpu + (f" (claim {gpu.claim})" if gpu.claim else ""),
                 gpu.model or "-",
                 "spare" if gpu.is_spare else mib(each.memory_mib),
                 *map(mib, (each.limit_mib, each.used_mib)),

@@ -100,7 +100,8 @@ def _counted(
             explanation.fits_on = fits_on if count else []
             if not count:
                 text = "it fits alone, but not beside the other pods of its object"
-                text += " and its gang" * bool(gang_holding(subject.pod))
+                if gang_holding(subject.pod):
+                    text += " and its gang"
                 explanation.obstacles.insert(0, Blocker("together", text))
             elif replicas - count > 1:
                 # They were tried for one more replica only.

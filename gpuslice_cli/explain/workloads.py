@@ -94,17 +94,17 @@ def contents_of(path: Path, documents: list[Any]) -> Contents:
             if not is_pod_group(manifest):
                 _read(manifest, about, contents)
     except (msgspec.ValidationError, UnclearTemplate) as error:
-        hint = '; put it in quotes, as in "30"' * ("Expected `str`" in str(error))
+        hint = '; put it in quotes, as in "30"' if "Expected `str`" in str(error) else ""
         raise Failure(f"{path}: {subject}{error}{hint}") from None
     if not contents.groups:
         named = (f"{label_of(s.kind, s.name, s.part)} ({s.reason})" for s in contents.skipped)
-        skipped = f". Skipped: {', '.join(named)}" * bool(contents.skipped)
+        skipped = f". Skipped: {', '.join(named)}" if contents.skipped else ""
         raise Failure(f"{path} has no Pod, and nothing with a pod template{skipped}")
     return contents
 
 
 def label_of(kind: str, name: str, part: str = "") -> str:
-    return f"{kind.lower() or 'object'}/{name}".removesuffix("/") + f" ({part})" * bool(part)
+    return f"{kind.lower() or 'object'}/{name}".removesuffix("/") + (f" ({part})" if part else "")
 
 
 def is_pod_group(manifest: Tree) -> bool:
@@ -155,7 +155,7 @@ def _read(manifest: Tree, about: _Manifest, contents: Contents) -> None:
             spec = _completed(each.spec) if is_custom else _with_volumes(each.spec, manifest, name)
             template = {"metadata": each.metadata, "spec": spec}
             _check(template)
-            remarks = each.remarks + _FOR_A_DAEMON_SET * (kind == "DaemonSet")
+            remarks = each.remarks + (_FOR_A_DAEMON_SET if kind == "DaemonSet" else "")
             named = kind, name, about.metadata.namespace
             counts = each.per_controller, reader.runs_together and kind != "DaemonSet"
             workloads.append(Workload(*named, each.replicas, template, each.part, remarks, *counts))
@@ -168,7 +168,7 @@ def _read(manifest: Tree, about: _Manifest, contents: Contents) -> None:
     may_make_pods = is_custom or kind == "Pod" or "template" in tree_at(manifest, "spec")
     if not (workloads or skipped):
         is_asking = bool(gpu_key) and may_make_pods
-        reason = "it has no pod template" + f", yet it names {gpu_key}" * is_asking
+        reason = "it has no pod template" + (f", yet it names {gpu_key}" if is_asking else "")
         skipped = [Skipped(kind, name, "", reason, is_asking)]
     elif is_custom and gpu_key and not (skipped or gpu_key_in([w.template for w in workloads])):
         skipped = [Skipped(kind, name, "", f"it names {gpu_key} outside its pod templates", True)]
@@ -221,7 +221,7 @@ async def as_admitted(api: Api, workload: Workload, namespace: str) -> tuple[Pod
         )
     except ApiError as error:
         if refusal := _REFUSAL.search(str(error)):
-            subject = workload.name + f" ({workload.part})" * bool(workload.part)
+            subject = workload.name + (f" ({workload.part})" if workload.part else "")
             raise Failure(f"{subject} would be refused: {refusal[1] or refusal[2]}") from None
         if error.status in (0, 401):
             raise

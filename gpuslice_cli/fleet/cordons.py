@@ -128,7 +128,8 @@ class Drain:
             for pod in pods if self._evicts else ():
                 await self._evict(pod)
             shown = ", ".join(f"{pod.namespace}/{pod.name}" for pod in pods[:5])
-            shown += ", …" * (len(pods) > 5)
+            if len(pods) > 5:
+                shown += ", …"
             return f"waiting for {counted(len(pods), 'pod')}: {shown}"
         if self._token and inventory.drained != self._token:
             return "waiting for the agent to let go of the driver"

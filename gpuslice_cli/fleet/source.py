@@ -150,7 +150,8 @@ def remark_on_use(nodes: Sequence[NodeView], readings: Readings) -> str:
     silent = sum(each.name not in readings for each in nodes if each.gpus)
     return (
         f"Use is unknown on {silent} of {len(nodes)} nodes, whose agents were not reached."
-        * bool(silent)
+        if silent
+        else ""
     )
 
 
@@ -191,6 +192,6 @@ async def find_pod(api: Api, typed: str, namespace: str) -> PodDetails:
         )
     if not found:
         raise Failure(
-            f"there is no pod {name!r}" + f" in the namespace {namespace}" * bool(namespace)
+            f"there is no pod {name!r}" + (f" in the namespace {namespace}" if namespace else "")
         )
     return found[0]

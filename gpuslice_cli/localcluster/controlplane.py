@@ -125,7 +125,7 @@ class ControlPlane:
         return flags(
             {
                 "kubeconfig": self.kubeconfig,
-                "controllers": _CONTROLLERS + ",resourceclaim-controller" * self.has_dra,
+                "controllers": _CONTROLLERS + (",resourceclaim-controller" if self.has_dra else ""),
                 "leader-elect": "false",
                 "secure-port": 0,
                 "kube-api-qps": 500,
@@ -137,7 +137,7 @@ class ControlPlane:
         return [*self._serving(self._scheduler_port), f"--config={config}"]
 
     def _serving(self, port: int) -> list[str]:
-        return ["--feature-gates=DRAConsumableCapacity=true"] * self.has_dra + flags(
+        return (["--feature-gates=DRAConsumableCapacity=true"] if self.has_dra else []) + flags(
             {
                 "bind-address": LOOPBACK,
                 "secure-port": port,

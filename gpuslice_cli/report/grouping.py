@@ -51,5 +51,5 @@ def grouping_for(by: str, series: Collection[Labels]) -> Grouping:
     raise Failure(
         f"no container's metrics have the pod label {key}. Set the chart value "
         f"monitoring.podLabels to {{{name}: {key}}}, and ask for label:{name}. "
-        "It counts from then on" + f". The metrics do have: {others}" * bool(others)
+        "It counts from then on" + (f". The metrics do have: {others}" if others else "")
     )

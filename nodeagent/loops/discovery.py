@@ -157,7 +157,7 @@ class Discovery:
             f"{driver.label}: {self._health.problems[source] or 'no usable GPU'}"
             for source, driver in self._drivers.items()
         ]
-        return "waiting for a GPU. " + "; ".join(causes + [f"{hidden} hidden"] * bool(hidden))
+        return "waiting for a GPU. " + "; ".join(causes + ([f"{hidden} hidden"] if hidden else []))
 
 
 def _compute_mode_findings(devices: list[Device], settings: NodeSettings) -> list[Finding]:

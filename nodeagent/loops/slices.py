@@ -36,8 +36,8 @@ class SlicePublisher(Reconciler):
         super().__init__()
         self._api = api
         self._gpu_nodes = gpu_nodes
-        self._fields = f"spec.driver={names.DRIVER}" + f",spec.nodeName={only_node}" * bool(
-            only_node
+        self._fields = f"spec.driver={names.DRIVER}" + (
+            f",spec.nodeName={only_node}" if only_node else ""
         )
         self._stored: dict[str, dict[str, _Slice]] = {}
         self._written: dict[str, dict[str, list[SliceDevice]]] = {}

@@ -148,7 +148,7 @@ class Kubelets:
 
 def _status(pod: _Pod, is_running: bool) -> dict[str, Any]:
     now = datetime.now(UTC).replace(microsecond=0)
-    conditions = ["Initialized"] * is_running + ["ContainersReady", "Ready"]
+    conditions = (["Initialized"] if is_running else []) + ["ContainersReady", "Ready"]
     state = (
         {"running": {"startedAt": now}}
         if is_running

@@ -154,7 +154,7 @@ class Packing:
         allowance = self._allowance(demand.account)
         self._choices[demand] = choice
         self._anti_affinity.update(demand.anti_affinity)
-        lists = [self.existing] * may_use_existing + [self.arriving, self.wanted]
+        lists = ([self.existing] if may_use_existing else []) + [self.arriving, self.wanted]
         for nodes in lists:
             if (charges := self._first_fit(demand, nodes, allowance, choice.only_for)) is not None:
                 self._charge(demand.account, allowance, charges)

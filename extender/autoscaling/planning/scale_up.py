@@ -167,10 +167,9 @@ class ScaleUp:
         if members:
             arriving = {node.name for node in packing.arriving}
             for name in sorted(self._placer.ledger.inventories.keys() - arriving):
-                if node := self.nodes.planned(name, pools):
-                    packing.existing += [node] * any(
-                        min(room[0], room[2]) > 0 for room in node.free
-                    )
+                node = self.nodes.planned(name, pools)
+                if node and any(min(room[0], room[2]) > 0 for room in node.free):
+                    packing.existing.append(node)
                 yield
         gang_of = {demand: gang for gang, own in members.items() for demand in own}
         for demand in list(choices):

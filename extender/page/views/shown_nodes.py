@@ -126,7 +126,7 @@ class NodeShower(NamedTuple):
 
 def _marks_of_use(occupant: Occupant, read: Sequence[ContainerReading]) -> Iterator[Mark]:
     for each in read:
-        subject = f"{each.pod if occupant.is_claim else each.container} " * (len(read) > 1)
+        subject = f"{each.pod if occupant.is_claim else each.container} " if len(read) > 1 else ""
         if each.is_over_limit:
             yield Mark(f"{subject}{'is ' * bool(subject)}over its limit", "bad")
         elif each.is_bursting:

@@ -101,7 +101,7 @@ class NvidiaBackend:
                 unified=unified and device.id not in self._discrete,
                 is_exclusive=mode in _EXCLUSIVE_MODES,
                 problem=problem_of(handle)
-                or _PROHIBITED * (mode == pynvml.NVML_COMPUTEMODE_PROHIBITED),
+                or (_PROHIBITED if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED else ""),
                 gauges=gauges_of(handle, memory, self._window_of(key)),
             )
         except pynvml.NVMLError as error:
