@@ -81,10 +81,11 @@ async def test_gpumem_beside_a_claim(env, kubectl):
     ] == "gpuslice"
 
     _, warned = await kubectl(
-        "create", "-f-", stdin=manifest("early", gpumem="4Gi", gpucores=30, spec=on_claim("later"))
+        "create", "-f-", stdin=manifest("early", gpumem="4", gpucores=30, spec=on_claim("later"))
     )
     assert "does not exist yet" in warned
     assert "the claim chooses the GPUs" in warned
+    assert "For GiB, write" in warned
 
     second = on_claim("gpu", app=container("model"))
     second["containers"].insert(0, container("proxy"))

@@ -50,10 +50,10 @@ def admit_on_claim(
                 f"Write {names.GPUMEM}.{user}"
             )
         if each.cores is not None or each.gpus > 1 or each.selector != ANY_GPU:
-            warnings = [
+            warnings.append(
                 f"with a claim, only {names.GPUMEM} and {names.GPUMEM_LIMIT} have an effect: "
                 "the claim chooses the GPUs and allocates their cores"
-            ]
+            )
         if not claims[users[each.name]]:
             warnings.append(
                 f"the claim {users[each.name]} does not exist yet, and is taken to be for a GPU. "
@@ -72,4 +72,4 @@ def admit_on_claim(
         patch.append({"op": "add", "path": "/spec/schedulerName", "value": "default-scheduler"})
     if annotations != pod.metadata.annotations:
         patch.append({"op": "add", "path": "/metadata/annotations", "value": annotations})
-    return Admitted(patch, warnings[:MAX_WARNINGS], tuple(users))
+    return Admitted(patch, list(dict.fromkeys(warnings))[:MAX_WARNINGS], tuple(users))
