@@ -22,6 +22,13 @@ class Format(enum.StrEnum):
     JSON = "json"
 
 
+def _node_name(text: str) -> str:
+    """Also takes node/NAME, as kubectl and doctor write it."""
+    return text.strip().removeprefix("node/")
+
+
+_node_argument = functools.partial(typer.Argument, parser=_node_name, autocompletion=node_names)
+
 Kubeconfig = Annotated[
     Path | None,
     typer.Option(help="The credentials. Default: $KUBECONFIG, or ~/.kube/config.", dir_okay=False),
@@ -38,9 +45,9 @@ Namespace = Annotated[
         autocompletion=namespace_names,
     ),
 ]
+Node = Annotated[str, _node_argument(metavar="NODE", help="The node's name.")]
 Nodes = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[NODE]...", help="The nodes. Default: all.", autocompletion=node_names),
+    list[str] | None, _node_argument(metavar="[NODE]...", help="The nodes. Default: all.")
 ]
 PodName = Annotated[
     str, typer.Argument(metavar="POD", help="The pod's name.", autocompletion=pod_names)

@@ -11,13 +11,9 @@ from gpuslice.kube.client import Api
 from gpuslice.requests.maintenance import ALL
 from gpuslice.runtime.errors import Failure
 from gpuslice_cli import kubectl
-from gpuslice_cli.completion import node_names
 from gpuslice_cli.fleet.cordons import Drain, cordon_gpus, gpus_named, uncordon_gpus
 from gpuslice_cli.terminal import say
 
-Node = Annotated[
-    str, typer.Argument(metavar="NODE", help="The node's name.", autocompletion=node_names)
-]
 GpuNames = Annotated[
     list[str] | None,
     typer.Argument(
@@ -27,7 +23,7 @@ GpuNames = Annotated[
 
 
 @kubectl.command
-async def cordon(api: Api, node: Node, gpus: GpuNames = None) -> None:
+async def cordon(api: Api, node: kubectl.Node, gpus: GpuNames = None) -> None:
     """Close a node's GPUs to new pods. Those that they have keep running."""
     named = await gpus_named(api, node, gpus)
     await cordon_gpus(api, node, named)
@@ -35,7 +31,7 @@ async def cordon(api: Api, node: Node, gpus: GpuNames = None) -> None:
 
 
 @kubectl.command
-async def uncordon(api: Api, node: Node, gpus: GpuNames = None) -> None:
+async def uncordon(api: Api, node: kubectl.Node, gpus: GpuNames = None) -> None:
     """Open a node's GPUs to new pods again. After a drain, the agent takes the driver again."""
     named = await gpus_named(api, node, gpus)
     await uncordon_gpus(api, node, named)
@@ -45,7 +41,7 @@ async def uncordon(api: Api, node: Node, gpus: GpuNames = None) -> None:
 @kubectl.command
 async def drain(
     api: Api,
-    node: Node,
+    node: kubectl.Node,
     gpus: GpuNames = None,
     evicts: Annotated[
         bool, typer.Option("--evict", help="Evict the pods, within their disruption budgets.")

@@ -49,7 +49,7 @@ async def nodes(
     the GPU's pods as the replacement, growth or vacancy of POD.
     """
     source = Source(api, namespace)
-    wanted = {name.strip().removeprefix("node/") for name in named or ()}
+    wanted = set(named or ())
     everything = await source.nodes()
     fleet = [each for each in everything if (each.name in wanted if wanted else each.is_listed)]
     if missing := wanted - {each.name for each in fleet}:

@@ -91,6 +91,7 @@ async def test_shares_claims_and_instances_with_the_extender_up_and_down(busy):
         assert "[red]<b>A10</b>\N{REPLACEMENT CHARACTER}[2J" in shown
         assert "\x1b" not in shown
     assert "bursting, throttled" in await busy.gpuslice("top", "-A")
+    assert "borrower" in await busy.gpuslice("top", "-A", "node/a")
     assert (await busy.gpuslice("ui", status=1)).startswith("error: no extender serves the page")
 
 

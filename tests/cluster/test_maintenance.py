@@ -22,7 +22,7 @@ async def test_one_gpu_at_a_time(env):
     shown = await env.gpuslice("drain", "a", " GPU-0", "--evict")
     assert shown.endswith("a: gpu-0 drained\n")
     assert [pod["metadata"]["name"] for pod in await env.all()] == ["on-1"]
-    await env.gpuslice("cordon", "a")
+    await env.gpuslice("cordon", "node/a ")
     await cordoned(env, "gpu-0", "gpu-1", "gpu-2")
     await env.create("next", gpumem=4000, gpu_id="gpu-0,gpu-2")
     await env.refusal("next", "not cordoned")
