@@ -46,9 +46,7 @@ Namespace = Annotated[
     ),
 ]
 Node = Annotated[str, _node_argument(metavar="NODE", help="The node's name.")]
-Nodes = Annotated[
-    list[str] | None, _node_argument(metavar="[NODE]...", help="The nodes. Default: all.")
-]
+Nodes = Annotated[list[str] | None, _node_argument(metavar="NODE", help="The nodes. Default: all.")]
 PodName = Annotated[
     str, typer.Argument(metavar="POD", help="The pod's name.", autocompletion=pod_names)
 ]

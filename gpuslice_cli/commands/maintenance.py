@@ -16,9 +16,7 @@ from gpuslice_cli.terminal import say
 
 GpuNames = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[GPU]...", help="Ids, their beginnings, or PCI addresses. Default: all."
-    ),
+    typer.Argument(metavar="GPU", help="Ids, their beginnings, or PCI addresses. Default: all."),
 ]
 
 

@@ -89,6 +89,8 @@ def command_of(program):
 def _parameter(parameter):
     if parameter.param_type_name == "argument":
         spelling = _code((parameter.metavar or parameter.name).upper())
+        if parameter.nargs == -1:
+            spelling = _code(f"[{parameter.metavar}]...")
     else:
         value = f" {parameter.metavar}" if parameter.metavar else ""
         spelling = _code(*(word + value for word in parameter.opts + parameter.secondary_opts))
