@@ -155,7 +155,7 @@ def _read(manifest: Tree, about: _Manifest, contents: Contents) -> None:
             spec = _completed(each.spec) if is_custom else _with_volumes(each.spec, manifest, name)
             template = {"metadata": each.metadata, "spec": spec}
             _check(template)
-            remarks = each.remarks + (_FOR_A_DAEMON_SET if kind == "DaemonSet" else "")
+            remarks = each.remarks + (_FOR_A_DAEMON_SET if kind == "DaemonSet" else ())
             named = kind, name, about.metadata.namespace
             counts = each.per_controller, reader.runs_together and kind != "DaemonSet"
             workloads.append(Workload(*named, each.replicas, template, each.part, remarks, *counts))

@@ -6,7 +6,7 @@ import re
 
 from gpuslice.kube import paths
 from tests.cluster import fleets
-from tests.cluster.occupants import get
+from tests.cluster.tenants import get
 from tests.waiting import eventually
 
 _COMPARED = "obstacles", "changes", "waitsFor", "fitsOn"

@@ -4,7 +4,7 @@ import json
 
 from tests.builders import quota
 from tests.cluster.environment import ClusterEnv
-from tests.cluster.occupants import get
+from tests.cluster.tenants import get
 from tests.waiting import eventually
 
 GPU_MIB = 24000

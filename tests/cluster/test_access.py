@@ -16,7 +16,9 @@ from gpuslice_cli.localcluster import manifests
 from nodeagent.simulation.usage import HOLDS
 from tests import builders
 from tests.cluster.environment import gpus
-from tests.cluster.occupants import (
+from tests.cluster.pages import needs_chromium
+from tests.cluster.teams import new_team
+from tests.cluster.tenants import (
     DATA_ROUTES,
     RBAC,
     SECRET,
@@ -28,8 +30,6 @@ from tests.cluster.occupants import (
     let_list_pods,
     token_of,
 )
-from tests.cluster.pages import needs_chromium
-from tests.cluster.teams import new_team
 from tests.waiting import eventually
 
 OURS = "gpuslice-system"

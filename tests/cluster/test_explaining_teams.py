@@ -4,8 +4,8 @@ import json
 
 from tests.cluster.environment import gpus
 from tests.cluster.fleets import extender_knows_all
-from tests.cluster.occupants import SECRET
 from tests.cluster.teams import GPU_MIB, new_team, state
+from tests.cluster.tenants import SECRET
 from tests.cluster.test_access import user
 from tests.cluster.test_gangs import all_bound, gang
 from tests.cluster.test_preemption import protect

@@ -9,7 +9,7 @@ from gpuslice.kube import paths
 from gpuslice.kube.client import connect
 from gpuslice_cli.localcluster.extender_options import CLOSED, OPEN, for_the_agents
 from tests import cli
-from tests.cluster.occupants import get
+from tests.cluster.tenants import get
 from tests.waiting import eventually
 
 FLEET = "nodes: [{name: a, gpus: [{vendor: nvidia, model: Tesla T4, memoryMiB: 15360}]}]"

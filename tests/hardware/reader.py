@@ -28,4 +28,4 @@ def readings(every_seconds=1):
 
 def _gpus(reading):
     assert (reading["problem"], reading["incidents"]) == ("", {})
-    return {gpu["id"]: gpu for gpu in reading["cards"].values()}
+    return {gpu["id"]: gpu for gpu in reading["gpus"].values()}

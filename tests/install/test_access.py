@@ -12,7 +12,7 @@ from gpuslice.access.key import AccessKey
 from gpuslice.kube import relay
 from gpuslice.objects.names import GPUMEM
 from tests.chart.helm import DEPLOY
-from tests.cluster.occupants import (
+from tests.cluster.tenants import (
     DATA_ROUTES,
     RBAC,
     SECRET,

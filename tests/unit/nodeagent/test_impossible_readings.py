@@ -159,7 +159,7 @@ async def test_mig_instances_with_one_id(host, discover, dropped):
     assert dropped.keys() == {"id"}
 
 
-@pytest.mark.parametrize("line", [b'{"cards": {"0": {"id": 7}}}\n', b"x" * 100 + b"\n", b'"0'])
+@pytest.mark.parametrize("line", [b'{"gpus": {"0": {"id": 7}}}\n', b"x" * 100 + b"\n", b'"0'])
 async def test_a_line_that_cannot_be_read_counts_as_a_crash(line):
     rounds, lines = [], asyncio.StreamReader(limit=64)
     lines.feed_data(line)
