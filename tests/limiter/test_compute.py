@@ -10,14 +10,18 @@ from tests.waiting import eventually
 MILLISECOND = 1_000_000
 
 
-def busy(env, cores, order, processes=1, priority="normal", gets_a_cpu=False):
+def give_a_cpu(program):
     """A program that waits for a CPU leaves the GPU idle, which lowers its part of the work."""
+    with contextlib.suppress(PermissionError):
+        os.sched_setscheduler(program.process.pid, os.SCHED_RR, os.sched_param(1))
+
+
+def busy(env, cores, order, processes=1, priority="normal", gets_a_cpu=False):
     container = env.container(cores=cores, priority=priority)
     programs = [env.start(container) for _ in range(processes)]
     for program in programs:
         if gets_a_cpu:
-            with contextlib.suppress(PermissionError):
-                os.sched_setscheduler(program.process.pid, os.SCHED_RR, os.sched_param(1))
+            give_a_cpu(program)
         assert program.ask(order) == "0"
     return programs
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.install import release
 from tests.limiter.container import build
-from tests.limiter.test_compute import MILLISECOND, busy, parts, settles_at
+from tests.limiter.test_compute import MILLISECOND, busy, give_a_cpu, parts, settles_at
 from tests.waiting import eventually
 
 KERNELS = f"kernels {MILLISECOND}"
@@ -92,5 +92,7 @@ async def test_the_released_limiter_keeps_its_limit_and_its_turns(
     container.library.unlink()
     container.library.symlink_to(build(root=release.check_out(tmp_path_factory.mktemp("old"))))
     old = plain.start(container)
+    give_a_cpu(old)
     assert [old.ask(order) for order in ("plain 3000", "plain 3000", KERNELS)] == ["0", "2", "0"]
-    await settles_at(plain, wanted, [old], busy(plain, 30, KERNELS, priority=priority))
+    new = busy(plain, 30, KERNELS, priority=priority, gets_a_cpu=True)
+    await settles_at(plain, wanted, [old], new)
