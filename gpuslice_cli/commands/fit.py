@@ -128,7 +128,8 @@ def _show_rest(contents: Contents, has_gangs: bool) -> None:
 def _verdict(count: int | None, wanted: int) -> str:
     if count is None:
         return " needs no new room on a GPU"
-    room = f"room for {'at least ' * (count >= MOST_REPLICAS)}{counted(count, 'replica')}"
+    replicas = counted(count, "replica")
+    room = f"room for at least {replicas}" if count >= MOST_REPLICAS else f"room for {replicas}"
     if count >= max(wanted, 1):
         return f" fits: there is {room}"
     return (

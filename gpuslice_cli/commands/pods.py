@@ -52,7 +52,8 @@ async def pods(
     if output is kubectl.Format.JSON:
         kubectl.print_json({"items": [_as_json(pod, gpus[pod.full_name]) for pod in listed]})
     elif not listed:
-        remark(f"No pod {f'in the namespace {only} ' * bool(only)}asks for a GPU.")
+        subject = f"No pod in the namespace {only}" if only else "No pod"
+        remark(f"{subject} asks for a GPU.")
     else:
         rows = [_HEADING, *(row for pod in listed for row in _rows(pod, gpus[pod.full_name]))]
         needed = {

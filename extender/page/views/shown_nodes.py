@@ -128,7 +128,7 @@ def _marks_of_use(occupant: Occupant, read: Sequence[ContainerReading]) -> Itera
     for each in read:
         subject = f"{each.pod if occupant.is_claim else each.container} " if len(read) > 1 else ""
         if each.is_over_limit:
-            yield Mark(f"{subject}{'is ' * bool(subject)}over its limit", "bad")
+            yield Mark(f"{subject}is over its limit" if subject else "over its limit", "bad")
         elif each.is_bursting:
             yield Mark(f"{subject}bursts", "warn")
         if each.uses_little:
