@@ -138,8 +138,10 @@ class DefragRequests:
             return None
         if obstacle := obstacle_to_moving(placer, victim, time.time()):
             return obstacle
-        if not (move := Relocation(Snapshot(placer), pod).to(wanted.node, wanted.gpus)):
-            return f"its replacement no longer fits on node {wanted.node}"
+        relocation = Relocation(Snapshot(placer), pod)
+        if not (move := relocation.to(wanted.node, wanted.gpus)):
+            cause = relocation.objection or f"no longer fits on node {wanted.node}"
+            return f"its replacement {cause}"
         moves = [replace(move, is_requested=True)]
         held = evict_for_nobody(placer, Cause.DEFRAG, [victim], time.monotonic(), moves)
         failure = await self._executor.carry_out(

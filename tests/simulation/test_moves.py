@@ -15,17 +15,42 @@ RECORD = OWN_NAMESPACE, "gpuslice-moves"
 SCATTERED = {"gpumem": GPU_MIB // 4, "policy": "spread", "movable": "true", "grace": SLOW}
 
 
-def move_beside(cluster, pod, other):
-    """Asks as gpuslice defrag does, and waits for the eviction."""
+def ask_to_move(cluster, pod, other):
+    """Asks as gpuslice defrag does."""
     move = {"uid": uid_of(pod), "node": node_of(other), "gpus": [gpu_of(other)]}
     request = json.dumps({"id": "request", "moves": [move]})
     cluster.store.patch("configmaps", RECORD, {"data": {"request": request}})
+
+
+def move_beside(cluster, pod, other):
+    ask_to_move(cluster, pod, other)
     cluster.wait_until(lambda: cluster.evicted)
 
 
+def outcomes_in(cluster):
+    return json.loads(cluster.store.get("configmaps", RECORD)["data"]["progress"])["outcomes"]
+
+
 def has_moved(cluster, pod):
-    progress = json.loads(cluster.store.get("configmaps", RECORD)["data"]["progress"])
-    return progress["outcomes"] == {uid_of(pod): ""}
+    return outcomes_in(cluster) == {uid_of(pod): ""}
+
+
+@pytest.mark.parametrize(
+    ("team", "limits", "cause"),
+    [
+        ("default", {"quota": GPU_MIB // 4}, "would exceed limits.gpuslice.io/gpumem"),
+        ("owner", {"guarantee": 2 * GPU_MIB}, "would take room that other namespaces"),
+    ],
+)
+def test_a_move_that_a_limit_forbids_names_that_limit(cluster, team, limits, cause):
+    cluster.add_nodes(gpus=2)
+    first, second = cluster.run("web", 2, **SCATTERED).running
+    cluster.add_team(team, **limits)
+    cluster.wait(1)
+    ask_to_move(cluster, first, second)
+    cluster.wait(5)
+    assert outcomes_in(cluster)[uid_of(first)].startswith(f"its replacement {cause}")
+    assert not cluster.evicted
 
 
 def test_the_room_and_the_quota_outlast_a_slow_pod_and_a_new_leader(cluster, pods):

@@ -48,6 +48,8 @@ class Relocation:
         self.stays_on_its_node = pod.has_other_rules or cluster.facts.is_repelled(pod)
         member = Member(pod, self.request, footprint_of(pod), is_guessed=True)
         self._check = cluster.check(member, can_wait=False)
+        # The quota or guarantee that last forbade a place with room.
+        self.objection = ""
 
     def to_fullest(self) -> StoredMove | None:
         """Chooses the fullest GPU with room, so that the move leaves the fleet more compact."""
@@ -92,7 +94,8 @@ class Relocation:
             for gpu, (memory, cores, count) in charges_of(old.loads, states[old.node].gpus)
         ]
         allowance = ledger.teams.allowance(account_of(pod)).after(given_back)
-        if allowance.objection(charges_of(loads, states[node].gpus)):
+        self.objection = allowance.objection(charges_of(loads, states[node].gpus))
+        if self.objection:
             return None
         neighbours = map(self._cluster.pods.get, ledger.assignments_on(node))
         return StoredMove(
