@@ -81,14 +81,17 @@ class Movers:
         if is_for_a_pod := self.moved % 2 == 0:
             await call_until_done(self._api, "POST", _PODS, self._pod("whole", GPU_MIB))
         else:
-            await self._request(*self._chance.sample(before, 2))
+            await self._request(*(pair := self._chance.sample(before, 2)))
 
         async def replacement() -> Json | None:
+            if not is_for_a_pod and await self._was_refused_for_a_guarantee():
+                print("A guarantee forbade a move, which is asked for again", flush=True)
+                await self._request(*pair)
             new = (p for p in await self._pods() if p["metadata"]["uid"] not in uids)
             return next((pod for pod in new if "ownerReferences" in pod["metadata"]), None)
 
         new = await self._until(replacement, "no pod was moved")
-        progress = json.loads((await self._api.get(_RECORD, Json))["data"]["progress"])
+        progress = await self._record("progress")
         if not (moves := [each for each in progress["active"] if each["uid"] in uids]):
             raise Lost("a pod was evicted, and no room is recorded for its replacement")
         targets = {(move["node"], *move["loads"]) for move in moves}
@@ -114,6 +117,15 @@ class Movers:
         move = {"uid": pod["metadata"]["uid"], "node": node, "gpus": [gpu]}
         request = json.dumps({"id": str(next(self._numbers)), "moves": [move]})
         await self._api.patch(_RECORD, {"data": {"request": request}})
+
+    async def _was_refused_for_a_guarantee(self) -> bool:
+        """While a node is away, the guarantees may leave these pods no room for a replacement."""
+        request, progress = await self._record("request"), await self._record("progress")
+        is_answered = progress["request"] == request["id"]
+        return is_answered and any("are guaranteed" in c for c in progress["outcomes"].values())
+
+    async def _record(self, key: str) -> Json:
+        return dict(json.loads((await self._api.get(_RECORD, Json))["data"][key]))
 
     async def _opt_out(self, pod: Json) -> None:
         change = {"metadata": {"labels": {"gpuslice.io/movable": "false"}}}
