@@ -36,9 +36,9 @@ def command(env, *words):
     return sys.executable, "-P", "-m", "gpuslice_cli", *words, kubeconfig, "-n", env.namespace
 
 
-async def printed(env, *words):
+async def printed(env, *words, stderr=None):
     process = await asyncio.create_subprocess_exec(
-        *command(env, *words), stdout=asyncio.subprocess.PIPE
+        *command(env, *words), stdout=asyncio.subprocess.PIPE, stderr=stderr
     )
     return (await process.communicate())[0].decode(), process.returncode
 
@@ -79,6 +79,8 @@ async def test_it_passes_on_nvidia_under_the_strictest_pod_security(env):
     assert (result["gpu"], result["driverVersion"]) == (gpu.id, "580.82.07")
     assert await leftovers(env) == []
     assert await doctor(env) == ({"real": "passed"}, [])
+    text, _ = await printed(env, "doctor", stderr=asyncio.subprocess.STDOUT)
+    assert "gpuslice selftest: passed on 1 node" in text
 
     # One that cannot run leaves the last result in place.
     skipped, _ = await selftest(env, "real", status=3)
