@@ -134,6 +134,10 @@ class InstalledNodeEnv(NodeEnv):
         self.host.install_nvidia()
         self.host.add_nvidia()
         await self.use_stand_ins(installation)
+        await self.offers_the_stand_in()
+
+    async def offers_the_stand_in(self):
+        """The count of slots does not show this, since it outlasts the agent that gave it."""
 
         async def is_published():
             return [gpu["model"] for gpu in (await self.inventory())["cards"]] == ["NVIDIA A10"]
