@@ -2,14 +2,11 @@ import contextlib
 
 import pytest
 
-from gpuslice.kube import paths
 from gpuslice_cli.localcluster.programs import KUBERNETES
 from tests.debian import debian_source
 from tests.install import release
 from tests.install.installation import NAMESPACE, InstalledNodeEnv, gke_like
 from tests.node.programs import why_no_node
-from tests.node.realnode import NODE
-from tests.waiting import eventually
 
 
 def pytest_itemcollected(item):
@@ -41,13 +38,8 @@ async def installation(empty_installation):
     """With the chart installed, and nothing for the doctor to find."""
     if not await empty_installation.helm("list", "--short", f"--namespace={NAMESPACE}"):
         await empty_installation.install(None, "--wait")
-
-    async def has_its_simulated_gpu():
-        found = await empty_installation.api.find(paths.named(paths.GPU_NODES, NODE), dict)
-        return found and [gpu["model"] for gpu in found["spec"]["cards"]] == ["Tesla T4"]
-
     # The last test may have had a stand-in, to which a pod could still be sent.
-    await eventually(has_its_simulated_gpu, 180)
+    await empty_installation.publishes("Tesla T4", 180)
     await empty_installation.findings_become()
     return empty_installation
 

@@ -83,6 +83,15 @@ class Installation:
         if self._has_other_values:
             await self.install(None, _UNVALIDATED)
 
+    async def publishes(self, model, seconds=60):
+        """Waits until that is the node's only GPU. A count of slots may be an earlier agent's."""
+
+        async def is_published():
+            found = await self.api.find(paths.named(paths.GPU_NODES, NODE), dict)
+            return found and [gpu["model"] for gpu in found["spec"]["cards"]] == [model]
+
+        await eventually(is_published, seconds)
+
     async def doctor(self, *arguments, status=None):
         environment = {"KUBECONFIG": str(self.cluster.kubeconfig)}
         return await cli.gpuslice("doctor", *arguments, status=status, environment=environment)
@@ -134,15 +143,7 @@ class InstalledNodeEnv(NodeEnv):
         self.host.install_nvidia()
         self.host.add_nvidia()
         await self.use_stand_ins(installation)
-        await self.offers_the_stand_in()
-
-    async def offers_the_stand_in(self):
-        """The count of slots does not show this, since it outlasts the agent that gave it."""
-
-        async def is_published():
-            return [gpu["model"] for gpu in (await self.inventory())["cards"]] == ["NVIDIA A10"]
-
-        await eventually(is_published)
+        await installation.publishes("NVIDIA A10")
 
     async def run_acceptance_pod(self):
         await manifests.create(self.api, [ACCEPTANCE], self.namespace)

@@ -50,7 +50,7 @@ async def test_pods_keep_their_shares_and_limits_and_can_be_resized(
         stack.push_async_callback(installation.restore)
         stack.push_async_callback(env.clear)
         await runs_only(installation, images.name_of(release.VERSION))
-        await env.offers_the_stand_in()
+        await installation.publishes("NVIDIA A10")
         await env.has_slots(32)
 
         size = (await env.inventory())["cards"][0]["memoryMiB"]
